@@ -1,0 +1,363 @@
+// Attention, a tile of queries at a time. A tile's scores are held transposed, [keys, queries], so
+// each query has a vector lane to itself, and softmax and masks need no work across lanes. Only the
+// keys that the tile sees are visited. Backward computes the probabilities again from the saved
+// log-sum-exp, so memory grows with the length and not with its square.
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "core/cpu/attention.cpp"
+#include <hwy/foreach_target.h>
+
+#include "core/cpu/tile_product-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tapeformer::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kTile = 2 * kLanes;  // queries
+constexpr int64_t kKeyBlock = 96;      // keys whose rows stay in L1 cache from product to product
+
+int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+
+// Works through the query heads that share one key/value head of one sequence. Everything that it
+// reads is first packed into f32 rows of `padded_` columns in its own scratch memory.
+class HeadWorker {
+ public:
+  explicit HeadWorker(const kernel::Attention& call)
+      : call_(call),
+        heads_(call.options.heads),
+        mask_(call.options.mask),
+        queries_(call.queries.shape()[1]),
+        all_keys_(call.keys_values.shape()[1]),
+        keys_(mask_.causal ? std::min(all_keys_, mask_.first_query + queries_) : all_keys_),
+        padded_(round_up(heads_.size, kLanes)),
+        distances_(call.relative_bias ? call.relative_bias.rows() : 0) {}
+
+  // Lays the buffers out from `scratch`, if given, and returns how many floats they take.
+  int64_t use_scratch(float* scratch, bool backward) {
+    int64_t used = 0;
+    const auto take = [&](int64_t floats) HWY_ATTR {
+      float* buffer = scratch != nullptr ? scratch + used : nullptr;
+      used += round_up(floats, 16) + 16;  // the gap keeps equal buffers out of each other's sets
+      return buffer;
+    };
+    for (float** rows : {&k_, &v_}) *rows = take(keys_ * padded_);
+    for (float** rows : {&dk_, &dv_}) *rows = take(backward ? keys_ * padded_ : 0);
+    for (float** tile : {&q_, &q_lanes_, &dout_, &dout_lanes_, &result_}) {
+      *tile = take(kTile * padded_);
+    }
+    scores_ = take((backward ? kKeyBlock : keys_) * kTile);
+    dscores_ = take(kKeyBlock * kTile);
+    for (float** row : {&bias_, &dbias_}) *row = take(distances_ + kTile);
+    return used;
+  }
+
+  void forward(int64_t task, const kernel::AttentionDetail& detail) {
+    start_task(task);
+    for (int64_t member = 0; member < heads_.queries / heads_.keys; ++member) {
+      start_head(member);
+      for (int64_t first = 0; first < queries_; first += kTile) {
+        start_tile(first);
+        forward_tile(detail);
+      }
+    }
+  }
+
+  void backward(int64_t task, const kernel::AttentionGradients& gradients) {
+    start_task(task);
+    std::fill_n(dk_, keys_ * padded_, 0.0F);
+    std::fill_n(dv_, keys_ * padded_, 0.0F);
+    for (int64_t member = 0; member < heads_.queries / heads_.keys; ++member) {
+      start_head(member);
+      std::fill_n(dbias_, distances_ + kTile, 0.0F);
+      for (int64_t first = 0; first < queries_; first += kTile) {
+        start_tile(first);
+        backward_tile(gradients);
+      }
+      for (int64_t i = 0; i < distances_; ++i) {
+        address_of(gradients.relative_bias)[(sequence_ * distances_ + i) * heads_.queries + head_] =
+            dbias_[i];
+      }
+    }
+    const Cursor dkeys = key_rows(gradients.keys_values);
+    unpack(dk_, keys_, dkeys, call_.keys_values.columns(), 1);
+    unpack(dv_, keys_, dkeys + heads_.key_width(), call_.keys_values.columns(), 1);
+  }
+
+ private:
+  // This key head's first row in a tensor shaped like keys_values.
+  Cursor key_rows(const Cursor& tensor) const {
+    const int64_t width = call_.keys_values.columns();
+    return tensor +
+           ((sequence_ * all_keys_ + 1) * width - 2 * heads_.key_width() + key_head_ * heads_.size);
+  }
+
+  // This tile's first row in a tensor of `width` columns with a row for each query.
+  Cursor query_rows(const Cursor& tensor, int64_t width) const {
+    return tensor + ((sequence_ * queries_ + first_) * width + head_ * heads_.size);
+  }
+
+  // This tile's place in a [batch, heads, queries] tensor.
+  int64_t statistic_index() const {
+    return (sequence_ * heads_.queries + head_) * queries_ + first_;
+  }
+
+  void pack(Cursor from, int64_t stride, int64_t rows, float* to, float scale) const {
+    const int64_t size = heads_.size;
+    const int64_t padded = padded_;
+    for (int64_t row = 0; row < rows; ++row, from = from + stride, to += padded) {
+      for_chunks(size, [&](auto at) HWY_ATTR {
+        hn::StoreU(splat(scale) * at.load(from), Floats(), to + at.index);
+      });
+    }
+  }
+
+  void unpack(const float* from, int64_t rows, Cursor to, int64_t stride, float scale) const {
+    const int64_t size = heads_.size;
+    const int64_t padded = padded_;
+    for (int64_t row = 0; row < rows; ++row, from += padded, to = to + stride) {
+      for_chunks(size, [&](auto at) HWY_ATTR { at.store(splat(scale) * at.load(from), to); });
+    }
+  }
+
+  // Packs the tile's rows, and writes them again transposed, with zeros for absent queries.
+  void pack_tile(const Tensor& from, float scale, float* rows, float* lanes) const {
+    pack(query_rows(from, from.columns()), from.columns(), count_, rows, scale);
+    std::fill(rows + count_ * padded_, rows + kTile * padded_, 0.0F);
+    transpose(rows, padded_, kTile, heads_.size, lanes, kTile);
+  }
+
+  void start_task(int64_t task) {
+    sequence_ = task / heads_.keys;
+    key_head_ = task % heads_.keys;
+    const Cursor keys = key_rows(call_.keys_values);
+    pack(keys, call_.keys_values.columns(), keys_, k_, 1);
+    pack(keys + heads_.key_width(), call_.keys_values.columns(), keys_, v_, 1);
+  }
+
+  void start_head(int64_t member) {
+    head_ = key_head_ * (heads_.queries / heads_.keys) + member;
+    for (int64_t i = 0; i < distances_; ++i) {
+      bias_[i] = address_of(call_.relative_bias)[i * heads_.queries + head_];
+    }
+    std::fill_n(bias_ + distances_, kTile, 0.0F);
+  }
+
+  // Works out the run of keys that each query of the tile sees.
+  void start_tile(int64_t first) {
+    first_ = first;
+    count_ = std::min(kTile, queries_ - first);
+    const auto for_sequence = [&](const Tensor& lengths, int64_t otherwise) HWY_ATTR -> int64_t {
+      return lengths ? address_of<int32_t>(lengths)[sequence_] : otherwise;
+    };
+    const int64_t length = std::clamp<int64_t>(for_sequence(mask_.key_lengths, keys_), 0, keys_);
+    const int64_t prefix = for_sequence(mask_.prefix_lengths, 0);
+    for (int64_t lane = 0; lane < kTile; ++lane) {
+      const int64_t position = mask_.first_query + first + std::min(lane, count_ - 1);
+      int64_t begin = 0;
+      int64_t end = mask_.causal ? std::min(length, std::max(position + 1, prefix)) : length;
+      if (mask_.window > 0) {
+        end = std::min(end, position + mask_.window);
+        begin = std::clamp<int64_t>(position - mask_.window + 1, 0, end);
+      }
+      begins_[lane] = static_cast<int32_t>(begin);
+      ends_[lane] = static_cast<int32_t>(end);
+    }
+    pack_tile(call_.queries, call_.options.scale, q_, q_lanes_);
+  }
+
+  // Both ends of the runs rise with the query, so the first and last lanes bound them.
+  int64_t first_key() const { return begins_[0]; }
+  int64_t end_key() const { return ends_[kTile - 1]; }
+
+  // Where the lanes of `key` start in the table of biases by distance.
+  int64_t distance_index(int64_t key) const {
+    return distances_ / 2 + mask_.first_query + first_ - key;
+  }
+
+  // out[keys, lanes] = rows[keys, size] lanes[size, lanes]
+  void keys_by_lanes(const float* rows, int64_t key, int64_t count, const float* lanes,
+                     float* out) const {
+    multiply({rows + key * padded_, padded_, 1, lanes, kTile, out, kTile, count, kTile, heads_.size,
+              false});
+  }
+
+  // result[queries, size] (+)= weights[keys, queries]' rows[keys, size]
+  void mix_keys(const float* weights, int64_t key, int64_t count, const float* rows) const {
+    multiply({weights, 1, kTile, rows + key * padded_, padded_, result_, padded_, count_, padded_,
+              count, key > first_key()});
+  }
+
+  // out[keys, size] += weights[keys, queries] tile[queries, size]
+  void mix_queries(const float* weights, int64_t key, int64_t count, const float* tile,
+                   float* out) const {
+    multiply({weights, kTile, 1, tile, padded_, out + key * padded_, padded_, count, padded_,
+              count_, true});
+  }
+
+  // The scores of `count` keys from `first`, with their bias, and -infinity where they are masked.
+  void score(int64_t first, int64_t count, float* scores) const {
+    keys_by_lanes(k_, first, count, q_lanes_, scores);
+    const hn::RebindToSigned<Floats> integers;
+    for (int64_t key = first; key < first + count; ++key, scores += kTile) {
+      const bool seen_by_all = key >= begins_[kTile - 1] && key < ends_[0];
+      if (seen_by_all && distances_ == 0) continue;
+      const auto index = hn::Set(integers, static_cast<int32_t>(key));
+      for_chunks(kTile, [&](auto at) HWY_ATTR {
+        Vec value = at.load(scores);
+        if (distances_ > 0) value = value + at.load(bias_ + distance_index(key));
+        const auto seen = hn::AndNot(index < hn::LoadU(integers, begins_ + at.index),
+                                     index < hn::LoadU(integers, ends_ + at.index));
+        at.store(hn::IfThenElse(hn::RebindMask(Floats(), seen), value, splat(-kInfinity)), scores);
+      });
+    }
+  }
+
+  void forward_tile(const kernel::AttentionDetail& detail) {
+    const int64_t keys = end_key() - first_key();
+    float* const scores = scores_;
+    score(first_key(), keys, scores);
+    // A query that sees no key keeps the lowest finite score, so its weights are 0 and not NaN.
+    Vec low = splat(std::numeric_limits<float>::lowest());
+    Vec high = low;
+    for (const float* row = scores; row < scores + keys * kTile; row += kTile) {
+      low = hn::Max(low, hn::LoadU(Floats(), row));
+      high = hn::Max(high, hn::LoadU(Floats(), row + kLanes));
+    }
+    float largest[kTile];
+    float totals[kTile];
+    hn::StoreU(low, Floats(), largest);
+    hn::StoreU(high, Floats(), largest + kLanes);
+    for_chunks(round_up(count_, kLanes), [&](auto at) HWY_ATTR {
+      const Vec shift = at.load(largest);
+      Vec total = splat(0);
+      for (float* row = scores; row < scores + keys * kTile; row += kTile) {
+        const Vec weight = exponential(at.load(row) - shift);
+        at.store(weight, row);
+        total = total + weight;
+      }
+      at.store(hn::IfThenElse(total == splat(0), splat(1), total), totals);
+    });
+    if (keys == 0) std::fill_n(result_, kTile * padded_, 0.0F);
+    for (int64_t done = 0; done < keys; done += kKeyBlock) {
+      mix_keys(scores + done * kTile, first_key() + done, std::min(kKeyBlock, keys - done), v_);
+    }
+    const int64_t width = heads_.query_width();
+    const Cursor out = query_rows(call_.output, width);
+    float* log_sums = address_of(call_.log_sums) + statistic_index();
+    for (int64_t query = 0; query < count_; ++query) {
+      unpack(result_ + query * padded_, 1, out + query * width, width, 1 / totals[query]);
+      log_sums[query] = largest[query] + std::log(totals[query]);
+    }
+    if (detail.entropies) describe_tile(detail, largest, totals);
+  }
+
+  void describe_tile(const kernel::AttentionDetail& detail, const float* largest,
+                     const float* totals) const {
+    for (int64_t query = 0; query < count_; ++query) {
+      const int64_t index = statistic_index() + query;
+      float entropy = 0;
+      for (int64_t key = begins_[query]; key < ends_[query]; ++key) {
+        const float weight = scores_[(key - first_key()) * kTile + query] / totals[query];
+        if (weight != 0) entropy -= weight * std::log(weight);
+        if (detail.probabilities)
+          address_of(detail.probabilities)[index * all_keys_ + key] = weight;
+      }
+      address_of(detail.entropies)[index] = entropy;
+      address_of(detail.largest_scores)[index] = largest[query];
+    }
+  }
+
+  // With P the probabilities:  dV = P' dO,  dS = P (dO V' - <dO, O>),  dQ = dS K,  dK = dS' Q.
+  void backward_tile(const kernel::AttentionGradients& gradients) {
+    pack_tile(gradients.output, 1, dout_, dout_lanes_);
+    float log_sums[kTile];
+    float dots[kTile] = {};
+    std::fill_n(log_sums, kTile, kInfinity);  // absent queries get probabilities of 0
+    std::copy_n(address_of(call_.log_sums) + statistic_index(), count_, log_sums);
+    const Cursor outputs = query_rows(call_.output, heads_.query_width());
+    for (int64_t query = 0; query < count_; ++query) {
+      const Cursor output = outputs + query * heads_.query_width();
+      Vec dot = splat(0);
+      for_chunks(heads_.size, [&](auto at) HWY_ATTR {
+        dot = hn::MulAdd(at.load(output), at.load(dout_ + query * padded_), dot);
+      });
+      dots[query] = sum_of(dot);
+    }
+    if (first_key() == end_key()) std::fill_n(result_, kTile * padded_, 0.0F);
+    float* const scores = scores_;
+    float* const dscores = dscores_;
+    for (int64_t key = first_key(); key < end_key(); key += kKeyBlock) {
+      const int64_t count = std::min(kKeyBlock, end_key() - key);
+      score(key, count, scores);
+      keys_by_lanes(v_, key, count, dout_lanes_, dscores);
+      for_chunks(kTile, [&](auto at) HWY_ATTR {
+        const Vec log_sum = at.load(log_sums);
+        const Vec dot = at.load(dots);
+        for (int64_t i = 0; i < count * kTile; i += kTile) {
+          const Vec probability = exponential(at.load(scores + i) - log_sum);
+          at.store(probability, scores + i);
+          at.store(probability * (at.load(dscores + i) - dot), dscores + i);
+        }
+        for (int64_t i = 0; i < count && distances_ > 0; ++i) {
+          at.add(at.load(dscores + i * kTile), dbias_ + distance_index(key + i));
+        }
+      });
+      mix_queries(scores, key, count, dout_, dv_);
+      mix_queries(dscores, key, count, q_, dk_);
+      mix_keys(dscores, key, count, k_);
+    }
+    const int64_t width = call_.queries.columns();
+    unpack(result_, count_, query_rows(gradients.queries, width), width, call_.options.scale);
+  }
+
+  const kernel::Attention& call_;
+  const Heads heads_;
+  const AttentionMask& mask_;
+  const int64_t queries_, all_keys_, keys_, padded_, distances_;
+
+  int64_t sequence_ = 0, key_head_ = 0, head_ = 0;
+  int64_t first_ = 0, count_ = 0;  // the tile's queries
+  int32_t begins_[kTile] = {}, ends_[kTile] = {};
+
+  float *k_ = nullptr, *v_ = nullptr, *dk_ = nullptr, *dv_ = nullptr;  // [keys, padded]
+  float *q_ = nullptr, *dout_ = nullptr, *result_ = nullptr;           // [tile, padded]
+  float *q_lanes_ = nullptr, *dout_lanes_ = nullptr;                   // [size, tile]
+  float *scores_ = nullptr, *dscores_ = nullptr;                       // [keys, tile]
+  float *bias_ = nullptr, *dbias_ = nullptr;                           // [distances]
+};
+
+// Calls body(worker, task) for each key/value head of each sequence.
+template <typename Body>
+void for_tasks(const kernel::Attention& call, bool backward, const Body& body) {
+  const int64_t tasks = call.queries.shape()[0] * call.options.heads.keys;
+  const int64_t cost =
+      call.keys_values.shape()[1] * (call.queries.shape()[1] + call.options.heads.size);
+  const int64_t floats = HeadWorker(call).use_scratch(nullptr, backward);
+  const Tensor scratch = Tensor::empty({threads_for(tasks, cost), floats});
+  parallel_for(tasks, cost, [&](Range range) HWY_ATTR {
+    HeadWorker worker(call);
+    worker.use_scratch(address_of(scratch) + range.thread * floats, backward);
+    for (int64_t task = range.begin; task < range.end; ++task) body(worker, task);
+  });
+}
+
+void forward(const kernel::Attention& call, const kernel::AttentionDetail& detail) {
+  for_tasks(call, false,
+            [&](HeadWorker& worker, int64_t task) HWY_ATTR { worker.forward(task, detail); });
+}
+
+void backward(const kernel::Attention& call, const kernel::AttentionGradients& gradients) {
+  for_tasks(call, true,
+            [&](HeadWorker& worker, int64_t task) HWY_ATTR { worker.backward(task, gradients); });
+}
+
+void install(Kernels& table) {
+  table.attention = forward;
+  table.attention_backward = backward;
+}
+
+}  // namespace
+}  // namespace tapeformer::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+TAPEFORMER_DISPATCH(install_attention)

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/kernels.h"
+
+namespace tapeformer::cpu {
+
+// Each kernel family enters its functions, compiled for the best instruction set at hand.
+void install_activation(Kernels& table);
+void install_attention(Kernels& table);
+void install_blocked_matmul(Kernels& table);  // after install_matmul, whose work it may take
+void install_dropout(Kernels& table);
+void install_elementwise(Kernels& table);
+void install_embedding(Kernels& table);
+void install_matmul(Kernels& table);
+void install_norm(Kernels& table);
+void install_optimizer(Kernels& table);
+void install_reduce(Kernels& table);
+void install_rope(Kernels& table);
+void install_softmax(Kernels& table);
+
+void onednn_matmul(const kernel::Matmul& call);
+
+// For tests: the instruction sets that this machine can run, best first, and a way to pick one.
+std::vector<std::string> vector_targets();
+void use_vector_target(const std::string& name);
+
+}  // namespace tapeformer::cpu

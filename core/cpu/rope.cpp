@@ -1,0 +1,69 @@
+// Rotary positions on a packed [queries | keys | values] row. The values pass through.
+
+#include <map>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "core/cpu/rope.cpp"
+#include <hwy/foreach_target.h>
+
+#include "core/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tapeformer::cpu::HWY_NAMESPACE {
+namespace {
+
+// Rows of [cosines | sines] for at least `positions` positions, kept for each base and head size.
+const float* angle_table(const RopeOptions& options, int64_t positions) {
+  thread_local std::map<std::pair<double, int64_t>, std::vector<float>> tables;
+  const int64_t size = options.heads.size;
+  const int64_t half = size / 2;
+  std::vector<float>& table = tables[{options.base, size}];
+  for (int64_t position = std::ssize(table) / size; position < positions; ++position) {
+    table.resize(table.size() + size);
+    for (int64_t i = 0; i < half; ++i) {
+      const double angle =
+          static_cast<double>(position) *
+          std::pow(options.base, -static_cast<double>(i) / static_cast<double>(half));
+      table[position * size + i] = static_cast<float>(std::cos(angle));
+      table[position * size + half + i] = static_cast<float>(std::sin(angle));
+    }
+  }
+  return table.data();
+}
+
+void rope(const kernel::Rope& call) {
+  const Heads heads = call.options.heads;
+  const int64_t length = call.x.shape()[1];
+  const int64_t width = call.x.columns();
+  const float* table = angle_table(call.options, call.options.first_position + length);
+  parallel_for(call.x.rows(), width, [&](Range rows) HWY_ATTR {
+    const int64_t half = heads.size / 2;
+    const Vec direction = splat(call.inverse ? -1 : 1);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const float* angles = table + (call.options.first_position + row % length) * heads.size;
+      Cursor x = Cursor(call.x) + row * width;
+      Cursor out = Cursor(call.out) + row * width;
+      for (int64_t head = 0; head < heads.queries + heads.keys; ++head) {
+        for_chunks(half, [&](auto at) HWY_ATTR {
+          const Vec cosine = at.load(angles);
+          const Vec sine = direction * at.load(angles + half);
+          const Vec a = at.load(x);
+          const Vec b = at.load(x + half);
+          at.store(a * cosine - b * sine, out);
+          at.store(a * sine + b * cosine, out + half);
+        });
+        x = x + heads.size;
+        out = out + heads.size;
+      }
+      for_chunks(heads.key_width(), [&](auto at) HWY_ATTR { at.store(at.load(x), out); });
+    }
+  });
+}
+
+void install(Kernels& table) { table.rope = rope; }
+
+}  // namespace
+}  // namespace tapeformer::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+TAPEFORMER_DISPATCH(install_rope)

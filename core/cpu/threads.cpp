@@ -1,0 +1,106 @@
+#include "core/cpu/threads.h"
+
+#include <omp.h>
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+#include <algorithm>
+#include <exception>
+
+#include "core/check.h"
+#include "core/kernels.h"
+#include "core/machine.h"
+
+namespace tapeformer {
+namespace {
+
+// OpenMP keeps its thread count for each calling thread, so this is kept the same way.
+thread_local int chosen_thread_count = 0;
+
+// The moments of unused weights decay into denormals, on which arithmetic can be 100 times slower.
+void flush_denormals_to_zero() {
+#if defined(__x86_64__)
+  _mm_setcsr(_mm_getcsr() | 0x8040);
+#elif defined(__aarch64__)
+  uint64_t control = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(control));
+  asm volatile("msr fpcr, %0" : : "r"(control | (1U << 24)));
+#endif
+}
+
+int default_thread_count() {
+  static const int count = std::min(omp_get_max_threads(), cpu_quota().value_or(1 << 20));
+  return count;
+}
+
+}  // namespace
+
+void set_thread_count(int count) {
+  check(count >= 0, "the thread count cannot be {}", count);
+  const int fallback = default_thread_count();
+  chosen_thread_count = count > 0 ? count : fallback;
+  omp_set_dynamic(0);
+  omp_set_num_threads(chosen_thread_count);
+#pragma omp parallel
+  flush_denormals_to_zero();
+}
+
+int thread_count() {
+  if (chosen_thread_count == 0) set_thread_count(0);
+  return chosen_thread_count;
+}
+
+namespace cpu {
+
+int threads_for(int64_t count, int64_t cost) {
+  constexpr int64_t kElementsWorthAThread = 4096;
+  const int64_t worthwhile = std::min(count, count * cost / kElementsWorthAThread);
+  return static_cast<int>(std::clamp<int64_t>(worthwhile, 1, thread_count()));
+}
+
+void run_in_parallel(int64_t count, int threads, const void* body,
+                     void (*call)(const void*, Range)) {
+  if (threads == 1) return call(body, {0, count, 0});
+  std::exception_ptr failure;
+  // The whole team starts even when few have work: libgomp ends the threads that a region leaves
+  // out, and the next one would pay to start them again.
+#pragma omp parallel
+  for (int thread = omp_get_thread_num(); thread < threads; thread += omp_get_num_threads()) {
+    try {
+      flush_denormals_to_zero();
+      call(body, {count * thread / threads, count * (thread + 1) / threads, thread});
+    } catch (...) {
+#pragma omp critical
+      if (!failure) failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Rows lie two cache lines apart, so that no two threads' prefetchers contend for one.
+ColumnSums::ColumnSums(int64_t columns)
+    : columns_(columns),
+      stride_((columns + 47) / 16 * 16),
+      rows_(Tensor::empty({thread_count(), stride_})),
+      started_(thread_count()) {}
+
+float* ColumnSums::start(int thread) {
+  started_[thread] = 1;
+  float* row = address_of(rows_) + thread * stride_;
+  std::fill_n(row, columns_, 0.0F);
+  return row;
+}
+
+void ColumnSums::finish(const Destination& out) {
+  if (!out) return;
+  float* total = address_of(rows_);
+  for (size_t thread = 1; thread < started_.size() && started_[thread] != 0; ++thread) {
+    const float* row = total + thread * stride_;
+    for (int64_t i = 0; i < columns_; ++i) total[i] += row[i];
+  }
+  kernels().combine({.a = rows_.view(0, {columns_}), .out = out});
+}
+
+}  // namespace cpu
+}  // namespace tapeformer

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/device.h"
+#include "core/tensor.h"
+#include "core/tensor_internals.h"
+
+namespace tapeformer::cpu {
+
+// One thread's share of a loop.
+struct Range {
+  int64_t begin, end;
+  int thread;
+};
+
+// How many threads parallel_for gives to `count` items that each touch about `cost` elements.
+int threads_for(int64_t count, int64_t cost);
+
+void run_in_parallel(int64_t count, int threads, const void* body,
+                     void (*call)(const void* body, Range range));
+
+// Cuts [0, count) into one run for each thread, the same way every time. So sums have a fixed
+// order, and a row tends to stay in one core's cache from kernel to kernel. The first exception
+// that `body` throws is rethrown on the calling thread.
+template <typename Body>
+void parallel_for(int64_t count, int64_t cost, const Body& body) {
+  run_in_parallel(count, threads_for(count, cost), &body, [](const void* erased, Range range) {
+    (*static_cast<const Body*>(erased))(range);
+  });
+}
+
+template <typename T = float>
+T* address_of(const Tensor& tensor) {
+  return static_cast<T*>(TensorInternals::address(tensor));
+}
+
+// Sums over the rows of a parallel loop, such as a bias gradient. Each thread adds into a row of
+// its own, and `finish` adds those up in order.
+class ColumnSums {
+ public:
+  explicit ColumnSums(int64_t columns);
+
+  // The thread's row, zeroed.
+  float* start(int thread);
+  void finish(const Destination& out);
+
+ private:
+  int64_t columns_, stride_;
+  Tensor rows_;
+  std::vector<char> started_;
+};
+
+}  // namespace tapeformer::cpu

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+namespace tapeformer {
+
+enum class Device { kCpu };
+
+// Sets how many threads the kernels use. 0 asks for the default: the cores that the affinity mask,
+// OMP_NUM_THREADS and a container's CPU quota allow. Those threads, the caller included, flush
+// denormal numbers to zero from then on.
+void set_thread_count(int count);
+int thread_count();
+
+enum class Bf16Support {
+  kNone,
+  kEmulated,  // TAPEFORMER_EMULATE_BF16 is set: bf16's rounding, at less than the speed of f32
+  kNative,
+};
+Bf16Support bf16_support();
+
+// The instruction set that the vector kernels run on, such as "AVX2".
+std::string vector_target();
+
+}  // namespace tapeformer

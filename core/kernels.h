@@ -1,0 +1,200 @@
+#pragma once
+
+// The one interface between the ops and a device. Calls are coarse, take tensors that the caller
+// has checked and allocated, and know nothing of the tape. An undefined tensor is absent. A tensor
+// may be f32 or bf16 unless its comment names a type; arithmetic is always f32.
+
+#include <array>
+#include <span>
+
+#include "core/options.h"
+#include "core/tensor.h"
+
+namespace tapeformer {
+namespace kernel {
+
+using Strides = std::array<int64_t, Shape::kMaxRank>;
+
+// Elements of a tensor reached by steps along each axis. A step of 0 repeats them.
+struct Strided {
+  Tensor tensor;
+  Strides strides{};
+  int64_t offset = 0;
+};
+
+// out[batch, m, n] = a[batch, m, k] b[batch, k, n] + bias[n]. A transposed operand is stored with
+// its last two axes swapped. Both operands have the same type.
+struct Matmul {
+  Tensor a, b;
+  int64_t batch = 1, m = 0, n = 0, k = 0;
+  bool transpose_a = false, transpose_b = false;
+  Tensor bias;  // f32
+  Destination out;
+};
+
+// out = a_scale * a + b_scale * b, element by element. It also copies and converts.
+struct Combine {
+  Tensor a;
+  float a_scale = 1;
+  Tensor b;
+  float b_scale = 1;
+  Destination out;
+};
+
+struct Copy {
+  Shape shape;
+  Strided from, to;
+  bool add = false;
+};
+
+enum class BinaryOp { kAdd, kSubtract, kMultiply, kDivide };
+struct Binary {
+  BinaryOp op;
+  Strided a, b;  // the step along the last axis is 0 or 1
+  Destination out;
+};
+
+enum class UnaryOp { kExp, kLog, kTanh, kSigmoid };
+struct Unary {
+  UnaryOp op;
+  Tensor x, y;
+};
+
+// out[outer, inner] = scale * the sum of x[outer, count, inner] over its middle axis.
+struct Sum {
+  Tensor x;
+  int64_t outer = 1, count = 0, inner = 1;
+  float scale = 1;
+  Destination out;
+};
+
+// Normalises `groups` neighbouring runs of gain.elements() columns in each row.
+struct Norm {
+  NormOptions options;
+  int64_t first_column = 0, groups = 1;
+  Tensor x;           // what is normalised; written first if there is a branch
+  Tensor gain, bias;  // f32
+  Tensor statistics;  // f32 [rows, groups, 2]: the mean and 1 / deviation
+};
+struct NormForward {
+  Tensor stream, branch;  // x = stream_scale * stream + branch
+  Tensor y;
+};
+struct NormGradients {
+  Tensor y;
+  Tensor x;  // what reached x by other paths
+  Destination stream, branch, gain, bias;
+};
+
+// y = f(x + bias)
+struct BiasActivation {
+  Activation kind;
+  Tensor x, bias;  // the bias is f32
+};
+
+// Row i of the result is scale * table[ids[i]].
+struct Embedding {
+  Tensor ids;  // i32
+  float scale = 1;
+};
+
+// The mask is a hash of the sequence's key, the site and the element's place in its sequence.
+struct Dropout {
+  Tensor x;
+  Tensor keys;  // i32 [sequences, 2]
+  uint32_t site = 0;
+  float rate = 0;
+  Destination out;
+};
+
+struct Rope {
+  RopeOptions options;
+  Tensor x;  // [batch, length, packed width]
+  bool inverse = false;
+  Destination out;
+};
+
+// The queries are the first columns of `queries`, and [keys | values] the last of `keys_values`.
+struct Attention {
+  AttentionOptions options;
+  Tensor queries, keys_values;  // [batch, length, any width]; they may be one tensor
+  Tensor relative_bias;         // f32 [2n + 1, heads]: row n + query position - key position
+  Tensor output;                // [batch, queries, query width]
+  Tensor log_sums;              // f32 [batch, heads, queries]
+};
+// What diagnostics may ask of the forward pass. All f32.
+struct AttentionDetail {
+  Tensor largest_scores, entropies;  // [batch, heads, queries]
+  Tensor probabilities;              // [batch, heads, queries, keys], zeroed by the caller
+};
+struct AttentionGradients {
+  Tensor output;
+  Destination queries, keys_values;  // only what was read is written
+  Tensor relative_bias;              // f32 [batch, 2n + 1, heads]
+};
+
+struct CrossEntropy {
+  LossOptions options;
+  Tensor logits;    // [rows, classes]
+  Tensor targets;   // i32 [rows]
+  Tensor log_sums;  // f32 [rows]
+};
+
+// A run of the flat parameter buffers that shares one treatment.
+struct Segment {
+  int64_t offset = 0, rows = 1, columns = 1;
+  float rate = 0, decay = 0;
+};
+
+// One optimizer update. It changes nothing if the gradient norm is not finite.
+struct Update {
+  std::span<const Segment> segments;
+  Tensor values, gradients, first_moments, second_moments;  // f32, flat
+  Tensor rounded_values;                                    // bf16, kept equal to `values`
+  Tensor step;  // f32 [3]: the schedule's factor, 1 / (1 - beta1^t), 1 / (1 - beta2^t)
+  Tensor gradient_norm;
+  float clip_norm = 0;
+  float beta1 = 0, beta2 = 0, epsilon = 0;  // beta1 is the momentum of SGD and Muon
+  bool decoupled_decay = true;
+};
+
+}  // namespace kernel
+
+struct Kernels {
+  void (*zero)(const Tensor&);
+  void (*combine)(const kernel::Combine&);
+  void (*copy)(const kernel::Copy&);
+  void (*binary)(const kernel::Binary&);
+  void (*unary)(const kernel::Unary&);
+  void (*unary_backward)(const kernel::Unary&, const Tensor& dy, const Destination& dx);
+  void (*sum)(const kernel::Sum&);
+  void (*l2_norm)(const Tensor& x, const Tensor& norm);
+  void (*matmul)(const kernel::Matmul&);
+
+  void (*softmax)(const Tensor& x, const Tensor& y);
+  void (*softmax_backward)(const Tensor& y, const Tensor& dy, const Destination& dx);
+  void (*cross_entropy)(const kernel::CrossEntropy&, const Tensor& losses);
+  void (*cross_entropy_backward)(const kernel::CrossEntropy&, const Tensor& dlosses,
+                                 const Destination& dlogits);
+
+  void (*norm)(const kernel::Norm&, const kernel::NormForward&);
+  void (*norm_backward)(const kernel::Norm&, const kernel::NormGradients&);
+  void (*activation)(const kernel::BiasActivation&, const Tensor& y);
+  void (*activation_backward)(const kernel::BiasActivation&, const Tensor& dy,
+                              const Destination& dx, const Destination& dbias);
+  void (*embedding)(const kernel::Embedding&, const Tensor& table, const Tensor& y);
+  void (*embedding_backward)(const kernel::Embedding&, const Tensor& dy, const Destination& dtable);
+  void (*dropout)(const kernel::Dropout&);
+  void (*rope)(const kernel::Rope&);
+  void (*attention)(const kernel::Attention&, const kernel::AttentionDetail&);
+  void (*attention_backward)(const kernel::Attention&, const kernel::AttentionGradients&);
+
+  void (*adam)(const kernel::Update&);
+  void (*sgd)(const kernel::Update&);
+  void (*muon)(const kernel::Update&);
+};
+
+// The kernels of the device in use.
+const Kernels& kernels();
+
+}  // namespace tapeformer

@@ -1,0 +1,68 @@
+#pragma once
+
+// The settings of the fused operations, which the ops and their kernels share.
+
+#include <cstdint>
+
+#include "core/tensor.h"
+
+namespace tapeformer {
+
+// The gated kinds read [gate | up] and give f(gate) * up, which is half as wide.
+enum class Activation { kRelu, kGelu, kGeluTanh, kReluSquared, kSwiGlu, kGeGlu };
+
+constexpr bool is_gated(Activation kind) {
+  return kind == Activation::kSwiGlu || kind == Activation::kGeGlu;
+}
+
+enum class NormKind { kLayerNorm, kRmsNorm };
+
+struct NormOptions {
+  NormKind kind = NormKind::kLayerNorm;
+  float epsilon = 1e-5F;
+  float stream_scale = 1;     // add_norm normalises stream_scale * stream + branch
+  DType dtype = DType::kF32;  // of the normalised output
+};
+
+// How a packed row [queries | keys | values] divides into heads.
+struct Heads {
+  int64_t queries = 1;
+  int64_t keys = 1;  // each key and value head serves queries / keys query heads
+  int64_t size = 1;
+
+  int64_t query_width() const { return queries * size; }
+  int64_t key_width() const { return keys * size; }
+  int64_t packed_width() const { return query_width() + 2 * key_width(); }
+};
+
+// Which keys a query sees. It is always one run of neighbours, so that the rest can be skipped.
+struct AttentionMask {
+  bool causal = false;      // only the keys at or before the query ...
+  Tensor prefix_lengths;    // ... or among this many leading ones. i32 [batch], optional
+  Tensor key_lengths;       // the keys past this many are padding. i32 [batch], optional
+  int64_t window = 0;       // only the keys fewer than this many places away; 0 for all
+  int64_t first_query = 0;  // the position of the first query, where earlier keys are cached
+};
+
+struct AttentionOptions {
+  Heads heads;
+  float scale = 1;  // of the scores; usually 1 / sqrt(heads.size)
+  AttentionMask mask;
+};
+
+// Rotates the pair (i, i + size / 2) of each query and key head by position * base^(-2i / size).
+struct RopeOptions {
+  Heads heads;
+  double base = 10000;
+  int64_t first_position = 0;
+};
+
+// A target that is not scored.
+constexpr int32_t kNoTarget = -1;
+
+struct LossOptions {
+  float label_smoothing = 0;  // the share of the target that is spread over all classes
+  float z_loss = 0;           // the weight of (log Z)^2
+};
+
+}  // namespace tapeformer

@@ -1,0 +1,155 @@
+#include "core/tensor.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/kernels.h"
+#include "core/memory_pool.h"
+#include "core/tensor_internals.h"
+
+namespace tapeformer {
+
+struct Tensor::Storage {
+  Storage(int64_t elements, DType dtype) : block(elements * size_of(dtype)), elements(elements) {}
+
+  PooledBlock block;
+  int64_t elements;
+  bool is_master = false;
+  bool copy_is_current = false;
+  Tensor bf16_copy;
+};
+
+namespace {
+
+template <typename T>
+std::span<T> host_span(const Tensor& tensor, DType expected) {
+  check(static_cast<bool>(tensor), "the tensor is undefined");
+  check(tensor.dtype() == expected, "the tensor holds {}, not {}", name_of(tensor.dtype()),
+        name_of(expected));
+  return {static_cast<T*>(TensorInternals::address(tensor)),
+          static_cast<size_t>(tensor.elements())};
+}
+
+template <typename T>
+Tensor from_values(const Shape& shape, const std::vector<T>& values, DType dtype) {
+  check(std::ssize(values) == shape.elements(), "{} values do not fill the shape {}", values.size(),
+        shape);
+  Tensor tensor = Tensor::empty(shape, dtype);
+  std::copy(values.begin(), values.end(), host_span<T>(tensor, dtype).begin());
+  return tensor;
+}
+
+}  // namespace
+
+const char* name_of(DType dtype) {
+  if (dtype == DType::kI32) return "i32";
+  return dtype == DType::kF32 ? "f32" : "bf16";
+}
+
+Tensor Tensor::empty(const Shape& shape, DType dtype) {
+  Tensor tensor;
+  tensor.storage_ = std::make_shared<Storage>(shape.elements(), dtype);
+  tensor.shape_ = shape;
+  tensor.dtype_ = dtype;
+  return tensor;
+}
+
+Tensor Tensor::zeros(const Shape& shape, DType dtype) {
+  Tensor tensor = empty(shape, dtype);
+  kernels().zero(tensor);
+  return tensor;
+}
+
+Tensor Tensor::full(const Shape& shape, float value) {
+  Tensor tensor = empty(shape);
+  std::ranges::fill(tensor.mutable_floats(), value);
+  return tensor;
+}
+
+Tensor Tensor::from_floats(const Shape& shape, const std::vector<float>& values) {
+  return from_values(shape, values, DType::kF32);
+}
+
+Tensor Tensor::from_ints(const Shape& shape, const std::vector<int32_t>& values) {
+  return from_values(shape, values, DType::kI32);
+}
+
+Tensor Tensor::reshaped(const Shape& shape) const {
+  check(shape.elements() == elements(), "reshape: {} has {} elements, but {} has {}", shape_,
+        elements(), shape, shape.elements());
+  return view(0, shape);
+}
+
+Tensor Tensor::view(int64_t first_element, const Shape& shape) const {
+  check(first_element >= 0 && first_element + shape.elements() <= elements(),
+        "a view of {} from element {} does not fit in {}", shape, first_element, shape_);
+  Tensor result = *this;
+  result.offset_ += first_element;
+  result.shape_ = shape;
+  return result;
+}
+
+Tensor Tensor::clone() const {
+  if (dtype_ == DType::kI32) return from_ints(shape_, {ints().begin(), ints().end()});
+  Tensor result = empty(shape_, dtype_);
+  kernels().combine({.a = *this, .out = {result}});
+  return result;
+}
+
+Tensor Tensor::to(DType dtype) const {
+  if (dtype == dtype_) return *this;
+  check(dtype != DType::kI32 && dtype_ != DType::kI32, "{} does not convert to {}", name_of(dtype_),
+        name_of(dtype));
+  Tensor result = empty(shape_, dtype);
+  kernels().combine({.a = *this, .out = {result}});
+  return result;
+}
+
+std::span<const float> Tensor::floats() const { return host_span<float>(*this, DType::kF32); }
+
+std::span<float> Tensor::mutable_floats() const {
+  const std::span<float> values = host_span<float>(*this, DType::kF32);
+  storage_->copy_is_current = false;
+  return values;
+}
+
+std::span<const int32_t> Tensor::ints() const { return host_span<int32_t>(*this, DType::kI32); }
+
+std::vector<float> Tensor::to_vector() const {
+  const Tensor wide = to(DType::kF32);
+  return {wide.floats().begin(), wide.floats().end()};
+}
+
+float Tensor::item() const {
+  check(elements() == 1, "item: the shape {} holds more than one value", shape_);
+  return to(DType::kF32).floats()[0];
+}
+
+void* TensorInternals::address(const Tensor& tensor) {
+  if (!tensor) return nullptr;
+  return tensor.storage_->block.data() + tensor.offset_ * size_of(tensor.dtype_);
+}
+
+bool TensorInternals::is_shared(const Tensor& tensor) { return tensor.storage_.use_count() > 1; }
+
+void TensorInternals::mark_as_master(const Tensor& tensor) { tensor.storage_->is_master = true; }
+
+Tensor TensorInternals::operand(const Tensor& tensor, DType dtype) {
+  Tensor::Storage& storage = *tensor.storage_;
+  if (!storage.is_master || dtype != DType::kBF16) return tensor.to(dtype);
+  if (!storage.copy_is_current) {
+    Tensor whole = tensor;
+    whole.offset_ = 0;
+    whole.shape_ = {storage.elements};
+    storage.bf16_copy = whole.to(dtype);
+    storage.copy_is_current = true;
+  }
+  return current_copy(tensor);
+}
+
+Tensor TensorInternals::current_copy(const Tensor& tensor) {
+  const Tensor::Storage& storage = *tensor.storage_;
+  return storage.copy_is_current ? storage.bf16_copy.view(tensor.offset_, tensor.shape_) : Tensor();
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "core/tensor.h"
+
+namespace tapeformer {
+
+// What kernels, the tape and the optimizers need of a tensor, and users do not.
+struct TensorInternals {
+  static void* address(const Tensor& tensor);
+  static bool is_shared(const Tensor& tensor);
+
+  // Master weights keep a bf16 copy of their whole storage. A write from the host marks it stale.
+  static void mark_as_master(const Tensor& tensor);
+  // `tensor` in `dtype`: a view of that copy, refreshed if stale, for a master; else `to(dtype)`.
+  static Tensor operand(const Tensor& tensor, DType dtype);
+  // The copy if it is current, for a kernel that updates both. Undefined otherwise.
+  static Tensor current_copy(const Tensor& tensor);
+};
+
+}  // namespace tapeformer
