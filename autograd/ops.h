@@ -1,0 +1,95 @@
+#pragma once
+
+// The differentiable operations. They take f32 or bf16, and an undefined Var for an absent input.
+
+#include <functional>
+#include <vector>
+
+#include "autograd/var.h"
+#include "core/options.h"
+
+namespace tapeformer {
+
+// Arithmetic, with NumPy's broadcasting.
+Var operator+(const Var& a, const Var& b);
+Var operator-(const Var& a, const Var& b);
+Var operator*(const Var& a, const Var& b);
+Var operator/(const Var& a, const Var& b);
+Var operator+(const Var& a, float b);
+Var operator-(const Var& a, float b);
+Var operator*(const Var& a, float b);
+Var operator/(const Var& a, float b);
+Var operator+(float a, const Var& b);
+Var operator-(float a, const Var& b);
+Var operator*(float a, const Var& b);
+Var operator/(float a, const Var& b);
+Var operator-(const Var& x);
+
+Var exp(const Var& x);
+Var log(const Var& x);
+Var tanh(const Var& x);
+Var sigmoid(const Var& x);
+Var softmax(const Var& x);  // along the last axis
+
+// Over all elements, or over one axis, which is dropped.
+Var sum(const Var& x);
+Var sum(const Var& x, int axis);
+Var mean(const Var& x);
+Var mean(const Var& x, int axis);
+
+Var reshape(const Var& x, const Shape& shape);
+Var transpose(const Var& x, int first_axis = -2, int second_axis = -1);
+Var slice(const Var& x, int axis, int64_t begin, int64_t end);
+Var concat(const std::vector<Var>& parts, int axis);
+
+// [..., m, k] by [..., k, n] with the same leading axes, or by one [k, n]. In f32.
+Var matmul(const Var& a, const Var& b);
+
+// x[..., in] weight[out, in]' + bias[out], in the type that Precision sets.
+Var linear(const Var& x, const Var& weight, const Var& bias = {});
+// The same product, with the result in `dtype`.
+Var linear(const Var& x, const Var& weight, const Var& bias, DType dtype);
+
+// f32 [ids..., width]: scale * table[id], for each i32 id.
+Var embedding(const Var& table, const Tensor& ids, float scale = 1);
+
+// f(x + bias)
+Var activation(Activation kind, const Var& x, const Var& bias = {});
+
+// Normalises the last axis.
+Var norm(const Var& x, const Var& gain, const Var& bias, const NormOptions& options = {});
+
+struct SumAndNorm {
+  Var sum, normalised;
+};
+// A residual add and the norm that follows it, in one pass. The sum is f32.
+SumAndNorm add_norm(const Var& stream, const Var& branch, const Var& gain, const Var& bias,
+                    const NormOptions& options = {});
+
+// Normalises the queries and the keys in a packed row, each in runs as wide as its gain: one head,
+// or all of them. The values pass through.
+Var query_key_norm(const Var& packed, const Heads& heads, const Var& query_gain,
+                   const Var& key_gain, const NormOptions& options = {});
+
+// Rotary positions on packed [batch, length, heads.packed_width()].
+Var rope(const Var& packed, const RopeOptions& options);
+
+// softmax(scale Q K' + bias) V, as [batch, queries, heads.query_width()]. Q is the first columns of
+// `queries` and [K | V] the last of `keys_values`, so self-attention passes one packed tensor
+// twice. `relative_bias` is [2n + 1, heads]; row n + d serves a query d places after its key.
+// A query that sees no key gives zeros.
+Var attention(const Var& queries, const Var& keys_values, const AttentionOptions& options,
+              const Var& relative_bias = {});
+
+// Zeroes a share of x[sequences, ...] and scales up the rest. The mask depends only on `site` and
+// on each sequence's own row of `keys`, i32 [sequences, 2], whatever else is in the batch.
+Var dropout(const Var& x, float rate, const Tensor& keys, uint32_t site = 0);
+
+// The loss of each row of logits[..., classes], in nats; 0 where the i32 target is kNoTarget.
+Var cross_entropy(const Var& logits, const Tensor& targets, const LossOptions& options = {});
+
+// function(x), which keeps no activations and runs again during backward. It must give the same
+// result both times, and hold by value whatever it uses that may be gone by then.
+Var recompute(const std::function<Var(const Var&)>& function, const Var& x);
+
+}  // namespace tapeformer

@@ -1,0 +1,96 @@
+// Matrix products.
+
+#include "autograd/ops/support.h"
+
+namespace tapeformer {
+
+Var matmul(const Var& a, const Var& b) {
+  check_real("matmul", a);
+  check_real("matmul", b);
+  const Shape& left = a.shape();
+  const Shape& right = b.shape();
+  const bool shared = right.rank() == 2;  // then all of a's leading axes are rows
+  check(left.rank() >= 2 && right.rank() >= 2 && left[-1] == right[-2] &&
+            (shared || left.with(-2, 0).with(-1, 0) == right.with(-2, 0).with(-1, 0)),
+        "matmul: {} by {}. It needs [..., m, k] by [..., k, n] or by [k, n]", left, right);
+  const Tensor x = a.value().to(DType::kF32);
+  const Tensor w = b.value().to(DType::kF32);
+  const int64_t k = left[-1];
+  const int64_t n = right[-1];
+  const int64_t rows = left.with(-1, 1).elements();
+  const int64_t batch = shared ? 1 : left.with(-1, 1).with(-2, 1).elements();
+  const int64_t m = shared ? rows : left[-2];
+  const Tensor y = Tensor::empty(left.with(-1, n));
+  kernels().matmul({.a = x, .b = w, .batch = batch, .m = m, .n = n, .k = k, .out = {y}});
+  return apply_op({"matmul", {a, b}}, y, [=](const Gradients& g) {
+    // Either input may be bf16, which an f32 product cannot write.
+    if (g.wanted(0)) {
+      const Tensor dx = empty_like(x);
+      kernels().matmul({.a = g.output(),
+                        .b = w,
+                        .batch = batch,
+                        .m = m,
+                        .n = k,
+                        .k = n,
+                        .transpose_b = true,
+                        .out = {dx}});
+      g.add(0, dx);
+    }
+    if (g.wanted(1)) {
+      const Tensor dw = empty_like(w);
+      kernels().matmul({.a = x,
+                        .b = g.output(),
+                        .batch = batch,
+                        .m = k,
+                        .n = n,
+                        .k = m,
+                        .transpose_a = true,
+                        .out = {dw}});
+      g.add(1, dw);
+    }
+  });
+}
+
+Var linear(const Var& x, const Var& weight, const Var& bias) {
+  return linear(x, weight, bias, Precision::operands());
+}
+
+Var linear(const Var& x, const Var& weight, const Var& bias, DType dtype) {
+  check_real("linear", x);
+  check_real("linear", weight);
+  check(weight.shape().rank() == 2 && x.shape().rank() > 0 && x.shape()[-1] == weight.shape()[1] &&
+            x.shape()[-1] > 0,
+        "linear: an input of {} does not fit a weight of {}, which is [outputs, inputs]", x.shape(),
+        weight.shape());
+  const int64_t rows = x.value().rows();
+  const int64_t outputs = weight.shape()[0];
+  const int64_t inputs = weight.shape()[1];
+  check_vector("linear", "bias", bias, outputs);
+  const DType operands = Precision::operands();
+  const Tensor in = x.value().to(operands);
+  const Tensor w = TensorInternals::operand(weight.value(), operands);
+  const Tensor y = Tensor::empty(x.shape().with(-1, outputs), dtype);
+  kernels().matmul({.a = in,
+                    .b = w,
+                    .m = rows,
+                    .n = outputs,
+                    .k = inputs,
+                    .transpose_b = true,
+                    .bias = bias.value(),
+                    .out = {y}});
+  return apply_op({"linear", {x, weight, bias}}, y, [=](const Gradients& g) {
+    if (const Destination dbias = g.input(2)) {
+      kernels().sum({.x = g.output(), .count = rows, .inner = outputs, .out = dbias});
+    }
+    const Tensor dy = g.output().to(operands);
+    if (const Destination dw = g.input(1)) {
+      kernels().matmul(
+          {.a = dy, .b = in, .m = outputs, .n = inputs, .k = rows, .transpose_a = true, .out = dw});
+    }
+    if (const Destination dx = g.input(0)) {
+      kernels().matmul({.a = dy, .b = w, .m = rows, .n = inputs, .k = outputs, .out = dx});
+    }
+  });
+}
+
+}  // namespace tapeformer

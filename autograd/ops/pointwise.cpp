@@ -1,0 +1,41 @@
+// Functions of one element, and the FFN's fused bias and activation.
+
+#include "autograd/ops/support.h"
+
+namespace tapeformer {
+namespace {
+
+Var unary(std::string_view name, kernel::UnaryOp op, const Var& x) {
+  check_real(name, x);
+  const kernel::Unary call{op, x.value(), empty_like(x.value())};
+  kernels().unary(call);
+  return apply_op({name, {x}}, call.y, [call](const Gradients& g) {
+    kernels().unary_backward(call, g.output(), g.input(0));
+  });
+}
+
+}  // namespace
+
+Var exp(const Var& x) { return unary("exp", kernel::UnaryOp::kExp, x); }
+Var log(const Var& x) { return unary("log", kernel::UnaryOp::kLog, x); }
+Var tanh(const Var& x) { return unary("tanh", kernel::UnaryOp::kTanh, x); }
+Var sigmoid(const Var& x) { return unary("sigmoid", kernel::UnaryOp::kSigmoid, x); }
+
+Var activation(Activation kind, const Var& x, const Var& bias) {
+  check_real("activation", x);
+  const int64_t width = x.shape()[-1];
+  check_vector("activation", "bias", bias, width);
+  check(!is_gated(kind) || width % 2 == 0,
+        "activation: a gated kind reads [gate | up], so the width cannot be {}", width);
+  const kernel::BiasActivation call{kind, x.value(), bias.value()};
+  const Tensor y =
+      Tensor::empty(x.shape().with(-1, is_gated(kind) ? width / 2 : width), call.x.dtype());
+  kernels().activation(call, y);
+  return apply_op({"activation", {x, bias}, kind}, y, [call](const Gradients& g) {
+    const Tensor dx = reuse_or_allocate(g.output(), call.x.shape(), call.x.dtype());
+    kernels().activation_backward(call, g.output(), {dx}, g.input(1));
+    g.add(0, dx);
+  });
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,115 @@
+#include "autograd/tape.h"
+
+#include <algorithm>
+
+#include "autograd/gradient_slot.h"
+#include "core/check.h"
+
+namespace tapeformer {
+namespace {
+
+thread_local Tape* open_tape = nullptr;
+thread_local Recorder* active_recorder = nullptr;
+thread_local DType operand_dtype = DType::kF32;
+
+// Keeps ops from the tape and the recorder for its scope.
+class Unobserved {
+ public:
+  Unobserved() : recorder_(std::exchange(active_recorder, nullptr)) {}
+  ~Unobserved() { active_recorder = recorder_; }
+  Unobserved(const Unobserved&) = delete;
+  Unobserved& operator=(const Unobserved&) = delete;
+
+ private:
+  NoTape no_tape_;
+  Recorder* recorder_;
+};
+
+}  // namespace
+
+void Gradients::add(size_t input, const Tensor& gradient) const {
+  if (wanted(input)) inputs_[input]->add(gradient);
+}
+
+Destination Gradients::input(size_t index) const {
+  return wanted(index) ? inputs_[index]->destination() : Destination();
+}
+
+Var apply_op(const Op& op, Tensor output, Backward backward) {
+  return apply_op(op, std::vector<Tensor>{std::move(output)}, std::move(backward)).front();
+}
+
+std::vector<Var> apply_op(const Op& op, std::vector<Tensor> outputs, Backward backward) {
+  const bool taped = open_tape != nullptr && std::ranges::any_of(op.inputs, &Var::needs_gradient);
+  std::vector<Var> results;
+  results.reserve(outputs.size());
+  for (Tensor& output : outputs) {
+    results.push_back(taped ? GradientSlot::attach(std::move(output)) : Var(std::move(output)));
+  }
+  if (taped) {
+    check(static_cast<bool>(backward), "{}: this op has no gradient", op.name);
+    Tape::Entry& entry = open_tape->entries_.emplace_back();
+    entry.backward = std::move(backward);
+    for (const Var& input : op.inputs) entry.inputs.push_back(GradientSlot::of(input));
+    for (const Var& result : results) entry.outputs.push_back(GradientSlot::of(result));
+  }
+  Recorder::notify(op, results);
+  return results;
+}
+
+Tape::Tape() : outer_(std::exchange(open_tape, this)) {}
+
+Tape::~Tape() { open_tape = outer_; }
+
+void Tape::backward(const Var& loss) {
+  check(loss.shape().elements() == 1,
+        "backward: the loss has the shape {}; sum it, or pass its gradient too", loss.shape());
+  backward(loss, Tensor::full(loss.shape(), 1));
+}
+
+void Tape::backward(const Var& result, const Tensor& gradient) {
+  check(result.needs_gradient() && !entries_.empty(),
+        "backward: nothing on this tape leads to the result. Compute it from a leaf or a "
+        "parameter while the tape is open, and call backward once");
+  GradientSlot::of(result)->add(gradient);
+  const Unobserved unobserved;
+  while (!entries_.empty()) {
+    Entry entry = std::move(entries_.back());
+    entries_.pop_back();
+    Gradients gradients;
+    gradients.inputs_ = std::move(entry.inputs);
+    bool reached = false;
+    for (const auto& slot : entry.outputs) {
+      reached |= static_cast<bool>(gradients.outputs_.emplace_back(slot->take()));
+    }
+    if (reached) entry.backward(gradients);
+  }
+}
+
+NoTape::NoTape() : suspended_(std::exchange(open_tape, nullptr)) {}
+
+NoTape::~NoTape() { open_tape = suspended_; }
+
+Recorder::Recorder() : outer_(std::exchange(active_recorder, this)) {}
+
+Recorder::~Recorder() { active_recorder = outer_; }
+
+bool Recorder::is_active() { return active_recorder != nullptr; }
+
+void Recorder::notify(const Op& op, const std::vector<Var>& outputs) {
+  Recorder* recorder = active_recorder;
+  if (recorder == nullptr) return;
+  const Unobserved unobserved;
+  recorder->record(op, outputs);
+}
+
+Precision::Precision(DType operands) : outer_(operand_dtype) {
+  check(operands != DType::kI32, "the precision is f32 or bf16, not i32");
+  operand_dtype = operands;
+}
+
+Precision::~Precision() { operand_dtype = outer_; }
+
+DType Precision::operands() { return operand_dtype; }
+
+}  // namespace tapeformer

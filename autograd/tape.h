@@ -1,0 +1,115 @@
+#pragma once
+
+#include <any>
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "autograd/var.h"
+
+namespace tapeformer {
+
+// What a backward closure works with. Indices follow the op's inputs and outputs.
+class Gradients {
+ public:
+  // The gradient of an output. With several outputs, one that nothing used has an undefined one.
+  const Tensor& output(size_t index = 0) const { return outputs_.at(index); }
+
+  bool wanted(size_t input) const { return inputs_.at(input) != nullptr; }
+  // Adds a finished gradient to an input's, if that is wanted.
+  void add(size_t input, const Tensor& gradient) const;
+  // Or: the buffer to write it into, in full and in the mode given. Undefined if it is not wanted.
+  Destination input(size_t index) const;
+
+ private:
+  friend class Tape;
+
+  std::vector<std::shared_ptr<GradientSlot>> inputs_;
+  std::vector<Tensor> outputs_;
+};
+
+using Backward = std::function<void(const Gradients&)>;
+
+// One call of an op. An absent input is an undefined Var.
+struct Op {
+  std::string_view name;
+  std::vector<Var> inputs;
+  std::any attributes;  // whatever else a Recorder needs to know
+};
+
+// Every op ends with this call, built-in or not. It wraps the results, puts `backward` on the open
+// tape and tells the Recorder. `backward` should capture only the tensors that it reads.
+Var apply_op(const Op& op, Tensor output, Backward backward);
+std::vector<Var> apply_op(const Op& op, std::vector<Tensor> outputs, Backward backward);
+
+// While a tape is open on a thread, ops append their backward closures to it. Tapes nest.
+class Tape {
+ public:
+  Tape();
+  ~Tape();
+  Tape(const Tape&) = delete;
+  Tape& operator=(const Tape&) = delete;
+
+  // Runs the closures last to first and destroys each, so activations are freed on the way.
+  void backward(const Var& loss);
+  // The same, from a result of any shape and that result's gradient.
+  void backward(const Var& result, const Tensor& gradient);
+
+ private:
+  friend std::vector<Var> apply_op(const Op&, std::vector<Tensor>, Backward);
+
+  struct Entry {
+    std::vector<std::shared_ptr<GradientSlot>> inputs, outputs;
+    Backward backward;
+  };
+  std::vector<Entry> entries_;
+  Tape* outer_;
+};
+
+// Suspends the open tape for its scope.
+class NoTape {
+ public:
+  NoTape();
+  ~NoTape();
+  NoTape(const NoTape&) = delete;
+  NoTape& operator=(const NoTape&) = delete;
+
+ private:
+  Tape* suspended_;
+};
+
+// Sees every op that runs on its thread during its lifetime, with or without a tape. Ops that it
+// runs itself are neither seen nor taped.
+class Recorder {
+ public:
+  Recorder();
+  virtual ~Recorder();
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+
+  // Tells this thread's recorder, if there is one. Called directly, it marks a place in a model.
+  static void notify(const Op& op, const std::vector<Var>& outputs);
+  static bool is_active();
+
+ private:
+  virtual void record(const Op& op, const std::vector<Var>& outputs) = 0;
+
+  Recorder* outer_;
+};
+
+// Sets, for its scope, the type in which `linear` multiplies and returns. It is f32 by default.
+class Precision {
+ public:
+  explicit Precision(DType operands);
+  ~Precision();
+  Precision(const Precision&) = delete;
+  Precision& operator=(const Precision&) = delete;
+
+  static DType operands();
+
+ private:
+  DType outer_;
+};
+
+}  // namespace tapeformer
