@@ -1,0 +1,81 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/error.h"
+#include "core/options.h"
+
+namespace tapeformer {
+
+enum class Family { kDecoder, kPrefix, kEncoder, kEncoderDecoder };
+enum class NormPlacement { kPre, kPost, kDeepNorm, kSandwich, kOutput };
+enum class Positions { kLearned, kSinusoidal, kRope, kRelative, kNone };
+enum class QueryKeyNorm { kNone, kHead, kFull };
+enum class InitScheme { kGpt2, kNormal, kXavier, kFanIn };
+enum class ResidualKind { kAdd, kNone };
+
+// The `model` section of a config; docs/config.md explains each field. The defaults give a small
+// GPT-2. An optional field that is not set follows from the others.
+struct ModelConfig {
+  Family family = Family::kDecoder;
+  int64_t layers = 4;
+  std::optional<int64_t> encoder_layers;
+  int64_t heads = 4;
+  std::optional<int64_t> kv_heads, head_size;
+  int64_t width = 128;
+  std::optional<int64_t> ffn_width;
+  int64_t context = 64;
+  std::optional<int64_t> vocab_size;
+
+  NormPlacement norm_placement = NormPlacement::kPre;
+  NormKind norm = NormKind::kLayerNorm;
+  double norm_eps = 1e-5;
+  std::optional<bool> final_norm;
+  ResidualKind residual = ResidualKind::kAdd;
+  Activation activation = Activation::kGeluTanh;
+
+  Positions positions = Positions::kLearned;
+  bool span_positions = false;
+  std::vector<double> rope_base = {10000};  // by layer, repeating
+  std::vector<int64_t> window = {0};        // by layer, repeating
+  QueryKeyNorm qk_norm = QueryKeyNorm::kNone;
+  std::optional<double> attention_scale;
+
+  double embedding_scale = 1;
+  bool embedding_norm = false;
+  int64_t token_types = 0;
+  bool tie_embeddings = true;
+  std::optional<bool> head_transform, head_bias;
+
+  InitScheme init = InitScheme::kGpt2;
+  bool zero_init_outputs = false;
+  bool bias = true;
+  double dropout = 0;
+
+  Heads head_layout() const;
+  int64_t inner_width() const;
+  float score_scale() const;
+  bool normalises_stream() const;  // Post-Norm and DeepNorm
+  bool has_final_norm() const { return final_norm.value_or(!normalises_stream()); }
+  bool has_head_transform() const { return head_transform.value_or(family == Family::kEncoder); }
+  bool has_head_bias() const { return head_bias.value_or(has_head_transform() && bias); }
+
+  // Throws a ConfigError if the fields make no sense together.
+  void validate() const;
+};
+
+// A refusal of some settings. Their keys let the config reader say where they were written.
+class ConfigError : public InputError {
+ public:
+  ConfigError(std::vector<std::string> keys, const std::string& message)
+      : InputError(message), keys_(std::move(keys)) {}
+
+  const std::vector<std::string>& keys() const { return keys_; }
+
+ private:
+  std::vector<std::string> keys_;
+};
+
+}  // namespace tapeformer

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/random.h"
+#include "nn/transformer.h"
+
+namespace tapeformer {
+
+struct SamplingOptions {
+  double temperature = 1;  // 0 is greedy
+  int64_t top_k = 0;       // keep the k likeliest tokens; 0 keeps all
+  double top_p = 1;        // then keep the likeliest that together reach this probability
+};
+
+int32_t sample_token(std::span<const float> logits, const SamplingOptions& options, Random& random);
+
+// What a model continues.
+struct Prompt {
+  std::vector<int32_t> tokens;  // at least one
+  std::vector<int32_t> source;  // for an encoder-decoder
+  // For GLM: the index of the blank to fill. The last of `tokens` then opens its span.
+  std::optional<int64_t> blank;
+};
+
+// Feeds a model a token at a time through a KV cache. A prefix model sees the prompt as its prefix.
+// Past the context it reads the last `context` tokens; their positions all move at each step, so
+// from there on every token costs a full pass.
+class Generator {
+ public:
+  // The model must outlive the generator.
+  Generator(const Transformer& model, Prompt prompt);
+
+  // The logits of the token after those so far.
+  std::span<const float> logits();
+  void append(int32_t token) { prompt_.tokens.push_back(token); }
+
+ private:
+  const Transformer& model_;
+  Prompt prompt_;
+  int64_t prefix_;
+  int64_t read_ = 0;  // the tokens that logits_ has taken in
+  KvCache cache_;
+  Tensor logits_;
+};
+
+struct BeamOptions {
+  int64_t beams = 4;
+  int32_t end_token = 0;
+  int64_t max_tokens = 0;  // to write for each prompt; the context bounds it too
+};
+
+// For each prompt, the continuation with the best log-probability per token, without its end
+// token. The prompts must all be of one length, in tokens and in source. So there is no padding,
+// and no prompt's result depends on the others.
+std::vector<std::vector<int32_t>> beam_search(const Transformer& model,
+                                              std::span<const Prompt> prompts,
+                                              const BeamOptions& options);
+
+}  // namespace tapeformer

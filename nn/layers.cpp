@@ -1,0 +1,70 @@
+#include "nn/layers.h"
+
+#include <cmath>
+
+#include "core/random.h"
+
+namespace tapeformer {
+namespace {
+
+Init weight_init(InitScheme scheme, int64_t inputs, const Linear::Part& part) {
+  const auto over_root = [&](int64_t n) { return part.gain / std::sqrt(static_cast<float>(n)); };
+  if (scheme == InitScheme::kFanIn) return {Init::kUniform, over_root(inputs)};
+  if (scheme == InitScheme::kXavier) {
+    return {Init::kNormal, std::sqrt(2.0F) * over_root(inputs + part.outputs)};
+  }
+  return {Init::kNormal, 0.02F * part.gain};
+}
+
+}  // namespace
+
+Linear::Linear(const Module& parent, std::string_view name, int64_t inputs,
+               const std::vector<Part>& parts, const LinearOptions& options)
+    : Module(parent, name) {
+  std::vector<ParameterSpec::Part> weights;
+  std::vector<ParameterSpec::Part> biases;
+  int64_t outputs = 0;
+  for (const Part& part : parts) {
+    weights.push_back({part.outputs, weight_init(options.init, inputs, part)});
+    // Only PyTorch's scheme draws the biases, and a gain leaves them alone.
+    const bool drawn = options.init == InitScheme::kFanIn;
+    biases.push_back(
+        {part.outputs, drawn ? weight_init(options.init, inputs, {part.outputs}) : Init()});
+    outputs += part.outputs;
+  }
+  weight_ = declare("weight", {outputs, inputs}, options.group, weights);
+  if (options.bias) bias_ = declare("bias", {outputs}, ParameterGroup::kVector, biases);
+}
+
+Embedding::Embedding(const Module& parent, std::string_view name, int64_t rows, int64_t width,
+                     float deviation)
+    : Module(parent, name),
+      weight_(declare("weight", {rows, width}, ParameterGroup::kEmbedding,
+                      Init{Init::kNormal, deviation})) {}
+
+LayerNorm::LayerNorm(const Module& parent, std::string_view name, int64_t width,
+                     const LayerNormOptions& options)
+    : Module(parent, name),
+      options_(options),
+      gain_(declare("weight", {width}, ParameterGroup::kVector, Init{Init::kConstant, 1})) {
+  if (options.bias && options.kind == NormKind::kLayerNorm) {
+    bias_ = declare("bias", {width}, ParameterGroup::kVector, Init());
+  }
+}
+
+Var LayerNorm::operator()(const Var& x, DType dtype) const {
+  return norm(x, gain_, bias_, {options_.kind, options_.epsilon, 1, dtype});
+}
+
+SumAndNorm LayerNorm::operator()(const Var& stream, float stream_scale, const Var& branch,
+                                 DType dtype) const {
+  return add_norm(stream, branch, gain_, bias_,
+                  {options_.kind, options_.epsilon, stream_scale, dtype});
+}
+
+Dropout::Dropout(const Module& parent, std::string_view name, double rate)
+    : Module(parent, name),
+      rate_(static_cast<float>(rate)),
+      site_(static_cast<uint32_t>(Random(0).fork(this->name()).bits())) {}
+
+}  // namespace tapeformer

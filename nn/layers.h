@@ -1,0 +1,90 @@
+#pragma once
+
+#include "autograd/ops.h"
+#include "nn/config.h"
+#include "nn/module.h"
+
+namespace tapeformer {
+
+struct LinearOptions {
+  bool bias = true;
+  InitScheme init = InitScheme::kNormal;
+  ParameterGroup group = ParameterGroup::kMatrix;
+};
+
+class Linear : public Module {
+ public:
+  // Outputs that are initialised and optimized as a matrix of their own, times `gain` at the start.
+  struct Part {
+    int64_t outputs;
+    float gain = 1;
+  };
+
+  Linear(const Module& parent, std::string_view name, int64_t inputs, int64_t outputs,
+         const LinearOptions& options = {})
+      : Linear(parent, name, inputs, std::vector<Part>{{outputs}}, options) {}
+  // Several projections of one input, such as Q, K and V, packed into one matrix product.
+  Linear(const Module& parent, std::string_view name, int64_t inputs,
+         const std::vector<Part>& parts, const LinearOptions& options);
+
+  Var operator()(const Var& x) const { return linear(x, weight_, bias_); }
+  const Parameter& weight() const { return weight_; }  // [outputs, inputs]
+  const Parameter& bias() const { return bias_; }
+
+ private:
+  Parameter weight_, bias_;
+};
+
+class Embedding : public Module {
+ public:
+  Embedding(const Module& parent, std::string_view name, int64_t rows, int64_t width,
+            float deviation = 0.02F);
+
+  Var operator()(const Tensor& ids, float scale = 1) const {
+    return embedding(weight_, ids, scale);
+  }
+  const Parameter& weight() const { return weight_; }
+
+ private:
+  Parameter weight_;
+};
+
+struct LayerNormOptions {
+  NormKind kind = NormKind::kLayerNorm;
+  float epsilon = 1e-5F;
+  bool bias = true;  // RMSNorm never has one
+};
+
+class LayerNorm : public Module {
+ public:
+  LayerNorm(const Module& parent, std::string_view name, int64_t width,
+            const LayerNormOptions& options = {});
+  LayerNorm(const Module& parent, std::string_view name, const ModelConfig& config)
+      : LayerNorm(parent, name, config.width,
+                  {config.norm, static_cast<float>(config.norm_eps), config.bias}) {}
+
+  Var operator()(const Var& x, DType dtype = DType::kF32) const;
+  // stream_scale * stream + branch, and the norm of that.
+  SumAndNorm operator()(const Var& stream, float stream_scale, const Var& branch,
+                        DType dtype) const;
+
+ private:
+  LayerNormOptions options_;
+  Parameter gain_, bias_;
+};
+
+class Dropout : public Module {
+ public:
+  Dropout(const Module& parent, std::string_view name, double rate);
+
+  // Without keys, as in evaluation, it returns x.
+  Var operator()(const Var& x, const Tensor& keys) const {
+    return keys ? dropout(x, rate_, keys, site_) : x;
+  }
+
+ private:
+  float rate_;
+  uint32_t site_;
+};
+
+}  // namespace tapeformer

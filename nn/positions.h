@@ -1,0 +1,21 @@
+#pragma once
+
+#include "core/tensor.h"
+
+namespace tapeformer {
+
+// [positions, width]: all the sines, then all the cosines. The 2017 paper interleaves them, which
+// is the same model with its columns renamed; this is the order that Marian and Pegasus load.
+Tensor sinusoid_table(int64_t positions, int64_t width);
+
+constexpr int32_t kRelativeBuckets = 32;
+constexpr int64_t kFarthestBucketDistance = 128;
+
+// T5's bucket for a key that lies `offset` places after its query: exact nearby, and logarithmic
+// out to kFarthestBucketDistance. One-way attention spends no buckets on later keys.
+int32_t relative_bucket(int64_t offset, bool bidirectional);
+
+// i32 [2 reach + 1]: the buckets in the order that the attention op wants its bias.
+Tensor relative_buckets(int64_t reach, bool bidirectional);
+
+}  // namespace tapeformer

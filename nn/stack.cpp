@@ -1,0 +1,142 @@
+#include "nn/stack.h"
+
+#include <cmath>
+
+#include "autograd/tape.h"
+#include "core/check.h"
+#include "nn/positions.h"
+
+namespace tapeformer {
+namespace {
+
+// DeepNorm's (alpha, beta), from Wang et al. 2022, figure 2.
+std::pair<double, double> deepnorm_constants(const ModelConfig& config, Stack::Role role) {
+  const auto m = static_cast<double>(config.layers);
+  if (config.family != Family::kEncoderDecoder) {
+    return {std::pow(2 * m, 0.25), std::pow(8 * m, -0.25)};
+  }
+  if (role == Stack::kDecoder) return {std::pow(3 * m, 0.25), std::pow(12 * m, -0.25)};
+  const auto n = static_cast<double>(config.encoder_layers.value_or(config.layers));
+  const double root = std::pow(std::pow(n, 4) * m, 1.0 / 16);
+  return {0.81 * root, 0.87 / root};
+}
+
+BlockOptions block_options(const ModelConfig& config, Stack::Role role, int64_t layers) {
+  BlockOptions options;
+  options.cross_attention = config.family == Family::kEncoderDecoder && role == Stack::kDecoder;
+  if (config.norm_placement == NormPlacement::kDeepNorm) {
+    const auto [alpha, beta] = deepnorm_constants(config, role);
+    options.stream_scale = static_cast<float>(alpha);
+    options.branch_gain = static_cast<float>(beta);
+  }
+  if (config.init == InitScheme::kGpt2) {
+    options.output_gain = 1 / std::sqrt(static_cast<float>(2 * layers));
+  }
+  if (config.zero_init_outputs) options.output_gain = 0;
+  return options;
+}
+
+// `given`, or else first, first + step, first + 2 step, ... in every row.
+Tensor ids_or_count(const Tensor& given, const Shape& shape, int64_t first, int64_t step) {
+  if (given) return given;
+  std::vector<int32_t> ids(shape.elements());
+  for (int64_t i = 0; i < std::ssize(ids); ++i) {
+    ids[i] = static_cast<int32_t>(first + i % shape[1] * step);
+  }
+  return Tensor::from_ints(shape, ids);
+}
+
+int64_t cached_length(const Pass& pass) { return pass.cache != nullptr ? pass.cache->length() : 0; }
+
+}  // namespace
+
+float embedding_deviation(const ModelConfig& config) {
+  if (config.init == InitScheme::kGpt2 || config.init == InitScheme::kNormal) return 0.02F;
+  return config.tie_embeddings ? 1 / std::sqrt(static_cast<float>(config.width)) : 1;
+}
+
+Stack::Stack(const Module& parent, const ModelConfig& config, Role role)
+    : Module(parent, role == kEncoder ? "encoder" : "decoder"),
+      config_(config),
+      role_(role),
+      dropout_(*this, "dropout", config.dropout) {
+  const auto table = [&](std::string_view name, int64_t rows, int64_t width) {
+    return Embedding(*this, name, rows, width, embedding_deviation(config));
+  };
+  if (config.positions == Positions::kLearned) {
+    positions_ = table("positions", config.context, config.width);
+  }
+  if (config.positions == Positions::kRelative) {
+    relative_bias_ = table("relative_bias", kRelativeBuckets, config.heads);
+  }
+  if (config.span_positions)
+    span_positions_ = table("span_positions", config.context, config.width);
+  if (config.token_types > 0) types_ = table("types", config.token_types, config.width);
+  if (config.embedding_norm) embedding_norm_.emplace(*this, "embedding_norm", config);
+
+  const int64_t layers =
+      role == kEncoder ? config.encoder_layers.value_or(config.layers) : config.layers;
+  BlockOptions options = block_options(config, role, layers);
+  for (; options.layer < layers; ++options.layer) {
+    blocks_.emplace_back(*this, fmt::format("blocks.{}", options.layer), config, options);
+  }
+  if (config.has_final_norm()) final_norm_.emplace(*this, "final_norm", config);
+}
+
+Var Stack::operator()(const Var& embedded, const Sequences& sequences, Pass pass,
+                      bool recompute) const {
+  const int64_t length = cached_length(pass) + embedded.shape()[1];
+  if (length > config_.context) {
+    refuse("the input has {} tokens, but model.context is {}", length, config_.context);
+  }
+  const Var x = add_positions(embedded, sequences, pass);
+  return finish(run_blocks(x, sequences, std::move(pass), recompute));
+}
+
+Var Stack::add_positions(Var x, const Sequences& sequences, const Pass& pass) const {
+  const Shape& shape = sequences.ids.shape();
+  const auto places = [&] {
+    return ids_or_count(sequences.positions, shape, cached_length(pass), 1);
+  };
+  if (positions_) x = x + (*positions_)(places());
+  if (config_.positions == Positions::kSinusoidal) {
+    if (!sinusoids_) sinusoids_ = sinusoid_table(config_.context, config_.width);
+    x = x + embedding(Var(sinusoids_), places());
+  }
+  if (span_positions_)
+    x = x + (*span_positions_)(ids_or_count(sequences.span_positions, shape, 0, 0));
+  if (types_) x = x + (*types_)(ids_or_count(sequences.types, shape, 0, 0));
+  if (embedding_norm_) x = (*embedding_norm_)(x);
+  return dropout_(x, pass.dropout_keys);
+}
+
+Stream Stack::run_blocks(const Var& x, const Sequences& sequences, Pass pass,
+                         bool recompute) const {
+  const bool prefix = config_.family == Family::kPrefix;
+  pass.mask = {.causal = role_ == kDecoder,
+               .prefix_lengths = prefix ? sequences.prefix_lengths : Tensor(),
+               .key_lengths = sequences.lengths,
+               .first_query = cached_length(pass)};
+  if (relative_bias_) {
+    const int64_t reach = pass.mask.first_query + x.shape()[1] - 1;
+    pass.relative_bias = (*relative_bias_)(relative_buckets(reach, role_ == kEncoder || prefix));
+  }
+  if (Recorder::is_active()) Recorder::notify({"stack", {x}, name()}, {});
+
+  Stream stream(x);
+  for (const Block& block : blocks_) {
+    if (recompute) {
+      const auto run = [&block, pass](const Var& h) { return block(Stream(h), pass).value(); };
+      stream = Stream(tapeformer::recompute(run, stream.value()));
+    } else {
+      stream = block(std::move(stream), pass);
+    }
+  }
+  return stream;
+}
+
+Var Stack::finish(Stream x) const {
+  return final_norm_ ? x.normalised(*final_norm_, DType::kF32) : x.value();
+}
+
+}  // namespace tapeformer

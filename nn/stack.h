@@ -1,0 +1,36 @@
+#pragma once
+
+#include "nn/block.h"
+#include "nn/transformer.h"
+
+namespace tapeformer {
+
+float embedding_deviation(const ModelConfig& config);
+
+// Positions, blocks and a final norm: an encoder or a decoder, from embedded tokens onwards.
+class Stack : public Module {
+ public:
+  enum Role { kEncoder, kDecoder };
+
+  Stack(const Module& parent, const ModelConfig& config, Role role);
+
+  // `pass` brings what comes from outside the stack: the memory, the dropout keys and the cache.
+  Var operator()(const Var& embedded, const Sequences& sequences, Pass pass, bool recompute) const;
+
+  // Its three stages, which the lab also runs apart.
+  Var add_positions(Var x, const Sequences& sequences, const Pass& pass) const;
+  Stream run_blocks(const Var& x, const Sequences& sequences, Pass pass, bool recompute) const;
+  Var finish(Stream x) const;
+
+ private:
+  const ModelConfig& config_;
+  Role role_;
+  std::optional<Embedding> positions_, span_positions_, types_, relative_bias_;
+  mutable Tensor sinusoids_;  // built on first use, so that counting a model allocates nothing
+  std::optional<LayerNorm> embedding_norm_;
+  Dropout dropout_;
+  std::vector<Block> blocks_;
+  std::optional<LayerNorm> final_norm_;
+};
+
+}  // namespace tapeformer
