@@ -1,0 +1,76 @@
+#include <algorithm>
+
+#include "core/machine.h"
+#include "core/random.h"
+#include "train/cli/command.h"
+#include "train/cost.h"
+#include "train/json.h"
+#include "train/progress.h"
+#include "train/trainer.h"
+
+namespace tapeformer::cli {
+namespace {
+
+std::vector<Example> random_examples(const Config& config, Random random) {
+  const auto sequence = [&] {
+    Ids ids(config.model.context);
+    for (int32_t& id : ids) id = static_cast<int32_t>(random.below(*config.model.vocab_size));
+    return ids;
+  };
+  std::vector<Example> examples(config.train.batch_size);
+  for (Example& example : examples) {
+    example = {sequence(), sequence()};
+    if (config.model.family == Family::kEncoderDecoder) example.source = sequence();
+  }
+  return examples;
+}
+
+struct Bench {
+  Target target;
+  double seconds = 5;
+  bool json = false;
+
+  Command describe() {
+    return {"bench", "Time the trainer on random tokens", "configs/bench/tiny.yaml train.threads=1",
+            target.as_config({{"--seconds", &seconds, "Time at least this long, and three steps"},
+                              {"--json", &json, "Print JSON"}})};
+  }
+
+  int run() const {
+    constexpr int64_t kWarmUpSteps = 2;
+    const Config config = load_sized_config(target);
+    Transformer model(config.model);
+    check_memory(config, model, prepare_device(config));
+    model.parameters().initialize(config.seed);
+    Trainer trainer(config, model);
+    std::vector<double> times;
+    double total = 0;
+    double tokens = 0;
+    for (int64_t step = 0; times.size() < 3 || total < seconds; ++step) {
+      const std::vector<Example> examples = random_examples(config, Random(config.seed).fork(step));
+      const Stopwatch watch;
+      const StepResult result = trainer.step(examples);
+      if (step >= kWarmUpSteps) total += times.emplace_back(watch.seconds());
+      check(std::isfinite(result.gradient_norm),
+            "the model diverged, so its steps are not real ones");
+      tokens = static_cast<double>(result.tokens);
+    }
+    std::ranges::sort(times);
+    const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
+    const OrderedJson result = {{"step_ms", 1e3 * median},
+                                {"tokens_per_s", std::llround(tokens / median)},
+                                {"gflops", training_flops_per_token(model) * tokens / median / 1e9},
+                                {"peak_rss_mib", peak_resident_bytes() >> 20},
+                                {"precision", name_of(trainer.precision())},
+                                {"threads", thread_count()},
+                                {"steps", times.size()}};
+    print(format_result(result, json));
+    return 0;
+  }
+};
+
+}  // namespace
+
+Command bench_command() { return make_command<Bench>(); }
+
+}  // namespace tapeformer::cli

@@ -1,0 +1,51 @@
+#include "train/cli/command.h"
+
+#include <algorithm>
+#include <cstring>
+#include <sstream>
+
+#include "train/config_file.h"
+#include "train/data/corpus.h"
+#include "train/stored_model.h"
+
+namespace tapeformer::cli {
+
+std::vector<Option> Target::as_config(std::vector<Option> more) {
+  more.insert(more.begin(), {{"CONFIG", &path, "A YAML file", true},
+                             {"SET", &overrides, "Any number of key.path=value overrides"}});
+  return more;
+}
+
+std::vector<Option> Target::as_model(std::vector<Option> more) {
+  more.insert(more.begin(),
+              {{"MODEL", &path, "A run folder or a checkpoint", true},
+               {"SET", &overrides, "Overrides of train.device, train.threads or train.precision"}});
+  return more;
+}
+
+Config load_sized_config(const Target& target) {
+  Config config = load_config(target.path, target.overrides);
+  if (!config.init_from.empty())
+    adopt_architecture(StoredModel(config.init_from[0]).config(), config);
+  if (config.model.vocab_size) return config;
+  if (config.data.path.empty()) refuse("{}: set data.path, or model.vocab_size", target.path);
+  config.model.vocab_size = make_tokenizer(config, read_corpus(config)).size();
+  return config;
+}
+
+void print(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    fail("cannot write to standard output: {}", std::strerror(errno));
+  }
+}
+
+Strings split_list(std::string text) {
+  std::ranges::replace_if(
+      text, [](char c) { return c == ',' || c == '[' || c == ']'; }, ' ');
+  Strings items;
+  std::istringstream words(text);
+  for (std::string word; words >> word;) items.push_back(word);
+  return items;
+}
+
+}  // namespace tapeformer::cli

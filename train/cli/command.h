@@ -1,0 +1,73 @@
+#pragma once
+
+// A command, described as data. Only main.cpp knows the parser, which is slow to compile.
+
+#include <cmath>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/check.h"
+#include "train/config.h"
+
+namespace tapeformer::cli {
+
+using Strings = std::vector<std::string>;
+
+struct Option {
+  std::string name;  // "--flag", or a positional's name in capitals
+  std::variant<bool*, int64_t*, double*, std::string*, std::optional<std::string>*, Strings*> value;
+  std::string help;
+  bool required = false;
+  double least = 0, most = INFINITY;  // of a number
+};
+
+struct Command {
+  std::string name, summary, example;
+  std::vector<Option> options;
+  std::function<int()> run;  // returns the exit status
+};
+
+// A command is a struct of its arguments, with `describe` and `run`.
+template <typename Arguments>
+Command make_command() {
+  const auto arguments = std::make_shared<Arguments>();
+  Command command = arguments->describe();
+  command.run = [arguments] { return arguments->run(); };
+  return command;
+}
+
+// The two positionals that most commands start with.
+struct Target {
+  std::string path;
+  Strings overrides;
+
+  std::vector<Option> as_config(std::vector<Option> more);
+  std::vector<Option> as_model(std::vector<Option> more);
+};
+
+// A config with its vocabulary: model.vocab_size if that is set, or else that of its data.
+Config load_sized_config(const Target& target);
+
+// Writes to standard output at once, and throws if that fails.
+void print(std::string_view text);
+
+// "1,2,3", with or without brackets and spaces.
+Strings split_list(std::string text);
+
+Command train_command();
+Command eval_command();
+Command sample_command();
+Command info_command();
+Command tokenize_command();
+Command logits_command();
+Command bench_command();
+Command translate_command();
+Command fill_command();
+Command embed_command();
+Command keys_command();
+
+}  // namespace tapeformer::cli

@@ -1,0 +1,31 @@
+#include "train/cli/command.h"
+#include "train/data/text.h"
+#include "train/npy.h"
+#include "train/text_model.h"
+
+namespace tapeformer::cli {
+namespace {
+
+struct Embed {
+  Target model;
+  std::string input, out;
+
+  Command describe() {
+    return {"embed", "Write one mean-pooled vector for each line of a file",
+            "runs/bert-1 --input lines.txt --out vectors.npy",
+            model.as_model({{"--input", &input, "A UTF-8 file", true},
+                            {"--out", &out, "The .npy file, of [lines, width]", true}})};
+  }
+
+  int run() const {
+    const TextModel encoder{StoredModel(model.path, model.overrides)};
+    write_npy(out, encoder.embed(split_lines(read_text(input))));
+    return 0;
+  }
+};
+
+}  // namespace
+
+Command embed_command() { return make_command<Embed>(); }
+
+}  // namespace tapeformer::cli

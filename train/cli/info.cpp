@@ -1,0 +1,59 @@
+#include "train/cli/command.h"
+#include "train/config_file.h"
+#include "train/cost.h"
+#include "train/json.h"
+#include "train/stored_model.h"
+
+namespace tapeformer::cli {
+namespace {
+
+// The first block of the stack that feeds the head.
+OrderedJson block_parameters(const Transformer& model) {
+  const std::string prefix =
+      model.config().family == Family::kEncoder ? "encoder.blocks.0." : "decoder.blocks.0.";
+  int64_t attention = 0;
+  int64_t ffn = 0;
+  int64_t norms = 0;
+  for (const Parameter& parameter : model.parameters().all()) {
+    const std::string& name = parameter.spec().name;
+    if (!name.starts_with(prefix)) continue;
+    int64_t& sublayer = name.starts_with(prefix + "ffn.") ? ffn : attention;
+    (name.find("norm.") != std::string::npos ? norms : sublayer) +=
+        parameter.spec().shape.elements();
+  }
+  return {
+      {"attention", attention}, {"ffn", ffn}, {"norms", norms}, {"total", attention + ffn + norms}};
+}
+
+struct Info {
+  Target target;
+  bool json = false;
+
+  Command describe() {
+    std::vector<Option> options = target.as_config({{"--json", &json, "Print JSON"}});
+    options.front().help = "A YAML file, or a MODEL";
+    return {"info", "Count a model's parameters, work and memory, without building it",
+            "configs/models/gpt2-small.yaml train.micro_batch_size=1", options};
+  }
+
+  int run() const {
+    const Config config = StoredModel::is_at(target.path)
+                              ? StoredModel(target.path, target.overrides).config()
+                              : load_sized_config(target);
+    const Transformer model(config.model);
+    const double memory = training_memory_bytes(config, model, prepare_device(config));
+    const OrderedJson result = {
+        {"parameters", {{"total", model.parameters().count()}, {"block", block_parameters(model)}}},
+        {"vocab_size", *config.model.vocab_size},
+        {"flops_per_token", std::llround(training_flops_per_token(model))},
+        {"memory_mib", std::llround(memory / (1 << 20))}};
+    print(format_result(result, json));
+    return 0;
+  }
+};
+
+}  // namespace
+
+Command info_command() { return make_command<Info>(); }
+
+}  // namespace tapeformer::cli

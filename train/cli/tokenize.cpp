@@ -1,0 +1,32 @@
+#include <fmt/ranges.h>
+
+#include "train/cli/command.h"
+#include "train/data/text.h"
+#include "train/stored_model.h"
+
+namespace tapeformer::cli {
+namespace {
+
+struct Tokenize {
+  Target model;
+  std::string file;
+
+  Command describe() {
+    return {"tokenize", "Print a file's token ids as a JSON array",
+            "runs/shakespeare-1 --file line.txt",
+            model.as_model({{"--file", &file, "A UTF-8 text file", true}})};
+  }
+
+  int run() const {
+    const Tokenizer tokenizer = StoredModel(model.path, model.overrides).tokenizer();
+    print(fmt::format("[{}]\n",
+                      fmt::join(tokenizer.framed(tokenizer.encode(read_text(file))), ", ")));
+    return 0;
+  }
+};
+
+}  // namespace
+
+Command tokenize_command() { return make_command<Tokenize>(); }
+
+}  // namespace tapeformer::cli

@@ -1,0 +1,33 @@
+#include "train/cli/command.h"
+#include "train/data/text.h"
+#include "train/text_model.h"
+
+namespace tapeformer::cli {
+namespace {
+
+struct Translate {
+  Target model;
+  std::string input;
+  int64_t beam = 4;
+
+  Command describe() {
+    return {"translate", "Answer each line of a file, with a model trained on pairs",
+            "runs/translate-1 --input test.en > test.de",
+            model.as_model({{"--input", &input, "A UTF-8 file with one source on each line", true},
+                            {"--beam", &beam, "Hypotheses kept; 1 is greedy", false, 1, 256}})};
+  }
+
+  int run() const {
+    const TextModel translator{StoredModel(model.path, model.overrides)};
+    for (const std::string& line : translator.translate(split_lines(read_text(input)), beam)) {
+      print(line + "\n");
+    }
+    return 0;
+  }
+};
+
+}  // namespace
+
+Command translate_command() { return make_command<Translate>(); }
+
+}  // namespace tapeformer::cli

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/device.h"
+#include "nn/config.h"
+#include "optim/optimizer.h"
+#include "optim/schedule.h"
+
+namespace tapeformer {
+
+using Paths = std::vector<std::filesystem::path>;
+
+struct DataConfig {
+  Paths path;
+  std::string encoding = "utf-8";
+  std::string tokenizer = "char";  // or "byte", "bpe" or a path
+  int64_t vocab_size = 1024;
+  double validation_fraction = 0.1;
+  Paths validation_path;
+  std::string source_field = "source", target_field = "target";
+};
+
+enum class ObjectiveKind { kNextToken, kPrefix, kBlankInfilling, kMasked, kSpanCorruption, kPairs };
+
+struct ObjectiveConfig {
+  std::optional<ObjectiveKind> kind;
+  double mask_rate = 0.15;
+  double mean_span = 3;
+  double label_smoothing = 0;
+  double z_loss = 0;
+};
+
+enum class PrecisionChoice { kAuto, kF32, kBF16 };
+
+struct TrainConfig {
+  int64_t steps = 2000;
+  int64_t batch_size = 12;
+  std::optional<int64_t> micro_batch_size;
+  bool recompute = false;
+  int64_t eval_every = 250;
+  int64_t eval_windows = 256;
+  std::optional<int64_t> checkpoint_every;
+  int64_t log_every = 10;
+  PrecisionChoice precision = PrecisionChoice::kAuto;
+  int64_t threads = 0;
+  Device device = Device::kCpu;
+
+  int64_t micro_batch() const {
+    return std::min(batch_size, micro_batch_size.value_or(batch_size));
+  }
+};
+
+// A whole config file. config_keys.cpp gives each field its key, range and meaning.
+struct Config {
+  int64_t seed = 1;
+  Paths init_from;  // one, or none
+  ModelConfig model;
+  DataConfig data;
+  ObjectiveConfig objective;
+  OptimizerConfig optimizer;
+  ScheduleConfig schedule;
+  TrainConfig train;
+
+  // For each key that was set, where: "file:line" or "command line".
+  std::map<std::string, std::string> origins;
+
+  ObjectiveKind objective_kind() const;
+  // Throws an InputError, which names the places, if the keys make no sense together.
+  void validate() const;
+  // Throws an InputError with `message`, after the places where these keys were set.
+  [[noreturn]] void refuse_keys(const std::vector<std::string>& keys,
+                                const std::string& message) const;
+};
+
+// Applies train.threads, and returns the operand type that train.precision means on this machine.
+DType prepare_device(const Config& config);
+
+}  // namespace tapeformer

@@ -1,0 +1,49 @@
+#pragma once
+
+// How one config value is read from text and written back.
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace tapeformer {
+
+// A value as it was written: nothing, a scalar, or a list of scalars.
+struct RawValue {
+  std::vector<std::string> items;
+  bool is_list = false;
+  std::filesystem::path folder;  // what a relative path starts from
+
+  bool is_null() const { return items.empty() && !is_list; }
+};
+
+template <typename T>
+struct Codec {
+  std::string accepts;                     // in words, for errors and the reference
+  std::function<T(const RawValue&)> read;  // throws an InputError with the cause
+  std::function<std::string(const T&)> write;
+};
+
+// The one item of a scalar.
+const std::string& scalar_of(const RawValue& value, const std::string& accepts);
+
+Codec<int64_t> integer(int64_t least, int64_t most);
+
+enum class Ends { kClosed, kOpenBelow, kOpenAbove };
+Codec<double> number(double least, double most, Ends ends = Ends::kClosed);
+
+Codec<bool> boolean();
+Codec<std::string> text();
+Codec<std::filesystem::path> path();  // made absolute
+// The index of one of `names`.
+Codec<int> choice_index(const std::vector<std::string>& names);
+
+// A double in YAML that every parser reads as a number: 1.0e-3, where PyYAML takes 1e-3 for text.
+std::string yaml_number(double value);
+
+// " Did you mean 'x'?" if one of `candidates` is close to `word`, and otherwise nothing.
+std::string suggestion(const std::string& word, const std::vector<std::string>& candidates);
+
+}  // namespace tapeformer

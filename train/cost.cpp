@@ -1,0 +1,99 @@
+#include "train/cost.h"
+
+#include "core/check.h"
+#include "core/machine.h"
+#include "train/loss.h"
+
+namespace tapeformer {
+namespace {
+
+constexpr double kGibibyte = 1 << 30;
+
+double real(int64_t count) { return static_cast<double>(count); }
+
+int64_t encoder_layers(const ModelConfig& model) {
+  return model.family == Family::kEncoderDecoder ? model.encoder_layers.value_or(model.layers) : 0;
+}
+
+// The mean number of keys that a query sees, summed over a stack's layers.
+double keys_seen(const ModelConfig& model, int64_t layers, bool causal) {
+  const double context = real(model.context);
+  double total = 0;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const int64_t window = model.window[layer % model.window.size()];
+    const double reach = window > 0 ? std::min(context, real(window)) : context;
+    total += (causal ? 1 : 2) * (reach - reach * reach / (2 * context));
+  }
+  return total;
+}
+
+// What the tape keeps of one block for each token, in bytes.
+double saved_per_block(const ModelConfig& model, double operand, bool cross_attention) {
+  const Heads heads = model.head_layout();
+  const double width = real(model.width);
+  const double sublayers = cross_attention ? 3 : 2;
+  double operands = sublayers * width +
+                    real(heads.packed_width() + heads.query_width()) * (sublayers - 1) +
+                    real(model.inner_width()) * (is_gated(model.activation) ? 3 : 2);
+  if (model.qk_norm != QueryKeyNorm::kNone) operands += real(heads.packed_width());
+  if (model.norm_placement == NormPlacement::kSandwich) operands += sublayers * width;
+  return operand * operands + 4 * sublayers * width;
+}
+
+}  // namespace
+
+double training_flops_per_token(const Transformer& model) {
+  const ModelConfig& config = model.config();
+  double weights = config.tie_embeddings ? real(*config.vocab_size * config.width) : 0;
+  for (const Parameter& parameter : model.parameters().all()) {
+    const ParameterGroup group = parameter.spec().group;
+    if (group == ParameterGroup::kMatrix || group == ParameterGroup::kHead) {
+      weights += real(parameter.spec().shape.elements());
+    }
+  }
+  const bool two_stacks = config.family == Family::kEncoderDecoder;
+  const double keys = keys_seen(config, config.layers, config.family != Family::kEncoder) +
+                      keys_seen(config, encoder_layers(config), false) +
+                      (two_stacks ? real(config.layers * config.context) : 0);
+  return 6 * (weights + 2 * keys * real(config.head_layout().query_width())) / (two_stacks ? 2 : 1);
+}
+
+double training_memory_bytes(const Config& config, const Transformer& model, DType precision) {
+  constexpr double kProgram = 24 << 20;
+  const ModelConfig& shape = model.config();
+  const double operand = real(size_of(precision));
+  const double copies = config.optimizer.name == OptimizerKind::kSgd ? 3 : 4;
+  const double weights =
+      real(model.parameters().count()) * (4 * copies + (precision == DType::kBF16 ? 2 : 0));
+
+  const double last_block = saved_per_block(shape, operand, encoder_layers(shape) > 0);
+  const double blocks =
+      config.train.recompute
+          ? last_block + real(shape.layers + encoder_layers(shape)) * 4 * real(shape.width)
+          : real(shape.layers) * last_block +
+                real(encoder_layers(shape)) * saved_per_block(shape, operand, false);
+  const double in_flight = operand * real(shape.inner_width()) + 4 * 4 * real(shape.width);
+  const double tokens = real(config.train.micro_batch()) * real(shape.context);
+  const double logits = std::min(tokens, real(head_chunk_rows(shape))) * real(*shape.vocab_size) *
+                        (precision == DType::kBF16 ? 6 : 4);
+  const double examples = 8 * real(config.train.batch_size) * real(shape.context);
+  return kProgram + weights + tokens * (blocks + in_flight) + logits + examples;
+}
+
+void check_memory(const Config& config, const Transformer& model, DType precision) {
+  const double needed = training_memory_bytes(config, model, precision);
+  const double limit = real(memory_limit_bytes());
+  if (needed <= limit) return;
+  Config leanest = config;
+  leanest.train.micro_batch_size = 1;
+  leanest.train.recompute = true;
+  refuse("training this needs about {:.1f} GiB of memory, and this machine allows {:.1f} GiB. {}",
+         needed / kGibibyte, limit / kGibibyte,
+         training_memory_bytes(leanest, model, precision) <= limit
+             ? "Lower train.micro_batch_size, or set train.recompute: true; neither changes what "
+               "is learnt"
+             : "Even a train.micro_batch_size of 1 is too much: lower model.width, model.layers "
+               "or model.context");
+}
+
+}  // namespace tapeformer

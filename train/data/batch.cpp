@@ -1,0 +1,56 @@
+#include "train/data/batch.h"
+
+#include <algorithm>
+
+namespace tapeformer {
+namespace {
+
+// [examples, longest], or undefined if every row is empty.
+Tensor padded(std::span<const Example> examples, Ids Example::*field, int32_t filler) {
+  size_t longest = 0;
+  for (const Example& example : examples) longest = std::max(longest, (example.*field).size());
+  if (longest == 0) return {};
+  Ids ids;
+  for (const Example& example : examples) {
+    ids.insert(ids.end(), (example.*field).begin(), (example.*field).end());
+    ids.insert(ids.end(), longest - (example.*field).size(), filler);
+  }
+  return Tensor::from_ints({std::ssize(examples), static_cast<int64_t>(longest)}, ids);
+}
+
+template <typename Measure>
+Tensor each(std::span<const Example> examples, const Measure& measure) {
+  Ids values;
+  for (const Example& example : examples) values.push_back(static_cast<int32_t>(measure(example)));
+  return Tensor::from_ints({std::ssize(examples)}, values);
+}
+
+}  // namespace
+
+// Any id will do as padding: the lengths hide it from every other token, and it is not scored.
+Batch collate(std::span<const Example> examples) {
+  Batch batch;
+  Sequences& tokens = batch.input.tokens;
+  tokens.ids = padded(examples, &Example::tokens, 0);
+  tokens.lengths = each(examples, [](const Example& example) { return example.tokens.size(); });
+  tokens.prefix_lengths = each(examples, [](const Example& example) { return example.prefix; });
+  tokens.positions = padded(examples, &Example::positions, 0);
+  tokens.span_positions = padded(examples, &Example::span_positions, 0);
+  batch.input.source.ids = padded(examples, &Example::source, 0);
+  batch.input.source.lengths =
+      each(examples, [](const Example& example) { return example.source.size(); });
+  if (const Tensor targets = padded(examples, &Example::targets, kNoTarget)) {
+    batch.targets.assign(targets.ints().begin(), targets.ints().end());
+  }
+  return batch;
+}
+
+int64_t count_targets(std::span<const Example> examples) {
+  int64_t count = 0;
+  for (const Example& example : examples) {
+    count += std::ssize(example.targets) - std::ranges::count(example.targets, kNoTarget);
+  }
+  return count;
+}
+
+}  // namespace tapeformer

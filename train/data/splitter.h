@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace tapeformer {
+
+// GPT-2's rule: a word, a number or a run of symbols, each with at most one space before it.
+constexpr std::string_view kGpt2Pattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
+// Cuts text into the pieces that a BPE never merges across.
+class Splitter {
+ public:
+  explicit Splitter(std::string_view pattern);
+
+  // Calls `piece` for each match and for each gap between matches, in order.
+  void split(std::string_view text, const std::function<void(std::string_view)>& piece) const;
+
+ private:
+  std::shared_ptr<void> code_;
+};
+
+}  // namespace tapeformer

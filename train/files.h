@@ -1,0 +1,52 @@
+#pragma once
+
+// Reading and writing files, with errors that name the file and the cause.
+
+#include <cstdint>
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace tapeformer {
+
+using FileHandle = std::unique_ptr<FILE, int (*)(FILE*)>;
+
+// Throws an InputError if the file cannot be read, or holds more than `limit` bytes.
+std::string read_file(const std::filesystem::path& path, int64_t limit = INT64_MAX);
+
+// Writes beside `path`, which keeps its old contents until the new ones are whole and on disk.
+// Without `commit`, nothing is left behind.
+class AtomicFile {
+ public:
+  explicit AtomicFile(std::filesystem::path path);
+  ~AtomicFile();
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+
+  void write(std::string_view bytes);
+  // `keep_old_as`, if given, is where the file that is replaced goes.
+  void commit(const std::filesystem::path& keep_old_as = {});
+
+ private:
+  std::filesystem::path path_, temporary_;
+  FileHandle file_;
+};
+
+void write_file(const std::filesystem::path& path, std::string_view bytes);
+void append_to_file(const std::filesystem::path& path, std::string_view bytes);
+
+// The memory of these values. Every format here is little-endian, as the supported processors are.
+template <typename T>
+std::string_view bytes_of(std::span<T> values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
+}
+template <typename T>
+std::string bytes_of_number(T value) {
+  return std::string(bytes_of(std::span(&value, 1)));
+}
+
+uint32_t checksum(std::string_view bytes, uint32_t so_far = 0);  // CRC-32
+
+}  // namespace tapeformer

@@ -1,0 +1,29 @@
+#pragma once
+
+// What a command tells the person who waits for it, on standard error.
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace tapeformer {
+
+// A line that stays.
+void note(const std::string& line);
+
+// On a terminal, one line that is redrawn. Elsewhere, a plain line every ten seconds.
+void show_status(const std::string& line);
+
+class Stopwatch {
+ public:
+  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
+
+std::string format_duration(double seconds);  // 1h 05m, 3m 20s, 12s
+std::string with_commas(int64_t number);
+
+}  // namespace tapeformer

@@ -1,0 +1,176 @@
+#include "train/run.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "autograd/tape.h"
+#include "core/check.h"
+#include "train/config_keys.h"
+#include "train/evaluation.h"
+#include "train/progress.h"
+#include "train/run_setup.h"
+#include "train/signals.h"
+
+namespace tapeformer {
+namespace {
+
+bool is_due(int64_t step, int64_t interval) { return interval > 0 && step % interval == 0; }
+
+// The training loop: what happens between one step and the next.
+class Loop {
+ public:
+  Loop(RunSetup run, const RunFolder& folder, const Stopwatch& since_start)
+      : run_(std::move(run)),
+        settings_(run_.config.train),
+        folder_(folder),
+        since_start_(since_start),
+        first_step_(run_.state.step),
+        saved_step_(first_step_),
+        earlier_seconds_(first_step_ > 0 ? read_summary(folder.path()).value_or(Summary()).wall_s
+                                         : 0) {}
+
+  RunResult run(int64_t stop_after) {
+    std::optional<StopSignals> signals(std::in_place);
+    folder_.start(to_yaml(run_.config), first_step_);
+    note(fmt::format("training {} parameters in {} on {} thread(s), into {}",
+                     with_commas(run_.model->parameters().count()),
+                     name_of(run_.trainer->precision()), thread_count(), folder_.path().string()));
+    summary_.frequency_loss =
+        frequency_loss(*run_.training, *run_.validation, run_.tokenizer->size());
+    bool finite = true;
+    while (finite && run_.state.step < std::min(stop_after, settings_.steps) &&
+           StopSignals::received() == 0) {
+      finite = step();
+    }
+    if (finite && saved_step_ != run_.state.step) finite = save_last();
+
+    if (!finite) summary_.status = RunStatus::kDiverged;
+    if (finite && run_.state.step == settings_.steps) summary_.status = RunStatus::kCompleted;
+    const int signal = StopSignals::received();
+    if (finite && !summary_.val_loss) {
+      write_summary();
+      if (signal != 0) {
+        note(fmt::format("saved step {}. Scoring it now; a second signal skips that",
+                         run_.state.step));
+      }
+      signals.reset();
+      summary_.val_loss = score(INT64_MAX);
+    }
+    write_summary();
+    return {folder_.path(), summary_, signal};
+  }
+
+ private:
+  // Returns false if the run has diverged.
+  bool step() {
+    const int64_t step = ++run_.state.step;
+    const Stopwatch watch;
+    const StepResult result =
+        run_.trainer->step(run_.training->draw(run_.config.seed, step, settings_.batch_size));
+    unlogged_seconds_ += watch.seconds();
+    unlogged_tokens_ += static_cast<double>(result.tokens);
+    Metrics metrics{step, result.loss, result.lr, result.gradient_norm,
+                    unlogged_tokens_ / unlogged_seconds_};
+
+    bool finite = std::isfinite(result.loss) && std::isfinite(result.gradient_norm);
+    if (finite && (step == settings_.steps || is_due(step, settings_.eval_every))) {
+      metrics.val_loss = validate();
+      finite = std::isfinite(*metrics.val_loss);
+    }
+    if (!finite || metrics.val_loss || step == 1 || is_due(step, settings_.log_every)) {
+      folder_.log(metrics);
+      unlogged_seconds_ = unlogged_tokens_ = 0;
+    }
+    show(metrics);
+    const int64_t interval = settings_.checkpoint_every.value_or(settings_.eval_every);
+    return finite && (!is_due(step, interval) || save_last());
+  }
+
+  double score(int64_t windows) const {
+    const Precision precision(run_.trainer->precision());
+    return evaluate(*run_.model, *run_.validation, *run_.tokenizer, windows).loss();
+  }
+
+  // The last step reports the whole split, but competes for best.ckpt on the same windows as the
+  // others, since an easier or harder sample would otherwise decide.
+  double validate() {
+    RunState& state = run_.state;
+    const double on_windows = score(settings_.eval_windows);
+    double loss = on_windows;
+    if (state.step == settings_.steps) {
+      if (settings_.eval_windows < run_.validation->size()) loss = score(INT64_MAX);
+      summary_.val_loss = loss;
+    }
+    if (std::isfinite(loss) && on_windows < state.best_score.value_or(INFINITY)) {
+      state.best_score = on_windows;
+      state.best_val_loss = loss;
+      save_checkpoint(folder_.best(), header(), run_.model->parameters());
+    }
+    return loss;
+  }
+
+  // An update can overflow though its gradient was finite. That must not replace a good save.
+  bool save_last() {
+    std::vector<Tensor> state = run_.trainer->optimizer().moments();
+    state.push_back(run_.model->parameters().values());
+    for (const Tensor& flat : state) {
+      if (!std::ranges::all_of(flat.floats(), [](float x) { return std::isfinite(x); }))
+        return false;
+    }
+    save_checkpoint(folder_.last(), header(), run_.model->parameters(),
+                    run_.trainer->optimizer().moments(), folder_.previous());
+    saved_step_ = run_.state.step;
+    return true;
+  }
+
+  CheckpointHeader header() const { return {run_.config, run_.tokenizer, run_.state}; }
+
+  void show(const Metrics& metrics) const {
+    const double per_step = in_loop_.seconds() / static_cast<double>(metrics.step - first_step_);
+    const std::string line = fmt::format(
+        "step {:>{}}/{}  loss {:.3f}  {} tokens/s  {} left", metrics.step,
+        std::to_string(settings_.steps).size(), settings_.steps, metrics.loss,
+        with_commas(std::llround(metrics.tokens_per_s)),
+        format_duration(per_step * static_cast<double>(settings_.steps - metrics.step)));
+    if (!metrics.val_loss) return show_status(line);
+    note(fmt::format("{}  val_loss {:.3f}", line, *metrics.val_loss));
+  }
+
+  void write_summary() {
+    summary_.steps = run_.state.step;
+    summary_.parameters = run_.model->parameters().count();
+    summary_.wall_s = earlier_seconds_ + since_start_.seconds();
+    summary_.best_val_loss = run_.state.best_val_loss;
+    folder_.write_summary(summary_);
+  }
+
+  RunSetup run_;
+  const TrainConfig& settings_;
+  const RunFolder& folder_;
+  const Stopwatch& since_start_;
+  const Stopwatch in_loop_;
+  const int64_t first_step_;
+  int64_t saved_step_;
+  const double earlier_seconds_;
+  double unlogged_seconds_ = 0, unlogged_tokens_ = 0;
+  Summary summary_;
+};
+
+}  // namespace
+
+RunResult train(const Config& config, const RunOptions& options) {
+  const Stopwatch since_start;
+  std::filesystem::path path = options.folder;
+  if (path.empty() && options.resume) path = RunFolder::latest(options.name).value_or("");
+  // A new folder is made only once the config and the data are known to be good.
+  std::optional<RunFolder> folder;
+  if (std::filesystem::exists(path)) folder.emplace(path, options.resume);
+  RunSetup run = folder && options.resume ? resume_run(config, *folder) : set_up_run(config);
+  if (!folder) {
+    folder.emplace(path.empty() ? RunFolder::fresh(options.name) : path, false);
+    if (options.resume) note("there is no checkpoint to resume from, so this starts at step 0");
+  }
+  return Loop(std::move(run), *folder, since_start).run(options.stop_after);
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,97 @@
+#include "train/stored_model.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "train/checkpoint.h"
+#include "train/config_file.h"
+#include "train/config_keys.h"
+#include "train/progress.h"
+
+namespace tapeformer {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path checkpoint_at(const fs::path& path) {
+  if (!fs::is_directory(path)) return path;
+  for (const char* name : {"best.ckpt", "last.ckpt", "previous.ckpt"}) {
+    if (fs::exists(path / name)) return path / name;
+  }
+  refuse("{} holds no model: it has no best.ckpt or last.ckpt", path.string());
+}
+
+}  // namespace
+
+StoredModel::StoredModel(const fs::path& path, const std::vector<std::string>& overrides) {
+  const auto reader = std::make_shared<CheckpointReader>(checkpoint_at(path));
+  config_ = reader->header().config;
+  tokenizer_ = reader->header().tokenizer;
+  read_weights_ = [reader](Parameters& parameters) { reader->read(parameters); };
+
+  const TrainConfig defaults;
+  config_.train.device = defaults.device;
+  config_.train.threads = defaults.threads;
+  config_.train.precision = defaults.precision;
+  const Settings settings = parse_overrides(overrides);
+  apply_settings(settings, config_);
+  for (const Setting& setting : settings) {
+    const std::string& key = setting.key;
+    if (key == "train.device" || key == "train.threads" || key == "train.precision") continue;
+    refuse(
+        "command line: a trained model takes only train.device, train.threads and "
+        "train.precision, not {}",
+        key);
+  }
+}
+
+bool StoredModel::is_at(const fs::path& path) {
+  return fs::is_directory(path) || CheckpointReader::recognises(path);
+}
+
+const Tokenizer& StoredModel::tokenizer() const {
+  if (!tokenizer_) refuse("this model has no tokenizer, so it works from ids only");
+  return *tokenizer_;
+}
+
+std::unique_ptr<Transformer> StoredModel::load() const {
+  prepare_device(config_);
+  auto model = std::make_unique<Transformer>(config_.model);
+  read_weights_(model->parameters());
+  return model;
+}
+
+void adopt_architecture(const Config& source, Config& config) {
+  const Config asked = config;
+  config.model = source.model;
+  config.model.dropout = asked.model.dropout;
+  config.data.tokenizer = source.data.tokenizer;
+  config.data.vocab_size = source.data.vocab_size;
+  if (!config.objective.kind) config.objective.kind = source.objective.kind;
+  if (asked.origins.contains("model.context")) config.model.context = asked.model.context;
+  if (config.model.context > source.model.context) {
+    asked.refuse_keys({"model.context"},
+                      fmt::format("model.context can be at most {}, as in the model of init_from",
+                                  source.model.context));
+  }
+  std::vector<std::string> overruled;
+  for (const Difference& difference : differences(asked, config)) {
+    if (config.origins.erase(difference.key) > 0) overruled.push_back(difference.key);
+  }
+  if (!overruled.empty()) {
+    note(fmt::format("init_from overrules {}", fmt::join(overruled, ", ")));
+  }
+  config.validate();
+}
+
+void copy_weights(const Parameters& from, const Parameters& to) {
+  for (const Parameter& parameter : to.all()) {
+    const std::span<const float> source = from.find(parameter.spec().name).var().value().floats();
+    const std::span<float> target = parameter.var().value().mutable_floats();
+    std::copy_n(source.begin(), std::min(source.size(), target.size()), target.begin());
+  }
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "nn/transformer.h"
+#include "train/config.h"
+#include "train/data/tokenizer.h"
+
+namespace tapeformer {
+
+// What the commands call MODEL: a run folder (its best.ckpt, else its last.ckpt) or a checkpoint.
+// Opening it reads the config and the tokenizer. The weights wait until they are asked for.
+class StoredModel {
+ public:
+  // The stored train.device, train.threads and train.precision belong to the machine that trained
+  // the model, and are dropped. `overrides` may set those three.
+  explicit StoredModel(const std::filesystem::path& path,
+                       const std::vector<std::string>& overrides = {});
+
+  // Whether `path` is one, as opposed to a config.
+  static bool is_at(const std::filesystem::path& path);
+
+  const Config& config() const { return config_; }
+  // Throws an InputError if the model has none.
+  const Tokenizer& tokenizer() const;
+
+  // Applies train.threads and reads the weights.
+  std::unique_ptr<Transformer> load() const;
+
+ private:
+  Config config_;
+  std::optional<Tokenizer> tokenizer_;
+  std::function<void(Parameters&)> read_weights_;
+};
+
+// For init_from: gives `config` the architecture of `source`, and keeps its own dropout and, if it
+// sets one, its shorter context. Notes the keys that this overrules.
+void adopt_architecture(const Config& source, Config& config);
+
+// Copies each parameter by name. Where a table is shorter or longer, the rows in common are copied.
+void copy_weights(const Parameters& from, const Parameters& to);
+
+}  // namespace tapeformer

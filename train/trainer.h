@@ -1,0 +1,35 @@
+#pragma once
+
+#include "train/config.h"
+#include "train/data/batch.h"
+
+namespace tapeformer {
+
+struct StepResult {
+  double loss = 0;  // the mean over all the batch's targets
+  double gradient_norm = 0;
+  double lr = 0;
+  int64_t tokens = 0;  // that the model read, without padding
+};
+
+// Takes training steps on a model, which must have its weights and outlive the trainer.
+class Trainer {
+ public:
+  Trainer(const Config& config, Transformer& model);
+
+  // One update. If the gradient is not finite, the weights stay as they were.
+  StepResult step(std::span<const Example> examples);
+
+  Optimizer& optimizer() { return optimizer_; }
+  DType precision() const { return precision_; }
+
+ private:
+  Tensor dropout_keys(int64_t step, int64_t first_row, int64_t rows) const;
+
+  Config config_;
+  Transformer& model_;
+  DType precision_;
+  Optimizer optimizer_;
+};
+
+}  // namespace tapeformer
