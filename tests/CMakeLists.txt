@@ -1,0 +1,26 @@
+find_package(GTest REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp core/*.cpp autograd/*.cpp optim/*.cpp nn/*.cpp train/*.cpp)
+add_executable(tapeformer_tests ${sources})
+target_link_libraries(tapeformer_tests PRIVATE tapeformer_train GTest::gmock GTest::gtest_main
+                      fmt::fmt nlohmann_json::nlohmann_json)
+set(public_headers "")
+foreach(layer core autograd optim nn)
+  string(APPEND public_headers "$<JOIN:$<TARGET_PROPERTY:tapeformer_${layer},HEADER_SET>,\n>\n")
+endforeach()
+file(GENERATE OUTPUT public_headers.txt CONTENT "${public_headers}")
+target_compile_definitions(tapeformer_tests PRIVATE SOURCE_FOLDER="${PROJECT_SOURCE_DIR}"
+                           PROGRAM="$<TARGET_FILE:tapeformer>"
+                           PUBLIC_HEADER_LIST="${CMAKE_CURRENT_BINARY_DIR}/public_headers.txt")
+# Compiling the tests takes longer than running them.
+target_compile_options(tapeformer_tests PRIVATE -O0)
+add_dependencies(tapeformer_tests tapeformer)
+
+include(GoogleTest)
+# Idle threads sleep, so that tests can run side by side on a few cores.
+gtest_discover_tests(tapeformer_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60
+                     PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive TIMEOUT 600)
+
+add_executable(training_trace interop/training_trace.cpp)
+target_link_libraries(training_trace PRIVATE tapeformer_train fmt::fmt nlohmann_json::nlohmann_json)
+target_compile_options(training_trace PRIVATE -O0)

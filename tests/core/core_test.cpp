@@ -1,0 +1,100 @@
+#include <atomic>
+#include <cmath>
+#include <limits>
+
+#include "core/cpu/threads.h"
+#include "core/machine.h"
+#include "core/memory_pool.h"
+#include "core/random.h"
+#include "tests/support.h"
+
+namespace tapeformer {
+namespace {
+
+TEST(Shape, CountsIn64BitsAndRefusesWhatOverflows) {
+  EXPECT_EQ(Shape({64, 1024, 50304}).elements(), int64_t{3'296'722'944});
+  EXPECT_THAT(message_of<Error>([] { Shape({1LL << 40, 1LL << 40}); }), HasSubstr("too large"));
+  EXPECT_THAT(message_of<Error>([] { Shape({2, 3})[2]; }), HasSubstr("[2, 3] has no axis 2"));
+}
+
+TEST(Tensor, CopiesAndViewsShareStorageAndClonesDoNot) {
+  const Tensor tensor = Tensor::from_floats({2, 2}, {1, 2, 3, 4});
+  const Tensor clone = tensor.clone();
+  tensor.view(2, {2}).mutable_floats()[0] = 9;
+  EXPECT_THAT(tensor.to_vector(), ElementsAre(1, 2, 9, 4));
+  EXPECT_THAT(clone.to_vector(), ElementsAre(1, 2, 3, 4));
+  EXPECT_THROW(tensor.view(3, {2}), Error);
+  EXPECT_THROW(tensor.ints(), Error);
+}
+
+TEST(Tensor, AMastersBf16CopyFollowsWritesFromTheHost) {
+  const Tensor master = Tensor::from_floats({2}, {1, 2});
+  TensorInternals::mark_as_master(master);
+  EXPECT_THAT(TensorInternals::operand(master, DType::kBF16).to_vector(), ElementsAre(1, 2));
+  master.view(1, {1}).mutable_floats()[0] = 5;
+  EXPECT_THAT(TensorInternals::operand(master, DType::kBF16).to_vector(), ElementsAre(1, 5));
+}
+
+TEST(MemoryPool, ReusesFreedBlocks) {
+  const std::byte* first = PooledBlock(100'000).data();
+  const int64_t reserved = pool_reserved_bytes();
+  EXPECT_EQ(PooledBlock(99'000).data(), first);
+  EXPECT_EQ(pool_reserved_bytes(), reserved);
+  release_free_blocks();
+  EXPECT_LE(pool_reserved_bytes(), reserved - 100'000);
+}
+
+TEST(Random, AForkDependsOnItsPathAndNotOnEarlierDraws) {
+  Random used(7);
+  used.bits();
+  EXPECT_EQ(used.fork("batch").fork(3).bits(), Random(7).fork("batch").fork(3).bits());
+  EXPECT_NE(Random(7).fork(1).fork(2).bits(), Random(7).fork(2).fork(1).bits());
+  EXPECT_NE(Random(7).fork("a").bits(), Random(7).fork("b").bits());
+}
+
+TEST(Random, NormalDrawsHaveTheRightMoments) {
+  constexpr int kCount = 200'001;
+  std::array<double, 5> moments{};
+  for (const float x : Random(1).normal({kCount}).to_vector()) {
+    for (size_t power = 1; power < moments.size(); ++power)
+      moments[power] += std::pow(x, power) / kCount;
+  }
+  EXPECT_NEAR(moments[1], 0, 0.01);
+  EXPECT_NEAR(moments[2], 1, 0.01);
+  EXPECT_NEAR(moments[4], 3, 0.08);
+}
+
+TEST(Threads, EveryWorkerFlushesDenormalsAndExceptionsReachTheCaller) {
+  set_thread_count(3);
+  std::atomic<int> flushing = 0;
+  cpu::parallel_for(3, 1 << 20, [&](cpu::Range) {
+    const volatile float smallest = std::numeric_limits<float>::min();
+    if (smallest / 4 == 0) ++flushing;
+  });
+  EXPECT_EQ(flushing, 3);
+  const auto throw_in_last = [](cpu::Range range) {
+    if (range.thread == 2) throw Error("from a worker");
+  };
+  EXPECT_EQ(message_of<Error>([&] { cpu::parallel_for(3, 1 << 20, throw_in_last); }),
+            "from a worker");
+  set_thread_count(0);
+}
+
+using Machine = FolderTest;
+
+TEST_F(Machine, TheTightestControlGroupDecides) {
+  EXPECT_EQ(cpu_quota(at("")), std::nullopt);
+  write("proc/self/cgroup", "0::/jobs/mine\n");
+  write("sys/fs/cgroup/cpu.max", "max 100000\n");
+  write("sys/fs/cgroup/jobs/cpu.max", "350000 100000\n");
+  write("sys/fs/cgroup/jobs/mine/cpu.max", "800000 100000\n");
+  write("sys/fs/cgroup/jobs/mine/memory.max", "1048576\n");
+  EXPECT_EQ(cpu_quota(at("")), 3);
+  EXPECT_EQ(memory_limit_bytes(at("")), 1048576);
+  write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n");
+  write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(cpu_quota(at("")), 1);
+}
+
+}  // namespace
+}  // namespace tapeformer

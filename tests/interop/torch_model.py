@@ -1,0 +1,137 @@
+"""Every model and option again, in plain PyTorch, one unpadded sequence at a time."""
+
+import math
+
+import torch
+from torch.nn import functional as F
+from transformers.models.t5.modeling_t5 import T5Attention
+
+ACTIVATIONS = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu2": lambda x: F.relu(x) ** 2,
+    "swiglu": lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+    "geglu": lambda x: F.gelu(x.chunk(2, -1)[0], approximate="tanh") * x.chunk(2, -1)[1],
+}
+
+
+def by_layer(setting, layer):
+    return setting[layer % len(setting)] if isinstance(setting, list) else setting
+
+
+class Model:
+    def __init__(self, config, weights):
+        self.c, self.w = config, weights
+        self.heads = config["heads"]
+        self.kv_heads = config["kv_heads"] or self.heads
+        self.size = config["head_size"] or config["width"] // self.heads
+
+    def linear(self, x, name):
+        return F.linear(x, self.w[f"{name}.weight"], self.w.get(f"{name}.bias"))
+
+    def norm(self, x, name):
+        gain = self.w[f"{name}.weight"]
+        runs = x.unflatten(-1, (-1, len(gain)))
+        if self.c["norm"] == "rmsnorm":
+            return F.rms_norm(runs, gain.shape, gain, self.c["norm_eps"]).flatten(-2)
+        return F.layer_norm(runs, gain.shape, gain, self.w.get(f"{name}.bias"), self.c["norm_eps"]).flatten(-2)
+
+    def rotate(self, x, base):
+        angles = torch.outer(torch.arange(x.shape[1]), base ** (-torch.arange(0, self.size, 2) / self.size))
+        turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+        return torch.cat([turned.real, turned.imag], -1)
+
+    def mix(self, q, k, v, name, mask=None, rope_base=None):
+        q, k, v = (part.unflatten(-1, (-1, self.size)).transpose(0, 1) for part in (q, k, v))
+        if rope_base:
+            q, k = self.rotate(q, rope_base), self.rotate(k, rope_base)
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=self.c["attention_scale"], enable_gqa=True)
+        return self.linear(mixed.transpose(0, 1).flatten(1), f"{name}.out")
+
+    def attend(self, x, name, layer, bias):
+        q, k, v = self.linear(x, f"{name}.qkv").split([n * self.size for n in (self.heads, *[self.kv_heads] * 2)], -1)
+        if self.c["qk_norm"] != "none":
+            q, k = self.norm(q, f"{name}.query_norm"), self.norm(k, f"{name}.key_norm")
+        if window := by_layer(self.c["window"], layer):
+            places = torch.arange(len(x))
+            bias = bias.masked_fill((places - places[:, None]).abs() >= window, -math.inf)
+        return self.mix(q, k, v, name, bias, self.c["positions"] == "rope" and by_layer(self.c["rope_base"], layer))
+
+    def attend_across(self, x, name, memory):
+        return self.mix(self.linear(x, f"{name}.query"), *self.linear(memory, f"{name}.key_value").chunk(2, -1), name)
+
+    def feed_forward(self, x, name):
+        return self.linear(ACTIVATIONS[self.c["activation"]](self.linear(x, f"{name}.up")), f"{name}.down")
+
+    def alpha(self, stack):
+        m, n = self.c["layers"], self.c["encoder_layers"] or self.c["layers"]
+        if self.c["family"] != "encoder_decoder":
+            return (2 * m) ** 0.25
+        return 0.81 * (n**4 * m) ** (1 / 16) if stack == "encoder" else (3 * m) ** 0.25
+
+    def wrap(self, x, name, branch, *arguments):
+        skip = x if self.c["residual"] == "add" else 0
+        match self.c["norm_placement"]:
+            case "pre":
+                return skip + branch(self.norm(x, f"{name}.norm"), name, *arguments)
+            case "post":
+                return self.norm(skip + branch(x, name, *arguments), f"{name}.norm")
+            case "deepnorm":
+                return self.norm(self.alpha(name.split(".")[0]) * x + branch(x, name, *arguments), f"{name}.norm")
+            case "sandwich":
+                return skip + self.norm(branch(self.norm(x, f"{name}.norm"), name, *arguments), f"{name}.output_norm")
+            case "output":
+                return skip + self.norm(branch(x, name, *arguments), f"{name}.output_norm")
+
+    def embed(self, stack, ids, example):
+        places = torch.tensor(example["positions"] or range(len(ids)))
+        x = self.w["embedding.weight"][ids] * self.c["embedding_scale"]
+        if self.c["positions"] == "learned":
+            x = x + self.w[f"{stack}.positions.weight"][places]
+        if self.c["positions"] == "sinusoidal":
+            angles = places[:, None] / 10000 ** (torch.arange(0, x.shape[1], 2) / x.shape[1])
+            x = x + torch.cat([angles.sin(), angles.cos()], -1)
+        if self.c["span_positions"]:
+            x = x + self.w[f"{stack}.span_positions.weight"][example["span_positions"]]
+        if self.c["token_types"]:
+            x = x + self.w[f"{stack}.types.weight"][0]
+        return self.norm(x, f"{stack}.embedding_norm") if self.c["embedding_norm"] else x
+
+    def stack(self, stack, ids, example, memory=None):
+        x = self.embed(stack, ids, example)
+        places = torch.arange(len(ids))
+        offsets = places - places[:, None]
+        prefix = self.c["family"] == "prefix"
+        bias = torch.zeros(len(ids), len(ids))
+        if self.c["positions"] == "relative":
+            buckets = T5Attention._relative_position_bucket(offsets, bidirectional=stack == "encoder" or prefix)
+            bias = self.w[f"{stack}.relative_bias.weight"][buckets].permute(2, 0, 1)
+        if stack == "decoder":
+            bias = bias.masked_fill((offsets > 0) & (places >= (example["prefix"] if prefix else 0)), -math.inf)
+        for layer in range(stack == "encoder" and self.c["encoder_layers"] or self.c["layers"]):
+            block = f"{stack}.blocks.{layer}"
+            x = self.wrap(x, f"{block}.attention", self.attend, layer, bias)
+            if memory is not None:
+                x = self.wrap(x, f"{block}.cross_attention", self.attend_across, memory)
+            x = self.wrap(x, f"{block}.ffn", self.feed_forward)
+        final_norm = self.c["final_norm"]
+        if final_norm is None:
+            final_norm = self.c["norm_placement"] not in ("post", "deepnorm")
+        return self.norm(x, f"{stack}.final_norm") if final_norm else x
+
+    def logits(self, example):
+        encoder_only = self.c["family"] == "encoder"
+        memory = self.stack("encoder", example["source"], example) if example["source"] else None
+        x = self.stack("encoder" if encoder_only else "decoder", example["tokens"], example, memory)
+        if encoder_only:
+            x = self.norm(ACTIVATIONS[self.c["activation"]](self.linear(x, "head.transform")), "head.norm")
+        head = self.w["embedding.weight" if self.c["tie_embeddings"] else "head.weight"]
+        return F.linear(x, head, self.w.get("head.bias"))
+
+    def loss(self, batch, objective):
+        logits = torch.cat([self.logits(example) for example in batch])
+        targets = torch.tensor([target for example in batch for target in example["targets"]])
+        logits, targets = logits[targets >= 0], targets[targets >= 0]
+        loss = F.cross_entropy(logits, targets, label_smoothing=objective["label_smoothing"])
+        return loss + objective["z_loss"] * logits.logsumexp(-1).square().mean()

@@ -1,0 +1,82 @@
+// The rules of the project's layout.
+
+#include <map>
+#include <set>
+
+#include "tests/support.h"
+#include "train/config_file.h"
+#include "train/config_keys.h"
+#include "train/data/text.h"
+#include "train/files.h"
+
+namespace tapeformer {
+namespace {
+
+const fs::path& root() {
+  static const fs::path folder = SOURCE_FOLDER;
+  return folder;
+}
+
+// With their opening quote or bracket.
+Strings includes_of(const fs::path& file) {
+  Strings names;
+  for (const std::string& line : split_lines(read_file(file))) {
+    if (line.starts_with("#include "))
+      names.push_back(line.substr(9, line.find_first_of("\">", 10) - 9));
+  }
+  return names;
+}
+
+TEST(Layout, IncludesPointOneWay) {
+  const std::map<std::string, std::set<std::string>> allowed = {
+      {"core", {"core"}},
+      {"autograd", {"core", "autograd"}},
+      {"optim", {"core", "autograd", "optim"}},
+      {"nn", {"core", "autograd", "nn"}},
+      {"train", {"core", "autograd", "optim", "nn", "train"}}};
+  int seen = 0;
+  for (const auto& [layer, below] : allowed) {
+    for (const fs::directory_entry& file : fs::recursive_directory_iterator(root() / layer)) {
+      if (!file.is_regular_file()) continue;
+      for (const std::string& name : includes_of(file)) {
+        if (name[0] != '"' || name.ends_with(".pb.h")) continue;
+        ++seen;
+        EXPECT_TRUE(below.contains(name.substr(1, name.find('/') - 1))) << file << ": " << name;
+        EXPECT_TRUE(layer == "core" || !name.starts_with("\"core/cpu/")) << file << ": " << name;
+      }
+    }
+  }
+  EXPECT_GT(seen, 100);
+}
+
+TEST(Layout, PublicHeadersShowOnlyEachOtherAndTheStandardLibrary) {
+  const Strings headers = split_lines(read_file(PUBLIC_HEADER_LIST));
+  EXPECT_GT(headers.size(), 10U);
+  for (const std::string& header : headers) {
+    for (const std::string& name : includes_of(header)) {
+      if (name[0] == '"') {
+        EXPECT_THAT(headers, ::testing::Contains((root() / name.substr(1)).string())) << header;
+      } else {
+        EXPECT_EQ(name.find_first_of("./"), std::string::npos) << header << ": " << name;
+      }
+    }
+  }
+}
+
+TEST(Layout, TheConfigReferenceIsCurrent) {
+  EXPECT_EQ(read_file(root() / "docs/config.md"), config_reference())
+      << "run: build/tapeformer keys > docs/config.md";
+}
+
+TEST(Layout, EveryShippedConfigLoads) {
+  int seen = 0;
+  for (const fs::directory_entry& file : fs::recursive_directory_iterator(root() / "configs")) {
+    if (file.path().extension() != ".yaml") continue;
+    ++seen;
+    EXPECT_NO_THROW(load_config(file)) << file;
+  }
+  EXPECT_GT(seen, 15);
+}
+
+}  // namespace
+}  // namespace tapeformer

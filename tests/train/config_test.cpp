@@ -1,0 +1,88 @@
+#include "tests/support.h"
+#include "train/config_file.h"
+#include "train/config_keys.h"
+
+namespace tapeformer {
+namespace {
+
+class ConfigFile : public FolderTest {
+ protected:
+  Config load(const std::string& yaml, const Strings& overrides = {}) const {
+    return load_config(write("c.yaml", yaml), overrides);
+  }
+  std::string refusal(const std::string& yaml, const Strings& overrides = {}) const {
+    return message_of([&] { load(yaml, overrides); });
+  }
+};
+
+TEST_F(ConfigFile, ReadsNumbersAsPeopleTypeThemAndWritesThemForAnyParser) {
+  const Config config = load("optimizer: {lr: 1e-3}\ntrain:\n  steps: 1e4\n  eval_every: 1_000\n");
+  EXPECT_EQ(config.train.steps, 10'000);
+  EXPECT_EQ(config.train.eval_every, 1000);
+  EXPECT_THAT(to_yaml(config), AllOf(HasSubstr(" lr: 1.0e-3\n"), HasSubstr(" clip_norm: 1.0\n")));
+}
+
+TEST_F(ConfigFile, TheDumpLoadsBackTheSame) {
+  const Config config = load(
+      "model: {window: [4, 0], rope_base: 1e9, ffn_width: 7, final_norm: no, norm_eps: 1.2345e-7}\n"
+      "data: {path: ['мой \"файл\": #1.txt', \"a\\\\b\\n\"], tokenizer: t/tokenizer.json}\n");
+  const Config again = load(to_yaml(config));
+  EXPECT_THAT(differences(config, again), ::testing::IsEmpty());
+  EXPECT_THAT(again.data.path, ElementsAre(at("мой \"файл\": #1.txt"), at("a\\b\n")));
+  EXPECT_EQ(again.model.norm_eps, 1.2345e-7);
+}
+
+TEST_F(ConfigFile, ExtendsThenTheFileThenOverridesAndPathsStartWhereTheyAreWritten) {
+  write("base/b.yaml", "model: {layers: 7, heads: 2, width: 8}\ndata: {path: text.txt}\n");
+  const Config config = load("model: {heads: 4, width: 16}\nextends: base/b.yaml\n",
+                             {"model.width=32", "data.validation_path=v.txt"});
+  EXPECT_THAT((std::array{config.model.layers, config.model.heads, config.model.width}),
+              ElementsAre(7, 4, 32));
+  EXPECT_THAT(config.data.path, ElementsAre(at("base/text.txt")));
+  EXPECT_THAT(config.data.validation_path, ElementsAre(fs::current_path() / "v.txt"));
+}
+
+TEST_F(ConfigFile, AByteOrderMarkAndWindowsLineEndsChangeNothing) {
+  EXPECT_THAT(
+      differences(load("seed: 2\nmodel:\n  norm: rmsnorm\n"),
+                  load("\xEF\xBB\xBFseed: 2\r\n\r\nmodel:\r\n  norm: rmsnorm\r\ndata:\r\n")),
+      ::testing::IsEmpty());
+}
+
+TEST_F(ConfigFile, AMistakeIsNamedWithItsFileLineKeyAndCause) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"train:\n  steps: 1.5", "c.yaml:2: train.steps: expected a whole number"},
+      {"optimizer:\n  lr: 1e-3x",
+       "c.yaml:2: optimizer.lr: expected a number from 0, but found '1e-3x'"},
+      {"optimizer:\n  lr: 0,001", "found '0,001'. Write it without commas"},
+      {"optimizer:\n  lr: .nan", "c.yaml:2: optimizer.lr: expected a number"},
+      {"optimizer:\n  lr: nan", "c.yaml:2: optimizer.lr: expected a number"},
+      {"optimizer:\n  lr:", "optimizer.lr: expected a number from 0, but found no value"},
+      {"optimizer:\n  betas: 0.9", "optimizer.betas: expected a list of 2"},
+      {"model:\n  dropout: 1", "model.dropout: expected a number from 0 to under 1"},
+      {"model:\n  layres: 2", "c.yaml:2: unknown key 'model.layres'. Did you mean 'model.layers'?"},
+      {"train:\n  lr: 2", "Did you mean 'optimizer.lr'?"},
+      {"model:\n  norm: rms_norm", "Did you mean 'rmsnorm'?"},
+      {"model:\n  width: 8\n  width: 8", "c.yaml:3: model.width is set twice, first at"},
+      {"model: {width: 8}\nmodel: {heads: 2}", "c.yaml:2: model is set twice"},
+      {"model: 3", "c.yaml:1: model is a section"},
+      {"seed: 1\nmodel: [", "this is not valid YAML"},
+      {"seed: 1\n---\nseed: 2", "one YAML document"},
+      {"extends: c.yaml", "closes a cycle"},
+      {"extends: gone.yaml", "c.yaml:1: extends: there is no file"},
+      {"a: &a {b: *a}", "may nest 4 levels"},
+      {"seed: " + std::string(1 << 20, '1'), "over 1 MiB"},
+      {"\nmodel:\n  heads: 3", "c.yaml:3: model.heads (3) does not divide model.width (128)"},
+      {"model: {positions: rope, head_size: 7}",
+       "rope rotates pairs of columns, but the head size is 7"},
+      {"model: {kv_heads: 3}", "model.kv_heads (3) must divide"},
+      {"objective: {kind: masked}", "masked does not suit the mask of model.family: decoder"},
+      {"model: {family: prefix}\nobjective: {kind: blank_infilling}",
+       "model.span_positions: true"}};
+  for (const auto& [yaml, expected] : cases) EXPECT_THAT(refusal(yaml), HasSubstr(expected));
+  EXPECT_THAT(refusal("", {"train.steps=-1"}), HasSubstr("command line: train.steps: expected"));
+  EXPECT_THAT(refusal("", {"train.steps"}), HasSubstr("Write key.path=value"));
+}
+
+}  // namespace
+}  // namespace tapeformer
