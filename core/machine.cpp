@@ -1,5 +1,6 @@
 #include "core/machine.h"
 
+#include <omp.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -39,6 +40,11 @@ std::optional<int> cpu_quota(const fs::path& root) {
     cores = std::min(allowed, cores.value_or(allowed));
   }
   return cores;
+}
+
+int available_cores() {
+  static const int count = std::min(omp_get_max_threads(), cpu_quota().value_or(1 << 20));
+  return count;
 }
 
 int64_t memory_limit_bytes(const fs::path& root) {

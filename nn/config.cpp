@@ -15,6 +15,10 @@ int64_t ModelConfig::inner_width() const {
   return ffn_width.value_or(is_gated(activation) ? (8 * width / 3 + 31) / 32 * 32 : 4 * width);
 }
 
+int64_t ModelConfig::source_layers() const {
+  return family == Family::kEncoderDecoder ? encoder_layers.value_or(layers) : 0;
+}
+
 float ModelConfig::score_scale() const {
   return static_cast<float>(attention_scale.value_or(1 / std::sqrt(head_layout().size)));
 }

@@ -56,6 +56,7 @@ struct ModelConfig {
 
   Heads head_layout() const;
   int64_t inner_width() const;
+  int64_t source_layers() const;  // of an encoder-decoder's encoder; otherwise 0
   float score_scale() const;
   bool normalises_stream() const;  // Post-Norm and DeepNorm
   bool has_final_norm() const { return final_norm.value_or(!normalises_stream()); }

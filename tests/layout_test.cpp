@@ -8,6 +8,7 @@
 #include "train/config_keys.h"
 #include "train/data/text.h"
 #include "train/files.h"
+#include "train/lab/sweep_file.h"
 
 namespace tapeformer {
 namespace {
@@ -73,7 +74,11 @@ TEST(Layout, EveryShippedConfigLoads) {
   for (const fs::directory_entry& file : fs::recursive_directory_iterator(root() / "configs")) {
     if (file.path().extension() != ".yaml") continue;
     ++seen;
-    EXPECT_NO_THROW(load_config(file)) << file;
+    const bool is_sweep = read_settings(file).front().key == "base";
+    for (const SweepCell& cell : is_sweep ? read_sweep(file, {}).cells
+                                          : std::vector<SweepCell>{{"", {}, load_config(file)}}) {
+      EXPECT_NO_THROW(cell.config.validate()) << file;
+    }
   }
   EXPECT_GT(seen, 15);
 }

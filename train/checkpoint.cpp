@@ -50,6 +50,10 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
   if (header.state.best_val_loss) message.set_best_val_loss(*header.state.best_val_loss);
   if (header.state.best_score) message.set_best_score(*header.state.best_score);
   message.set_data_fingerprint(header.state.data_fingerprint);
+  if (!moments.empty()) {
+    message.mutable_initial_logits()->Add(header.state.initial_logits.begin(),
+                                          header.state.initial_logits.end());
+  }
   message.set_moments(moments.size());
   write_record(file, message.SerializeAsString());
 
@@ -101,6 +105,8 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path)
   if (message.has_best_val_loss()) header_.state.best_val_loss = message.best_val_loss();
   if (message.has_best_score()) header_.state.best_score = message.best_score();
   header_.state.data_fingerprint = message.data_fingerprint();
+  header_.state.initial_logits.assign(message.initial_logits().begin(),
+                                      message.initial_logits().end());
   moments_ = message.moments();
   first_tensor_ = position_;
 }

@@ -13,6 +13,7 @@ struct RunState {
   int64_t step = 0;
   std::optional<double> best_val_loss, best_score;
   uint32_t data_fingerprint = 0;
+  std::vector<float> initial_logits;
 };
 
 struct CheckpointHeader {

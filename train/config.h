@@ -55,6 +55,10 @@ struct TrainConfig {
   }
 };
 
+struct DiagnosticsConfig {
+  int64_t every = 50;
+};
+
 // A whole config file. config_keys.cpp gives each field its key, range and meaning.
 struct Config {
   int64_t seed = 1;
@@ -65,6 +69,7 @@ struct Config {
   OptimizerConfig optimizer;
   ScheduleConfig schedule;
   TrainConfig train;
+  DiagnosticsConfig diagnostics;
 
   // For each key that was set, where: "file:line" or "command line".
   std::map<std::string, std::string> origins;

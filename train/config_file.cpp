@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 constexpr int64_t kLargestFile = 1 << 20;
 constexpr size_t kLongestExtendsChain = 32;
 // These two bound what aliases can multiply a small file into.
-constexpr int kDeepestNesting = 4;
+constexpr int kDeepestNesting = 6;
 constexpr size_t kMostValues = 10'000;
 
 class Flattener {
@@ -28,18 +28,8 @@ class Flattener {
     if (const auto [first, fresh] = seen_.emplace(key, origin); !fresh) {
       refuse("{}: {} is set twice, first at {}. Keep one", origin, key, first->second);
     }
-    values_ += 1 + value.size();
-    if (depth > kDeepestNesting || values_ > kMostValues) {
-      refuse("{}: a config may nest {} levels deep and hold {} values", origin, kDeepestNesting,
-             kMostValues);
-    }
-    if (value.IsMap()) return add_map(key + ".", value, depth);
-    RawValue raw{.is_list = value.IsSequence(), .folder = folder_};
-    if (value.IsScalar()) raw.items.push_back(value.Scalar());
-    for (const YAML::Node& item : value) {
-      if (!item.IsScalar()) refuse("{}: {}: a list here holds plain values only", origin, key);
-      raw.items.push_back(item.Scalar());
-    }
+    const RawValue raw = read(value, origin, depth);
+    if (value.IsMap() && value.size() > 0) return add_map(key + ".", value, depth);
     settings.push_back({key, raw, origin});
   }
 
@@ -54,6 +44,22 @@ class Flattener {
   Settings settings;
 
  private:
+  RawValue read(const YAML::Node& value, const std::string& origin, int depth) {
+    if (depth > kDeepestNesting || ++values_ > kMostValues) {
+      refuse("{}: a config may nest {} levels deep and hold {} values", origin, kDeepestNesting,
+             kMostValues);
+    }
+    RawValue raw{.is_list = value.IsSequence(), .folder = folder_};
+    if (value.IsScalar()) raw.items.push_back(value.Scalar());
+    for (size_t i = 0; raw.is_list && i < value.size(); ++i) {
+      if (value[i].IsMap())
+        refuse("{}: a list here holds values, and not 'key: value' pairs", origin);
+      raw.elements.push_back(read(value[i], origin, depth + 1));
+      if (value[i].IsScalar()) raw.items.push_back(value[i].Scalar());
+    }
+    return raw;
+  }
+
   std::string name_;
   fs::path folder_;
   bool has_lines_;
@@ -135,6 +141,8 @@ void apply_settings(const Settings& settings, Config& config) {
   for (const Setting& setting : settings) {
     if (const auto key = std::ranges::find(keys, setting.key, &Key::name); key != keys.end()) {
       try {
+        if (setting.value.elements.size() > setting.value.items.size())
+          refuse("a list here holds plain values only");
         key->read(setting.value);
       } catch (const InputError& error) {
         refuse("{}: {}: {}", setting.origin, setting.key, error.what());

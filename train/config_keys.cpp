@@ -262,6 +262,9 @@ std::vector<Key> keys_of(Config& config) {
   add_data_keys(key, config.data, config.objective);
   add_optimizer_keys(key, config.optimizer, config.schedule);
   add_train_keys(key, config.train);
+  key.free("diagnostics.every", config.diagnostics.every, count(0),
+           "Steps between measurements of each layer; see [the lab](lab.md#diagnostics). 0 turns "
+           "them off.");
   return std::move(key.keys);
 }
 

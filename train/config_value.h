@@ -10,11 +10,12 @@
 
 namespace tapeformer {
 
-// A value as it was written: nothing, a scalar, or a list of scalars.
+// A value as it was written: nothing, a scalar, or a list. `items` are its scalars.
 struct RawValue {
   std::vector<std::string> items;
   bool is_list = false;
-  std::filesystem::path folder;  // what a relative path starts from
+  std::filesystem::path folder;    // what a relative path starts from
+  std::vector<RawValue> elements;  // of a list. Only a sweep's grid may have lists or nulls here
 
   bool is_null() const { return items.empty() && !is_list; }
 };

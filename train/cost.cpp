@@ -11,10 +11,6 @@ constexpr double kGibibyte = 1 << 30;
 
 double real(int64_t count) { return static_cast<double>(count); }
 
-int64_t encoder_layers(const ModelConfig& model) {
-  return model.family == Family::kEncoderDecoder ? model.encoder_layers.value_or(model.layers) : 0;
-}
-
 // The mean number of keys that a query sees, summed over a stack's layers.
 double keys_seen(const ModelConfig& model, int64_t layers, bool causal) {
   const double context = real(model.context);
@@ -53,7 +49,7 @@ double training_flops_per_token(const Transformer& model) {
   }
   const bool two_stacks = config.family == Family::kEncoderDecoder;
   const double keys = keys_seen(config, config.layers, config.family != Family::kEncoder) +
-                      keys_seen(config, encoder_layers(config), false) +
+                      keys_seen(config, config.source_layers(), false) +
                       (two_stacks ? real(config.layers * config.context) : 0);
   return 6 * (weights + 2 * keys * real(config.head_layout().query_width())) / (two_stacks ? 2 : 1);
 }
@@ -62,16 +58,18 @@ double training_memory_bytes(const Config& config, const Transformer& model, DTy
   constexpr double kProgram = 24 << 20;
   const ModelConfig& shape = model.config();
   const double operand = real(size_of(precision));
-  const double copies = config.optimizer.name == OptimizerKind::kSgd ? 3 : 4;
+  // Values, gradients, moments, and the copy that the diagnostics measure an update from.
+  const double copies = (config.optimizer.name == OptimizerKind::kSgd ? 3 : 4) +
+                        (config.diagnostics.every > 0 ? 1 : 0);
   const double weights =
       real(model.parameters().count()) * (4 * copies + (precision == DType::kBF16 ? 2 : 0));
 
-  const double last_block = saved_per_block(shape, operand, encoder_layers(shape) > 0);
+  const double last_block = saved_per_block(shape, operand, shape.source_layers() > 0);
   const double blocks =
       config.train.recompute
-          ? last_block + real(shape.layers + encoder_layers(shape)) * 4 * real(shape.width)
+          ? last_block + real(shape.layers + shape.source_layers()) * 4 * real(shape.width)
           : real(shape.layers) * last_block +
-                real(encoder_layers(shape)) * saved_per_block(shape, operand, false);
+                real(shape.source_layers()) * saved_per_block(shape, operand, false);
   const double in_flight = operand * real(shape.inner_width()) + 4 * 4 * real(shape.width);
   const double tokens = real(config.train.micro_batch()) * real(shape.context);
   const double logits = std::min(tokens, real(head_chunk_rows(shape))) * real(*shape.vocab_size) *

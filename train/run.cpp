@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "train/config_keys.h"
 #include "train/evaluation.h"
+#include "train/lab/report.h"
 #include "train/progress.h"
 #include "train/run_setup.h"
 #include "train/signals.h"
@@ -19,7 +20,7 @@ bool is_due(int64_t step, int64_t interval) { return interval > 0 && step % inte
 // The training loop: what happens between one step and the next.
 class Loop {
  public:
-  Loop(RunSetup run, const RunFolder& folder, const Stopwatch& since_start)
+  Loop(RunSetup run, RunFolder& folder, const Stopwatch& since_start)
       : run_(std::move(run)),
         settings_(run_.config.train),
         folder_(folder),
@@ -29,7 +30,7 @@ class Loop {
         earlier_seconds_(first_step_ > 0 ? read_summary(folder.path()).value_or(Summary()).wall_s
                                          : 0) {}
 
-  RunResult run(int64_t stop_after) {
+  RunResult run(const RunOptions& options) {
     std::optional<StopSignals> signals(std::in_place);
     folder_.start(to_yaml(run_.config), first_step_);
     note(fmt::format("training {} parameters in {} on {} thread(s), into {}",
@@ -37,8 +38,9 @@ class Loop {
                      name_of(run_.trainer->precision()), thread_count(), folder_.path().string()));
     summary_.frequency_loss =
         frequency_loss(*run_.training, *run_.validation, run_.tokenizer->size());
+    if (first_step_ == 0) run_.state.initial_logits = logits_now();
     bool finite = true;
-    while (finite && run_.state.step < std::min(stop_after, settings_.steps) &&
+    while (finite && run_.state.step < std::min(options.stop_after, settings_.steps) &&
            StopSignals::received() == 0) {
       finite = step();
     }
@@ -47,7 +49,7 @@ class Loop {
     if (!finite) summary_.status = RunStatus::kDiverged;
     if (finite && run_.state.step == settings_.steps) summary_.status = RunStatus::kCompleted;
     const int signal = StopSignals::received();
-    if (finite && !summary_.val_loss) {
+    if (finite && !summary_.val_loss && (signal == 0 || options.score_after_signal)) {
       write_summary();
       if (signal != 0) {
         note(fmt::format("saved step {}. Scoring it now; a second signal skips that",
@@ -57,6 +59,8 @@ class Loop {
       summary_.val_loss = score(INT64_MAX);
     }
     write_summary();
+    const RunRecord record = RunRecord::read(folder_.path());
+    report_page("Run: " + record.name, Study::of({record})).save(folder_.path() / "report.html");
     return {folder_.path(), summary_, signal};
   }
 
@@ -66,7 +70,7 @@ class Loop {
     const int64_t step = ++run_.state.step;
     const Stopwatch watch;
     const StepResult result =
-        run_.trainer->step(run_.training->draw(run_.config.seed, step, settings_.batch_size));
+        update(run_.training->draw(run_.config.seed, step, settings_.batch_size));
     unlogged_seconds_ += watch.seconds();
     unlogged_tokens_ += static_cast<double>(result.tokens);
     Metrics metrics{step, result.loss, result.lr, result.gradient_norm,
@@ -84,6 +88,22 @@ class Loop {
     show(metrics);
     const int64_t interval = settings_.checkpoint_every.value_or(settings_.eval_every);
     return finite && (!is_due(step, interval) || save_last());
+  }
+
+  StepResult update(const std::vector<Example>& examples) {
+    const int64_t interval = run_.config.diagnostics.every;
+    Diagnostics diagnostics{run_.state.step};
+    if (interval == 0 || (diagnostics.step > 1 && !is_due(diagnostics.step, interval))) {
+      return run_.trainer->step(examples);
+    }
+    const StepResult result = diagnosed_step(*run_.trainer, *run_.model, examples, diagnostics);
+    diagnostics.output_change = rms_difference(logits_now(), run_.state.initial_logits);
+    folder_.log(diagnostics);
+    return result;
+  }
+
+  std::vector<float> logits_now() const {
+    return sample_logits(*run_.model, run_.validation->at(0));
   }
 
   double score(int64_t windows) const {
@@ -146,7 +166,7 @@ class Loop {
 
   RunSetup run_;
   const TrainConfig& settings_;
-  const RunFolder& folder_;
+  RunFolder& folder_;
   const Stopwatch& since_start_;
   const Stopwatch in_loop_;
   const int64_t first_step_;
@@ -170,7 +190,7 @@ RunResult train(const Config& config, const RunOptions& options) {
     folder.emplace(path.empty() ? RunFolder::fresh(options.name) : path, false);
     if (options.resume) note("there is no checkpoint to resume from, so this starts at step 0");
   }
-  return Loop(std::move(run), *folder, since_start).run(options.stop_after);
+  return Loop(std::move(run), *folder, since_start).run(options);
 }
 
 }  // namespace tapeformer

@@ -10,6 +10,7 @@ struct RunOptions {
   std::string name = "run";
   bool resume = false;
   int64_t stop_after = INT64_MAX;  // a step; it does not change the schedule
+  bool score_after_signal = true;
 };
 
 struct RunResult {

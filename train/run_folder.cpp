@@ -75,6 +75,22 @@ std::vector<Metrics> read_metrics(const fs::path& folder) {
   return all;
 }
 
+std::vector<Diagnostics> read_diagnostics(const fs::path& folder) {
+  std::vector<Diagnostics> all;
+  for (const auto& [line, record] : read_log(folder / "diagnostics.jsonl")) {
+    Diagnostics& entry = all.emplace_back(
+        Diagnostics{.step = record.at("step"),
+                    .log_z = number_in(record, "log_z").value_or(NAN),
+                    .output_change = number_in(record, "output_change").value_or(NAN)});
+    for (size_t measure = 0; measure < kLayerMeasures; ++measure) {
+      for (const Json& value : member(record, kMeasureNames[measure].key)) {
+        entry.layers[measure].push_back(value.is_number() ? value.get<double>() : NAN);
+      }
+    }
+  }
+  return all;
+}
+
 std::optional<Summary> read_summary(const fs::path& folder) {
   if (!fs::exists(folder / "summary.json")) return std::nullopt;
   const Json record = Json::parse(read_file(folder / "summary.json"), nullptr, false);
@@ -125,23 +141,49 @@ std::optional<fs::path> RunFolder::latest(const std::string& name) {
   return number > 0 ? std::optional(numbered(name, number)) : std::nullopt;
 }
 
-void RunFolder::start(const std::string& config_yaml, int64_t step) const {
+void RunFolder::start(const std::string& config_yaml, int64_t step) {
   write_file(path_ / "config.yaml", config_yaml);
-  std::string kept;
-  for (const auto& [line, record] : read_log(path_ / "metrics.jsonl")) {
-    if (record.at("step") <= step) kept += line + "\n";
+  for (const char* name : {"metrics.jsonl", "diagnostics.jsonl"}) {
+    std::string kept;
+    for (const auto& [line, record] : read_log(path_ / name)) {
+      if (record.at("step") <= step) kept += line + "\n";
+    }
+    write_file(path_ / name, kept);
   }
-  write_file(path_ / "metrics.jsonl", kept);
+  fs::remove(path_ / "summary.json");  // it is about an earlier stop
+  events_.emplace(path_, step + 1);
 }
 
 void RunFolder::log(const Metrics& metrics) const {
-  OrderedJson line = {{"step", metrics.step},
-                      {"loss", metrics.loss},
-                      {"lr", metrics.lr},
-                      {"grad_norm", metrics.grad_norm},
-                      {"tokens_per_s", std::round(metrics.tokens_per_s)}};
-  if (metrics.val_loss) line["val_loss"] = *metrics.val_loss;
+  std::vector<std::pair<std::string, double>> scalars = {
+      {"loss", metrics.loss},
+      {"lr", metrics.lr},
+      {"grad_norm", metrics.grad_norm},
+      {"tokens_per_s", std::round(metrics.tokens_per_s)}};
+  if (metrics.val_loss) scalars.emplace_back("val_loss", *metrics.val_loss);
+  OrderedJson line = {{"step", metrics.step}};
+  for (const auto& [key, value] : scalars) line[key] = value;
   append_to_file(path_ / "metrics.jsonl", line.dump() + "\n");
+  events_->write(metrics.step, scalars);
+}
+
+void RunFolder::log(const Diagnostics& diagnostics) const {
+  constexpr size_t kMostLayersPlotted = 64;  // TensorBoard draws a chart for each
+  std::vector<std::pair<std::string, double>> scalars = {
+      {"log_z", diagnostics.log_z}, {"output_change", diagnostics.output_change}};
+  OrderedJson line = {{"step", diagnostics.step}};
+  for (const auto& [key, value] : scalars) line[key] = value;
+  for (size_t measure = 0; measure < kLayerMeasures; ++measure) {
+    const std::vector<double>& values = diagnostics.layers[measure];
+    line[kMeasureNames[measure].key] = values;
+    for (size_t layer = 0; layer < values.size();
+         layer += (values.size() - 1) / kMostLayersPlotted + 1) {
+      scalars.emplace_back(fmt::format("{}/layer_{}", kMeasureNames[measure].key, layer + 1),
+                           values[layer]);
+    }
+  }
+  append_to_file(path_ / "diagnostics.jsonl", line.dump() + "\n");
+  events_->write(diagnostics.step, scalars);
 }
 
 void RunFolder::write_summary(const Summary& summary) const {

@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "train/files.h"
+#include "train/lab/diagnostics.h"
+#include "train/lab/tensorboard.h"
 
 namespace tapeformer {
 
@@ -26,6 +28,7 @@ struct Summary {
 };
 
 std::vector<Metrics> read_metrics(const std::filesystem::path& folder);
+std::vector<Diagnostics> read_diagnostics(const std::filesystem::path& folder);
 std::optional<Summary> read_summary(const std::filesystem::path& folder);
 
 // Makes a folder, and keeps every other process from locking it while this one lives.
@@ -53,13 +56,15 @@ class RunFolder {
   std::filesystem::path best() const { return path_ / "best.ckpt"; }
 
   // Writes config.yaml, and drops what was logged after `step`, which is about to be run again.
-  void start(const std::string& config_yaml, int64_t step) const;
+  void start(const std::string& config_yaml, int64_t step);
   void log(const Metrics& metrics) const;
+  void log(const Diagnostics& diagnostics) const;
   void write_summary(const Summary& summary) const;
 
  private:
   std::filesystem::path path_;
   FolderLock lock_;
+  std::optional<EventFile> events_;
 };
 
 }  // namespace tapeformer

@@ -50,6 +50,17 @@ Ids prompt_ids(const Tokenizer& tokenizer, const std::string& text) {
   return {newline != tokenizer.tables().ids.end() ? newline->second : 0};
 }
 
+Ids masked_prompt_ids(const Tokenizer& tokenizer, const std::string& text) {
+  const std::vector<Ids> pieces = pieces_around_blanks(tokenizer, text);
+  if (pieces.size() == 1) return prompt_ids(tokenizer, text);
+  Ids ids = pieces.front();
+  for (size_t i = 1; i < pieces.size(); ++i) {
+    ids.push_back(SpecialTokens(tokenizer).mask);
+    extend(ids, pieces[i]);
+  }
+  return tokenizer.framed(ids);
+}
+
 TextModel::TextModel(const StoredModel& stored)
     : config_(stored.config()),
       kind_(config_.objective_kind()),
@@ -166,12 +177,7 @@ std::vector<std::vector<TextModel::Candidate>> TextModel::fill(const std::string
     }
     return blanks;
   }
-  Example example{.tokens = pieces.front()};
-  for (size_t i = 1; i < pieces.size(); ++i) {
-    example.tokens.push_back(special_.mask);
-    extend(example.tokens, pieces[i]);
-  }
-  example.tokens = tokenizer_.framed(example.tokens);
+  const Example example{.tokens = masked_prompt_ids(tokenizer_, prompt)};
   const Tensor logits = (*model_)(collate(std::span(&example, 1)).input).value();
   for (size_t place = 0; place < example.tokens.size(); ++place) {
     if (example.tokens[place] != special_.mask) continue;

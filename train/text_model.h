@@ -55,5 +55,7 @@ class TextModel {
 
 // What a model reads for `text` as one sequence. Where the text is empty, a token that starts one.
 Ids prompt_ids(const Tokenizer& tokenizer, const std::string& text);
+// The same for an encoder, with its mask token for each [MASK].
+Ids masked_prompt_ids(const Tokenizer& tokenizer, const std::string& text);
 
 }  // namespace tapeformer

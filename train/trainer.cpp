@@ -12,7 +12,8 @@ Trainer::Trainer(const Config& config, Transformer& model)
       precision_(prepare_device(config)),
       optimizer_(model.parameters(), config.optimizer) {}
 
-StepResult Trainer::step(std::span<const Example> examples) {
+StepResult Trainer::step(std::span<const Example> examples,
+                         const std::function<void()>& before_update) {
   const Precision precision(precision_);
   const int64_t step = optimizer_.steps() + 1;
   const LossOptions options{static_cast<float>(config_.objective.label_smoothing),
@@ -29,6 +30,7 @@ StepResult Trainer::step(std::span<const Example> examples) {
     batch.input.recompute = config_.train.recompute;
     loss = loss + Var(backpropagate(model_, batch, options, static_cast<float>(1 / targets)));
   }
+  if (before_update) before_update();
   const double factor = rate_factor(config_.schedule, step, config_.train.steps);
   const Tensor gradient_norm = optimizer_.step(factor);
 

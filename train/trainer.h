@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "train/config.h"
 #include "train/data/batch.h"
 
@@ -18,7 +20,9 @@ class Trainer {
   Trainer(const Config& config, Transformer& model);
 
   // One update. If the gradient is not finite, the weights stay as they were.
-  StepResult step(std::span<const Example> examples);
+  // `before_update` is called while the parameters hold their gradients.
+  StepResult step(std::span<const Example> examples,
+                  const std::function<void()>& before_update = {});
 
   Optimizer& optimizer() { return optimizer_; }
   DType precision() const { return precision_; }

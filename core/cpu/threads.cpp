@@ -29,16 +29,11 @@ void flush_denormals_to_zero() {
 #endif
 }
 
-int default_thread_count() {
-  static const int count = std::min(omp_get_max_threads(), cpu_quota().value_or(1 << 20));
-  return count;
-}
-
 }  // namespace
 
 void set_thread_count(int count) {
   check(count >= 0, "the thread count cannot be {}", count);
-  const int fallback = default_thread_count();
+  const int fallback = available_cores();  // asked first, while OpenMP still has its own default
   chosen_thread_count = count > 0 ? count : fallback;
   omp_set_dynamic(0);
   omp_set_num_threads(chosen_thread_count);

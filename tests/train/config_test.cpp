@@ -70,7 +70,7 @@ TEST_F(ConfigFile, AMistakeIsNamedWithItsFileLineKeyAndCause) {
       {"seed: 1\n---\nseed: 2", "one YAML document"},
       {"extends: c.yaml", "closes a cycle"},
       {"extends: gone.yaml", "c.yaml:1: extends: there is no file"},
-      {"a: &a {b: *a}", "may nest 4 levels"},
+      {"a: &a {b: *a}", "may nest 6 levels"},
       {"seed: " + std::string(1 << 20, '1'), "over 1 MiB"},
       {"\nmodel:\n  heads: 3", "c.yaml:3: model.heads (3) does not divide model.width (128)"},
       {"model: {positions: rope, head_size: 7}",

@@ -17,6 +17,12 @@ namespace tapeformer::cli {
 
 using Strings = std::vector<std::string>;
 
+// Exit statuses, besides 0.
+constexpr int kFailed = 1;
+constexpr int kBadInput = 2;
+constexpr int kDiverged = 3;
+constexpr int kSignalled = 128;  // plus the signal
+
 struct Option {
   std::string name;  // "--flag", or a positional's name in capitals
   std::variant<bool*, int64_t*, double*, std::string*, std::optional<std::string>*, Strings*> value;
@@ -68,6 +74,10 @@ Command bench_command();
 Command translate_command();
 Command fill_command();
 Command embed_command();
+Command probe_command();
+Command sweep_command();
+Command report_command();
+Command inspect_command();
 Command keys_command();
 
 }  // namespace tapeformer::cli

@@ -6,9 +6,6 @@
 namespace tapeformer::cli {
 namespace {
 
-constexpr int kDiverged = 3;
-constexpr int kSignalled = 128;
-
 struct Train {
   Target config;
   std::string out;

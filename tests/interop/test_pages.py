@@ -1,0 +1,75 @@
+"""Every kind of page, in a real browser; and the event files, in TensorBoard's own reader."""
+
+import json
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+from conftest import ROOT, tapeformer
+from playwright.sync_api import sync_playwright
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+MARKUP = "<img src=x onerror=alert(1)>&amp;"
+TINY = ["model.layers=2", "model.width=16", "train.steps=30", "train.eval_every=10", "diagnostics.every=10"]
+
+
+@pytest.fixture(scope="module")
+def pages(text_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pages")
+    config, settings = ROOT / "configs/quickstart.yaml", [f"data.path={text_file}", "data.tokenizer=byte", *TINY]
+    tapeformer("train", config, *settings, "--out", folder / MARKUP)
+    diverging = [ROOT / "build/tapeformer", "train", config, *settings, "optimizer.lr=1e30", "--out", folder / "nan"]
+    assert subprocess.run(diverging, capture_output=True).returncode == 3
+    tapeformer("report", folder / MARKUP, folder / "nan", "--out", folder / "report.html")
+    arms = {MARKUP: {}, "post": {"model.norm_placement": "post"}}
+    sweep = {"base": str(config), "arms": arms, "grid": {"optimizer.lr": [1e-3, 1e-2, 1e30], "seed": [1, 2]}}
+    (folder / "sweep.yaml").write_text(json.dumps(sweep))
+    tapeformer("sweep", folder / "sweep.yaml", *settings, "--out", folder / "sweep")
+    tapeformer("probe", ROOT / "configs/experiments/signal.yaml", "--seeds", 2, "--out", folder / "probe.html")
+    tapeformer("inspect", folder / MARKUP, "--prompt", MARKUP, "--out", folder / "inspect.html")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+@pytest.mark.parametrize(
+    "name", [f"{MARKUP}/report.html", "nan/report.html", "report.html", "sweep/report.html", "probe.html", "inspect.html"]
+)
+def test_page_loads_offline_and_fits(pages, browser, name, width):
+    page = browser.new_page(viewport={"width": width, "height": 800})
+    problems, requests = [], []
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda problem: problems.append(problem))
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((pages / name).as_uri())
+    assert problems == []
+    assert len(requests) == 1
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator("img").count() == 0
+    if name not in ("nan/report.html", "probe.html"):
+        assert MARKUP in page.inner_text("body")
+    with page.expect_download() as download:
+        page.locator("figure button").first.click()
+    assert ElementTree.parse(download.value.path()).getroot().tag == "{http://www.w3.org/2000/svg}svg"
+
+
+def test_tensorboard_reads_a_run_resumed_from_an_earlier_step(text_file, tmp_path):
+    train = ["train", ROOT / "configs/quickstart.yaml", f"data.path={text_file}", *TINY, "train.log_every=1"]
+    tapeformer(*train, "--out", tmp_path, "--stop-after", 17)
+    (tmp_path / "last.ckpt").unlink()  # so that steps 11 to 17 run twice
+    with next(tmp_path.glob("events.out.tfevents.*")).open("ab") as events:
+        events.write(b"cut off")
+    tapeformer(*train, "--out", tmp_path, "--resume")
+
+    reader = EventAccumulator(str(tmp_path)).Reload()
+    logged = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [event.step for event in reader.Scalars("loss")] == list(range(1, 31))
+    assert [event.value for event in reader.Scalars("loss")] == pytest.approx([line["loss"] for line in logged])
+    assert [event.step for event in reader.Scalars("val_loss")] == [10, 20, 30]
+    assert [event.step for event in reader.Scalars("stream_rms/layer_2")] == [1, 10, 20, 30]

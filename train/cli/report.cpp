@@ -1,0 +1,35 @@
+#include "train/lab/report.h"
+#include "train/cli/command.h"
+
+namespace tapeformer::cli {
+namespace {
+
+struct Report {
+  Strings folders;
+  std::string out;
+
+  Command describe() {
+    return {"report",
+            "Compare runs on one page",
+            "runs/shakespeare-1 runs/shakespeare-2 --out compare.html",
+            {{"DIR", &folders, "Run folders", true}, {"--out", &out, "The HTML file", true}}};
+  }
+
+  int run() const {
+    std::vector<RunRecord> runs;
+    for (const std::string& folder : folders) {
+      runs.push_back(RunRecord::read(folder));
+      runs.back().name = folder;
+    }
+    const std::string title =
+        runs.size() == 1 ? runs[0].name : fmt::format("{} runs compared", runs.size());
+    report_page(title, Study::of(std::move(runs))).save(out);
+    return 0;
+  }
+};
+
+}  // namespace
+
+Command report_command() { return make_command<Report>(); }
+
+}  // namespace tapeformer::cli

@@ -1,0 +1,184 @@
+// The sentences that open a report.
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "train/config_keys.h"
+#include "train/lab/study.h"
+#include "train/lab/svg.h"
+
+namespace tapeformer {
+namespace {
+
+using Sentences = std::vector<std::string>;
+
+int64_t failures(const Arm& arm) {
+  return arm.count(RunOutcome::kStalled) + arm.count(RunOutcome::kDiverged);
+}
+
+bool always_trains(const Arm& arm) {
+  return arm.count(RunOutcome::kTrained) == std::ssize(arm.runs);
+}
+
+// What the diagnostics show that goes with failing, by the marks of Wortsman et al. 2023.
+std::string symptoms(const RunRecord& run) {
+  if (run.diagnostics.empty()) return "";
+  double largest_logit = 0;
+  for (const Diagnostics& line : run.diagnostics) {
+    for (const double logit : line.layers[kLargestLogit])
+      largest_logit = std::fmax(largest_logit, logit);
+  }
+  std::string text;
+  if (largest_logit > 1e3) {
+    text += fmt::format(" Attention logits grew to {}, and past about 1,000 they harm training.",
+                        short_number(largest_logit));
+  }
+  const std::vector<double>& gradients = run.diagnostics.back().layers[kGradientNorm];
+  if (gradients.size() > 1 && gradients.front() < 0.01 * gradients.back()) {
+    text += fmt::format(" By step {}, the first layer's gradient was {} of the last's.",
+                        run.diagnostics.back().step,
+                        short_number(gradients.front() / gradients.back()));
+  }
+  return text;
+}
+
+Sentences about_one_run(const RunRecord& run) {
+  if (run.failed) return {"The run failed."};
+  if (!run.summary) return {"The run has not stopped yet, or was killed."};
+  const Summary& summary = *run.summary;
+  if (run.outcome() == RunOutcome::kDiverged) {
+    return {fmt::format("The run diverged at step {}: a value stopped being finite.{}",
+                        summary.steps, symptoms(run))};
+  }
+  if (!summary.val_loss) return {fmt::format("The run was interrupted at step {}.", summary.steps)};
+  const double gain = summary.frequency_loss.value_or(NAN) - run.val_loss();
+  Sentences sentences = {fmt::format(
+      "The run {}. After {} of {} steps its validation loss is {:.3f}, which is {:.2f} {} that of "
+      "guessing each token by "
+      "its frequency.{}",
+      run.outcome() == RunOutcome::kUnfinished ? "is unfinished" : name_of(run.outcome()),
+      summary.steps, run.config.train.steps, run.val_loss(), std::abs(gain),
+      gain > 0 ? "below" : "above", symptoms(run))};
+  if (summary.best_val_loss.value_or(INFINITY) < run.val_loss() - 0.05) {
+    sentences.push_back(
+        fmt::format("An earlier evaluation scored {:.3f}. best.ckpt keeps those weights.",
+                    *summary.best_val_loss));
+  }
+  return sentences;
+}
+
+std::string tally(const Study& study) {
+  std::vector<RunRecord> runs;
+  for (const Arm& arm : study.arms) {
+    for (const RunRecord& run : arm.runs)
+      runs.push_back({.summary = run.summary, .failed = run.failed});
+  }
+  return fmt::format("Of {} runs, {}.", runs.size(), Study({}, runs).table()[1].back());
+}
+
+void add_ranking(const Study& study, Sentences& sentences) {
+  std::vector<const Arm*> ranked;
+  for (const Arm& arm : study.arms) {
+    if (always_trains(arm)) ranked.push_back(&arm);
+  }
+  if (ranked.empty()) return;
+  std::ranges::stable_sort(ranked, {}, [](const Arm* arm) { return arm->loss().mean; });
+  const Spread best = ranked[0]->loss();
+  sentences.push_back(fmt::format("The lowest validation loss is {:.3f}, with {}.", best.mean,
+                                  study.label(*ranked[0])));
+  if (ranked.size() == 1) return;
+  const Spread next = ranked[1]->loss();
+  sentences.back() += fmt::format(" Next is {:.3f}, with {}{}.", next.mean, study.label(*ranked[1]),
+                                  next.mean - best.mean < std::max(best.deviation, next.deviation)
+                                      ? "; that gap is within the spread over seeds"
+                                      : "");
+}
+
+// The nearest arm that differs along the last axis only, and trains in every seed.
+std::string remedy(const Study& study, size_t failing) {
+  const Arm& arm = study.arms[failing];
+  const size_t axis = study.axes.size() - 1;
+  for (size_t distance = 1; distance < study.arms.size() && study.axes.size() > 1; ++distance) {
+    for (const size_t index : {failing - distance, failing + distance}) {
+      if (index >= study.arms.size()) continue;
+      const Arm& other = study.arms[index];
+      if (!always_trains(other) || study.label(other, axis) != study.label(arm, axis)) continue;
+      return fmt::format(" With {} instead, it trained in every seed, to {:.3f}.",
+                         study.label(axis, other.values[axis]), other.loss().mean);
+    }
+  }
+  return "";
+}
+
+// One sentence for each row of the outcome grid that has a failure, about its first.
+void add_failures(const Study& study, Sentences& sentences) {
+  std::map<std::string, Sentences> later;
+  std::map<std::string, size_t> place;
+  const size_t axis = study.axes.size() > 1 ? study.axes.size() - 1 : SIZE_MAX;
+  for (size_t i = 0; i < study.arms.size(); ++i) {
+    const Arm& arm = study.arms[i];
+    if (failures(arm) == 0) continue;
+    if (!place.emplace(study.label(arm, axis), sentences.size()).second) {
+      later[study.label(arm, axis)].push_back(study.label(axis, arm.values[axis]));
+      continue;
+    }
+    Sentences ways;
+    for (const RunOutcome outcome : {RunOutcome::kStalled, RunOutcome::kDiverged}) {
+      if (arm.count(outcome) > 0)
+        ways.push_back(fmt::format("{} in {}", name_of(outcome), arm.count(outcome)));
+    }
+    const auto example = std::ranges::find_if(arm.runs, [](const RunRecord& run) {
+      return run.outcome() == RunOutcome::kStalled || run.outcome() == RunOutcome::kDiverged;
+    });
+    sentences.push_back(fmt::format("With {}, training {} of {} seed(s).{}{}", study.label(arm),
+                                    fmt::join(ways, " and "), arm.runs.size(), symptoms(*example),
+                                    remedy(study, i)));
+  }
+  for (const auto& [row, values] : later) {
+    sentences[place[row]] += fmt::format(" It also failed with {}.", fmt::join(values, "; "));
+  }
+}
+
+std::string conditions(const Study& study) {
+  std::set<std::string> inits;
+  std::set<int64_t> seeds;
+  for (const Arm& arm : study.arms) {
+    for (const RunRecord& run : arm.runs) {
+      inits.insert(run.config.init_from.empty() ? value_of(run.config, "model.init")
+                                                : "that of init_from");
+      seeds.insert(run.config.seed);
+    }
+  }
+  return fmt::format(
+      "This is from {} seed{}, and the init is {}. Another init or learning rate can change which "
+      "models train.",
+      seeds.size(), seeds.size() == 1 ? "" : "s", fmt::join(inits, " or "));
+}
+
+}  // namespace
+
+std::vector<std::string> findings(const Study& study) {
+  Sentences sentences;
+  if (study.arms.size() == 1 && study.arms[0].runs.size() == 1) {
+    sentences = about_one_run(study.arms[0].runs[0]);
+  } else {
+    sentences = {tally(study)};
+    add_ranking(study, sentences);
+    add_failures(study, sentences);
+  }
+  Sentences sensitivities;
+  for (const auto& [name, value] : study.learning_rate_sensitivity()) {
+    sensitivities.push_back(fmt::format("{:.3f} for {}", value, name));
+  }
+  if (!sensitivities.empty()) {
+    sentences.push_back(
+        fmt::format("Learning-rate sensitivity, the mean loss over all rates less the best, is {}.",
+                    fmt::join(sensitivities, "; ")));
+  }
+  sentences.push_back(conditions(study));
+  return sentences;
+}
+
+}  // namespace tapeformer

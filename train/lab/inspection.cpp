@@ -1,0 +1,217 @@
+#include "train/lab/inspection.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/check.h"
+#include "nn/stack.h"
+#include "train/data/batch.h"
+#include "train/lab/measures.h"
+#include "train/text_model.h"
+
+namespace tapeformer {
+namespace {
+
+using Vector = std::vector<double>;
+
+constexpr int64_t kLensPlaces = 12;
+
+Vector row_of(const Tensor& x, int64_t row) {
+  const std::span<const float> values = x.floats().subspan(row * x.columns(), x.columns());
+  return {values.begin(), values.end()};
+}
+
+double dot(const Vector& a, const Vector& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+// "decoder.blocks.2.cross_attention" is "layer 3 cross".
+std::string short_name(const std::string& sublayer, const ModelConfig& model) {
+  const std::string layer =
+      fmt::format("layer {}", *layer_of(sublayer, model) - model.source_layers() + 1);
+  if (sublayer.ends_with("ffn")) return layer + " FFN";
+  return sublayer.ends_with("cross_attention") ? layer + " cross" : layer;
+}
+
+// Keeps what the last stack of a model does.
+struct Trace : Recorder {
+  struct Sublayer {
+    std::string name;
+    Tensor output;  // what it adds to the stream
+    Op attention;   // nameless for an FFN
+    Tensor mixed;   // the heads' outputs, side by side
+  };
+
+  void record(const Op& op, const std::vector<Var>& outputs) override {
+    if (op.name == "stack") {
+      streams = {op.inputs[0]};
+      sublayers.clear();
+    } else if (op.name == "attention") {
+      next = {.attention = op, .mixed = outputs[0].value()};
+    } else if (op.name == "branch") {
+      next.name = std::any_cast<std::string>(op.attributes);
+      next.output = op.inputs[1].value();
+      sublayers.push_back(std::exchange(next, {}));
+    } else if (op.name == "stream" && std::any_cast<std::string>(op.attributes).ends_with("ffn")) {
+      streams.push_back(stream_of(op));
+    }
+  }
+
+  std::vector<Var> streams;  // the embedding, and then after each block
+  std::vector<Sublayer> sublayers;
+  Sublayer next;
+};
+
+// Splits a logit. With its scale frozen at what it was in this pass, a norm is linear, so the logit
+// is a direction times the stream, plus what the biases give.
+class Attribution {
+ public:
+  Attribution(const Transformer& model, Inspection& result) : model_(model), result_(result) {}
+
+  void run(const Trace& trace) {
+    const std::string head = model_.config().tie_embeddings ? "embedding.weight" : "head.weight";
+    if (const Tensor bias = value("head.bias")) biases_ += bias.floats()[result_.answer];
+    const Vector direction = back_through_norm(model_.last_stack().name() + ".final_norm",
+                                               row_of(value(head), result_.answer),
+                                               at_place(trace.streams.back().value()));
+    result_.contributions = {
+        {"embedding", dot(direction, at_place(trace.streams.front().value()))}};
+    for (const Trace::Sublayer& sublayer : trace.sublayers) {
+      if (sublayer.mixed) {
+        add_heads(sublayer, direction);
+      } else {
+        result_.contributions.emplace_back(short_name(sublayer.name, model_.config()),
+                                           dot(direction, at_place(sublayer.output)));
+      }
+    }
+    result_.contributions.emplace_back("biases", biases_);
+  }
+
+ private:
+  Tensor value(const std::string& name) const {
+    return model_.parameters().find(name).var().value();
+  }
+  Vector at_place(const Tensor& x) const { return row_of(x, result_.place); }
+
+  // The direction that, times a norm's input, gives `direction` times its output less its bias.
+  Vector back_through_norm(const std::string& name, Vector direction, Vector input) {
+    const Tensor gain = value(name + ".weight");
+    if (!gain) return direction;
+    if (const Tensor bias = value(name + ".bias")) biases_ += dot(direction, row_of(bias, 0));
+    const auto centre = [&](Vector& values) {
+      const double mean = model_.config().norm == NormKind::kLayerNorm ? spread_of(values).mean : 0;
+      for (double& x : values) x -= mean;
+    };
+    centre(input);
+    const double deviation =
+        std::sqrt(dot(input, input) / static_cast<double>(input.size()) + model_.config().norm_eps);
+    for (size_t i = 0; i < direction.size(); ++i) direction[i] *= gain.floats()[i] / deviation;
+    centre(direction);
+    return direction;
+  }
+
+  void add_heads(const Trace::Sublayer& sublayer, const Vector& outer) {
+    const Tensor weight = value(sublayer.name + ".out.weight");
+    const Tensor bias = value(sublayer.name + ".out.bias");
+    const Tensor projected = linear(Var(sublayer.mixed), Var(weight), Var(bias)).value();
+    const Vector direction =
+        back_through_norm(sublayer.name + ".output_norm", outer, at_place(projected));
+    if (bias) biases_ += dot(direction, row_of(bias, 0));
+    const Vector mixed = at_place(sublayer.mixed);
+    const Heads heads = model_.config().head_layout();
+    Vector shares(heads.queries);
+    for (int64_t row = 0; row < weight.rows(); ++row) {
+      const Vector weights = row_of(weight, row);
+      for (size_t i = 0; i < mixed.size(); ++i)
+        shares[i / heads.size] += direction[row] * weights[i] * mixed[i];
+    }
+    for (size_t head = 0; head < shares.size(); ++head) {
+      result_.contributions.emplace_back(
+          fmt::format("{} head {}", short_name(sublayer.name, model_.config()), head + 1),
+          shares[head]);
+    }
+  }
+
+  const Transformer& model_;
+  Inspection& result_;
+  double biases_ = 0;
+};
+
+std::string why_no_sum(const ModelConfig& model) {
+  if (model.normalises_stream()) {
+    return "this placement normalises the stream after every sub-layer, so the stream is not a sum "
+           "of their outputs";
+  }
+  if (model.residual != ResidualKind::kAdd)
+    return "without plain residual connections, the stream is not a sum";
+  return model.has_head_transform() ? "the head has a non-linearity of its own" : "";
+}
+
+Example example_for(const StoredModel& stored, const std::string& prompt) {
+  const SpecialTokens special(stored.tokenizer());
+  const ObjectiveKind kind = stored.config().objective_kind();
+  Example example{.tokens = kind == ObjectiveKind::kMasked
+                                ? masked_prompt_ids(stored.tokenizer(), prompt)
+                                : prompt_ids(stored.tokenizer(), prompt)};
+  if (stored.config().model.family == Family::kEncoderDecoder) {
+    example.source = std::exchange(example.tokens, {special.start});
+    example.source.push_back(special.end);
+  } else if (kind == ObjectiveKind::kPairs) {
+    example.tokens.push_back(special.separator);
+  }
+  example.prefix = static_cast<int32_t>(example.tokens.size());
+  return example;
+}
+
+}  // namespace
+
+Inspection inspect(const StoredModel& stored, const std::string& prompt,
+                   const std::optional<std::string>& answer) {
+  const Example example = example_for(stored, prompt);
+  Inspection result{example.tokens, example.source};
+  result.place =
+      std::min(std::ssize(example.tokens) - 1,
+               std::ranges::find(example.tokens, SpecialTokens(stored.tokenizer()).mask) -
+                   example.tokens.begin());
+  result.first_place = std::max<int64_t>(0, result.place + 1 - kLensPlaces);
+  const std::unique_ptr<Transformer> model = stored.load();
+  Trace trace;
+  const auto shown = [&](const Var& x) {
+    return slice(x, 1, result.first_place, result.place + 1);
+  };
+  const Vector logits =
+      row_of(model->head(shown(model->hidden(collate({&example, 1}).input))).value(),
+             result.place - result.first_place);
+  result.answer = static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
+  if (answer) {
+    const Ids ids = stored.tokenizer().encode(*answer);
+    if (ids.size() != 1) refuse("--answer must be one token, and '{}' is {}", *answer, ids.size());
+    result.answer = ids[0];
+  }
+  result.logit = logits[result.answer];
+
+  for (const Var& stream : trace.streams) {
+    const Tensor lens =
+        softmax(model->head(model->last_stack().finish(Stream(shown(stream))))).value();
+    std::vector<Inspection::Guess>& guesses = result.guesses.emplace_back();
+    for (int64_t row = 0; row < lens.rows(); ++row) {
+      const Vector probabilities = row_of(lens, row);
+      const auto best = std::ranges::max_element(probabilities);
+      guesses.push_back({static_cast<int32_t>(best - probabilities.begin()), *best});
+      result.probability = probabilities[result.answer];
+    }
+    result.answer_by_layer.push_back(result.probability);
+  }
+  for (const Trace::Sublayer& sublayer : trace.sublayers) {
+    if (!sublayer.mixed) continue;
+    result.attention.push_back({short_name(sublayer.name, model->config()),
+                                attention_detail(sublayer.attention, true).probabilities,
+                                sublayer.name.ends_with("cross_attention")});
+  }
+  result.why_no_sum = why_no_sum(model->config());
+  if (result.why_no_sum.empty()) Attribution(*model, result).run(trace);
+  return result;
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace tapeformer {
+
+using Table = std::vector<std::vector<std::string>>;  // the first row is the header
+
+std::string format_text_table(const Table& table);
+// A cell that a spreadsheet would run as a formula gets an apostrophe before it.
+std::string format_csv(const Table& table);
+
+// One HTML file that needs no network. Every string given to it is text, and never markup.
+class Page {
+ public:
+  explicit Page(std::string title) : title_(std::move(title)) {}
+
+  void heading(const std::string& text);
+  void paragraph(const std::string& text);
+  void list(const std::vector<std::string>& items);
+  // `shades`, if given, has a share from 0 to 1 for each cell to colour it by, or NaN.
+  void table(const Table& table, const std::vector<std::vector<double>>& shades = {});
+  // Figures that follow each other stand side by side where there is room. Each can be saved.
+  void figure(const std::string& name, const std::string& svg);
+  // A part that folds away.
+  void begin_fold(const std::string& summary, bool open);
+  void end_fold();
+
+  void save(const std::filesystem::path& file) const;
+  // Writes the figures outside any fold as <name>.svg.
+  void save_figures(const std::filesystem::path& folder) const;
+
+ private:
+  std::string title_, body_;
+  std::vector<std::pair<std::string, std::string>> figures_;
+  bool in_fold_ = false;
+};
+
+}  // namespace tapeformer

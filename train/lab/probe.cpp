@@ -1,0 +1,170 @@
+#include "train/lab/probe.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/check.h"
+#include "core/random.h"
+#include "nn/stack.h"
+#include "train/config_keys.h"
+#include "train/cost.h"
+#include "train/lab/figures.h"
+
+namespace tapeformer {
+namespace {
+
+struct Measure {
+  Spread ProbeResult::*field;
+  const char* key;
+  const char* title;
+};
+constexpr std::array<Measure, 4> kMeasures = {{
+    {&ProbeResult::cosine, "cosine", "Cosine between input and output"},
+    {&ProbeResult::norm_growth, "norm_growth", "Output length over input length"},
+    {&ProbeResult::token_similarity, "token_similarity", "Cosine between tokens"},
+    {&ProbeResult::last_ffn_gradient, "last_ffn_gradient",
+     "Gradient norm of the last FFN's output matrix"},
+}};
+
+double scalar(const Var& x) { return x.value().item(); }
+
+// Of each token: [batch, length, 1].
+Var lengths_of(const Var& x) {
+  return reshape(exp(0.5F * log(sum(x * x, -1))), x.shape().with(-1, 1));
+}
+
+// One seed: the four measures, and then the gradient norm of each layer.
+std::vector<double> probe_once(const Config& config, uint64_t seed) {
+  Transformer model(config.model);
+  check_memory(config, model, DType::kF32);
+  const Parameters& parameters = model.parameters();
+  model.parameters().initialize(seed);
+  Random random = Random(seed).fork("probe");
+  const Shape shape = {config.train.micro_batch(), config.model.context, config.model.width};
+  const Var x(random.normal(shape));
+  std::vector<int32_t> targets(shape[0] * shape[1]);
+  for (int32_t& target : targets)
+    target = static_cast<int32_t>(random.below(*config.model.vocab_size));
+
+  const Stack& stack = model.last_stack();
+  Var y;
+  {
+    Tape tape;
+    y = stack.run_blocks(x, {}, {.memory = Var(random.normal(shape))}, false).value();
+    const Var logits = model.head(stack.finish(Stream(y)));
+    tape.backward(mean(cross_entropy(logits, Tensor::from_ints({std::ssize(targets)}, targets))));
+  }
+  // The square of the sum of unit vectors holds each one's own 1, and every pair's cosine.
+  const Var directions = y / lengths_of(y);
+  const Var total = sum(directions, 1);
+  const auto tokens = static_cast<double>(shape[1]);
+  const auto gradient_norm = [&](const Parameter& parameter) {
+    return l2_norm(parameter.var().gradient());
+  };
+  const std::string last_block = fmt::format("{}.blocks.{}", stack.name(), config.model.layers - 1);
+  std::vector<double> values = {
+      scalar(mean(sum(directions * x / lengths_of(x), -1))),
+      scalar(mean(lengths_of(y) / lengths_of(x))),
+      (scalar(mean(sum(total * total, -1))) - tokens) / (tokens * (tokens - 1)),
+      gradient_norm(parameters.find(last_block + ".ffn.down.weight"))};
+  values.resize(kMeasures.size() + config.model.layers);
+  for (const Parameter& parameter : parameters.all()) {
+    const auto layer = layer_of(parameter.spec().name, config.model);
+    if (!layer || !parameter.var().gradient()) continue;
+    double& norm = values[kMeasures.size() + *layer - config.model.source_layers()];
+    norm = std::hypot(norm, gradient_norm(parameter));
+  }
+  return values;
+}
+
+std::string placement_of(const ProbeResult& result) {
+  return value_of(result.config, "model.norm_placement");
+}
+
+LineChart::Point point_at(int64_t x, const Spread& spread) {
+  return {static_cast<double>(x), spread.mean, spread.mean - spread.deviation,
+          spread.mean + spread.deviation};
+}
+
+LineChart::Series& series_named(LineChart& chart, const std::string& name) {
+  const auto found = std::ranges::find(chart.series, name, &LineChart::Series::name);
+  return found != chart.series.end() ? *found : chart.series.emplace_back(LineChart::Series{name});
+}
+
+}  // namespace
+
+ProbeResult probe(const Config& config, int64_t seeds) {
+  std::vector<std::vector<double>> by_measure(kMeasures.size() + config.model.layers);
+  for (int64_t i = 0; i < seeds; ++i) {
+    const std::vector<double> values = probe_once(config, static_cast<uint64_t>(config.seed) + i);
+    for (size_t j = 0; j < values.size(); ++j) by_measure[j].push_back(values[j]);
+  }
+  ProbeResult result{config, seeds};
+  for (size_t j = 0; j < by_measure.size(); ++j) {
+    (j < kMeasures.size() ? result.*kMeasures[j].field : result.gradient_by_layer.emplace_back()) =
+        spread_of(by_measure[j]);
+  }
+  return result;
+}
+
+Table probe_table(const std::vector<ProbeResult>& results) {
+  Table table = {{"layers", "norm_placement"}};
+  for (const Measure& measure : kMeasures) table[0].emplace_back(measure.key);
+  table[0].emplace_back("first/last gradient");
+  for (const ProbeResult& result : results) {
+    auto& row = table.emplace_back(
+        std::vector{std::to_string(result.config.model.layers), placement_of(result)});
+    for (const Measure& measure : kMeasures) {
+      row.push_back(fmt::format("{:.3f} ± {:.3f}", (result.*measure.field).mean,
+                                (result.*measure.field).deviation));
+    }
+    row.push_back(
+        short_number(result.gradient_by_layer.front().mean / result.gradient_by_layer.back().mean));
+  }
+  return table;
+}
+
+Page probe_page(const std::vector<ProbeResult>& results) {
+  std::vector<ProbeResult> by_depth = results;
+  std::ranges::stable_sort(by_depth, {},
+                           [](const ProbeResult& result) { return result.config.model.layers; });
+  const Config& deepest = by_depth.back().config;
+  Page page("Signal through untrained stacks");
+  LineChart by_layer{fmt::format("Gradient norm by layer, at {} layers", deepest.model.layers),
+                     "layer", "gradient norm"};
+  std::vector<std::string> findings;
+  for (const ProbeResult& result : by_depth) {
+    if (result.config.model.layers != deepest.model.layers) continue;
+    LineChart::Series& series = series_named(by_layer, placement_of(result));
+    for (const Spread& norm : result.gradient_by_layer)
+      series.points.push_back(point_at(std::ssize(series.points) + 1, norm));
+    findings.push_back(fmt::format(
+        "At {} layers, {} keeps a cosine of {:.2f} with its input and multiplies its length by "
+        "{:.2f}. Its first "
+        "layer's gradient is {} times its last's.",
+        deepest.model.layers, placement_of(result), result.cosine.mean, result.norm_growth.mean,
+        short_number(result.gradient_by_layer.front().mean /
+                     result.gradient_by_layer.back().mean)));
+  }
+  findings.push_back(
+      fmt::format("The init is {} and the width {}. Each value is a mean over {} seed(s), and each "
+                  "band one deviation.",
+                  value_of(deepest, "model.init"), deepest.model.width, by_depth.back().seeds));
+  page.heading("Findings");
+  page.list(findings);
+  page.heading("Figures");
+  for (const Measure& measure : kMeasures) {
+    LineChart chart{measure.title, "layers", measure.key, {}, true};
+    for (const ProbeResult& result : by_depth) {
+      series_named(chart, placement_of(result))
+          .points.push_back(point_at(result.config.model.layers, result.*measure.field));
+    }
+    page.figure(measure.key, draw(chart));
+  }
+  page.figure("gradient_by_layer", draw(by_layer));
+  page.heading("Values");
+  page.table(probe_table(results));
+  return page;
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,152 @@
+#include "train/lab/study.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/check.h"
+#include "train/config_file.h"
+#include "train/config_keys.h"
+
+namespace tapeformer {
+
+const char* name_of(RunOutcome outcome) {
+  constexpr std::array kNames = {"trained", "stalled", "diverged", "failed", "unfinished"};
+  return kNames.at(static_cast<size_t>(outcome));
+}
+
+RunRecord RunRecord::read(const std::filesystem::path& folder) {
+  if (!std::filesystem::exists(folder / "metrics.jsonl")) {
+    refuse("{} is not a run folder: it has no metrics.jsonl", folder.string());
+  }
+  return {std::filesystem::canonical(folder).filename(), load_config(folder / "config.yaml"),
+          read_summary(folder), read_metrics(folder), read_diagnostics(folder)};
+}
+
+RunOutcome RunRecord::outcome() const {
+  if (failed) return RunOutcome::kFailed;
+  if (!summary || summary->status == RunStatus::kInterrupted) return RunOutcome::kUnfinished;
+  if (summary->status == RunStatus::kDiverged) return RunOutcome::kDiverged;
+  const bool learnt = val_loss() <= summary->frequency_loss.value_or(NAN) - kStallMargin;
+  return learnt ? RunOutcome::kTrained : RunOutcome::kStalled;
+}
+
+int64_t Arm::count(RunOutcome outcome) const {
+  return std::ranges::count(runs, outcome, &RunRecord::outcome);
+}
+
+Spread Arm::loss() const {
+  std::vector<double> losses;
+  for (const RunRecord& run : runs) {
+    if (std::isfinite(run.val_loss())) losses.push_back(run.val_loss());
+  }
+  return losses.empty() ? Spread{NAN, NAN} : spread_of(losses);
+}
+
+std::vector<std::string> differing_keys(const std::vector<const RunRecord*>& runs) {
+  std::vector<std::string> keys;
+  for (const RunRecord* run : runs) {
+    for (const Difference& difference : differences(runs.front()->config, run->config)) {
+      if (difference.key != "seed" && std::ranges::count(keys, difference.key) == 0)
+        keys.push_back(difference.key);
+    }
+  }
+  return keys;
+}
+
+Study::Study(std::vector<std::string> all_axes, std::vector<RunRecord> runs)
+    : axes(std::move(all_axes)) {
+  const auto seed = std::ranges::find(axes, "seed") - axes.begin();
+  const bool has_seed = seed < std::ssize(axes);
+  if (has_seed) axes.erase(axes.begin() + seed);
+  for (RunRecord& run : runs) {
+    if (has_seed) run.values.erase(run.values.begin() + seed);
+    const auto found = std::ranges::find(arms, run.values, &Arm::values);
+    (found != arms.end() ? *found : arms.emplace_back(Arm{run.values}))
+        .runs.push_back(std::move(run));
+  }
+}
+
+Study Study::of(std::vector<RunRecord> runs) {
+  constexpr size_t kMostAxes = 3;
+  std::vector<const RunRecord*> all;
+  all.reserve(runs.size());
+  for (const RunRecord& run : runs) all.push_back(&run);
+  const std::vector<std::string> keys = differing_keys(all);
+  const bool by_name = keys.size() > kMostAxes;
+  for (RunRecord& run : runs) {
+    for (const std::string& key : keys) run.values.push_back(value_of(run.config, key));
+    if (by_name) run.values = {run.name};
+  }
+  return {by_name ? std::vector<std::string>{"run"} : keys, std::move(runs)};
+}
+
+// A name such as "post" speaks for itself. A number or "false" needs its key.
+std::string Study::label(size_t axis, const std::string& value) const {
+  const std::string& key = axes[axis];
+  const bool bare = key.find('.') == std::string::npos ||
+                    (!value.empty() && std::isalpha(static_cast<uint8_t>(value[0])) != 0 &&
+                     !std::set<std::string>{"true", "false", "none", "null"}.contains(value));
+  return bare ? value : key.substr(key.rfind('.') + 1) + " " + value;
+}
+
+std::string Study::label(const Arm& arm, size_t without) const {
+  std::vector<std::string> parts;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    if (axis != without) parts.push_back(label(axis, arm.values[axis]));
+  }
+  if (parts.empty())
+    return arms.size() == 1 && arm.runs.size() == 1 ? arm.runs[0].name : "all runs";
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+Table Study::table() const {
+  Table table = {axes};
+  table[0].insert(table[0].end(), {"val_loss", "outcomes"});
+  for (const Arm& arm : arms) {
+    std::vector<std::string>& row = table.emplace_back(arm.values);
+    const Spread loss = arm.loss();
+    row.push_back(std::isfinite(loss.mean) ? fmt::format("{:.3f}", loss.mean) : "none");
+    if (loss.deviation > 0) row.back() += fmt::format(" ± {:.3f}", loss.deviation);
+    std::vector<std::string> counts;
+    for (int i = 0; i <= static_cast<int>(RunOutcome::kUnfinished); ++i) {
+      const auto outcome = static_cast<RunOutcome>(i);
+      if (arm.count(outcome) > 0)
+        counts.push_back(fmt::format("{} {}", arm.count(outcome), name_of(outcome)));
+    }
+    row.push_back(fmt::format("{}", fmt::join(counts, ", ")));
+  }
+  return table;
+}
+
+// The mean over rates of min(loss, loss at init), less the best of those. A diverged run counts as
+// its loss at init, which is that of its first batch.
+std::vector<std::pair<std::string, double>> Study::learning_rate_sensitivity() const {
+  const auto axis = std::ranges::find_if(axes, [](const std::string& key) {
+    return key.starts_with("optimizer.") && key.ends_with("lr");
+  });
+  if (axis == axes.end()) return {};
+  std::vector<std::string> names;
+  std::map<std::string, std::vector<double>> losses;
+  for (const Arm& arm : arms) {
+    std::vector<double> capped;
+    for (const RunRecord& run : arm.runs) {
+      if (run.outcome() > RunOutcome::kDiverged || run.metrics.empty()) continue;
+      capped.push_back(std::fmin(run.val_loss(), run.metrics.front().loss));
+    }
+    if (capped.empty()) continue;
+    const std::string name = label(arm, axis - axes.begin());
+    if (!losses.contains(name)) names.push_back(name);
+    losses[name].push_back(spread_of(capped).mean);
+  }
+  std::vector<std::pair<std::string, double>> result;
+  for (const std::string& name : names) {
+    const std::vector<double>& by_rate = losses[name];
+    if (by_rate.size() > 1)
+      result.emplace_back(name, spread_of(by_rate).mean - std::ranges::min(by_rate));
+  }
+  return result;
+}
+
+}  // namespace tapeformer

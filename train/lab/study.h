@@ -1,0 +1,68 @@
+#pragma once
+
+// Runs set side by side: which settings tell them apart, and how each ended.
+
+#include <cmath>
+
+#include "train/config.h"
+#include "train/lab/measures.h"
+#include "train/lab/page.h"
+#include "train/run_folder.h"
+
+namespace tapeformer {
+
+enum class RunOutcome { kTrained, kStalled, kDiverged, kFailed, kUnfinished };
+const char* name_of(RunOutcome outcome);
+
+// A run that ends less than this far below its frequency_loss has stalled.
+constexpr double kStallMargin = 0.1;
+
+struct RunRecord {
+  static RunRecord read(const std::filesystem::path& folder);
+
+  RunOutcome outcome() const;
+  double val_loss() const { return summary ? summary->val_loss.value_or(NAN) : NAN; }
+
+  std::string name;
+  Config config;
+  std::optional<Summary> summary;
+  std::vector<Metrics> metrics;
+  std::vector<Diagnostics> diagnostics;
+  bool failed = false;
+  std::vector<std::string> values;  // along the study's axes
+};
+
+// The runs that differ only in their seed.
+struct Arm {
+  std::vector<std::string> values;  // along the study's axes
+  std::vector<RunRecord> runs;
+
+  int64_t count(RunOutcome outcome) const;
+  Spread loss() const;  // of the runs that have a finite one
+};
+
+struct Study {
+  // Groups runs by their `values`. An axis named "seed" is folded into the arms.
+  Study(std::vector<std::string> axes, std::vector<RunRecord> runs);
+  // Takes as axes the settings that differ, or the runs' names if there are too many of those.
+  static Study of(std::vector<RunRecord> runs);
+
+  // Such as "post, warmup_steps 0". `without` is the index of an axis to leave out.
+  std::string label(const Arm& arm, size_t without = SIZE_MAX) const;
+  std::string label(size_t axis, const std::string& value) const;
+  // A row for each arm: its values, mean loss and outcomes.
+  Table table() const;
+  // Wortsman et al.'s measure, for each setting of the other axes. Empty without a rate axis.
+  std::vector<std::pair<std::string, double>> learning_rate_sensitivity() const;
+
+  std::vector<std::string> axes;
+  std::vector<Arm> arms;
+};
+
+// The keys, other than `seed`, that have more than one value among these runs.
+std::vector<std::string> differing_keys(const std::vector<const RunRecord*>& runs);
+
+// What the study shows, in sentences.
+std::vector<std::string> findings(const Study& study);
+
+}  // namespace tapeformer

@@ -1,0 +1,208 @@
+#include "train/lab/sweep.h"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <set>
+
+#include "core/check.h"
+#include "core/machine.h"
+#include "train/config_keys.h"
+#include "train/data/corpus.h"
+#include "train/data/text.h"
+#include "train/lab/report.h"
+#include "train/progress.h"
+#include "train/run.h"
+#include "train/signals.h"
+
+namespace tapeformer {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The config as the sweep asked for it. The run's own config.yaml has more filled in.
+constexpr const char* kRequest = "cell.yaml";
+
+int64_t threads_of(const SweepCell& cell) {
+  return std::max<int64_t>(1, cell.config.train.threads);
+}
+
+// Results from other settings must not end up in one table with new ones.
+void check_same_request(const SweepCell& cell, const fs::path& run) {
+  if (!fs::exists(run / kRequest) || !fs::exists(run / "metrics.jsonl")) return;
+  Config earlier;
+  apply_settings(read_settings(run / kRequest), earlier);
+  for (const Difference& change : differences(earlier, cell.config)) {
+    if (change.key == "train.threads") continue;
+    refuse("{} was run with {}: {}, and now it is {}. Restore that, or choose another --out",
+           run.string(), change.key, change.before, change.after);
+  }
+}
+
+// Data that no cell could read is one mistake, and not a failure of each cell.
+void check_some_data_reads(const SweepPlan& plan) {
+  std::set<Paths> tried;
+  std::string first_error;
+  for (const SweepCell& cell : plan.cells) {
+    if (!tried.insert(cell.config.data.path).second) continue;
+    try {
+      read_corpus(cell.config);
+      return;
+    } catch (const InputError& error) {
+      if (first_error.empty()) first_error = error.what();
+    }
+  }
+  throw InputError(first_error);
+}
+
+[[noreturn]] void run_cell(const SweepCell& cell, const fs::path& run) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);  // a sweep that is killed leaves nothing running
+  std::signal(SIGINT, SIG_IGN);      // the sweep gets it too, and passes on a SIGTERM
+  std::signal(SIGTERM, SIG_DFL);
+  int status = EXIT_SUCCESS;
+  try {
+    check(std::freopen((run / "log.txt").c_str(), "a", stderr) != nullptr, "cannot open log.txt");
+    Config config = cell.config;
+    config.train.threads = threads_of(cell);
+    train(config, {.folder = run, .resume = true, .score_after_signal = false});
+  } catch (const std::exception& error) {
+    note(std::string("error: ") + error.what());
+    status = EXIT_FAILURE;
+  }
+  std::fflush(stderr);
+  _exit(status);
+}
+
+class Sweep {
+ public:
+  Sweep(const SweepPlan& plan, fs::path folder)
+      : plan_(plan), folder_(std::move(folder)), failed_(plan.cells.size()) {
+    for (size_t i = 0; i < plan.cells.size(); ++i) {
+      check_same_request(plan.cells[i], folder_of(i));
+      if (read_summary(folder_of(i)).value_or(Summary()).status == RunStatus::kInterrupted)
+        waiting_.push_back(i);
+    }
+    to_run_ = waiting_.size();
+  }
+
+  int run() {
+    const StopSignals signals;
+    note(fmt::format("{} of {} cells to run, on {} core(s), into {}", to_run_, plan_.cells.size(),
+                     available_cores(), folder_.string()));
+    bool stopping = false;
+    while (!running_.empty() || (!waiting_.empty() && !stopping)) {
+      if (StopSignals::received() != 0 && !std::exchange(stopping, true)) {
+        for (const auto& [process, index] : running_) kill(process, SIGTERM);
+      }
+      while (!stopping && !waiting_.empty() && has_room_for(waiting_.front())) start_next();
+      int status = 0;
+      if (const pid_t process = waitpid(-1, &status, WNOHANG); running_.contains(process)) {
+        finish(running_.extract(process).mapped(), status);
+      } else {
+        usleep(10'000);
+        show_progress();
+      }
+    }
+    return StopSignals::received();
+  }
+
+  RunRecord record(size_t index) const {
+    const SweepCell& cell = plan_.cells[index];
+    RunRecord run = fs::exists(folder_of(index) / "metrics.jsonl")
+                        ? RunRecord::read(folder_of(index))
+                        : RunRecord{cell.folder, cell.config};
+    run.values = cell.values;
+    run.failed = failed_[index];
+    return run;
+  }
+
+ private:
+  fs::path folder_of(size_t index) const { return folder_ / plan_.cells[index].folder; }
+
+  bool has_room_for(size_t index) const {
+    int64_t threads = threads_of(plan_.cells[index]);
+    for (const auto& entry : running_) threads += threads_of(plan_.cells[entry.second]);
+    return running_.empty() || threads <= available_cores();
+  }
+
+  void start_next() {
+    const size_t index = waiting_.front();
+    waiting_.pop_front();
+    fs::create_directories(folder_of(index));
+    write_file(folder_of(index) / kRequest, to_yaml(plan_.cells[index].config));
+    const pid_t process = fork();
+    check(process >= 0, "cannot start a process: {}", std::strerror(errno));
+    if (process == 0) run_cell(plan_.cells[index], folder_of(index));
+    running_[process] = index;
+  }
+
+  void finish(size_t index, int status) {
+    failed_[index] = status != 0 && StopSignals::received() == 0;
+    const RunRecord run = record(index);
+    std::string detail =
+        std::isfinite(run.val_loss()) ? fmt::format(", val_loss {:.3f}", run.val_loss()) : "";
+    if (run.failed && WIFSIGNALED(status)) {
+      detail = fmt::format(": {}", strsignal(WTERMSIG(status)));
+    } else if (run.failed && fs::exists(folder_of(index) / "log.txt")) {
+      const std::vector<std::string> log = split_lines(read_file(folder_of(index) / "log.txt"));
+      if (!log.empty()) detail = ", with " + log.back();
+    }
+    note(fmt::format("[{}/{}] {}: {}{}", ++ended_, to_run_, run.name, name_of(run.outcome()),
+                     detail));
+    expected_seconds_ =
+        watch_.seconds() * static_cast<double>(to_run_) / static_cast<double>(ended_);
+  }
+
+  void show_progress() const {
+    show_status(fmt::format(
+        "{}/{} cells done, {} running, {} so far{}", ended_, to_run_, running_.size(),
+        format_duration(watch_.seconds()),
+        ended_ > 0
+            ? ", about " + format_duration(std::max(0.0, expected_seconds_ - watch_.seconds())) +
+                  " left"
+            : ""));
+  }
+
+  const SweepPlan& plan_;
+  const fs::path folder_;
+  std::vector<bool> failed_;
+  std::deque<size_t> waiting_;
+  std::map<pid_t, size_t> running_;
+  size_t to_run_ = 0, ended_ = 0;
+  Stopwatch watch_;
+  double expected_seconds_ = 0;
+};
+
+}  // namespace
+
+SweepResult run_sweep(const SweepPlan& plan, const fs::path& folder, const std::string& title) {
+  check_some_data_reads(plan);
+  const FolderLock lock(folder);
+  if (fs::exists(folder / "metrics.jsonl"))
+    refuse("{} holds a single run. Choose another --out", folder.string());
+  Sweep sweep(plan, folder);
+  const int signal = sweep.run();
+
+  std::vector<RunRecord> runs;
+  Table results = {plan.axes};
+  results[0].insert(results[0].end(), {"val_loss", "outcome", "folder"});
+  for (size_t i = 0; i < plan.cells.size(); ++i) {
+    const RunRecord& run = runs.emplace_back(sweep.record(i));
+    std::vector<std::string>& row = results.emplace_back(run.values);
+    row.insert(row.end(), {std::isfinite(run.val_loss()) ? fmt::format("{}", run.val_loss()) : "",
+                           name_of(run.outcome()), run.name});
+  }
+  write_file(folder / "results.csv", format_csv(results));
+  const int64_t failed = std::ranges::count(runs, true, &RunRecord::failed);
+  SweepResult result{{plan.axes, std::move(runs)}, failed, signal};
+  const Page page = report_page(title, result.study);
+  page.save(folder / "report.html");
+  page.save_figures(folder / "figures");
+  return result;
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "train/config_file.h"
+
+namespace tapeformer {
+
+// One run of a sweep.
+struct SweepCell {
+  std::string folder;               // a name made from its values
+  std::vector<std::string> values;  // along the axes
+  Config config;                    // its keys are each valid, but may not suit each other
+};
+
+struct SweepPlan {
+  std::vector<std::string> axes;  // "arm" if the file has arms, and then the grid's keys
+  std::vector<SweepCell> cells;
+};
+
+// Reads `base`, `set`, `arms` and `grid`. An override applies to every run, and so pins an axis of
+// that name to its one value; "grid.key=[...]" replaces or adds an axis.
+SweepPlan read_sweep(const std::filesystem::path& file, const std::vector<std::string>& overrides);
+
+}  // namespace tapeformer
