@@ -9,18 +9,6 @@
 namespace tapeformer {
 namespace {
 
-// DeepNorm's (alpha, beta), from Wang et al. 2022, figure 2.
-std::pair<double, double> deepnorm_constants(const ModelConfig& config, Stack::Role role) {
-  const auto m = static_cast<double>(config.layers);
-  if (config.family != Family::kEncoderDecoder) {
-    return {std::pow(2 * m, 0.25), std::pow(8 * m, -0.25)};
-  }
-  if (role == Stack::kDecoder) return {std::pow(3 * m, 0.25), std::pow(12 * m, -0.25)};
-  const auto n = static_cast<double>(config.encoder_layers.value_or(config.layers));
-  const double root = std::pow(std::pow(n, 4) * m, 1.0 / 16);
-  return {0.81 * root, 0.87 / root};
-}
-
 BlockOptions block_options(const ModelConfig& config, Stack::Role role, int64_t layers) {
   BlockOptions options;
   options.cross_attention = config.family == Family::kEncoderDecoder && role == Stack::kDecoder;
@@ -49,6 +37,17 @@ Tensor ids_or_count(const Tensor& given, const Shape& shape, int64_t first, int6
 int64_t cached_length(const Pass& pass) { return pass.cache != nullptr ? pass.cache->length() : 0; }
 
 }  // namespace
+
+std::pair<double, double> deepnorm_constants(const ModelConfig& config, Stack::Role role) {
+  const auto m = static_cast<double>(config.layers);
+  if (config.family != Family::kEncoderDecoder) {
+    return {std::pow(2 * m, 0.25), std::pow(8 * m, -0.25)};
+  }
+  if (role == Stack::kDecoder) return {std::pow(3 * m, 0.25), std::pow(12 * m, -0.25)};
+  const auto n = static_cast<double>(config.encoder_layers.value_or(config.layers));
+  const double root = std::pow(std::pow(n, 4) * m, 1.0 / 16);
+  return {0.81 * root, 0.87 / root};
+}
 
 float embedding_deviation(const ModelConfig& config) {
   if (config.init == InitScheme::kGpt2 || config.init == InitScheme::kNormal) return 0.02F;

@@ -33,4 +33,7 @@ class Stack : public Module {
   std::optional<LayerNorm> final_norm_;
 };
 
+// DeepNorm's (alpha, beta), from Wang et al. 2022.
+std::pair<double, double> deepnorm_constants(const ModelConfig& config, Stack::Role role);
+
 }  // namespace tapeformer

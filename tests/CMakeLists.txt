@@ -21,6 +21,9 @@ include(GoogleTest)
 gtest_discover_tests(tapeformer_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60
                      PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive TIMEOUT 600)
 
-add_executable(training_trace interop/training_trace.cpp)
-target_link_libraries(training_trace PRIVATE tapeformer_train fmt::fmt nlohmann_json::nlohmann_json)
-target_compile_options(training_trace PRIVATE -O0)
+# Small programs that the Python tests in interop/ run.
+foreach(helper shaken_model training_trace)
+  add_executable(${helper} interop/${helper}.cpp)
+  target_link_libraries(${helper} PRIVATE tapeformer_train fmt::fmt nlohmann_json::nlohmann_json)
+  target_compile_options(${helper} PRIVATE -O0)
+endforeach()

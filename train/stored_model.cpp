@@ -8,6 +8,7 @@
 #include "train/checkpoint.h"
 #include "train/config_file.h"
 #include "train/config_keys.h"
+#include "train/interop/hugging_face.h"
 #include "train/progress.h"
 
 namespace tapeformer {
@@ -15,28 +16,33 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path checkpoint_at(const fs::path& path) {
-  if (!fs::is_directory(path)) return path;
+ModelSource open_checkpoint(const fs::path& file) {
+  const auto reader = std::make_shared<CheckpointReader>(file);
+  return {.config = reader->header().config,
+          .tokenizer = reader->header().tokenizer,
+          .read_weights = [reader](Transformer& model) { reader->read(model.parameters()); }};
+}
+
+ModelSource open_model(const fs::path& path) {
+  if (!fs::is_directory(path)) return open_checkpoint(path);
   for (const char* name : {"best.ckpt", "last.ckpt", "previous.ckpt"}) {
-    if (fs::exists(path / name)) return path / name;
+    if (fs::exists(path / name)) return open_checkpoint(path / name);
   }
-  refuse("{} holds no model: it has no best.ckpt or last.ckpt", path.string());
+  if (fs::exists(path / "config.json")) return open_hugging_face(path);
+  refuse("{} holds no model: it has no best.ckpt, last.ckpt or config.json", path.string());
 }
 
 }  // namespace
 
-StoredModel::StoredModel(const fs::path& path, const std::vector<std::string>& overrides) {
-  const auto reader = std::make_shared<CheckpointReader>(checkpoint_at(path));
-  config_ = reader->header().config;
-  tokenizer_ = reader->header().tokenizer;
-  read_weights_ = [reader](Parameters& parameters) { reader->read(parameters); };
-
+StoredModel::StoredModel(const fs::path& path, const std::vector<std::string>& overrides)
+    : source_(open_model(path)) {
+  Config& config = source_.config;
   const TrainConfig defaults;
-  config_.train.device = defaults.device;
-  config_.train.threads = defaults.threads;
-  config_.train.precision = defaults.precision;
+  config.train.device = defaults.device;
+  config.train.threads = defaults.threads;
+  config.train.precision = defaults.precision;
   const Settings settings = parse_overrides(overrides);
-  apply_settings(settings, config_);
+  apply_settings(settings, config);
   for (const Setting& setting : settings) {
     const std::string& key = setting.key;
     if (key == "train.device" || key == "train.threads" || key == "train.precision") continue;
@@ -52,14 +58,19 @@ bool StoredModel::is_at(const fs::path& path) {
 }
 
 const Tokenizer& StoredModel::tokenizer() const {
-  if (!tokenizer_) refuse("this model has no tokenizer, so it works from ids only");
-  return *tokenizer_;
+  if (!has_tokenizer()) {
+    refuse(
+        "this model works from ids only, as in 'logits --ids', since it has no tokenizer that can "
+        "be used: {}",
+        source_.why_no_tokenizer);
+  }
+  return *source_.tokenizer;
 }
 
 std::unique_ptr<Transformer> StoredModel::load() const {
-  prepare_device(config_);
-  auto model = std::make_unique<Transformer>(config_.model);
-  read_weights_(model->parameters());
+  prepare_device(config());
+  auto model = std::make_unique<Transformer>(config().model);
+  source_.read_weights(*model);
   return model;
 }
 

@@ -9,7 +9,16 @@
 
 namespace tapeformer {
 
-// What the commands call MODEL: a run folder (its best.ckpt, else its last.ckpt) or a checkpoint.
+// What the reader of a format finds.
+struct ModelSource {
+  Config config;
+  std::optional<Tokenizer> tokenizer;
+  std::string why_no_tokenizer = "none is stored with it";
+  std::function<void(Transformer&)> read_weights;
+};
+
+// What the commands call MODEL: a run folder (its best.ckpt, else its last.ckpt), a checkpoint or a
+// Hugging Face folder.
 // Opening it reads the config and the tokenizer. The weights wait until they are asked for.
 class StoredModel {
  public:
@@ -21,7 +30,8 @@ class StoredModel {
   // Whether `path` is one, as opposed to a config.
   static bool is_at(const std::filesystem::path& path);
 
-  const Config& config() const { return config_; }
+  const Config& config() const { return source_.config; }
+  bool has_tokenizer() const { return source_.tokenizer.has_value(); }
   // Throws an InputError if the model has none.
   const Tokenizer& tokenizer() const;
 
@@ -29,9 +39,7 @@ class StoredModel {
   std::unique_ptr<Transformer> load() const;
 
  private:
-  Config config_;
-  std::optional<Tokenizer> tokenizer_;
-  std::function<void(Parameters&)> read_weights_;
+  ModelSource source_;
 };
 
 // For init_from: gives `config` the architecture of `source`, and keeps its own dropout and, if it

@@ -149,7 +149,7 @@ void TextModel::sample(const std::string& prompt, int64_t tokens, const Sampling
   } else {
     // A model of spans continues a text by filling a blank at its end, again and again.
     while (tokens > 0) {
-      const int64_t kept = std::min(std::ssize(text), config_.model.context / 2);
+      const int64_t kept = std::min(std::ssize(text), config_.model.context / 3);
       const Prompt next = blank_prompt({{text.end() - kept, text.end()}, {}}, {});
       const Ids span = write_span(next, 1, tokens, choose, show).ids;
       extend(text, span);

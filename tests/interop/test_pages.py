@@ -39,7 +39,8 @@ def browser():
 
 @pytest.mark.parametrize("width", [1280, 360])
 @pytest.mark.parametrize(
-    "name", [f"{MARKUP}/report.html", "nan/report.html", "report.html", "sweep/report.html", "probe.html", "inspect.html"]
+    "name",
+    [f"{MARKUP}/report.html", "nan/report.html", "report.html", "sweep/report.html", "probe.html", "inspect.html"],
 )
 def test_page_loads_offline_and_fits(pages, browser, name, width):
     page = browser.new_page(viewport={"width": width, "height": 800})

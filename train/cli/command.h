@@ -78,6 +78,7 @@ Command probe_command();
 Command sweep_command();
 Command report_command();
 Command inspect_command();
+Command export_command();
 Command keys_command();
 
 }  // namespace tapeformer::cli

@@ -1,7 +1,9 @@
 #include "train/cli/command.h"
 #include "train/config_file.h"
 #include "train/cost.h"
+#include "train/interop/export.h"
 #include "train/json.h"
+#include "train/progress.h"
 #include "train/stored_model.h"
 
 namespace tapeformer::cli {
@@ -37,16 +39,20 @@ struct Info {
   }
 
   int run() const {
-    const Config config = StoredModel::is_at(target.path)
-                              ? StoredModel(target.path, target.overrides).config()
-                              : load_sized_config(target);
+    std::optional<StoredModel> stored;
+    if (StoredModel::is_at(target.path)) stored.emplace(target.path, target.overrides);
+    const Config config = stored ? stored->config() : load_sized_config(target);
+    const Tokenizer* tokenizer = stored && stored->has_tokenizer() ? &stored->tokenizer() : nullptr;
+    if (stored && tokenizer == nullptr)
+      note("this model has no tokenizer that can be used, so it works from ids only");
     const Transformer model(config.model);
     const double memory = training_memory_bytes(config, model, prepare_device(config));
     const OrderedJson result = {
         {"parameters", {{"total", model.parameters().count()}, {"block", block_parameters(model)}}},
         {"vocab_size", *config.model.vocab_size},
         {"flops_per_token", std::llround(training_flops_per_token(model))},
-        {"memory_mib", std::llround(memory / (1 << 20))}};
+        {"memory_mib", std::llround(memory / (1 << 20))},
+        {"export_formats", export_formats(config.model, tokenizer)}};
     print(format_result(result, json));
     return 0;
   }

@@ -46,6 +46,7 @@ struct Logits {
                                   : prompt_ids(stored.tokenizer(), *prompt)};
     example.prefix = static_cast<int32_t>(std::min(prefix_length, std::ssize(example.tokens)));
     if (stored.config().model.family == Family::kEncoderDecoder) {
+      if (!decoder_ids && !stored.has_tokenizer()) refuse("this model needs --decoder-ids too");
       example.source = example.tokens;
       example.tokens = decoder_ids ? parse_ids("--decoder-ids", *decoder_ids, vocabulary)
                                    : Ids{SpecialTokens(stored.tokenizer()).start};

@@ -50,7 +50,9 @@ Tokenizer with_tokens_for(const Config& config, const Tokenizer& tokenizer) {
   for (int i = kSentinels - 1; i >= 0 && kind == kSpanCorruption; --i) {
     names.push_back(sentinel_name(i));
   }
-  return tokenizer.with_special_tokens(names);
+  const Tokenizer extended = tokenizer.with_special_tokens(names);
+  // An encoder's source ends in the end token, and outside tools learn that from the tokenizer.
+  return two_stacks ? extended.closed_with(SpecialTokens(extended).end) : extended;
 }
 
 }  // namespace tapeformer

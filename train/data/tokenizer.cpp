@@ -2,8 +2,6 @@
 
 #include "train/data/tokenizer.h"
 
-#include <utf8proc.h>
-
 #include <algorithm>
 
 #include "core/check.h"
@@ -11,16 +9,6 @@
 
 namespace tapeformer {
 namespace {
-
-std::string composed(std::string_view text) {
-  uint8_t* result = nullptr;
-  const auto length =
-      utf8proc_map(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &result,
-                   static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE));
-  const std::unique_ptr<uint8_t, void (*)(void*)> owner(result, std::free);
-  if (length < 0) refuse("the text is not valid UTF-8");
-  return {result, result + length};
-}
 
 // One call of `encode`.
 class Encoder {
@@ -46,9 +34,14 @@ class Encoder {
         if (longer && text.substr(i).starts_with(name)) best = id;
       }
       if (best == kUnknown) continue;
-      add_plain(text.substr(done, i - done));
+      std::string_view before = text.substr(done, i - done);
+      if (std::ranges::count(tables_.strip_left, best) > 0)
+        before = before.substr(0, before.find_last_not_of(kSpaces) + 1);
+      add_plain(before);
       ids_.push_back(best);
       done = i + tables_.tokens[best].size();
+      if (std::ranges::count(tables_.strip_right, best) > 0)
+        done = std::min(text.size(), text.find_first_not_of(kSpaces, done));
       i = done - 1;
     }
     add_plain(text.substr(done));
@@ -57,12 +50,13 @@ class Encoder {
 
  private:
   static constexpr int32_t kUnknown = -1;
+  static constexpr std::string_view kSpaces = " \t\n\r";
 
   void add_plain(std::string_view text) {
     if (text.empty()) return;
-    if (!tables_.compose && !tables_.add_prefix_space) return split(text, 0);
+    if (!tables_.normalizer.changes_text() && !tables_.add_prefix_space) return split(text, 0);
     const std::string space = tables_.add_prefix_space && text[0] != ' ' ? " " : "";
-    split(space + (tables_.compose ? composed(text) : std::string(text)), 0);
+    split(space + tables_.normalizer(text), 0);
   }
 
   void split(std::string_view text, size_t level) {
@@ -70,7 +64,26 @@ class Encoder {
     tables_.splitters[level].split(text, [&](std::string_view piece) { split(piece, level + 1); });
   }
 
+  // The longest token that fits, again and again. The tokens that start a word begin with a space.
+  void add_word_pieces(std::string_view word) {
+    constexpr int64_t kLongestWord = 100;
+    if (word.find_first_not_of(kSpaces) == std::string_view::npos) return;
+    const size_t before = ids_.size();
+    std::string rest = " " + std::string(word);
+    size_t length = std::ranges::count_if(word, starts_character) > kLongestWord ? 0 : rest.size();
+    while (length > 0) {
+      const auto found = tables_.ids.find(rest.substr(0, length--));
+      if (found == tables_.ids.end()) continue;
+      ids_.push_back(found->second);
+      length = rest.erase(0, found->first.size()).size();
+    }
+    if (rest.empty()) return;
+    ids_.resize(before);
+    ids_.push_back(tables_.unknown);
+  }
+
   void add_word(std::string_view word) {
+    if (tables_.kind == TokenizerTables::kWordPiece) return add_word_pieces(word);
     if (tables_.merges.pairs().empty()) return add_symbols(word, ids_);
     const auto [known, fresh] = words_.try_emplace(std::string(word));
     Ids& ids = known->second;

@@ -9,6 +9,7 @@
 
 #include "train/data/bpe.h"
 #include "train/data/splitter.h"
+#include "train/data/unicode.h"
 
 namespace tapeformer {
 
@@ -16,20 +17,22 @@ using Ids = std::vector<int32_t>;
 
 // What a tokenizer.json says, in the form that encoding uses.
 struct TokenizerTables {
-  enum Kind { kCharacters, kBytes };
+  enum Kind { kCharacters, kBytes, kWordPiece };
 
   Kind kind = kBytes;                            // what a word is cut into before any merge
   std::vector<std::string> tokens;               // by id: the bytes that each stands for
   std::unordered_map<std::string, int32_t> ids;  // the reverse, without the added tokens
   Ids added;                                     // matched in the text before anything else
-  Ids special;                                   // those of them that are not text
-  std::vector<std::string> patterns;             // each cuts the pieces of the one before
+  Ids strip_left, strip_right;        // those of them that swallow the spaces beside them
+  Ids special;                        // those of them that are not text
+  std::vector<std::string> patterns;  // each cuts the pieces of the one before
   std::vector<Splitter> splitters;
   Merges merges;
   bool whole_words_first = false;  // a word that is a token skips the merges
   bool add_prefix_space = false;
-  bool compose = false;  // Unicode's NFC
-  Ids before, after;     // what frames one sequence, such as a start token
+  Normalizer normalizer;
+  int32_t unknown = 0;  // WordPiece's token for a word that it cannot spell
+  Ids before, after;    // what frames one sequence, such as a start token
 };
 
 // Text to ids and back. Every kind is described by a Hugging Face tokenizer.json, which is also
@@ -46,6 +49,9 @@ class Tokenizer {
   static Tokenizer bpe(const BpeVocabulary& vocabulary);
   // With those of these special tokens that it lacks, as its last ids.
   Tokenizer with_special_tokens(const std::vector<std::string>& names) const;
+
+  // With `end` after each sequence, unless it frames its sequences already.
+  Tokenizer closed_with(int32_t end) const;
 
   const std::string& json() const { return *json_; }
   const TokenizerTables& tables() const { return *tables_; }

@@ -41,7 +41,7 @@ std::string from_byte_alphabet(std::string_view token) {
 }
 
 [[noreturn]] void unsupported(const std::string& what) {
-  refuse("{} is not supported. Byte-level BPE, as in GPT-2, is", what);
+  refuse("{} is not supported. Byte-level BPE, as in GPT-2, and BERT's WordPiece are", what);
 }
 
 // The steps of a stage that is null, one step, or a Sequence of them.
@@ -53,8 +53,19 @@ std::vector<Json> steps_of(const Json& stage, const std::string& list) {
 
 void read_normalizer(const Json& stage, TokenizerTables& tables) {
   for (const Json& step : steps_of(stage, "normalizers")) {
-    if (step.at("type") != "NFC") unsupported("the normalizer " + step.at("type").dump());
-    tables.compose = true;
+    Normalizer& normalizer = tables.normalizer;
+    if (step.at("type") == "NFC") {
+      normalizer.compose = true;
+    } else if (step.at("type") == "BertNormalizer") {
+      normalizer.clean = step.at("clean_text");
+      normalizer.space_ideographs = step.at("handle_chinese_chars");
+      normalizer.lower_case = step.at("lowercase");
+      normalizer.strip_accents = member(step, "strip_accents").is_null()
+                                     ? normalizer.lower_case
+                                     : step.at("strip_accents") == true;
+    } else {
+      unsupported("the normalizer " + step.at("type").dump());
+    }
   }
 }
 
@@ -73,6 +84,9 @@ void read_pre_tokenizer(const Json& stage, TokenizerTables& tables) {
         unsupported("add_prefix_space after another pre-tokenizer");
       }
       if (step.value("use_regex", true)) tables.patterns.emplace_back(kGpt2Pattern);
+    } else if (type == "BertPreTokenizer") {
+      tables.kind = TokenizerTables::kWordPiece;
+      tables.patterns.emplace_back(R"(\s+|[\p{P}!-/:-@\[-`{-~])");
     } else if (type == "Digits") {
       tables.patterns.emplace_back(step.value("individual_digits", false) ? "\\p{N}" : "\\p{N}+");
     } else if (type == "Split" && keeps_matches && step.at("pattern").contains("Regex")) {
@@ -83,6 +97,12 @@ void read_pre_tokenizer(const Json& stage, TokenizerTables& tables) {
   }
   if (tables.patterns.size() > 16) unsupported("a chain of more than 16 pre-tokenizers");
   for (const std::string& pattern : tables.patterns) tables.splitters.emplace_back(pattern);
+}
+
+std::string text_of(const std::string& spelling, TokenizerTables::Kind kind) {
+  if (kind == TokenizerTables::kBytes) return from_byte_alphabet(spelling);
+  if (kind == TokenizerTables::kCharacters) return spelling;
+  return spelling.size() > 2 && spelling.starts_with("##") ? spelling.substr(2) : " " + spelling;
 }
 
 int32_t checked_id(const Json& id, size_t tokens) {
@@ -103,12 +123,14 @@ void read_vocabulary(const Json& document, TokenizerTables& tables) {
     return id;
   };
   for (const auto& entry : vocabulary.items()) {
-    const std::string token =
-        tables.kind == TokenizerTables::kBytes ? from_byte_alphabet(entry.key()) : entry.key();
+    const std::string token = text_of(entry.key(), tables.kind);
     tables.ids[token] = place(entry.value(), token);
   }
   for (const Json& token : added) {
     tables.added.push_back(place(token.at("id"), token.at("content")));
+    if (token.value("single_word", false)) unsupported("an added token with single_word");
+    if (token.value("lstrip", false)) tables.strip_left.push_back(tables.added.back());
+    if (token.value("rstrip", false)) tables.strip_right.push_back(tables.added.back());
     if (token.value("special", false)) tables.special.push_back(tables.added.back());
   }
   std::ranges::sort(tables.special);
@@ -163,13 +185,22 @@ void read_post_processor(const Json& stage, TokenizerTables& tables) {
 TokenizerTables read_tables(const Json& document) {
   TokenizerTables tables;
   const Json& model = document.at("model");
-  if (model.value("type", "BPE") != "BPE" || !model.contains("merges")) {
-    unsupported("the model " + model.value("type", "without merges"));
-  }
+  // Older files leave out the type. A list of scored tokens is SentencePiece's.
+  const char* likely = member(model, "vocab").is_array() ? "Unigram" : "WordPiece";
+  const std::string type = model.value("type", model.contains("merges") ? "BPE" : likely);
+  if (type != "BPE" && type != "WordPiece") unsupported("the model " + type);
   read_normalizer(member(document, "normalizer"), tables);
   read_pre_tokenizer(member(document, "pre_tokenizer"), tables);
   read_vocabulary(document, tables);
-  read_merges(model, tables);
+  if ((type == "WordPiece") != (tables.kind == TokenizerTables::kWordPiece))
+    unsupported(type + " with this pre-tokenizer");
+  if (type == "BPE") {
+    read_merges(model, tables);
+  } else if (model.value("continuing_subword_prefix", "##") == "##") {
+    tables.unknown = model.at("vocab").at(model.at("unk_token").get<std::string>());
+  } else {
+    unsupported("WordPiece with a prefix other than ##");
+  }
   read_post_processor(member(document, "post_processor"), tables);
   return tables;
 }
@@ -239,6 +270,22 @@ Tokenizer Tokenizer::bpe(const BpeVocabulary& vocabulary) {
                            {"trim_offsets", false},
                            {"use_regex", !merges.empty()}};
   return build(spellings, merges, byte_level, byte_level);
+}
+
+Tokenizer Tokenizer::closed_with(int32_t end) const {
+  if (!framed({}).empty()) return *this;
+  const std::string& name = bytes_of(end);
+  const auto part = [](const char* kind, const std::string& id) {
+    return Json{{kind, {{"id", id}, {"type_id", 0}}}};
+  };
+  const Json close = part("SpecialToken", name);
+  Json document = Json::parse(json());
+  document["post_processor"] = {
+      {"type", "TemplateProcessing"},
+      {"single", {part("Sequence", "A"), close}},
+      {"pair", {part("Sequence", "A"), close, part("Sequence", "B"), close}},
+      {"special_tokens", {{name, {{"id", name}, {"ids", {end}}, {"tokens", {name}}}}}}};
+  return {document.dump(), "the tokenizer"};
 }
 
 Tokenizer Tokenizer::with_special_tokens(const std::vector<std::string>& names) const {

@@ -156,7 +156,6 @@ Example example_for(const StoredModel& stored, const std::string& prompt) {
                                 : prompt_ids(stored.tokenizer(), prompt)};
   if (stored.config().model.family == Family::kEncoderDecoder) {
     example.source = std::exchange(example.tokens, {special.start});
-    example.source.push_back(special.end);
   } else if (kind == ObjectiveKind::kPairs) {
     example.tokens.push_back(special.separator);
   }

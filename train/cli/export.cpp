@@ -1,0 +1,82 @@
+#include "train/interop/export.h"
+#include "train/cli/command.h"
+#include "train/config_value.h"
+#include "train/progress.h"
+
+namespace tapeformer::cli {
+namespace {
+
+int chosen(const std::string& flag, const std::string& word, const Strings& names) {
+  try {
+    return choice_index(names).read({{word}});
+  } catch (const InputError& error) {
+    refuse("{}: {}", flag, error.what());
+  }
+}
+
+std::string shell_quoted(const std::string& text) {
+  std::string quoted = "'";
+  for (const char letter : text) quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
+  return quoted + "'";
+}
+
+// One that the tokenizer can read.
+std::string example_prompt(const Tokenizer& tokenizer) {
+  try {
+    tokenizer.encode("The");
+    return "The";
+  } catch (const InputError&) {
+    int32_t id = static_cast<int32_t>(tokenizer.size()) - 1;
+    while (id > 0 && tokenizer.is_special(id)) --id;
+    return tokenizer.bytes_of(id);
+  }
+}
+
+void print_llama_command(const StoredModel& stored, const std::string& file) {
+  constexpr int64_t kSmallestLlamaContext = 256;
+  const ModelConfig& model = stored.config().model;
+  const Tokenizer& tokenizer = stored.tokenizer();
+  const std::string prompt = example_prompt(tokenizer);
+  const int64_t room = model.context - std::ssize(tokenizer.framed(tokenizer.encode(prompt)));
+  if (model.positions == Positions::kLearned && model.context < kSmallestLlamaContext) {
+    note(
+        fmt::format("warning: this model has {0} learned positions, but llama.cpp rounds its "
+                    "context up to {1} and aborts "
+                    "past position {0}. Keep the prompt's tokens plus -n at or under {0}",
+                    model.context, kSmallestLlamaContext));
+  }
+  print(fmt::format("llama-completion -m {} -p {} -n {} -no-cnv --no-escape\n", shell_quoted(file),
+                    shell_quoted(prompt), std::clamp<int64_t>(room, 0, 200)));
+}
+
+struct Export {
+  Target model;
+  std::string format, out;
+  std::string dtype = "f32";
+
+  Command describe() {
+    return {
+        "export", "Write a model for transformers, llama.cpp or ONNX Runtime",
+        "runs/shakespeare-1 --format gguf --dtype q8_0 --out shakespeare.gguf",
+        model.as_model({{"--format", &format, "hf, gguf or onnx", true},
+                        {"--out", &out, "A folder for hf, and otherwise a file", true},
+                        {"--dtype", &dtype, "f32 (the default), f16, bf16 or, for gguf, q8_0"}})};
+  }
+
+  int run() const {
+    const Strings formats = {"hf", "gguf", "onnx"};
+    const std::string& name = formats[chosen("--format", format, formats)];
+    const auto numbers =
+        static_cast<NumberFormat>(chosen("--dtype", dtype, {"f32", "f16", "bf16", "q8_0"}));
+    const StoredModel stored(model.path, model.overrides);
+    export_model(stored, name, out, numbers);
+    if (name == "gguf" && stored.has_tokenizer()) print_llama_command(stored, out);
+    return 0;
+  }
+};
+
+}  // namespace
+
+Command export_command() { return make_command<Export>(); }
+
+}  // namespace tapeformer::cli
