@@ -196,5 +196,7 @@ struct Kernels {
 
 // The kernels of the device in use.
 const Kernels& kernels();
+// The same table, for what replaces its entries: a profile, or a test of one instruction set.
+Kernels& active_kernels();
 
 }  // namespace tapeformer

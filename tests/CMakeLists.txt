@@ -21,9 +21,10 @@ include(GoogleTest)
 gtest_discover_tests(tapeformer_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60
                      PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive TIMEOUT 600)
 
-# Small programs that the Python tests in interop/ run.
-foreach(helper shaken_model training_trace)
-  add_executable(${helper} interop/${helper}.cpp)
+# Small programs that the Python tests and benchmarks run.
+foreach(source interop/shaken_model.cpp interop/training_trace.cpp bench/bare_matmul.cpp)
+  cmake_path(GET source STEM helper)
+  add_executable(${helper} ${source})
   target_link_libraries(${helper} PRIVATE tapeformer_train fmt::fmt nlohmann_json::nlohmann_json)
   target_compile_options(${helper} PRIVATE -O0)
 endforeach()

@@ -18,6 +18,11 @@ constexpr int64_t kKeyBlock = 96;      // keys whose rows stay in L1 cache from 
 
 int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
+// Every `count`-th tile of queries, from `index` on. Under a causal mask that is an even share.
+struct Share {
+  int64_t index, count;
+};
+
 // Works through the query heads that share one key/value head of one sequence. Everything that it
 // reads is first packed into f32 rows of `padded_` columns in its own scratch memory.
 class HeadWorker {
@@ -51,25 +56,25 @@ class HeadWorker {
     return used;
   }
 
-  void forward(int64_t task, const kernel::AttentionDetail& detail) {
+  void forward(int64_t task, Share share, const kernel::AttentionDetail& detail) {
     start_task(task);
     for (int64_t member = 0; member < heads_.queries / heads_.keys; ++member) {
       start_head(member);
-      for (int64_t first = 0; first < queries_; first += kTile) {
+      for (int64_t first = share.index * kTile; first < queries_; first += share.count * kTile) {
         start_tile(first);
         forward_tile(detail);
       }
     }
   }
 
-  void backward(int64_t task, const kernel::AttentionGradients& gradients) {
+  void backward(int64_t task, Share share, const kernel::AttentionGradients& gradients) {
     start_task(task);
     std::fill_n(dk_, keys_ * padded_, 0.0F);
     std::fill_n(dv_, keys_ * padded_, 0.0F);
     for (int64_t member = 0; member < heads_.queries / heads_.keys; ++member) {
       start_head(member);
       std::fill_n(dbias_, distances_ + kTile, 0.0F);
-      for (int64_t first = 0; first < queries_; first += kTile) {
+      for (int64_t first = share.index * kTile; first < queries_; first += share.count * kTile) {
         start_tile(first);
         backward_tile(gradients);
       }
@@ -78,12 +83,31 @@ class HeadWorker {
             dbias_[i];
       }
     }
+    if (share.count == 1) write_key_gradients(gradients);
+  }
+
+  // Where workers shared a task, each has part of these sums. The next one's scratch is `stride`
+  // on.
+  void gather_key_gradients(int64_t task, int64_t workers, int64_t stride,
+                            const kernel::AttentionGradients& gradients) {
+    sequence_ = task / heads_.keys;
+    key_head_ = task % heads_.keys;
+    for (int64_t other = 1; other < workers; ++other) {
+      for (float* sums : {dk_, dv_}) {
+        for_chunks(keys_ * padded_,
+                   [&](auto at) HWY_ATTR { at.add(at.load(sums + other * stride), sums); });
+      }
+    }
+    write_key_gradients(gradients);
+  }
+
+ private:
+  void write_key_gradients(const kernel::AttentionGradients& gradients) const {
     const Cursor dkeys = key_rows(gradients.keys_values);
     unpack(dk_, keys_, dkeys, call_.keys_values.columns(), 1);
     unpack(dv_, keys_, dkeys + heads_.key_width(), call_.keys_values.columns(), 1);
   }
 
- private:
   // This key head's first row in a tensor shaped like keys_values.
   Cursor key_rows(const Cursor& tensor) const {
     const int64_t width = call_.keys_values.columns();
@@ -326,29 +350,65 @@ class HeadWorker {
   float *bias_ = nullptr, *dbias_ = nullptr;                           // [distances]
 };
 
-// Calls body(worker, task) for each key/value head of each sequence.
-template <typename Body>
-void for_tasks(const kernel::Attention& call, bool backward, const Body& body) {
-  const int64_t tasks = call.queries.shape()[0] * call.options.heads.keys;
-  const int64_t cost =
-      call.keys_values.shape()[1] * (call.queries.shape()[1] + call.options.heads.size);
-  const int64_t floats = HeadWorker(call).use_scratch(nullptr, backward);
-  const Tensor scratch = Tensor::empty({threads_for(tasks, cost), floats});
-  parallel_for(tasks, cost, [&](Range range) HWY_ATTR {
-    HeadWorker worker(call);
-    worker.use_scratch(address_of(scratch) + range.thread * floats, backward);
-    for (int64_t task = range.begin; task < range.end; ++task) body(worker, task);
+// A task is one key/value head of one sequence. With more threads than tasks, as for a single long
+// sequence, several workers share each.
+class Workers {
+ public:
+  Workers(const kernel::Attention& call, bool backward)
+      : call_(call),
+        backward_(backward),
+        tasks_(call.queries.shape()[0] * call.options.heads.keys),
+        cost_(call.keys_values.shape()[1] * (call.queries.shape()[1] + call.options.heads.size)),
+        floats_(HeadWorker(call).use_scratch(nullptr, backward)) {
+    const int64_t most = backward && call.relative_bias ? 1 : call.queries.shape()[1] / (4 * kTile);
+    shares_ = std::max<int64_t>(1, std::min(most, thread_count() / std::max<int64_t>(1, tasks_)));
+    scratch_ =
+        Tensor::empty({shares_ > 1 ? tasks_ * shares_ : threads_for(tasks_, cost_), floats_});
+  }
+
+  template <typename Body>
+  void run(const Body& body) const {
+    parallel_for(tasks_ * shares_, cost_, [&](Range range) HWY_ATTR {
+      for (int64_t i = range.begin; i < range.end; ++i) {
+        HeadWorker worker = worker_at(shares_ > 1 ? i : range.thread);
+        body(worker, i / shares_, Share{i % shares_, shares_});
+      }
+    });
+  }
+
+  void gather(const kernel::AttentionGradients& gradients) const {
+    if (shares_ == 1) return;
+    parallel_for(tasks_, cost_, [&](Range range) HWY_ATTR {
+      for (int64_t task = range.begin; task < range.end; ++task) {
+        worker_at(task * shares_).gather_key_gradients(task, shares_, floats_, gradients);
+      }
+    });
+  }
+
+ private:
+  HeadWorker worker_at(int64_t slot) const {
+    HeadWorker worker(call_);
+    worker.use_scratch(address_of(scratch_) + slot * floats_, backward_);
+    return worker;
+  }
+
+  const kernel::Attention& call_;
+  bool backward_;
+  int64_t tasks_, cost_, floats_, shares_;
+  Tensor scratch_;
+};
+
+void forward(const kernel::Attention& call, const kernel::AttentionDetail& detail) {
+  Workers(call, false).run([&](HeadWorker& worker, int64_t task, Share share) HWY_ATTR {
+    worker.forward(task, share, detail);
   });
 }
 
-void forward(const kernel::Attention& call, const kernel::AttentionDetail& detail) {
-  for_tasks(call, false,
-            [&](HeadWorker& worker, int64_t task) HWY_ATTR { worker.forward(task, detail); });
-}
-
 void backward(const kernel::Attention& call, const kernel::AttentionGradients& gradients) {
-  for_tasks(call, true,
-            [&](HeadWorker& worker, int64_t task) HWY_ATTR { worker.backward(task, gradients); });
+  const Workers workers(call, true);
+  workers.run([&](HeadWorker& worker, int64_t task, Share share)
+                  HWY_ATTR { worker.backward(task, share, gradients); });
+  workers.gather(gradients);
 }
 
 void install(Kernels& table) {

@@ -19,17 +19,17 @@ Kernels cpu_kernels() {
   return table;
 }
 
-Kernels& active_kernels() {
-  static Kernels table = cpu_kernels();
-  return table;
-}
-
 const std::vector<int64_t>& machine_targets() {
   static const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
   return targets;
 }
 
 }  // namespace
+
+Kernels& active_kernels() {
+  static Kernels table = cpu_kernels();
+  return table;
+}
 
 const Kernels& kernels() { return active_kernels(); }
 

@@ -47,7 +47,13 @@ def compare(workload: str, args: argparse.Namespace) -> str:
     torch_command = fastest_torch_command(workload, args)
     our_command = [str(ROOT / "build/tapeformer"), "bench", str(ROOT / f"configs/bench/{workload}.yaml"), "--json"]
     our_command += ["train.precision=f32"] if args.f32 else []
-    rounds = [(measure(our_command, args.seconds), measure(torch_command, args.seconds)) for _ in range(args.rounds)]
+    rounds = []
+    for _ in range(args.rounds):
+        own = measure(our_command, args.seconds)
+        own["share"] = own["gflops"] / float(
+            subprocess.check_output([ROOT / "build/tests/bare_matmul", own["precision"]])
+        )
+        rounds.append((own, measure(torch_command, args.seconds)))
     ours, theirs = zip(*rounds, strict=True)
 
     def median(results: tuple[Result, ...], key: str) -> float:
@@ -58,7 +64,7 @@ def compare(workload: str, args: argparse.Namespace) -> str:
     mode = theirs[0]["precision"] + (", compiled" if theirs[0]["compile"] else ", eager")
     return (
         f"| {workload} | {median(ours, 'step_ms'):.1f} ({ours[0]['precision']}) | {median(ours, 'gflops'):.0f} "
-        f"| {median(theirs, 'step_ms'):.1f} ({mode}) | {speed:.2f} | {memory:.2f} |"
+        f"| {median(ours, 'share'):.0%} | {median(theirs, 'step_ms'):.1f} ({mode}) | {speed:.2f} | {memory:.2f} |"
     )
 
 
@@ -73,8 +79,8 @@ def main() -> None:
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {', '.join(unknown)}")
     rows = [compare(workload, args) for workload in args.workloads]
-    print("| Workload | Step, ms | GFLOP/s | PyTorch's step, ms | Times as fast | Share of its memory |")
-    print("|---|---|---|---|---|---|", *rows, sep="\n")
+    print("| Workload | Step, ms | GFLOP/s | Of oneDNN's bare rate | PyTorch, ms | Times as fast | Of its memory |")
+    print("|---" * 7 + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

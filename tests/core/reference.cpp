@@ -26,6 +26,18 @@ double root_mean_square(const Values& values) {
 
 }  // namespace
 
+Values generate(size_t count, const std::function<double(size_t)>& element) {
+  Values values(count);
+  for (size_t i = 0; i < count; ++i) values[i] = element(i);
+  return values;
+}
+
+double total(size_t count, const std::function<double(size_t)>& term) {
+  double sum = 0;
+  for (size_t i = 0; i < count; ++i) sum += term(i);
+  return sum;
+}
+
 KernelTest::KernelTest() {
   cpu::use_vector_target(std::get<0>(GetParam()));
   set_thread_count(3);

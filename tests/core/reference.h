@@ -11,6 +11,9 @@ using Values = std::vector<double>;
 using Arrays = std::vector<Values>;
 using Vars = std::vector<Var>;
 
+Values generate(size_t count, const std::function<double(size_t)>& element);
+double total(size_t count, const std::function<double(size_t)>& term);
+
 // The parameter is a vector target and the type of the activations. It runs on three threads.
 class KernelTest : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
  protected:

@@ -1,10 +1,12 @@
 #include <algorithm>
 
+#include "core/kernel_profile.h"
 #include "core/machine.h"
 #include "core/random.h"
 #include "train/cli/command.h"
 #include "train/cost.h"
 #include "train/json.h"
+#include "train/lab/page.h"
 #include "train/progress.h"
 #include "train/trainer.h"
 
@@ -25,14 +27,46 @@ std::vector<Example> random_examples(const Config& config, Random random) {
   return examples;
 }
 
+// The mean time of a step by kernel, largest first. The rest is the tape, allocation and batching.
+OrderedJson profile_of(const KernelProfile& profile, double steps, double seconds) {
+  std::vector<std::pair<std::string, KernelProfile::Entry>> entries(profile.entries().begin(),
+                                                                    profile.entries().end());
+  KernelProfile::Entry rest{seconds};
+  for (const auto& entry : entries) rest.seconds -= entry.second.seconds;
+  entries.emplace_back("outside kernels", rest);
+  std::ranges::sort(entries, std::greater(),
+                    [](const auto& entry) { return entry.second.seconds; });
+  OrderedJson rows = OrderedJson::array();
+  for (const auto& [name, entry] : entries) {
+    rows.push_back({{"op", name},
+                    {"calls", static_cast<double>(entry.calls) / steps},
+                    {"ms", 1e3 * entry.seconds / steps},
+                    {"percent", 100 * entry.seconds / seconds},
+                    {"gflops", entry.flops > 0 ? entry.flops / entry.seconds / 1e9 : NAN}});
+  }
+  return rows;
+}
+
+Table table_of(const OrderedJson& profile) {
+  Table table = {{"op", "calls", "ms", "share", "GFLOP/s"}};
+  for (const OrderedJson& row : profile) {
+    const auto number = [&](const char* key) { return row[key].get<double>(); };
+    table.push_back({row["op"], fmt::format("{:.0f}", number("calls")),
+                     fmt::format("{:.2f}", number("ms")), fmt::format("{:.1f}%", number("percent")),
+                     number("gflops") > 0 ? fmt::format("{:.0f}", number("gflops")) : ""});
+  }
+  return table;
+}
+
 struct Bench {
   Target target;
   double seconds = 5;
-  bool json = false;
+  bool profile = false, json = false;
 
   Command describe() {
     return {"bench", "Time the trainer on random tokens", "configs/bench/tiny.yaml train.threads=1",
             target.as_config({{"--seconds", &seconds, "Time at least this long, and three steps"},
+                              {"--profile", &profile, "Also give the time and GFLOP/s of each op"},
                               {"--json", &json, "Print JSON"}})};
   }
 
@@ -46,8 +80,10 @@ struct Bench {
     std::vector<double> times;
     double total = 0;
     double tokens = 0;
+    std::optional<KernelProfile> by_kernel;
     for (int64_t step = 0; times.size() < 3 || total < seconds; ++step) {
       const std::vector<Example> examples = random_examples(config, Random(config.seed).fork(step));
+      if (profile && step == kWarmUpSteps) by_kernel.emplace();
       const Stopwatch watch;
       const StepResult result = trainer.step(examples);
       if (step >= kWarmUpSteps) total += times.emplace_back(watch.seconds());
@@ -57,14 +93,19 @@ struct Bench {
     }
     std::ranges::sort(times);
     const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
-    const OrderedJson result = {{"step_ms", 1e3 * median},
-                                {"tokens_per_s", std::llround(tokens / median)},
-                                {"gflops", training_flops_per_token(model) * tokens / median / 1e9},
-                                {"peak_rss_mib", peak_resident_bytes() >> 20},
-                                {"precision", name_of(trainer.precision())},
-                                {"threads", thread_count()},
-                                {"steps", times.size()}};
+    OrderedJson result = {{"step_ms", 1e3 * median},
+                          {"tokens_per_s", std::llround(tokens / median)},
+                          {"gflops", training_flops_per_token(model) * tokens / median / 1e9},
+                          {"peak_rss_mib", peak_resident_bytes() >> 20},
+                          {"precision", name_of(trainer.precision())},
+                          {"threads", thread_count()},
+                          {"steps", times.size()}};
+    const OrderedJson ops = by_kernel
+                                ? profile_of(*by_kernel, static_cast<double>(times.size()), total)
+                                : OrderedJson();
+    if (profile && json) result["profile"] = ops;
     print(format_result(result, json));
+    if (profile && !json) print("\n" + format_text_table(table_of(ops)));
     return 0;
   }
 };

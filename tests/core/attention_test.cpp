@@ -1,0 +1,82 @@
+#include <cmath>
+#include <numeric>
+
+#include "core/device.h"
+#include "tests/core/reference.h"
+
+namespace tapeformer {
+namespace {
+
+struct AttentionCase {
+  int64_t queries, keys;
+  AttentionOptions options;
+  bool biased = false;
+
+  bool sees(int64_t sequence, int64_t position, int64_t key) const {
+    const AttentionMask& mask = options.mask;
+    const bool in_prefix = mask.prefix_lengths && key < mask.prefix_lengths.ints()[sequence];
+    return (!mask.causal || key <= position || in_prefix) &&
+           (!mask.key_lengths || key < mask.key_lengths.ints()[sequence]) &&
+           (mask.window == 0 || std::abs(position - key) < mask.window);
+  }
+
+  // The textbook form, with the whole row of scores.
+  Values reference(const Values& q, const Values& kv, const Values& bias) const {
+    const Heads& heads = options.heads;
+    const int64_t q_width = std::ssize(q) / (2 * queries);
+    const int64_t kv_width = std::ssize(kv) / (2 * keys);
+    Values out;
+    for (int64_t row = 0; row < 2 * queries * heads.queries; ++row) {
+      const int64_t head = row % heads.queries;
+      const int64_t sequence = row / heads.queries / queries;
+      const int64_t position = options.mask.first_query + row / heads.queries % queries;
+      const double* query = &q[row / heads.queries * q_width + head * heads.size];
+      Values mixed(heads.size);
+      double sum = 0;
+      for (int64_t j = 0; j < keys; ++j) {
+        if (!sees(sequence, position, j)) continue;
+        const double* key = &kv[(sequence * keys + j + 1) * kv_width - 2 * heads.key_width() +
+                                head / (heads.queries / heads.keys) * heads.size];
+        const double weight =
+            std::exp(options.scale * std::inner_product(query, query + heads.size, key, 0.0) +
+                     (biased ? bias[(keys - 1 + position - j) * heads.queries + head] : 0));
+        sum += weight;
+        for (int64_t i = 0; i < heads.size; ++i) mixed[i] += weight * key[heads.key_width() + i];
+      }
+      for (const double value : mixed) out.push_back(sum > 0 ? value / sum : 0);
+    }
+    return out;
+  }
+};
+
+TEST_P(KernelTest, Attention) {
+  set_thread_count(4);
+  const auto two = [](int32_t a, int32_t b) { return Tensor::from_ints({2}, {a, b}); };
+  const std::vector<AttentionCase> cases = {
+      {1, 1, {{1, 1, 1}, 1, {.causal = true}}},
+      {107, 107, {{2, 2, 5}, 0.4F, {.causal = true}}},
+      {259, 259, {{2, 1, 3}, 0.4F, {.causal = true}}},  // two threads share each sequence
+      {37, 37, {{4, 2, 19}, 0.2F, {.key_lengths = two(37, 20)}}, true},
+      {37, 37, {{2, 1, 32}, 0.2F, {true, two(21, 2), two(30, 37)}}, true},
+      {71, 71, {{1, 1, 8}, 0.3F, {.causal = true, .key_lengths = two(71, 9), .window = 6}}},
+      {41, 41, {{1, 1, 3}, 0.5F, {.window = 4}}},
+      {5, 103, {{2, 2, 7}, 0.4F, {.key_lengths = two(0, 101)}}},  // across; one sees no key
+      {3, 40, {{2, 1, 7}, 0.4F, {.causal = true, .first_query = 33}}, true}};  // from a cache
+  for (const AttentionCase& c : cases) {
+    SCOPED_TRACE(c.queries);
+    const Heads& heads = c.options.heads;
+    const bool packed = c.queries == c.keys;
+    Vars inputs = {activations({2, c.queries, heads.packed_width()})};
+    if (!packed) inputs.push_back(activations({2, c.keys, 2 * heads.key_width()}));
+    if (c.biased) inputs.push_back(weights({2 * c.keys - 1, heads.queries}));
+    expect_match(
+        inputs,
+        [&](const Vars& v) {
+          return attention(v[0], v[packed ? 0 : 1], c.options, c.biased ? v.back() : Var());
+        },
+        [&](const Arrays& a) { return c.reference(a[0], a[packed ? 0 : 1], a.back()); });
+  }
+}
+
+}  // namespace
+}  // namespace tapeformer
