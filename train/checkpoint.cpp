@@ -112,10 +112,7 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path)
 }
 
 bool CheckpointReader::recognises(const std::filesystem::path& path) {
-  std::string start(kMagic.size(), '\0');
-  return std::filesystem::is_regular_file(path) &&
-         std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start)) &&
-         start == kMagic;
+  return starts_with(path, kMagic);
 }
 
 void CheckpointReader::read(Parameters& parameters, const std::vector<Tensor>& moments) {

@@ -231,7 +231,7 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
       "Run each block again in backward: far less memory for about a third more time.");
   key.free("train.eval_every", c.eval_every, count(0),
       "Steps between evaluations; 0 leaves only the last, which scores the whole split.");
-  key.free("train.eval_windows", c.eval_windows, count(),
+  key.fixed("train.eval_windows", c.eval_windows, count(),
       "How many fixed windows, or pairs, an evaluation during the run scores.");
   key.free("train.checkpoint_every", c.checkpoint_every, count(0),
       "Steps between saves; 0 saves only when the run stops. Unset: `eval_every`.");
@@ -255,9 +255,9 @@ std::vector<Key> keys_of(Config& config) {
   KeyList key;
   key.fixed("seed", config.seed, integer(0, INT64_MAX),
             "Decides the initial weights, the batches and dropout.");
-  key.free("init_from", config.init_from, list(path(), 0, 1),
-           "A model to fine-tune. The architecture, weights and tokenizer come from it; "
-           "`model.dropout` and a shorter `model.context` still apply.");
+  key.fixed("init_from", config.init_from, list(path(), 0, 1),
+            "A model to fine-tune. The architecture, weights and tokenizer come from it; "
+            "`model.dropout` and a shorter `model.context` still apply.");
   add_model_keys(key, config.model);
   add_data_keys(key, config.data, config.objective);
   add_optimizer_keys(key, config.optimizer, config.schedule);

@@ -131,7 +131,11 @@ Codec<std::filesystem::path> path() {
           [](const RawValue& raw) {
             const std::string& word = scalar_of(raw, "a path");
             if (word.empty()) mismatch("a path", word);
-            return std::filesystem::absolute(raw.folder / word).lexically_normal();
+            const char* home = word.starts_with("~/") ? std::getenv("HOME")
+                                                      : nullptr;  // a shell leaves it after "a.b="
+            return std::filesystem::absolute(raw.folder /
+                                             (home != nullptr ? home + word.substr(1) : word))
+                .lexically_normal();
           },
           [](const std::filesystem::path& value) { return quoted(value.string()); }};
 }

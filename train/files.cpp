@@ -67,6 +67,22 @@ void AtomicFile::commit(const fs::path& keep_old_as) {
   check_write(std::rename(temporary_.c_str(), path_.c_str()) == 0, path_);
 }
 
+bool starts_with(const fs::path& path, std::string_view signature) {
+  if (!fs::is_regular_file(path)) return false;
+  const FileHandle file = open_file(path, "rb");
+  std::string start(signature.size(), '\0');
+  return file && std::fread(start.data(), 1, start.size(), file.get()) == start.size() &&
+         start == signature;
+}
+
+void check_replaceable(const fs::path& path, std::string_view signature, std::string_view kind) {
+  if (!fs::exists(path) || (fs::is_regular_file(path) && fs::is_empty(path)) ||
+      starts_with(path, signature))
+    return;
+  refuse("{} exists and is not {}, so it is left as it is. Choose another --out", path.string(),
+         kind);
+}
+
 void write_file(const fs::path& path, std::string_view bytes) {
   AtomicFile file(path);
   file.write(bytes);

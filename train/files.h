@@ -34,6 +34,13 @@ class AtomicFile {
   FileHandle file_;
 };
 
+// Whether a file starts with these bytes.
+bool starts_with(const std::filesystem::path& path, std::string_view signature);
+// Throws an InputError if `path` holds anything but an earlier output of the same kind, so that a
+// slip in --out costs no checkpoint or text.
+void check_replaceable(const std::filesystem::path& path, std::string_view signature,
+                       std::string_view kind);
+
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 void append_to_file(const std::filesystem::path& path, std::string_view bytes);
 

@@ -12,6 +12,7 @@ void write_npy(const std::filesystem::path& path, const Tensor& tensor) {
   for (const int64_t size : tensor.shape()) header += fmt::format("{}, ", size);
   header += ")}";
   header.append(63 - (kMagicAndVersion.size() + 2 + header.size()) % 64, ' ').push_back('\n');
+  check_replaceable(path, kMagicAndVersion, "a .npy file");
   AtomicFile file(path);
   file.write(kMagicAndVersion);
   file.write(bytes_of_number(static_cast<uint16_t>(header.size())) + header);

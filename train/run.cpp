@@ -44,6 +44,9 @@ class Loop {
            StopSignals::received() == 0) {
       finite = step();
     }
+    // A resumed run may be at its last step already, and must still end with that step's
+    // evaluation.
+    if (first_step_ == settings_.steps) finite = std::isfinite(validate());
     if (finite && saved_step_ != run_.state.step) finite = save_last();
 
     if (!finite) summary_.status = RunStatus::kDiverged;

@@ -119,13 +119,15 @@ FolderLock::FolderLock(const fs::path& folder) : handle_(nullptr, std::fclose) {
 }
 
 RunFolder::RunFolder(const fs::path& path, bool resume) : path_(path), lock_(path) {
-  for (const char* name : {"last.ckpt", "previous.ckpt", "best.ckpt", "config.yaml",
-                           "metrics.jsonl", "summary.json", "report.html"}) {
-    if (!resume && fs::exists(path / name)) {
-      refuse(
-          "{} already holds a run (it has {}). Continue it with --resume, or choose another "
-          "--out",
-          path.string(), name);
+  const bool holds_run = fs::exists(path / "metrics.jsonl") || fs::exists(last()) ||
+                         fs::exists(previous()) || fs::exists(best());
+  if (holds_run && !resume) {
+    refuse("{} already holds a run. Continue it with --resume, or choose another --out",
+           path.string());
+  }
+  for (const char* name : {"config.yaml", "diagnostics.jsonl", "summary.json", "report.html"}) {
+    if (!holds_run && fs::exists(path / name)) {
+      refuse("{} has a {} that a run would overwrite. Choose another --out", path.string(), name);
     }
   }
 }
@@ -142,7 +144,6 @@ std::optional<fs::path> RunFolder::latest(const std::string& name) {
 }
 
 void RunFolder::start(const std::string& config_yaml, int64_t step) {
-  write_file(path_ / "config.yaml", config_yaml);
   for (const char* name : {"metrics.jsonl", "diagnostics.jsonl"}) {
     std::string kept;
     for (const auto& [line, record] : read_log(path_ / name)) {
@@ -150,6 +151,8 @@ void RunFolder::start(const std::string& config_yaml, int64_t step) {
     }
     write_file(path_ / name, kept);
   }
+  write_file(path_ / "config.yaml",
+             config_yaml);             // after metrics.jsonl, which marks a run's folder
   fs::remove(path_ / "summary.json");  // it is about an earlier stop
   events_.emplace(path_, step + 1);
 }

@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "core/memory_pool.h"
+#include "train/config_file.h"
 #include "train/config_keys.h"
 #include "train/cost.h"
 #include "train/progress.h"
@@ -123,6 +124,9 @@ RunSetup resume_run(const Config& config, const RunFolder& folder) {
     compare_with_saved(run.config, best, run.state.data_fingerprint, folder.best());
     run.state.best_val_loss = best.state.best_val_loss;
     run.state.best_score = best.state.best_score;
+  } else if (const fs::path file = folder.path() / "config.yaml"; fs::exists(file)) {
+    compare_with_saved(run.config, {load_config(file), {}, run.state}, run.state.data_fingerprint,
+                       file);
   }
   note(fmt::format("{} has no checkpoint to resume from, so this starts at step 0",
                    folder.path().string()));

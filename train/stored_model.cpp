@@ -20,7 +20,8 @@ ModelSource open_checkpoint(const fs::path& file) {
   const auto reader = std::make_shared<CheckpointReader>(file);
   return {.config = reader->header().config,
           .tokenizer = reader->header().tokenizer,
-          .read_weights = [reader](Transformer& model) { reader->read(model.parameters()); }};
+          .read_weights = [reader](Transformer& model) { reader->read(model.parameters()); },
+          .data_fingerprint = reader->header().state.data_fingerprint};
 }
 
 ModelSource open_model(const fs::path& path) {
@@ -45,10 +46,12 @@ StoredModel::StoredModel(const fs::path& path, const std::vector<std::string>& o
   apply_settings(settings, config);
   for (const Setting& setting : settings) {
     const std::string& key = setting.key;
-    if (key == "train.device" || key == "train.threads" || key == "train.precision") continue;
+    if (key == "train.device" || key == "train.threads" || key == "train.precision" ||
+        key == "data.encoding")
+      continue;
     refuse(
-        "command line: a trained model takes only train.device, train.threads and "
-        "train.precision, not {}",
+        "command line: a trained model takes only train.device, train.threads, "
+        "train.precision and data.encoding, not {}",
         key);
   }
 }

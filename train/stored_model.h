@@ -15,6 +15,7 @@ struct ModelSource {
   std::optional<Tokenizer> tokenizer;
   std::string why_no_tokenizer = "none is stored with it";
   std::function<void(Transformer&)> read_weights;
+  uint32_t data_fingerprint = 0;  // of what it was trained on
 };
 
 // What the commands call MODEL: a run folder (its best.ckpt, else its last.ckpt), a checkpoint or a
@@ -23,7 +24,7 @@ struct ModelSource {
 class StoredModel {
  public:
   // The stored train.device, train.threads and train.precision belong to the machine that trained
-  // the model, and are dropped. `overrides` may set those three.
+  // the model, and are dropped. `overrides` may set those three, and data.encoding.
   explicit StoredModel(const std::filesystem::path& path,
                        const std::vector<std::string>& overrides = {});
 
@@ -31,6 +32,12 @@ class StoredModel {
   static bool is_at(const std::filesystem::path& path);
 
   const Config& config() const { return source_.config; }
+  uint32_t data_fingerprint() const { return source_.data_fingerprint; }
+  // Of the files that a command is given: UTF-8 unless overridden, whatever the training text was.
+  std::string input_encoding() const {
+    return config().origins.contains("data.encoding") ? config().data.encoding
+                                                      : DataConfig().encoding;
+  }
   bool has_tokenizer() const { return source_.tokenizer.has_value(); }
   // Throws an InputError if the model has none.
   const Tokenizer& tokenizer() const;

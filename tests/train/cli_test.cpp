@@ -96,6 +96,33 @@ TEST_F(Program, BadInputLeavesNoFolderAndTooLargeAModelIsRefusedWithItsEstimate)
   EXPECT_FALSE(fs::exists(at("a")));
 }
 
+TEST_F(Program, ASlipInOutCostsNoFile) {
+  output(
+      "tapeformer train tiny.yaml --out a; mkdir mine; cp tiny.yaml text.txt mine; cp tiny.yaml "
+      "mine/config.yaml");
+  for (const char* line : {"logits a --prompt a --out a/best.ckpt", "report a --out text.txt",
+                           "export a --format onnx --out text.txt"}) {
+    EXPECT_THAT(refusal(std::string("tapeformer ") + line), HasSubstr("left as it is"));
+  }
+  EXPECT_THAT(refusal("tapeformer train mine/config.yaml --out mine --resume"),
+              HasSubstr("would overwrite"));
+  shell("tapeformer train tiny.yaml optimizer.lr=1e30 --out diverged");
+  EXPECT_THAT(refusal("tapeformer train tiny.yaml model.width=8 --out diverged --resume"),
+              HasSubstr("model.width was 16"));
+  output("tapeformer report a --out a.html && tapeformer report a --out a.html");
+}
+
+TEST_F(Program, ScoringNamesWhatIsWrongWithItsText) {
+  output("tapeformer train tiny.yaml --out a; iconv -t utf-16le text.txt > wide.txt");
+  EXPECT_THAT(refusal("tapeformer eval a --data wide.txt"), HasSubstr("data.encoding"));
+  EXPECT_EQ(output("tapeformer eval a --data wide.txt data.encoding=utf-16le"),
+            output("tapeformer eval a --data text.txt"));
+  write("text.txt", "The cat\nThe Zebra\n");
+  EXPECT_THAT(refusal("tapeformer eval a"), HasSubstr("has changed or moved"));
+  EXPECT_THAT(refusal("tapeformer eval a --data text.txt"),
+              HasSubstr("text.txt, line 2: the character 'Z'"));
+}
+
 TEST_F(Program, DivergenceExitsWith3) {
   EXPECT_EQ(shell("tapeformer train tiny.yaml optimizer.lr=1e30 --out a").status, 3);
   EXPECT_EQ(Json::parse(read("a/summary.json"))["status"], "diverged");
@@ -135,6 +162,16 @@ TEST_F(Program, ThreadsAndPrecisionFollowTheMachine) {
   const std::string avx2 = "unset TAPEFORMER_EMULATE_BF16; ONEDNN_MAX_CPU_ISA=AVX2 " + bench;
   EXPECT_EQ(Json::parse(output(avx2 + "train.precision=auto"))["precision"], "f32");
   EXPECT_THAT(refusal(avx2 + "train.precision=bf16"), HasSubstr("bf16 needs AVX-512 BF16"));
+}
+
+TEST_F(Program, AProfileCountsEachKernelsCalls) {
+  std::map<std::string, int> calls;
+  const Json result =
+      Json::parse(output("tapeformer bench tiny.yaml --seconds 0 --profile --json"));
+  for (const Json& row : result["profile"]) calls[row["op"]] = row["calls"];
+  EXPECT_EQ(calls["matmul weight gradient"], 2 * 4 + 1);
+  EXPECT_EQ(calls["attention backward"], 2);
+  EXPECT_EQ(calls["adam"], 1);
 }
 
 TEST_F(Program, EachFamilyFillsABlankThatTheTextDecides) {

@@ -8,6 +8,7 @@
 #include "train/lab/inspection.h"
 #include "train/lab/probe.h"
 #include "train/lab/report.h"
+#include "train/lab/sweep_file.h"
 #include "train/run.h"
 #include "train/run_setup.h"
 
@@ -196,7 +197,22 @@ TEST_F(Lab, ASweepGoesOnPastAFailureAndContinuesWhereItStopped) {
               HasSubstr("was run with train.steps: 40"));
   EXPECT_EQ(shell("tapeformer sweep s.yaml model.widht=9 --out t").status, 2);
   EXPECT_EQ(shell("tapeformer sweep s.yaml data.path=gone.txt --out t").status, 2);
+  EXPECT_EQ(shell("tapeformer sweep s.yaml model.heads=3 --out t").status, 2);
   EXPECT_FALSE(fs::exists(at("t")));
+  write("text.txt", sample_text(300, 2));
+  EXPECT_THAT(shell("tapeformer sweep s.yaml seed=5 --out s").err,
+              HasSubstr("the text in data.path has changed"));
+}
+
+TEST_F(Lab, AnArmMayHaveAnyNameButNoKeyOfTheGrid) {
+  const fs::path file =
+      write("s.yaml", "arms: {lr 0.1: {optimizer: {lr: 0.1}}, v1.0: {}}\ngrid: {seed: [4]}");
+  const SweepPlan plan = read_sweep(file, {});
+  EXPECT_THAT(plan.cells[0].values, ElementsAre("lr 0.1", "4"));
+  EXPECT_EQ(plan.cells[0].config.optimizer.lr, 0.1);
+  EXPECT_THAT(plan.cells[1].values, ElementsAre("v1.0", "4"));
+  EXPECT_THAT(message_of([&] { read_sweep(file, {"grid.optimizer.lr=[1]"}); }),
+              HasSubstr("would undo"));
 }
 
 TEST_F(Lab, ASignalStopsASweepAfterItsCellsSave) {

@@ -19,7 +19,8 @@ std::vector<Option> Target::as_config(std::vector<Option> more) {
 std::vector<Option> Target::as_model(std::vector<Option> more) {
   more.insert(more.begin(),
               {{"MODEL", &path, "A run folder, a checkpoint or a Hugging Face folder", true},
-               {"SET", &overrides, "Overrides of train.device, train.threads or train.precision"}});
+               {"SET", &overrides,
+                "Overrides of train.device, train.threads, train.precision or data.encoding"}});
   return more;
 }
 

@@ -18,8 +18,9 @@ struct Embed {
   }
 
   int run() const {
-    const TextModel encoder{StoredModel(model.path, model.overrides)};
-    write_npy(out, encoder.embed(split_lines(read_text(input))));
+    const StoredModel stored(model.path, model.overrides);
+    const Strings lines = split_lines(read_text(input, stored.input_encoding()));
+    write_npy(out, TextModel(stored).embed(lines));
     return 0;
   }
 };

@@ -9,31 +9,42 @@
 namespace tapeformer::cli {
 namespace {
 
+Texts validation_split(const StoredModel& stored) {
+  const Paths& paths = stored.config().data.path;
+  if (paths.empty())
+    refuse("this model has no validation split. Give the text to score with --data");
+  if (std::filesystem::exists(paths[0])) {
+    Corpus corpus = read_corpus(stored.config());
+    if (corpus.fingerprint() == stored.data_fingerprint()) return std::move(corpus.validation);
+  }
+  refuse("{} has changed or moved since this model was trained. Give the text to score with --data",
+         paths[0].string());
+}
+
 struct Eval {
   Target model;
   std::optional<std::string> data, target;
   bool json = false;
 
   Command describe() {
-    return {
-        "eval", "Score a model on its validation split, or on a file",
-        "runs/shakespeare-1 --data other.txt",
-        model.as_model({{"--data", &data, "Score all of this file, in the model's data.encoding"},
-                        {"--target", &target, "For pairs: the file aligned with --data"},
-                        {"--json", &json, "Print JSON"}})};
+    return {"eval", "Score a model on its validation split, or on a file",
+            "runs/shakespeare-1 --data other.txt",
+            model.as_model({{"--data", &data, "Score all of this file"},
+                            {"--target", &target, "For pairs: the file aligned with --data"},
+                            {"--json", &json, "Print JSON"}})};
   }
 
   int run() const {
     const StoredModel stored(model.path, model.overrides);
-    const Config& config = stored.config();
-    if (!data && (target || config.data.path.empty())) refuse("give the text to score with --data");
+    Config config = stored.config();
+    config.data.encoding = stored.input_encoding();
+    if (target && !data) refuse("--target goes with --data");
     Paths files;
     for (const auto& file : {data, target}) {
       if (file) files.emplace_back(*file);
     }
-    const auto dataset =
-        make_dataset(data ? read_texts(files, config) : read_corpus(config).validation, config,
-                     stored.tokenizer(), Need::kAnyTarget);
+    const auto dataset = make_dataset(data ? read_texts(files, config) : validation_split(stored),
+                                      config, stored.tokenizer(), Need::kAnyTarget);
     const Precision precision(prepare_device(config));
     const Score score = evaluate(*stored.load(), *dataset, stored.tokenizer());
     const double bits = score.nats / std::numbers::ln2 / static_cast<double>(score.bytes);

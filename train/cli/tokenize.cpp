@@ -18,9 +18,12 @@ struct Tokenize {
   }
 
   int run() const {
-    const Tokenizer tokenizer = StoredModel(model.path, model.overrides).tokenizer();
-    print(fmt::format("[{}]\n",
-                      fmt::join(tokenizer.framed(tokenizer.encode(read_text(file))), ", ")));
+    const StoredModel stored(model.path, model.overrides);
+    const Tokenizer& tokenizer = stored.tokenizer();
+    print(fmt::format(
+        "[{}]\n",
+        fmt::join(tokenizer.framed(tokenizer.encode(read_text(file, stored.input_encoding()))),
+                  ", ")));
     return 0;
   }
 };

@@ -18,8 +18,9 @@ struct Translate {
   }
 
   int run() const {
-    const TextModel translator{StoredModel(model.path, model.overrides)};
-    for (const std::string& line : translator.translate(split_lines(read_text(input)), beam)) {
+    const StoredModel stored(model.path, model.overrides);
+    const Strings lines = split_lines(read_text(input, stored.input_encoding()));
+    for (const std::string& line : TextModel(stored).translate(lines, beam)) {
       print(line + "\n");
     }
     return 0;

@@ -1,5 +1,7 @@
 #include "train/data/corpus.h"
 
+#include <strings.h>
+
 #include <algorithm>
 
 #include "core/check.h"
@@ -13,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A folder stands for all the files under it but hidden ones, in order of name.
+// A folder stands for all the files under it but hidden ones and those of runs, in order of name.
 Paths list_files(const Paths& paths) {
   Paths files;
   for (const fs::path& path : paths) {
@@ -23,7 +25,8 @@ Paths list_files(const Paths& paths) {
     }
     const int64_t first = std::ssize(files);
     for (fs::recursive_directory_iterator entry(path), end; entry != end; ++entry) {
-      if (entry->path().filename().string().starts_with('.')) {
+      if (entry->path().filename().string().starts_with('.') ||
+          fs::exists(entry->path() / "metrics.jsonl")) {
         entry.disable_recursion_pending();
       } else if (entry->is_regular_file()) {
         files.push_back(entry->path());
@@ -40,7 +43,8 @@ bool is_blank(const std::string& line) {
 }
 
 bool is_jsonl(const fs::path& file) {
-  return file.extension() == ".jsonl" || file.extension() == ".ndjson";
+  return strcasecmp(file.extension().c_str(), ".jsonl") == 0 ||
+         strcasecmp(file.extension().c_str(), ".ndjson") == 0;
 }
 
 void read_jsonl_pairs(const fs::path& file, const DataConfig& config, Texts& texts) {

@@ -4,10 +4,31 @@
 #include <numeric>
 
 #include "core/check.h"
+#include "train/data/text.h"
 #include "train/progress.h"
 
 namespace tapeformer {
 namespace {
+
+// Where the tokenizer refuses an item, this says in which line of the split, or in which pair.
+Ids encode_item(const Texts& texts, size_t index, const Tokenizer& tokenizer, bool pairs) {
+  try {
+    return tokenizer.encode(texts.items[index]);
+  } catch (const InputError& error) {
+    if (pairs) refuse("{}, pair {}: {}", texts.name, index / 2 + 1, error.what());
+    int64_t number = 0;
+    for (const std::string& line : split_lines(texts.items[index])) {
+      try {
+        ++number;
+        tokenizer.encode(line);
+      } catch (const InputError&) {
+        break;
+      }
+    }
+    refuse("{}, {}line {}: {}", texts.name,
+           texts.items.size() > 1 ? fmt::format("file {}, ", index + 1) : "", number, error.what());
+  }
+}
 
 // Running text. Training draws windows from anywhere in it.
 class TextDataset : public Dataset {
@@ -15,9 +36,9 @@ class TextDataset : public Dataset {
   TextDataset(const Texts& texts, Objective objective, const Tokenizer& tokenizer, Need need)
       : objective_(std::move(objective)) {
     const int32_t end = SpecialTokens(tokenizer).end;
-    for (const std::string& document : texts.items) {
+    for (size_t i = 0; i < texts.items.size(); ++i) {
       if (!tokens_.empty() && end != SpecialTokens::kAbsent) tokens_.push_back(end);
-      const Ids ids = tokenizer.encode(document);
+      const Ids ids = encode_item(texts, i, tokenizer, false);
       tokens_.insert(tokens_.end(), ids.begin(), ids.end());
     }
     const int64_t needed = need == Need::kFullWindow ? objective_.window() : 2;
@@ -64,8 +85,8 @@ class PairDataset : public Dataset {
   PairDataset(const Texts& texts, const Objective& objective, const Tokenizer& tokenizer) {
     const size_t pairs = texts.items.size() / 2;
     for (size_t i = 0; i < pairs; ++i) {
-      Example example = objective.from_pair(tokenizer.encode(texts.items[2 * i]),
-                                            tokenizer.encode(texts.items[2 * i + 1]));
+      Example example = objective.from_pair(encode_item(texts, 2 * i, tokenizer, true),
+                                            encode_item(texts, 2 * i + 1, tokenizer, true));
       if (objective.fits(example)) examples_.push_back(std::move(example));
     }
     if (examples_.empty()) {

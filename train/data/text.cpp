@@ -53,6 +53,13 @@ bool could_become_a_character(std::string_view bytes) {
 
 std::string read_text(const std::filesystem::path& path, const std::string& encoding) {
   std::string text = decode(read_file(path), encoding, path.string());
+  // Without its byte-order mark, UTF-16 of Latin letters is also valid UTF-8.
+  if (text.size() >= 16 && 3 * std::ranges::count(text, '\0') > std::ssize(text)) {
+    refuse(
+        "{}: over a third of it is NUL, first at offset {}, as in UTF-16. Set data.encoding to "
+        "utf-16le or utf-16be",
+        path.string(), text.find('\0'));
+  }
   size_t kept = 0;
   for (size_t i = text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0; i < text.size();
        ++i) {

@@ -109,7 +109,7 @@ class Encoder {
       if (found == tables_.ids.end()) {
         refuse(
             "the character '{}' (U+{:04X}) is not in this model's vocabulary. Leave it out, or "
-            "train with data.tokenizer: byte or bpe",
+            "start from a model with a byte or bpe tokenizer",
             character < ' ' ? "" : to_utf8(character), static_cast<uint32_t>(character));
       }
       ids.push_back(found->second);

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <set>
 
-#include "train/checkpoint.h"
 #include "train/files.h"
 #include "train/interop/gguf.h"
 #include "train/interop/hugging_face.h"
@@ -61,13 +60,9 @@ class Staging {
 // An export replaces an earlier export, and nothing else.
 void check_destination(const std::string& format, const fs::path& out) {
   if (!fs::exists(out)) return;
-  if (format != "hf") {
-    if (fs::is_directory(out))
-      refuse("--out {} is a folder, and {} is one file", out.string(), format);
-    if (CheckpointReader::recognises(out))
-      refuse("--out {} is a checkpoint. Choose another", out.string());
-    return;
-  }
+  if (format == "gguf") return check_replaceable(out, "GGUF", "a GGUF file");
+  if (format == "onnx")
+    return check_replaceable(out, "\x08", "an ONNX file");  // its first field's tag
   const bool ours = fs::exists(out / "config.json") &&
                     read_file(out / "config.json").find(kObjectiveKey) != std::string::npos;
   if (!fs::is_directory(out) || (!fs::is_empty(out) && !ours)) {

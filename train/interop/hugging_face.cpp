@@ -84,8 +84,9 @@ Config config_of(const Json& json, const fs::path& file) {
   try {
     Settings settings = parse_settings(to_yaml({.model = read_model_config(target_of(json), json)}),
                                        "its settings", {});
-    if (json.contains(kObjectiveKey))
-      settings.push_back({"objective.kind", {{json[kObjectiveKey].get<std::string>()}}});
+    for (const auto& entry : member(json, kObjectiveKey).items()) {
+      settings.push_back({"objective." + entry.key(), {{entry.value().get<std::string>()}}});
+    }
     for (Setting& setting : settings) setting.origin = "as a config here";
     apply_settings(settings, config);
     config.origins.clear();
@@ -197,7 +198,10 @@ void write_hugging_face(const fs::path& folder, const Match& match, const Transf
        {"eos_token_id", nullptr},
        {"pad_token_id", nullptr},
        {"dtype", std::array{"float32", "float16", "bfloat16"}.at(static_cast<size_t>(format))},
-       {kObjectiveKey, name_of(stored.config().objective_kind())}});
+       {kObjectiveKey,
+        {{"kind", name_of(stored.config().objective_kind())},
+         {"mask_rate", value_of(stored.config(), "objective.mask_rate")},
+         {"mean_span", value_of(stored.config(), "objective.mean_span")}}}});
   if (config.family == Family::kEncoderDecoder)
     json["decoder_start_token_id"] = json["pad_token_id"] = 0;
   if (stored.has_tokenizer()) {

@@ -144,12 +144,13 @@ std::string draw(const LineChart& chart) {
   }
   if (chart.reference) ys.push_back(chart.reference->points.front().y);
   Svg svg(chart.title);
-  const Plot plot{72,
-                  svg.top() + 4,
-                  Svg::kWidth - 24,
-                  svg.top() + 214,
-                  Scale::fitting(xs, chart.logarithmic_x),
-                  chart.y_scale.value_or(Scale::fitting(ys))};
+  const Plot plot{
+      72,
+      svg.top() + 4,
+      Svg::kWidth - 24,
+      svg.top() + 214,
+      Scale::fitting(xs, chart.logarithmic_x),
+      chart.y_scale.value_or(chart.logarithmic_y ? Scale::fitting(ys) : Scale::fitting(ys, false))};
   std::ranges::sort(xs);
   xs.erase(std::unique(xs.begin(), xs.end()), xs.end());
   std::erase_if(xs, [&](double x) { return !plot.x.shows(x); });
@@ -192,8 +193,8 @@ std::string draw(const LineChart& chart) {
 
 std::string draw(const HeatMap& map) {
   Svg svg(map.title + (map.scale.logarithmic ? ", log scale" : ""));
-  const double left = 32 + widest(map.rows);
-  const double height = map.labels_are_tokens ? std::max(150.0, 14 * real(map.rows.size())) : 170;
+  const double left = 42 + widest(map.rows);
+  const double height = map.labels_are_tokens ? std::max(150.0, 16 * real(map.rows.size())) : 170;
   const Plot plot{left, svg.top() + 4, Svg::kWidth - 72, svg.top() + 4 + height};
   const double cell_width = (plot.right - plot.left) / real(map.columns.size());
   const double cell_height = height / real(map.rows.size());

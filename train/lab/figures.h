@@ -22,6 +22,7 @@ struct LineChart {
   std::string title, x_label, y_label;
   std::vector<Series> series;
   bool logarithmic_x = false;
+  bool logarithmic_y = false;       // only where the values span enough for that
   std::optional<Scale> y_scale;     // to share with other charts; by default it fits the data
   std::optional<Series> reference;  // a dashed grey line
 };

@@ -122,6 +122,7 @@ void Page::end_fold() {
 }
 
 void Page::save(const std::filesystem::path& file) const {
+  check_replaceable(file, kHead.substr(0, kHead.find('\n')), "a report");
   write_file(file, fmt::format("{0}<title>{1}</title>\n<h1>{1}</h1>\n{2}{3}", kHead,
                                escaped(title_), body_, kScript));
 }

@@ -132,6 +132,7 @@ Page probe_page(const std::vector<ProbeResult>& results) {
   Page page("Signal through untrained stacks");
   LineChart by_layer{fmt::format("Gradient norm by layer, at {} layers", deepest.model.layers),
                      "layer", "gradient norm"};
+  by_layer.logarithmic_y = true;
   std::vector<std::string> findings;
   for (const ProbeResult& result : by_depth) {
     if (result.config.model.layers != deepest.model.layers) continue;

@@ -221,8 +221,10 @@ class Report {
     if (last_axis_ != SIZE_MAX) return;
     add_figures("learning_rate",
                 panels("Learning rate", "rate", curve_of(&RunRecord::metrics, &Metrics::lr)));
-    add_figures("gradient_norm", panels("Gradient norm, before clipping", "norm",
-                                        curve_of(&RunRecord::metrics, &Metrics::grad_norm)));
+    std::vector<LineChart> norms = panels("Gradient norm, before clipping", "norm",
+                                          curve_of(&RunRecord::metrics, &Metrics::grad_norm));
+    norms.front().logarithmic_y = true;
+    add_figures("gradient_norm", norms);
   }
 
   // Deep or long runs are averaged down to what a figure can show.

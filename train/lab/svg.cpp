@@ -15,7 +15,7 @@ std::string escaped(std::string_view text) {
   for (const char letter : valid_utf8(text)) {
     const auto code = static_cast<uint8_t>(letter);
     if (code < ' ') {
-      result += to_utf8(0x2400 + code);
+      result += letter == '\n' ? "↵" : to_utf8(0x2400 + code);
     } else if (std::string_view("<>&\"'").find(letter) != std::string_view::npos) {
       result += fmt::format("&#{};", code);
     } else {

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <cstring>
 #include <deque>
-#include <set>
 
 #include "core/check.h"
 #include "core/machine.h"
@@ -31,8 +30,30 @@ int64_t threads_of(const SweepCell& cell) {
   return std::max<int64_t>(1, cell.config.train.threads);
 }
 
-// Results from other settings must not end up in one table with new ones.
-void check_same_request(const SweepCell& cell, const fs::path& run) {
+// The first line of each cell's request, which identifies its text. A cell that cannot start gets
+// none. If no cell can, that is one mistake, and not a failure of each.
+std::vector<std::string> data_stamps(const SweepPlan& plan) {
+  std::map<std::string, uint32_t> fingerprints;
+  std::vector<std::string> stamps;
+  std::string error;
+  for (const SweepCell& cell : plan.cells) {
+    std::string& stamp = stamps.emplace_back();
+    try {
+      if (cell.config.init_from.empty()) cell.config.validate();
+      const std::string data =
+          to_yaml({.data = cell.config.data, .objective = {cell.config.objective_kind()}});
+      if (!fingerprints.contains(data)) fingerprints[data] = read_corpus(cell.config).fingerprint();
+      stamp = fmt::format("# data {:08x}\n", fingerprints[data]);
+    } catch (const InputError& cause) {
+      error = cause.what();
+    }
+  }
+  if (std::ranges::all_of(stamps, &std::string::empty)) throw InputError(error);
+  return stamps;
+}
+
+// Results from other settings or text must not end up in one table with new ones.
+void check_same_request(const SweepCell& cell, const std::string& stamp, const fs::path& run) {
   if (!fs::exists(run / kRequest) || !fs::exists(run / "metrics.jsonl")) return;
   Config earlier;
   apply_settings(read_settings(run / kRequest), earlier);
@@ -41,22 +62,11 @@ void check_same_request(const SweepCell& cell, const fs::path& run) {
     refuse("{} was run with {}: {}, and now it is {}. Restore that, or choose another --out",
            run.string(), change.key, change.before, change.after);
   }
-}
-
-// Data that no cell could read is one mistake, and not a failure of each cell.
-void check_some_data_reads(const SweepPlan& plan) {
-  std::set<Paths> tried;
-  std::string first_error;
-  for (const SweepCell& cell : plan.cells) {
-    if (!tried.insert(cell.config.data.path).second) continue;
-    try {
-      read_corpus(cell.config);
-      return;
-    } catch (const InputError& error) {
-      if (first_error.empty()) first_error = error.what();
-    }
+  if (!starts_with(run / kRequest, stamp)) {
+    refuse(
+        "the text in data.path has changed since {} was run. Restore it, or choose another --out",
+        run.string());
   }
-  throw InputError(first_error);
 }
 
 [[noreturn]] void run_cell(const SweepCell& cell, const fs::path& run) {
@@ -79,10 +89,13 @@ void check_some_data_reads(const SweepPlan& plan) {
 
 class Sweep {
  public:
-  Sweep(const SweepPlan& plan, fs::path folder)
-      : plan_(plan), folder_(std::move(folder)), failed_(plan.cells.size()) {
+  Sweep(const SweepPlan& plan, std::vector<std::string> stamps, fs::path folder)
+      : plan_(plan),
+        stamps_(std::move(stamps)),
+        folder_(std::move(folder)),
+        failed_(plan.cells.size()) {
     for (size_t i = 0; i < plan.cells.size(); ++i) {
-      check_same_request(plan.cells[i], folder_of(i));
+      check_same_request(plan.cells[i], stamps_[i], folder_of(i));
       if (read_summary(folder_of(i)).value_or(Summary()).status == RunStatus::kInterrupted)
         waiting_.push_back(i);
     }
@@ -112,7 +125,7 @@ class Sweep {
 
   RunRecord record(size_t index) const {
     const SweepCell& cell = plan_.cells[index];
-    RunRecord run = fs::exists(folder_of(index) / "metrics.jsonl")
+    RunRecord run = fs::exists(folder_of(index) / "config.yaml")
                         ? RunRecord::read(folder_of(index))
                         : RunRecord{cell.folder, cell.config};
     run.values = cell.values;
@@ -133,7 +146,7 @@ class Sweep {
     const size_t index = waiting_.front();
     waiting_.pop_front();
     fs::create_directories(folder_of(index));
-    write_file(folder_of(index) / kRequest, to_yaml(plan_.cells[index].config));
+    write_file(folder_of(index) / kRequest, stamps_[index] + to_yaml(plan_.cells[index].config));
     const pid_t process = fork();
     check(process >= 0, "cannot start a process: {}", std::strerror(errno));
     if (process == 0) run_cell(plan_.cells[index], folder_of(index));
@@ -168,6 +181,7 @@ class Sweep {
   }
 
   const SweepPlan& plan_;
+  const std::vector<std::string> stamps_;
   const fs::path folder_;
   std::vector<bool> failed_;
   std::deque<size_t> waiting_;
@@ -180,11 +194,11 @@ class Sweep {
 }  // namespace
 
 SweepResult run_sweep(const SweepPlan& plan, const fs::path& folder, const std::string& title) {
-  check_some_data_reads(plan);
+  const std::vector<std::string> stamps = data_stamps(plan);
   const FolderLock lock(folder);
   if (fs::exists(folder / "metrics.jsonl"))
     refuse("{} holds a single run. Choose another --out", folder.string());
-  Sweep sweep(plan, folder);
+  Sweep sweep(plan, stamps, folder);
   const int signal = sweep.run();
 
   std::vector<RunRecord> runs;

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "train/config_keys.h"
 #include "train/files.h"
 
 namespace tapeformer {
@@ -36,6 +37,16 @@ template <typename T>
 T& entry_named(std::vector<T>& entries, std::string T::*field, const std::string& name) {
   const auto found = std::ranges::find(entries, name, field);
   return found != entries.end() ? *found : entries.emplace_back(T{name});
+}
+
+// In "lr 0.1.optimizer.lr" the name has a dot of its own. It ends where a config's key starts.
+std::string arm_name(const Setting& setting) {
+  Config unused;
+  for (const Key& key : keys_of(unused)) {
+    if (setting.key.ends_with("." + key.name))
+      return setting.key.substr(0, setting.key.size() - key.name.size() - 1);
+  }
+  return setting.value.is_null() ? setting.key : setting.key.substr(0, setting.key.find('.'));
 }
 
 Axis axis_of(const Setting& setting, const std::vector<RawValue>& values) {
@@ -88,7 +99,7 @@ SweepPlan read_sweep(const std::filesystem::path& file, const std::vector<std::s
     } else if (take_prefix(setting, "grid.")) {
       add_to_grid(setting);
     } else if (take_prefix(setting, "arms.")) {
-      const std::string name = setting.key.substr(0, setting.key.find('.'));
+      const std::string name = arm_name(setting);
       Choice& arm = entry_named(arms.choices, &Choice::value, name);
       if (take_prefix(setting, name + ".") || !setting.value.is_null())
         arm.settings.push_back(setting);
@@ -107,6 +118,16 @@ SweepPlan read_sweep(const std::filesystem::path& file, const std::vector<std::s
       *axis = axis_of(setting, {setting.value});
     } else {
       last.push_back(setting);
+    }
+  }
+  for (const Choice& arm : arms.choices) {
+    for (const Setting& setting : arm.settings) {
+      if (std::ranges::count(axes, setting.key, &Axis::name) +
+              std::ranges::count(last, setting.key, &Setting::key) >
+          0) {
+        refuse("{}: the arm '{}' sets {}, which the grid or an override would undo", setting.origin,
+               arm.value, setting.key);
+      }
     }
   }
   if (!arms.choices.empty()) axes.insert(axes.begin(), arms);
