@@ -227,8 +227,9 @@ TEST_F(Training, AVersion1CheckpointOpensWholeAndResumes) {
   EXPECT_NEAR(evaluate(*stored.load(), *data, stored.tokenizer()).loss(), 1.949625, 1e-4);
   fs::create_directory(at("a"));
   fs::copy_file(fixture, at("a/last.ckpt"));
-  EXPECT_THAT(resume("a", {"model.layers=1", "model.width=8", "train.steps=101", "train.eval_windows=256"}),
-              HasSubstr("resuming at step 100"));
+  EXPECT_THAT(
+      resume("a", {"model.layers=1", "model.width=8", "train.steps=101", "train.eval_windows=256"}),
+      HasSubstr("resuming at step 100"));
   EXPECT_EQ(state("a/last.ckpt").step, 101);
 }
 

@@ -71,7 +71,8 @@ Objective::Objective(const Config& config, const Tokenizer& tokenizer)
   if (kind_ == ObjectiveKind::kMasked) window_ = context_ - std::ssize(tokenizer.framed({}));
   if (kind_ == ObjectiveKind::kBlankInfilling) {
     // Each span adds a [MASK] and a start token. No span is empty, which raises their mean length.
-    const double per_token = config_.mask_rate * (1 - std::exp(-config_.mean_span)) / config_.mean_span;
+    const double per_token =
+        config_.mask_rate * (1 - std::exp(-config_.mean_span)) / config_.mean_span;
     const int64_t spans = share_of(context_, per_token / (1 + 2 * per_token)) + 1;
     window_ = context_ - 2 * std::min(spans, context_ / 4);
   }

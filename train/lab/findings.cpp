@@ -137,7 +137,7 @@ void add_failures(const Study& study, Sentences& sentences) {
                                     remedy(study, i)));
   }
   for (const auto& [row, values] : later) {
-    sentences[place[row]] += fmt::format(" It also failed with {}.", fmt::join(values, "; "));
+    sentences[place[row]] += fmt::format(" Training also failed with {}.", fmt::join(values, "; "));
   }
 }
 
