@@ -50,6 +50,7 @@ FolderTest::FolderTest() {
   std::string pattern = fs::temp_directory_path() / "tapeformer-XXXXXX";
   check(mkdtemp(pattern.data()) != nullptr, "cannot make a temporary folder");
   folder_ = pattern;
+  setenv("XDG_CACHE_HOME", at("cache").c_str(), 1);
 }
 
 FolderTest::~FolderTest() {

@@ -24,12 +24,6 @@ void write_record(AtomicFile& file, const std::string& bytes) {
   file.write(bytes_of_number(checksum(bytes, checksum(length))));
 }
 
-uint32_t to_number(const std::string& bytes) {
-  uint32_t number = 0;
-  std::memcpy(&number, bytes.data(), sizeof number);
-  return number;
-}
-
 // The file's version comes with its own checksum, so a flipped bit does not pass for a new format.
 std::string preamble(uint32_t version) {
   const std::string bytes = std::string(kMagic) + bytes_of_number(version);
@@ -82,7 +76,7 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path)
   if (!file_) refuse("cannot read {}: {}", name_, std::strerror(errno));
   size_ = static_cast<int64_t>(std::filesystem::file_size(path));
   const std::string start = read_bytes(std::ssize(preamble(kVersion)));
-  const uint32_t version = to_number(start.substr(kMagic.size()));
+  const uint32_t version = number_from_bytes<uint32_t>(start.substr(kMagic.size()));
   if (start != preamble(version)) damaged("it does not start as a checkpoint does");
   if (version > kVersion) {
     refuse("{} has checkpoint format {}, and this program reads up to {}. Upgrade tapeformer",
@@ -161,8 +155,8 @@ std::string CheckpointReader::read_bytes(int64_t count) {
 std::string CheckpointReader::read_record() {
   const int64_t start = position_;
   const std::string length = read_bytes(4);
-  std::string bytes = read_bytes(to_number(length));
-  if (to_number(read_bytes(4)) != checksum(bytes, checksum(length))) {
+  std::string bytes = read_bytes(number_from_bytes<uint32_t>(length));
+  if (number_from_bytes<uint32_t>(read_bytes(4)) != checksum(bytes, checksum(length))) {
     damaged(fmt::format("the record at byte {} fails its checksum", start));
   }
   return bytes;

@@ -22,7 +22,9 @@ struct DataConfig {
   int64_t vocab_size = 1024;
   double validation_fraction = 0.1;
   Paths validation_path;
+  std::optional<std::string> text_field;
   std::string source_field = "source", target_field = "target";
+  Paths cache_folder;  // one, or none
 };
 
 enum class ObjectiveKind { kNextToken, kPrefix, kBlankInfilling, kMasked, kSpanCorruption, kPairs };

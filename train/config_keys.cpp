@@ -172,18 +172,22 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
 
 void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.free("data.path", c.path, list(path(), 0),
-      "Text files or folders. For `pairs`: two aligned files, or JSONL files. Required for training.");
+      "Files or folders of text, JSONL or `.bin` tokens; see [data](data.md). Required for training.");
   key.free("data.encoding", c.encoding, text(), "Any name that `iconv -l` lists.");
   key.fixed("data.tokenizer", c.tokenizer, tokenizer_choice(),
-      "`char` covers both splits. `bpe` is byte-level, and trained on the training split.");
+      "`char` covers both splits. `bpe` is byte-level, and trained on up to 12 MiB of the training split.");
   key.fixed("data.vocab_size", c.vocab_size, integer(257, 1 << 24),
       "The most tokens that `bpe` makes, special ones included.");
   key.fixed("data.validation_fraction", c.validation_fraction, number(0, 1, Ends::kOpenBelow),
       "The share of the characters, or pairs, that is held out at the end.");
   key.free("data.validation_path", c.validation_path, list(path(), 0),
       "Validation data in the form of `data.path`, in place of that share.");
+  key.free("data.text_field", c.text_field, text(),
+      "Read every file as JSONL, with the text in this field. Unset: `text`, in `.jsonl` files.");
   key.free("data.source_field", c.source_field, text(), "For `pairs` in JSONL: the source, or prompt.");
   key.free("data.target_field", c.target_field, text(), "For `pairs` in JSONL: the target, or answer.");
+  key.free("data.cache_folder", c.cache_folder, list(path(), 0, 1),
+      "Where the tokens of large data are kept. Unset: `~/.cache/tapeformer`.");
   key.fixed("objective.kind", objective.kind, objective_choice(),
       "What the model learns to predict. Unset: by family.");
   key.fixed("objective.mask_rate", objective.mask_rate, number(0, 0.5, Ends::kOpenBelow),

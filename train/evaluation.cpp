@@ -56,20 +56,23 @@ Score evaluate(const Transformer& model, const Dataset& data, const Tokenizer& t
 }
 
 double frequency_loss(const Dataset& training, const Dataset& validation, int64_t vocabulary) {
-  constexpr int64_t kMostExamples = 100'000;
+  constexpr int64_t kMostTokens = 8'000'000;
+  const int64_t most = 1 + kMostTokens / std::ssize(training.at(0).tokens);
   std::vector<double> counts(vocabulary);
   double total = 0;
-  for_examples(training, kMostExamples, [&](const Example& example, bool) {
+  for_examples(training, most, [&](const Example& example, bool) {
     for_targets(example, [&](int32_t target) {
       ++counts[target];
       ++total;
     });
   });
+  // A token that training never has counts as seen once.
+  std::vector<double> nats = counts;
+  for (double& value : nats) value = std::log(std::max(1.0, total) / std::max(1.0, value));
   Score score;
   for_examples(validation, INT64_MAX, [&](const Example& example, bool) {
     for_targets(example, [&](int32_t target) {
-      // A token that training never has counts as seen once.
-      score.nats += std::log(std::max(1.0, total) / std::max(1.0, counts[target]));
+      score.nats += nats[target];
       ++score.tokens;
     });
   });

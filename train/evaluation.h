@@ -17,7 +17,8 @@ Score evaluate(const Transformer& model, const Dataset& data, const Tokenizer& t
                int64_t most = INT64_MAX);
 
 // The loss of predicting the validation targets by how often each is a target in training. A model
-// that does no better has learnt nothing from context.
+// that does no better has learnt nothing from context. Of a large training split, it counts 8
+// million tokens, spread evenly.
 double frequency_loss(const Dataset& training, const Dataset& validation, int64_t vocabulary);
 
 }  // namespace tapeformer

@@ -1,5 +1,6 @@
 #include "train/files.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 #include <zlib.h>
 
@@ -40,6 +41,17 @@ std::string read_file(const fs::path& path, int64_t limit) {
     refuse("cannot read {}: {}", path.string(), std::strerror(errno));
   }
   return bytes;
+}
+
+SharedBytes map_file(const fs::path& path) {
+  const FileHandle file = open_file(path, "rb");
+  if (!file) refuse("cannot read {}: {}", path.string(), std::strerror(errno));
+  const size_t size = fs::file_size(path);
+  if (size == 0) return {};
+  void* address = mmap(nullptr, size, PROT_READ, MAP_SHARED, fileno(file.get()), 0);
+  if (address == MAP_FAILED) refuse("cannot map {}: {}", path.string(), std::strerror(errno));
+  return {{address, [size](void* mapped) { munmap(mapped, size); }},
+          {static_cast<const char*>(address), size}};
 }
 
 AtomicFile::AtomicFile(fs::path path)

@@ -16,6 +16,15 @@ using FileHandle = std::unique_ptr<FILE, int (*)(FILE*)>;
 // Throws an InputError if the file cannot be read, or holds more than `limit` bytes.
 std::string read_file(const std::filesystem::path& path, int64_t limit = INT64_MAX);
 
+// Bytes, and whatever keeps them in memory.
+struct SharedBytes {
+  std::shared_ptr<const void> owner;
+  std::string_view view;
+};
+
+// Maps a file into memory, to be read as it is needed. Throws an InputError if it cannot.
+SharedBytes map_file(const std::filesystem::path& path);
+
 // Writes beside `path`, which keeps its old contents until the new ones are whole and on disk.
 // Without `commit`, nothing is left behind.
 class AtomicFile {
@@ -52,6 +61,13 @@ std::string_view bytes_of(std::span<T> values) {
 template <typename T>
 std::string bytes_of_number(T value) {
   return std::string(bytes_of(std::span(&value, 1)));
+}
+
+template <typename T>
+T number_from_bytes(std::string_view bytes) {
+  T value{};
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
+  return value;
 }
 
 uint32_t checksum(std::string_view bytes, uint32_t so_far = 0);  // CRC-32

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "train/checkpoint.h"
-#include "train/data/dataset.h"
+#include "train/data/corpus.h"
 #include "train/run_folder.h"
 #include "train/trainer.h"
 

@@ -6,11 +6,13 @@
 #endif
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
 
 #include "core/check.h"
 #include "core/kernels.h"
 #include "core/machine.h"
+#include "core/tasks.h"
 
 namespace tapeformer {
 namespace {
@@ -44,6 +46,14 @@ void set_thread_count(int count) {
 int thread_count() {
   if (chosen_thread_count == 0) set_thread_count(0);
   return chosen_thread_count;
+}
+
+void run_tasks(int64_t count, const std::function<void(int64_t, int)>& body) {
+  constexpr int64_t kAlwaysWorthAThread = 1 << 20;
+  std::atomic<int64_t> next = 0;
+  cpu::parallel_for(count, kAlwaysWorthAThread, [&](cpu::Range range) {
+    for (int64_t task = next++; task < count; task = next++) body(task, range.thread);
+  });
 }
 
 namespace cpu {

@@ -3,7 +3,7 @@
 
 #include "tests/support.h"
 #include "train/config_file.h"
-#include "train/data/dataset.h"
+#include "train/data/corpus.h"
 #include "train/data/text.h"
 #include "train/json.h"
 
@@ -103,14 +103,23 @@ class Data : public FolderTest {
  protected:
   Config config(const std::string& yaml) const { return load_config(write("c.yaml", yaml)); }
   std::unique_ptr<Dataset> split(const std::string& yaml,
-                                 Texts Corpus::*part = &Corpus::training) const {
+                                 Split Corpus::*part = &Corpus::training) const {
     const Config settings = config(yaml);
     const Corpus corpus = read_corpus(settings);
     return make_dataset(corpus.*part, settings, make_tokenizer(settings, corpus));
   }
+  // Each as "source>target", shortest first.
   Strings pairs(const std::string& path) const {
     const Config settings = config("objective: {kind: pairs}\ndata: {path: " + path + "}");
-    return read_texts(settings.data.path, settings).items;
+    const Tokenizer tokenizer = with_tokens_for(settings, Tokenizer::bytes());
+    const auto data = make_dataset(open_data(settings.data.path, settings), settings, tokenizer);
+    Strings texts;
+    for (int64_t i = 0; i < data->size(); ++i) {
+      Ids ids = data->at(i).tokens;
+      std::ranges::replace(ids, SpecialTokens(tokenizer).separator, int32_t{'>'});
+      texts.push_back(tokenizer.decode(ids));
+    }
+    return texts;
   }
 };
 
@@ -150,7 +159,7 @@ TEST_F(Data, TheEndIsHeldOutAndItsWindowsScoreEveryTokenOnce) {
   write("texts/.hidden", "x");
   const std::string yaml = "data: {path: texts, validation_fraction: 0.45}\nmodel: {context: 4}";
   const Corpus corpus = read_corpus(config(yaml));
-  EXPECT_THAT(corpus.training.items, ElementsAre("абвгдеabcd", "жз"));
+  EXPECT_EQ(corpus.training.end, 12);
   const Tokenizer tokenizer = make_tokenizer(config(yaml), corpus);
   const auto validation = split(yaml, &Corpus::validation);
   Strings targets;
@@ -165,8 +174,8 @@ TEST_F(Data, PairsStayAlignedInEveryForm) {
   write("a.jsonl", R"({"source": "one", "target": "eins"})"
                    "\r\n\r\n"
                    R"({"target": "x", "source": "y"})");
-  EXPECT_THAT(pairs("[a.en, a.de]"), ElementsAre("one", "eins", "", "zwei", "three", "drei"));
-  EXPECT_THAT(pairs("a.jsonl"), ElementsAre("one", "eins", "y", "x"));
+  EXPECT_THAT(pairs("[a.en, a.de]"), ElementsAre(">zwei", "one>eins", "three>drei"));
+  EXPECT_THAT(pairs("a.jsonl"), ElementsAre("y>x", "one>eins"));
   write("a.de", "1\n2\n3\n4\n");
   EXPECT_THAT(message_of([&] { pairs("[a.en, a.de]"); }),
               AllOf(HasSubstr("has 3 lines"), HasSubstr("has 4")));

@@ -223,8 +223,9 @@ TEST_F(Training, FineTuningTakesArchitectureWeightsAndTokenizerAndMayShortenTheC
 TEST_F(Training, AVersion1CheckpointOpensWholeAndResumes) {
   const fs::path fixture = fs::path(SOURCE_FOLDER) / "tests/fixtures/version1.ckpt";
   const StoredModel stored(fixture);
-  const auto data = make_dataset({"text", {sample_text(5)}}, stored.config(), stored.tokenizer());
-  EXPECT_NEAR(evaluate(*stored.load(), *data, stored.tokenizer()).loss(), 1.949625, 1e-4);
+  const Split text = open_data({write("five.txt", sample_text(5))}, stored.config());
+  const auto data = make_dataset(text, stored.config(), stored.tokenizer());
+  EXPECT_NEAR(evaluate(*stored.load(), *data, stored.tokenizer()).loss(), 1.904345, 1e-4);
   fs::create_directory(at("a"));
   fs::copy_file(fixture, at("a/last.ckpt"));
   EXPECT_THAT(

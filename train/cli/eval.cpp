@@ -2,6 +2,7 @@
 
 #include "autograd/tape.h"
 #include "train/cli/command.h"
+#include "train/data/corpus.h"
 #include "train/evaluation.h"
 #include "train/json.h"
 #include "train/stored_model.h"
@@ -9,7 +10,7 @@
 namespace tapeformer::cli {
 namespace {
 
-Texts validation_split(const StoredModel& stored) {
+Split validation_split(const StoredModel& stored) {
   const Paths& paths = stored.config().data.path;
   if (paths.empty())
     refuse("this model has no validation split. Give the text to score with --data");
@@ -43,9 +44,9 @@ struct Eval {
     for (const auto& file : {data, target}) {
       if (file) files.emplace_back(*file);
     }
-    const auto dataset = make_dataset(data ? read_texts(files, config) : validation_split(stored),
-                                      config, stored.tokenizer(), Need::kAnyTarget);
     const Precision precision(prepare_device(config));
+    const auto dataset = make_dataset(data ? open_data(files, config) : validation_split(stored),
+                                      config, stored.tokenizer(), Need::kAnyTarget);
     const Score score = evaluate(*stored.load(), *dataset, stored.tokenizer());
     const double bits = score.nats / std::numbers::ln2 / static_cast<double>(score.bytes);
     const OrderedJson result = {{"loss", score.loss()},

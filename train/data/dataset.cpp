@@ -4,54 +4,26 @@
 #include <numeric>
 
 #include "core/check.h"
-#include "train/data/text.h"
 #include "train/progress.h"
 
 namespace tapeformer {
 namespace {
 
-// Where the tokenizer refuses an item, this says in which line of the split, or in which pair.
-Ids encode_item(const Texts& texts, size_t index, const Tokenizer& tokenizer, bool pairs) {
-  try {
-    return tokenizer.encode(texts.items[index]);
-  } catch (const InputError& error) {
-    if (pairs) refuse("{}, pair {}: {}", texts.name, index / 2 + 1, error.what());
-    int64_t number = 0;
-    for (const std::string& line : split_lines(texts.items[index])) {
-      try {
-        ++number;
-        tokenizer.encode(line);
-      } catch (const InputError&) {
-        break;
-      }
-    }
-    refuse("{}, {}line {}: {}", texts.name,
-           texts.items.size() > 1 ? fmt::format("file {}, ", index + 1) : "", number, error.what());
-  }
-}
-
 // Running text. Training draws windows from anywhere in it.
 class TextDataset : public Dataset {
  public:
-  TextDataset(const Texts& texts, Objective objective, const Tokenizer& tokenizer, Need need)
-      : objective_(std::move(objective)) {
-    const int32_t end = SpecialTokens(tokenizer).end;
-    for (size_t i = 0; i < texts.items.size(); ++i) {
-      if (!tokens_.empty() && end != SpecialTokens::kAbsent) tokens_.push_back(end);
-      const Ids ids = encode_item(texts, i, tokenizer, false);
-      tokens_.insert(tokens_.end(), ids.begin(), ids.end());
-    }
+  TextDataset(std::string name, Tokens tokens, Objective objective, Need need)
+      : name_(std::move(name)), tokens_(std::move(tokens)), objective_(std::move(objective)) {
     const int64_t needed = need == Need::kFullWindow ? objective_.window() : 2;
-    if (std::ssize(tokens_) < needed) {
-      refuse("{} has {} tokens, and needs at least {}. Add text{}", texts.name, tokens_.size(),
-             needed,
+    if (tokens_.size() < needed) {
+      refuse("{} has {} tokens, and needs at least {}. Add text{}", name_, tokens_.size(), needed,
              need == Need::kFullWindow ? ", lower model.context, or change data.validation_fraction"
                                        : "");
     }
   }
 
   // The last window may be short, but has two tokens at least.
-  int64_t size() const override { return (std::ssize(tokens_) - 2) / objective_.stride() + 1; }
+  int64_t size() const override { return (tokens_.size() - 2) / objective_.stride() + 1; }
 
   Example at(int64_t index) const override {
     return window_at(index * objective_.stride(), objective_.window(),
@@ -63,7 +35,7 @@ class TextDataset : public Dataset {
     for (int64_t row = 0; row < batch_size; ++row) {
       Random random = Random(seed).fork("batch").fork(step).fork(row);
       const int64_t length = objective_.draw_window(random);
-      const int64_t first = random.below(std::ssize(tokens_) - length + 1);
+      const int64_t first = random.below(tokens_.size() - length + 1);
       examples.push_back(window_at(first, length, random));
     }
     return examples;
@@ -71,33 +43,40 @@ class TextDataset : public Dataset {
 
  private:
   Example window_at(int64_t first, int64_t length, Random random) const {
-    const int64_t end = std::min(std::ssize(tokens_), first + length);
-    return objective_.from_text({tokens_.begin() + first, tokens_.begin() + end}, random);
+    const Ids ids = tokens_.read(first, std::min(tokens_.size(), first + length));
+    for (const int32_t id : ids) {
+      if (id >= 0 && id < objective_.tokenizer().size()) continue;
+      refuse(
+          "the cached tokens of {} are damaged. Delete the token cache (data.cache_folder, by "
+          "default ~/.cache/tapeformer)",
+          name_);
+    }
+    return objective_.from_text(ids, random);
   }
 
+  std::string name_;
+  Tokens tokens_;
   Objective objective_;
-  Ids tokens_;
 };
 
 // Pairs. Training passes over them in epochs, in batches of like length, so little is padding.
 class PairDataset : public Dataset {
  public:
-  PairDataset(const Texts& texts, const Objective& objective, const Tokenizer& tokenizer) {
-    const size_t pairs = texts.items.size() / 2;
+  PairDataset(const std::string& name, const std::vector<Ids>& sides, const Objective& objective) {
+    const size_t pairs = sides.size() / 2;
     for (size_t i = 0; i < pairs; ++i) {
-      Example example = objective.from_pair(encode_item(texts, 2 * i, tokenizer, true),
-                                            encode_item(texts, 2 * i + 1, tokenizer, true));
+      Example example = objective.from_pair(sides[2 * i], sides[2 * i + 1]);
       if (objective.fits(example)) examples_.push_back(std::move(example));
     }
     if (examples_.empty()) {
       refuse(
           "{} has {} pairs, and needs at least 1 that fits model.context. Add pairs, raise "
           "model.context, or change data.validation_fraction",
-          texts.name, pairs);
+          name, pairs);
     }
     if (examples_.size() < pairs) {
       note(fmt::format("left out {} of the {} pairs in {}, as longer than model.context",
-                       pairs - examples_.size(), pairs, texts.name));
+                       pairs - examples_.size(), pairs, name));
     }
     std::ranges::stable_sort(examples_, {}, length_of);
   }
@@ -143,13 +122,14 @@ class PairDataset : public Dataset {
 
 }  // namespace
 
-std::unique_ptr<Dataset> make_dataset(const Texts& texts, const Config& config,
-                                      const Tokenizer& tokenizer, Need need) {
-  const Objective objective(config, tokenizer);
-  if (config.objective_kind() == ObjectiveKind::kPairs) {
-    return std::make_unique<PairDataset>(texts, objective, tokenizer);
-  }
-  return std::make_unique<TextDataset>(texts, objective, tokenizer, need);
+std::unique_ptr<Dataset> text_dataset(const std::string& name, Tokens tokens,
+                                      const Objective& objective, Need need) {
+  return std::make_unique<TextDataset>(name, std::move(tokens), objective, need);
+}
+
+std::unique_ptr<Dataset> pair_dataset(const std::string& name, const std::vector<Ids>& sides,
+                                      const Objective& objective) {
+  return std::make_unique<PairDataset>(name, sides, objective);
 }
 
 }  // namespace tapeformer

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "train/data/corpus.h"
 #include "train/data/objectives.h"
+#include "train/data/tokens.h"
 
 namespace tapeformer {
 
@@ -25,8 +25,12 @@ enum class Need {
   kAnyTarget,   // as scoring a short file does
 };
 
-// Throws an InputError if there is too little text. Warns of the pairs that it leaves out.
-std::unique_ptr<Dataset> make_dataset(const Texts& texts, const Config& config,
-                                      const Tokenizer& tokenizer, Need need = Need::kFullWindow);
+// Running text. Throws an InputError, which starts with `name`, if there is too little.
+std::unique_ptr<Dataset> text_dataset(const std::string& name, Tokens tokens,
+                                      const Objective& objective, Need need);
+
+// Sources and targets, in turn. Warns of the pairs that it leaves out.
+std::unique_ptr<Dataset> pair_dataset(const std::string& name, const std::vector<Ids>& sides,
+                                      const Objective& objective);
 
 }  // namespace tapeformer

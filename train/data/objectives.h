@@ -18,6 +18,8 @@ class Objective {
   // The tokenizer must have the tokens that `with_tokens_for` adds.
   Objective(const Config& config, const Tokenizer& tokenizer);
 
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+
   // How many tokens of running text make a full example, and how far apart consecutive ones start.
   int64_t window() const { return window_; }
   int64_t stride() const { return window_ > context_ && !two_stacks_ ? context_ : window_; }

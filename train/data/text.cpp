@@ -2,11 +2,12 @@
 
 #include <iconv.h>
 #include <utf8proc.h>
+#include <zlib.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/check.h"
-#include "train/files.h"
 
 namespace tapeformer {
 namespace {
@@ -14,28 +15,7 @@ namespace {
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
 
-std::string decode(std::string bytes, const std::string& encoding, const std::string& name) {
-  iconv_t handle = iconv_open("UTF-8", encoding.c_str());
-  if (reinterpret_cast<intptr_t>(handle) == -1) {
-    refuse("data.encoding: '{}' is not an encoding. 'iconv -l' lists them", encoding);
-  }
-  const std::unique_ptr<void, int (*)(iconv_t)> closer(handle, iconv_close);
-  std::string text;
-  std::vector<char> block(1 << 16);
-  char* in = bytes.data();
-  for (size_t in_left = bytes.size(); in_left > 0;) {
-    char* out = block.data();
-    size_t out_left = block.size();
-    if (iconv(handle, &in, &in_left, &out, &out_left) == SIZE_MAX && errno != E2BIG) {
-      refuse(
-          "{}: the byte 0x{:02X} at offset {} is not valid {}. Set data.encoding to the file's "
-          "encoding, such as windows-1251 or utf-16",
-          name, static_cast<uint8_t>(*in), in - bytes.data(), encoding);
-    }
-    text.append(block.data(), out);
-  }
-  return text;
-}
+constexpr size_t kTextBlock = 1 << 16;
 
 // The length of the character that `text` starts with, or a negative number if there is none.
 int64_t read_character(std::string_view text, int32_t& character) {
@@ -51,21 +31,84 @@ bool could_become_a_character(std::string_view bytes) {
 
 }  // namespace
 
-std::string read_text(const std::filesystem::path& path, const std::string& encoding) {
-  std::string text = decode(read_file(path), encoding, path.string());
+TextReader::TextReader(const std::filesystem::path& path, std::string encoding)
+    : name_(path.string()), encoding_(std::move(encoding)) {
+  gzFile file = gzopen(path.c_str(), "rbe");  // which passes a plain file through
+  if (file == nullptr) refuse("cannot read {}: {}", name_, std::strerror(errno));
+  file_.reset(file, gzclose);
+  iconv_t decoder = iconv_open("UTF-8", encoding_.c_str());
+  if (reinterpret_cast<intptr_t>(decoder) == -1) {
+    refuse("data.encoding: '{}' is not an encoding. 'iconv -l' lists them", encoding_);
+  }
+  decoder_.reset(decoder, iconv_close);
+}
+
+bool TextReader::read_more(std::string& text) {
+  const bool is_first = offset_ == 0;
+  const size_t held = undecoded_.size();
+  read_block();
+  const bool ended = undecoded_.size() == held;
+  const std::string decoded = (std::exchange(holds_return_, false) ? "\r" : "") + decode(ended);
+  std::string_view rest = decoded;
   // Without its byte-order mark, UTF-16 of Latin letters is also valid UTF-8.
-  if (text.size() >= 16 && 3 * std::ranges::count(text, '\0') > std::ssize(text)) {
+  if (is_first && rest.size() >= 16 && 3 * std::ranges::count(rest, '\0') > std::ssize(rest)) {
     refuse(
         "{}: over a third of it is NUL, first at offset {}, as in UTF-16. Set data.encoding to "
         "utf-16le or utf-16be",
-        path.string(), text.find('\0'));
+        name_, rest.find('\0'));
   }
-  size_t kept = 0;
-  for (size_t i = text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0; i < text.size();
-       ++i) {
-    if (text[i] != '\r' || text[i + 1] != '\n') text[kept++] = text[i];
+  if (is_first && rest.starts_with(kByteOrderMark)) rest.remove_prefix(kByteOrderMark.size());
+  holds_return_ = !ended && rest.ends_with('\r');
+  if (holds_return_) rest.remove_suffix(1);
+  for (size_t end = 0; (end = rest.find("\r\n")) != std::string::npos;
+       rest.remove_prefix(end + 1)) {
+    text += rest.substr(0, end);
   }
-  text.resize(kept);
+  text += rest;
+  return !ended || !rest.empty();
+}
+
+void TextReader::read_block() {
+  auto* file = static_cast<gzFile>(file_.get());
+  const size_t held = undecoded_.size();
+  undecoded_.resize(held + kTextBlock);
+  const int count = gzread(file, undecoded_.data() + held, kTextBlock);
+  int status = Z_OK;
+  const char* name_and_cause = gzerror(file, &status);
+  if (status != Z_OK) refuse("cannot read {}", name_and_cause);
+  undecoded_.resize(held + count);
+}
+
+// Half a character at the end of a block waits for the next.
+std::string TextReader::decode(bool ended) {
+  std::string text;
+  std::array<char, kTextBlock / 4> block;
+  char* in = undecoded_.data();
+  for (size_t in_left = undecoded_.size(); in_left > 0;) {
+    char* out = block.data();
+    size_t out_left = block.size();
+    const int error =
+        iconv(static_cast<iconv_t>(decoder_.get()), &in, &in_left, &out, &out_left) == SIZE_MAX
+            ? errno
+            : 0;
+    text.append(block.data(), out - block.data());
+    if (error == EINVAL && !ended) break;
+    if (error == 0 || error == E2BIG) continue;
+    refuse(
+        "{}: the byte 0x{:02X} at offset {} is not valid {}. Set data.encoding to the file's "
+        "encoding, such as windows-1251 or utf-16",
+        name_, static_cast<uint8_t>(*in), offset_ + (in - undecoded_.data()), encoding_);
+  }
+  offset_ += in - undecoded_.data();
+  undecoded_.erase(0, in - undecoded_.data());
+  return text;
+}
+
+std::string read_text(const std::filesystem::path& path, const std::string& encoding) {
+  TextReader reader(path, encoding);
+  std::string text;
+  while (reader.read_more(text)) {
+  }
   return text;
 }
 
@@ -92,6 +135,25 @@ std::string to_utf8(char32_t character) {
   std::array<uint8_t, 4> bytes{};
   const auto length = utf8proc_encode_char(static_cast<int32_t>(character), bytes.data());
   return {bytes.begin(), bytes.begin() + length};
+}
+
+void Alphabet::add(std::string_view text) {
+  char* const seen = seen_.data();
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<uint8_t>(text[i]);
+    if (byte < 0x80) seen[byte] = 1;
+    if (byte < 0xC0) continue;
+    std::string_view rest = text.substr(i);
+    seen[take_character(rest)] = 1;
+  }
+}
+
+std::string Alphabet::text() const {
+  std::string all;
+  for (char32_t character = 0; character < seen_.size(); ++character) {
+    if (seen_[character] != 0) all += to_utf8(character);
+  }
+  return all;
 }
 
 std::string Utf8Stream::feed(std::string_view bytes) {

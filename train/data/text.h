@@ -4,13 +4,38 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <vector>
 
 namespace tapeformer {
 
-// A file's text, without a byte-order mark and with CRLF as LF. Nothing else changes.
+// A file's text, a block at a time: unpacked if it is gzip, decoded, without a byte-order mark, and
+// with CRLF as LF. Nothing else changes.
+class TextReader {
+ public:
+  TextReader(const std::filesystem::path& path, std::string encoding);
+
+  // Appends to `text`. Returns false if the file has ended.
+  bool read_more(std::string& text);
+
+ private:
+  void read_block();
+  std::string decode(bool ended);
+
+  std::string name_, encoding_;
+  std::shared_ptr<void> file_, decoder_;
+  std::string undecoded_;  // the bytes from `offset_` on
+  int64_t offset_ = 0;
+  bool holds_return_ = false;  // the last block ended in CR
+};
+
+// All of it at once.
 std::string read_text(const std::filesystem::path& path, const std::string& encoding = "utf-8");
+
+inline bool is_blank(std::string_view line) {
+  return line.find_first_not_of(" \t") == std::string::npos;
+}
 
 // A final newline is optional, and makes no further line.
 std::vector<std::string> split_lines(std::string_view text);
@@ -19,6 +44,16 @@ std::vector<std::string> split_lines(std::string_view text);
 char32_t take_character(std::string_view& text);
 std::string to_utf8(char32_t character);
 inline bool starts_character(char byte) { return (static_cast<uint8_t>(byte) & 0xC0) != 0x80; }
+
+// The distinct characters of some texts.
+class Alphabet {
+ public:
+  void add(std::string_view text);
+  std::string text() const;  // in order of code point
+
+ private:
+  std::vector<char> seen_ = std::vector<char>(0x110000);
+};
 
 // Turns the bytes of tokens into valid text as they come: half a character waits for its other
 // half, and bytes that can form none become U+FFFD.

@@ -10,7 +10,6 @@
 namespace tapeformer {
 namespace {
 
-// One call of `encode`.
 class Encoder {
  public:
   explicit Encoder(const TokenizerTables& tables) : tables_(tables) {
@@ -25,8 +24,11 @@ class Encoder {
 
   // The longest added token at the earliest place wins.
   Ids run(std::string_view text) {
+    constexpr size_t kMostWordsKept = 50'000;
+    if (words_.size() > kMostWordsKept) words_.clear();
+    ids_.clear();
     size_t done = 0;
-    for (size_t i = 0; i < text.size(); ++i) {
+    for (size_t i = 0; i < text.size() && !tables_.added.empty(); ++i) {
       int32_t best = kUnknown;
       for (const int32_t id : added_by_first_byte_[static_cast<uint8_t>(text[i])]) {
         const std::string& name = tables_.tokens[id];
@@ -78,22 +80,27 @@ class Encoder {
       length = rest.erase(0, found->first.size()).size();
     }
     if (rest.empty()) return;
+    if (!tables_.unknown) refuse("'{}' is not in this model's vocabulary", word);
     ids_.resize(before);
-    ids_.push_back(tables_.unknown);
+    ids_.push_back(*tables_.unknown);
   }
 
   void add_word(std::string_view word) {
     if (tables_.kind == TokenizerTables::kWordPiece) return add_word_pieces(word);
     if (tables_.merges.pairs().empty()) return add_symbols(word, ids_);
-    const auto [known, fresh] = words_.try_emplace(std::string(word));
-    Ids& ids = known->second;
-    if (fresh && tables_.whole_words_first && tables_.ids.contains(known->first)) {
-      ids = {tables_.ids.at(known->first)};
-    } else if (fresh) {
-      add_symbols(word, ids);
-      tables_.merges.apply(ids);
-    }
-    ids_.insert(ids_.end(), ids.begin(), ids.end());
+    auto known = words_.find(std::string(word));
+    if (known == words_.end()) known = words_.emplace(word, merged(word)).first;
+    ids_.insert(ids_.end(), known->second.begin(), known->second.end());
+  }
+
+  Ids merged(std::string_view word) const {
+    const auto whole =
+        tables_.whole_words_first ? tables_.ids.find(std::string(word)) : tables_.ids.end();
+    if (whole != tables_.ids.end()) return {whole->second};
+    Ids ids;
+    add_symbols(word, ids);
+    tables_.merges.apply(ids);
+    return ids;
   }
 
   void add_symbols(std::string_view word, Ids& ids) const {
@@ -136,7 +143,11 @@ bool Tokenizer::is_special(int32_t id) const {
   return std::ranges::binary_search(tables_->special, id);
 }
 
-Ids Tokenizer::encode(std::string_view text) const { return Encoder(*tables_).run(text); }
+Tokenizer::Encode Tokenizer::encoder() const {
+  return [tables = tables_, state = std::make_shared<Encoder>(*tables_)](std::string_view text) {
+    return state->run(text);
+  };
+}
 
 Ids Tokenizer::framed(const Ids& ids) const {
   Ids result = tables_->before;

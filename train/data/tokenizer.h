@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -31,8 +32,8 @@ struct TokenizerTables {
   bool whole_words_first = false;  // a word that is a token skips the merges
   bool add_prefix_space = false;
   Normalizer normalizer;
-  int32_t unknown = 0;  // WordPiece's token for a word that it cannot spell
-  Ids before, after;    // what frames one sequence, such as a start token
+  std::optional<int32_t> unknown;  // WordPiece's token for a word that it cannot spell
+  Ids before, after;               // what frames one sequence, such as a start token
 };
 
 // Text to ids and back. Every kind is described by a Hugging Face tokenizer.json, which is also
@@ -46,6 +47,8 @@ class Tokenizer {
   static Tokenizer characters(const std::vector<std::string_view>& texts);
   // Each byte's id is its value.
   static Tokenizer bytes();
+  // For ids whose text is not known: each is spelt as its number.
+  static Tokenizer numbers(int64_t size);
   static Tokenizer bpe(const BpeVocabulary& vocabulary);
   // With those of these special tokens that it lacks, as its last ids.
   Tokenizer with_special_tokens(const std::vector<std::string>& names) const;
@@ -60,7 +63,10 @@ class Tokenizer {
   bool is_special(int32_t id) const;
 
   // An added token's name gives its id, as in Hugging Face. Throws on an unknown character.
-  Ids encode(std::string_view text) const;
+  Ids encode(std::string_view text) const { return encoder()(text); }
+  // The same, for one thread to call on many texts. It remembers words from one to the next.
+  using Encode = std::function<Ids(std::string_view)>;
+  Encode encoder() const;
   // Between the tokens that frame a sequence, if it has any.
   Ids framed(const Ids& ids) const;
   // The token's bytes, which need not be whole characters.

@@ -197,7 +197,8 @@ TokenizerTables read_tables(const Json& document) {
   if (type == "BPE") {
     read_merges(model, tables);
   } else if (model.value("continuing_subword_prefix", "##") == "##") {
-    tables.unknown = model.at("vocab").at(model.at("unk_token").get<std::string>());
+    const Json& unknown = member(model.at("vocab"), model.at("unk_token"));
+    if (!unknown.is_null()) tables.unknown = unknown.get<int32_t>();
   } else {
     unsupported("WordPiece with a prefix other than ##");
   }
@@ -205,9 +206,9 @@ TokenizerTables read_tables(const Json& document) {
   return tables;
 }
 
-Tokenizer build(const std::vector<std::string>& spellings, const Json& merges,
-                const Json& pre_tokenizer, const Json& decoder) {
-  Json vocabulary = Json::object();
+Tokenizer build(const std::vector<std::string>& spellings, Json model, const Json& pre_tokenizer,
+                const Json& decoder) {
+  Json& vocabulary = model["vocab"] = Json::object();
   for (size_t id = 0; id < spellings.size(); ++id) vocabulary[spellings[id]] = id;
   const Json document = {{"version", "1.0"},
                          {"added_tokens", Json::array()},
@@ -215,7 +216,7 @@ Tokenizer build(const std::vector<std::string>& spellings, const Json& merges,
                          {"pre_tokenizer", pre_tokenizer},
                          {"post_processor", nullptr},
                          {"decoder", decoder},
-                         {"model", {{"type", "BPE"}, {"vocab", vocabulary}, {"merges", merges}}}};
+                         {"model", model}};
   return {document.dump(), "the tokenizer"};
 }
 
@@ -245,15 +246,25 @@ Tokenizer Tokenizer::from_file(const std::filesystem::path& path) {
 }
 
 Tokenizer Tokenizer::characters(const std::vector<std::string_view>& texts) {
-  std::vector<bool> seen(0x110000);
-  for (std::string_view text : texts) {
-    while (!text.empty()) seen[take_character(text)] = true;
-  }
-  std::vector<std::string> alphabet;
-  for (char32_t character = 0; character < seen.size(); ++character) {
-    if (seen[character]) alphabet.push_back(to_utf8(character));
-  }
-  return build(alphabet, Json::array(), nullptr, {{"type", "Fuse"}});
+  Alphabet alphabet;
+  for (const std::string_view text : texts) alphabet.add(text);
+  const std::string all = alphabet.text();
+  std::vector<std::string> spellings;
+  for (std::string_view rest = all; !rest.empty();)
+    spellings.push_back(to_utf8(take_character(rest)));
+  return build(spellings, {{"type", "BPE"}, {"merges", Json::array()}}, nullptr,
+               {{"type", "Fuse"}});
+}
+
+Tokenizer Tokenizer::numbers(int64_t size) {
+  std::vector<std::string> spellings(size);
+  for (int64_t id = 0; id < size; ++id) spellings[id] = std::to_string(id);
+  return build(spellings,
+               {{"type", "WordPiece"},
+                {"unk_token", "[UNK]"},
+                {"continuing_subword_prefix", "##"},
+                {"max_input_chars_per_word", 100}},
+               {{"type", "BertPreTokenizer"}}, nullptr);
 }
 
 Tokenizer Tokenizer::bytes() { return bpe(train_bpe({}, 256)); }
@@ -269,7 +280,7 @@ Tokenizer Tokenizer::bpe(const BpeVocabulary& vocabulary) {
                            {"add_prefix_space", false},
                            {"trim_offsets", false},
                            {"use_regex", !merges.empty()}};
-  return build(spellings, merges, byte_level, byte_level);
+  return build(spellings, {{"type", "BPE"}, {"merges", merges}}, byte_level, byte_level);
 }
 
 Tokenizer Tokenizer::closed_with(int32_t end) const {

@@ -27,8 +27,7 @@ std::string read_part(const fs::path& file, int64_t offset, int64_t count) {
 }
 
 void list_file(const fs::path& file, std::map<std::string, StoredTensor>& tensors) {
-  uint64_t length = 0;
-  std::memcpy(&length, read_part(file, 0, sizeof length).data(), sizeof length);
+  const auto length = number_from_bytes<uint64_t>(read_part(file, 0, sizeof(uint64_t)));
   if (length > kLargestHeader) {
     refuse("{} is not a safetensors file: its header would be over {} MiB", file.string(),
            kLargestHeader >> 20);

@@ -1,0 +1,16 @@
+#include "train/data/source.h"
+
+#include "train/json.h"
+
+namespace tapeformer {
+
+std::string Source::Survey::json() const {
+  return Json::array({units, bytes, fingerprint, alphabet, id_bound}).dump();
+}
+
+Source::Survey Source::Survey::from_json(std::string_view json) {
+  const Json fields = parse_json(json, "the token cache");
+  return {fields.at(0), fields.at(1), fields.at(2), fields.at(3), fields.at(4)};
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,216 @@
+// Running text of any size. Each pass streams it, and the cache keeps what the passes make.
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/tasks.h"
+#include "train/data/cache.h"
+#include "train/data/documents.h"
+#include "train/data/source.h"
+#include "train/progress.h"
+
+namespace tapeformer {
+namespace {
+
+constexpr double kBpeSampleBytes = 12 << 20;
+constexpr size_t kTaskBytes = 128 << 10;
+
+// The bytes in the first `count` characters.
+size_t bytes_in(std::string_view text, int64_t count) {
+  size_t size = 0;
+  while (size < text.size() && (!starts_character(text[size]) || count-- > 0)) ++size;
+  return size;
+}
+
+// One pass over the characters [begin, end), which shows its progress.
+class TextPass {
+ public:
+  TextPass(const Paths& files, const DataConfig& config, std::string activity, int64_t begin = 0,
+           int64_t end = INT64_MAX)
+      : reader_(files, config), activity_(std::move(activity)), begin_(begin), end_(end) {}
+
+  int64_t position() const { return position_; }
+
+  std::optional<Piece> next() {
+    std::optional<Piece> piece;
+    while (position_ < end_ && (piece = reader_.next())) {
+      std::string& text = piece->text;
+      const int64_t first = position_;
+      position_ += std::ranges::count_if(text, [](char byte) { return starts_character(byte); });
+      if (position_ >> 20 != first >> 20) show_progress();
+      if (position_ <= begin_) continue;
+      if (position_ > end_) text.resize(bytes_in(text, end_ - first));
+      const std::string_view before =
+          std::string_view(text).substr(0, bytes_in(text, begin_ - first));
+      if (!piece->is_record) piece->line += std::ranges::count(before, '\n');
+      text.erase(0, before.size());
+      return piece;
+    }
+    return std::nullopt;
+  }
+
+  // The next pieces, in up to `count` groups that are each worth a thread's while.
+  std::vector<std::vector<Piece>> next_tasks(size_t count) {
+    std::vector<std::vector<Piece>> tasks;
+    size_t bytes = kTaskBytes;
+    while (tasks.size() < count || bytes < kTaskBytes) {
+      std::optional<Piece> piece = next();
+      if (!piece) break;
+      if (bytes >= kTaskBytes) {
+        tasks.emplace_back();
+        bytes = 0;
+      }
+      bytes += tasks.back().emplace_back(std::move(*piece)).text.size();
+    }
+    return tasks;
+  }
+
+ private:
+  void show_progress() const {
+    const double seconds = watch_.seconds();
+    if (seconds < 1) return;
+    if (end_ == INT64_MAX)
+      return show_status(
+          fmt::format("{}: {} million characters", activity_, with_commas(position_ / 1'000'000)));
+    const double share = static_cast<double>(std::min(position_, end_)) / static_cast<double>(end_);
+    show_status(fmt::format("{}: {:.0f}%, {} left", activity_, 100 * share,
+                            format_duration(seconds / share - seconds)));
+  }
+
+  DocumentReader reader_;
+  std::string activity_;
+  int64_t begin_, end_, position_ = 0;
+  Stopwatch watch_;
+};
+
+// Where the tokenizer refuses a piece, this finds the line.
+Ids encode_piece(const Piece& piece, const Tokenizer::Encode& encode) {
+  try {
+    return encode(piece.text);
+  } catch (const InputError& error) {
+    int64_t number = piece.line;
+    try {
+      for (const std::string& line : split_lines(piece.is_record ? "" : piece.text)) {
+        encode(line);
+        ++number;
+      }
+    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): `number` is that line
+    }
+    refuse("{}, line {}: {}", piece.file->string(), number, error.what());
+  }
+}
+
+// One thread reads the next round of text while the others encode this one.
+void tokenize(TextPass pass, const Tokenizer& tokenizer, const DataCache::Write& write) {
+  const int32_t end = SpecialTokens(tokenizer).end;
+  const int64_t width = Tokens::width_for(tokenizer);
+  std::vector<Tokenizer::Encode> encoders(thread_count());
+  for (Tokenizer::Encode& encode : encoders) encode = tokenizer.encoder();
+
+  const size_t round = 8 + 2 * encoders.size();
+  std::vector<std::vector<Piece>> ahead = pass.next_tasks(round);
+  if (!ahead.empty()) ahead[0][0].starts_document = false;  // no end token goes before the first
+  while (!ahead.empty()) {
+    const std::vector<std::vector<Piece>> tasks = std::move(ahead);
+    std::vector<std::string> results(tasks.size());
+    run_tasks(std::ssize(tasks) + 1, [&](int64_t task, int thread) {
+      if (task == 0) {
+        ahead = pass.next_tasks(round);
+        return;
+      }
+      for (const Piece& piece : tasks[task - 1]) {
+        if (piece.starts_document && end != SpecialTokens::kAbsent)
+          Tokens::pack({end}, width, results[task - 1]);
+        Tokens::pack(encode_piece(piece, encoders[thread]), width, results[task - 1]);
+      }
+    });
+    for (const std::string& bytes : results) write(bytes);
+  }
+}
+
+class TextSource : public Source {
+ public:
+  TextSource(const Paths& paths, const Paths& files, const DataConfig& config)
+      : files_(files), config_(config), cache_(paths, files, config) {
+    survey_ = Survey::from_json(
+        cache_
+            .get(recipe("survey"),
+                 [&](const DataCache::Write& write) { write(take_survey().json()); })
+            .view);
+  }
+
+  Tokenizer learn_bpe(int64_t end, int64_t size) const override {
+    const SharedBytes json =
+        cache_.get(recipe(fmt::format("bpe {} {}", end, size)), [&](const DataCache::Write& write) {
+          const std::vector<std::string> texts = sample(end);
+          write(Tokenizer::bpe(train_bpe({texts.begin(), texts.end()}, size)).json());
+        });
+    return {std::string(json.view), "the token cache"};
+  }
+
+  std::unique_ptr<Dataset> dataset(const Split& split, const Objective& objective,
+                                   Need need) const override {
+    const Tokenizer& tokenizer = objective.tokenizer();
+    Tokens tokens(Tokens::width_for(tokenizer));
+    tokens.append(cache_.get(
+        recipe(fmt::format("tokens {} {} {}", split.begin, split.end, tokenizer.json())),
+        [&](const DataCache::Write& write) {
+          const char* activity =
+              split.begin == 0 ? "tokenizing" : "tokenizing the validation split";
+          tokenize({files_, config_, activity, split.begin, split.end}, tokenizer, write);
+        }));
+    return text_dataset(split.name, std::move(tokens), objective, need);
+  }
+
+ private:
+  std::string recipe(const std::string& what) const {
+    return fmt::format("{}\n{}\n{}", config_.encoding,
+                       config_.text_field ? "field " + *config_.text_field : "", what);
+  }
+
+  Survey take_survey() const {
+    Survey survey;
+    Alphabet alphabet;
+    TextPass pass(files_, config_, "reading");
+    while (const std::optional<Piece> piece = pass.next()) {
+      if (piece->starts_document)
+        survey.fingerprint = checksum(bytes_of_number(survey.bytes), survey.fingerprint);
+      survey.fingerprint = checksum(piece->text, survey.fingerprint);
+      survey.bytes += std::ssize(piece->text);
+      alphabet.add(piece->text);
+    }
+    survey.units = pass.position();
+    survey.alphabet = alphabet.text();
+    return survey;
+  }
+
+  // All of a small text, or pieces spread evenly over a large one.
+  std::vector<std::string> sample(int64_t end) const {
+    const double bytes = static_cast<double>(survey_.bytes) * static_cast<double>(end) /
+                         static_cast<double>(survey_.units);
+    std::vector<std::string> texts;
+    double owed = 0;
+    TextPass pass(files_, config_, "sampling for the BPE", 0, end);
+    while (std::optional<Piece> piece = pass.next()) {
+      const auto size = static_cast<double>(piece->text.size());
+      owed += size * kBpeSampleBytes / bytes;
+      if (owed <= 0) continue;
+      owed -= size;
+      texts.push_back(std::move(piece->text));
+    }
+    return texts;
+  }
+
+  Paths files_;
+  DataConfig config_;
+  DataCache cache_;
+};
+
+}  // namespace
+
+std::shared_ptr<Source> open_text(const Paths& paths, const Paths& files,
+                                  const DataConfig& config) {
+  return std::make_shared<TextSource>(paths, files, config);
+}
+
+}  // namespace tapeformer
