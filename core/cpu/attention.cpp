@@ -6,6 +6,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "core/cpu/attention.cpp"
 #include <hwy/foreach_target.h>
+#include <cstring>
 
 #include "core/cpu/tile_product-inl.h"
 
@@ -16,7 +17,12 @@ namespace {
 constexpr int64_t kTile = 2 * kLanes;  // queries
 constexpr int64_t kKeyBlock = 96;      // keys whose rows stay in L1 cache from product to product
 
-int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+// One head's keys, values or queries, packed for the two ways that a product can read them. In f32
+// the two are the same, and share their memory.
+struct Packed {
+  float* rows = nullptr;     // [rows, padded]: words along the head, for a product over its columns
+  float* stacked = nullptr;  // [words down the rows, padded], for a product over its rows
+};
 
 // Every `count`-th tile of queries, from `index` on. Under a causal mask that is an even share.
 struct Share {
@@ -24,7 +30,7 @@ struct Share {
 };
 
 // Works through the query heads that share one key/value head of one sequence. Everything that it
-// reads is first packed into f32 rows of `padded_` columns in its own scratch memory.
+// reads is first packed into rows of `padded_` words in its own scratch memory.
 class HeadWorker {
  public:
   explicit HeadWorker(const kernel::Attention& call)
@@ -35,7 +41,11 @@ class HeadWorker {
         all_keys_(call.keys_values.shape()[1]),
         keys_(mask_.causal ? std::min(all_keys_, mask_.first_query + queries_) : all_keys_),
         padded_(round_up(heads_.size, kLanes)),
-        distances_(call.relative_bias ? call.relative_bias.rows() : 0) {}
+        distances_(call.relative_bias ? call.relative_bias.rows() : 0),
+        pairs_(goes_in_pairs(call.queries) && goes_in_pairs(call.keys_values) &&
+               heads_.size % 2 == 0),
+        per_word_(pairs_ ? 2 : 1),
+        row_words_(pairs_ ? round_up(heads_.size / 2, 8) : padded_) {}
 
   // Lays the buffers out from `scratch`, if given, and returns how many floats they take.
   int64_t use_scratch(float* scratch, bool backward) {
@@ -45,14 +55,19 @@ class HeadWorker {
       used += round_up(floats, 16) + 16;  // the gap keeps equal buffers out of each other's sets
       return buffer;
     };
-    for (float** rows : {&k_, &v_}) *rows = take(keys_ * padded_);
-    for (float** rows : {&dk_, &dv_}) *rows = take(backward ? keys_ * padded_ : 0);
-    for (float** tile : {&q_, &q_lanes_, &dout_, &dout_lanes_, &result_}) {
-      *tile = take(kTile * padded_);
+    const int64_t keys = round_up(keys_, per_word_);
+    for (const auto& [operand, rows] :
+         {std::pair(&k_, keys), {&v_, keys}, {&q_, kTile}, {&dout_, kTile}}) {
+      operand->rows = take(rows * row_words_);
+      operand->stacked = pairs_ ? take(rows / 2 * padded_) : operand->rows;
     }
-    scores_ = take((backward ? kKeyBlock : keys_) * kTile);
-    dscores_ = take(kKeyBlock * kTile);
-    for (float** row : {&bias_, &dbias_}) *row = take(distances_ + kTile);
+    for (float** rows : {&dk_, &dv_}) *rows = take(backward ? keys * padded_ : 0);
+    for (float** tile : {&q_lanes_, &dout_lanes_, &result_}) *tile = take(kTile * padded_);
+    scores_ = take((backward ? kKeyBlock : keys) * kTile);
+    for (float** block : {&dscores_, &dscores_across_}) *block = take(kKeyBlock * kTile);
+    for (float** row : {&bias_, &dbias_})
+      *row = take(distances_ + 2 * kTile) + (scratch != nullptr ? kLanes : 0);
+    backward_ = backward;
     return used;
   }
 
@@ -69,11 +84,11 @@ class HeadWorker {
 
   void backward(int64_t task, Share share, const kernel::AttentionGradients& gradients) {
     start_task(task);
-    std::fill_n(dk_, keys_ * padded_, 0.0F);
-    std::fill_n(dv_, keys_ * padded_, 0.0F);
+    std::fill_n(dk_, round_up(keys_, per_word_) * padded_, 0.0F);
+    std::fill_n(dv_, round_up(keys_, per_word_) * padded_, 0.0F);
     for (int64_t member = 0; member < heads_.queries / heads_.keys; ++member) {
       start_head(member);
-      std::fill_n(dbias_, distances_ + kTile, 0.0F);
+      if (distances_ > 0) std::fill_n(dbias_ - 1, distances_ + kTile + 1, 0.0F);
       for (int64_t first = share.index * kTile; first < queries_; first += share.count * kTile) {
         start_tile(first);
         backward_tile(gradients);
@@ -104,7 +119,7 @@ class HeadWorker {
  private:
   void write_key_gradients(const kernel::AttentionGradients& gradients) const {
     const Cursor dkeys = key_rows(gradients.keys_values);
-    unpack(dk_, keys_, dkeys, call_.keys_values.columns(), 1);
+    unpack(dk_, keys_, dkeys, call_.keys_values.columns(), call_.options.scale);
     unpack(dv_, keys_, dkeys + heads_.key_width(), call_.keys_values.columns(), 1);
   }
 
@@ -125,14 +140,39 @@ class HeadWorker {
     return (sequence_ * heads_.queries + head_) * queries_ + first_;
   }
 
-  void pack(Cursor from, int64_t stride, int64_t rows, float* to, float scale) const {
+  // These two write zeros from row `rows` up to `all_rows`.
+  void pack_stacked(const Cursor& from, int64_t stride, int64_t rows, int64_t all_rows,
+                    float* to) const {
     const int64_t size = heads_.size;
     const int64_t padded = padded_;
-    for (int64_t row = 0; row < rows; ++row, from = from + stride, to += padded) {
-      for_chunks(size, [&](auto at) HWY_ATTR {
-        hn::StoreU(splat(scale) * at.load(from), Floats(), to + at.index);
-      });
+    const bool pairs = pairs_;
+    float* const end = to + all_rows / per_word_ * padded;
+    for (int64_t row = 0; row < rows; row += pairs ? 2 : 1, to += padded) {
+      const WordRow words(from, stride, row, rows, pairs);
+      for_chunks(size,
+                 [&](auto at) HWY_ATTR { hn::StoreU(words.load(at), Floats(), to + at.index); });
     }
+    std::fill(to, end, 0.0F);
+  }
+
+  void pack_rows(const Cursor& from, int64_t stride, int64_t rows, int64_t all_rows,
+                 float* to) const {
+    if (!pairs_) return pack_stacked(from, stride, rows, all_rows, to);
+    const int64_t words = heads_.size / 2;
+    const int64_t step = row_words_;
+    const char* row = from.data;
+    for (int64_t i = 0; i < rows; ++i, row += 2 * stride) {
+      int64_t word = 0;
+      for (; word + 8 <= words; word += 8) std::memcpy(to + i * step + word, row + 4 * word, 32);
+      if (word < words) std::memcpy(to + i * step + word, row + 4 * word, 4 * (words - word));
+    }
+    std::fill(to + rows * step, to + all_rows * step, 0.0F);
+  }
+
+  void pack(const Cursor& from, int64_t stride, int64_t rows, int64_t all_rows,
+            const Packed& to) const {
+    pack_rows(from, stride, rows, all_rows, to.rows);
+    if (pairs_ && backward_) pack_stacked(from, stride, rows, all_rows, to.stacked);
   }
 
   void unpack(const float* from, int64_t rows, Cursor to, int64_t stride, float scale) const {
@@ -144,18 +184,21 @@ class HeadWorker {
   }
 
   // Packs the tile's rows, and writes them again transposed, with zeros for absent queries.
-  void pack_tile(const Tensor& from, float scale, float* rows, float* lanes) const {
-    pack(query_rows(from, from.columns()), from.columns(), count_, rows, scale);
-    std::fill(rows + count_ * padded_, rows + kTile * padded_, 0.0F);
-    transpose(rows, padded_, kTile, heads_.size, lanes, kTile);
+  void pack_tile(const Tensor& from, const Packed& to, float* lanes) const {
+    pack(query_rows(from, from.columns()), from.columns(), count_, kTile, to);
+    transpose(to.rows, row_words_, kTile, heads_.size / per_word_, lanes, kTile);
   }
 
   void start_task(int64_t task) {
     sequence_ = task / heads_.keys;
     key_head_ = task % heads_.keys;
     const Cursor keys = key_rows(call_.keys_values);
-    pack(keys, call_.keys_values.columns(), keys_, k_, 1);
-    pack(keys + heads_.key_width(), call_.keys_values.columns(), keys_, v_, 1);
+    const Cursor values = keys + heads_.key_width();
+    const int64_t stride = call_.keys_values.columns();
+    const int64_t all_rows = round_up(keys_, per_word_);
+    pack(keys, stride, keys_, all_rows, k_);
+    if (backward_) return pack_rows(values, stride, keys_, all_rows, v_.rows);
+    pack_stacked(values, stride, keys_, all_rows, v_.stacked);
   }
 
   void start_head(int64_t member) {
@@ -163,7 +206,7 @@ class HeadWorker {
     for (int64_t i = 0; i < distances_; ++i) {
       bias_[i] = address_of(call_.relative_bias)[i * heads_.queries + head_];
     }
-    std::fill_n(bias_ + distances_, kTile, 0.0F);
+    std::fill_n(bias_ + distances_, kTile, bias_[-1] = 0);
   }
 
   // Works out the run of keys that each query of the tile sees.
@@ -186,41 +229,87 @@ class HeadWorker {
       begins_[lane] = static_cast<int32_t>(begin);
       ends_[lane] = static_cast<int32_t>(end);
     }
-    pack_tile(call_.queries, call_.options.scale, q_, q_lanes_);
+    pack_tile(call_.queries, q_, q_lanes_);
   }
 
-  // Both ends of the runs rise with the query, so the first and last lanes bound them.
-  int64_t first_key() const { return begins_[0]; }
-  int64_t end_key() const { return ends_[kTile - 1]; }
+  // Both ends of the runs rise with the query, so the first and last lanes bound them. A key that
+  // only completes a word is masked like any other.
+  int64_t first_key() const { return begins_[0] & -per_word_; }
+  int64_t end_key() const { return (ends_[kTile - 1] + per_word_ - 1) & -per_word_; }
 
   // Where the lanes of `key` start in the table of biases by distance.
   int64_t distance_index(int64_t key) const {
     return distances_ / 2 + mask_.first_query + first_ - key;
   }
 
-  // out[keys, lanes] = rows[keys, size] lanes[size, lanes]
-  void keys_by_lanes(const float* rows, int64_t key, int64_t count, const float* lanes,
-                     float* out) const {
-    multiply({rows + key * padded_, padded_, 1, lanes, kTile, out, kTile, count, kTile, heads_.size,
-              false});
+  // out[keys, lanes] = scale rows[keys, size] lanes[size, lanes]
+  void keys_by_lanes(const Packed& keys, int64_t key, int64_t count, const float* lanes, float* out,
+                     float scale = 1) const {
+    multiply({keys.rows + key * row_words_,
+              row_words_,
+              1,
+              lanes,
+              kTile,
+              {out, false},
+              kTile,
+              count,
+              kTile,
+              heads_.size / per_word_,
+              pairs_,
+              scale});
   }
 
-  // result[queries, size] (+)= weights[keys, queries]' rows[keys, size]
-  void mix_keys(const float* weights, int64_t key, int64_t count, const float* rows) const {
-    multiply({weights, 1, kTile, rows + key * padded_, padded_, result_, padded_, count_, padded_,
-              count, key > first_key()});
+  // result[queries, size] (+)= weights[keys, queries]' rows[keys, size], with words across the keys
+  void mix_keys(const float* weights, int64_t key, int64_t count, const Packed& keys) const {
+    multiply({weights,
+              1,
+              kTile,
+              keys.stacked + key / per_word_ * padded_,
+              padded_,
+              {result_, key > first_key()},
+              padded_,
+              count_,
+              padded_,
+              count / per_word_,
+              pairs_});
   }
 
-  // out[keys, size] += weights[keys, queries] tile[queries, size]
-  void mix_queries(const float* weights, int64_t key, int64_t count, const float* tile,
+  // out[keys, size] += weights[keys, queries] tile[queries, size], with words along the queries
+  void mix_queries(const float* weights, int64_t key, int64_t count, const Packed& tile,
                    float* out) const {
-    multiply({weights, kTile, 1, tile, padded_, out + key * padded_, padded_, count, padded_,
-              count_, true});
+    multiply({weights,
+              kTile,
+              1,
+              tile.stacked,
+              padded_,
+              {out + key * padded_, true},
+              padded_,
+              count,
+              padded_,
+              (count_ + per_word_ - 1) / per_word_,
+              pairs_});
+  }
+
+  // Rewrites weights[count, kTile] as pairs: across the keys into `across`, which may be `weights`
+  // itself, or else along the queries, in the first half of each row.
+  static void pair_keys(const float* weights, int64_t count, float* across) {
+    for (int64_t i = 0; i < count * kTile; i += 2 * kTile) {
+      for_chunks(kTile, [&](auto at) HWY_ATTR {
+        at.store(pair_across(at.load(weights + i), at.load(weights + i + kTile)), across + i / 2);
+      });
+    }
+  }
+
+  static void pair_queries(float* weights, int64_t count) {
+    for (float* row = weights; row < weights + count * kTile; row += kTile) {
+      hn::StoreU(pair_along(hn::LoadU(Floats(), row), hn::LoadU(Floats(), row + kLanes)), Floats(),
+                 row);
+    }
   }
 
   // The scores of `count` keys from `first`, with their bias, and -infinity where they are masked.
   void score(int64_t first, int64_t count, float* scores) const {
-    keys_by_lanes(k_, first, count, q_lanes_, scores);
+    keys_by_lanes(k_, first, count, q_lanes_, scores, call_.options.scale);
     const hn::RebindToSigned<Floats> integers;
     for (int64_t key = first; key < first + count; ++key, scores += kTile) {
       const bool seen_by_all = key >= begins_[kTile - 1] && key < ends_[0];
@@ -261,9 +350,12 @@ class HeadWorker {
       }
       at.store(hn::IfThenElse(total == splat(0), splat(1), total), totals);
     });
+    if (detail.entropies) describe_tile(detail, largest, totals);
+    if (pairs_) pair_keys(scores, keys, scores);
     if (keys == 0) std::fill_n(result_, kTile * padded_, 0.0F);
     for (int64_t done = 0; done < keys; done += kKeyBlock) {
-      mix_keys(scores + done * kTile, first_key() + done, std::min(kKeyBlock, keys - done), v_);
+      mix_keys(scores + done / per_word_ * kTile, first_key() + done,
+               std::min(kKeyBlock, keys - done), v_);
     }
     const int64_t width = heads_.query_width();
     const Cursor out = query_rows(call_.output, width);
@@ -272,7 +364,6 @@ class HeadWorker {
       unpack(result_ + query * padded_, 1, out + query * width, width, 1 / totals[query]);
       log_sums[query] = largest[query] + std::log(totals[query]);
     }
-    if (detail.entropies) describe_tile(detail, largest, totals);
   }
 
   void describe_tile(const kernel::AttentionDetail& detail, const float* largest,
@@ -293,17 +384,19 @@ class HeadWorker {
 
   // With P the probabilities:  dV = P' dO,  dS = P (dO V' - <dO, O>),  dQ = dS K,  dK = dS' Q.
   void backward_tile(const kernel::AttentionGradients& gradients) {
-    pack_tile(gradients.output, 1, dout_, dout_lanes_);
+    pack_tile(gradients.output, dout_, dout_lanes_);
     float log_sums[kTile];
     float dots[kTile] = {};
     std::fill_n(log_sums, kTile, kInfinity);  // absent queries get probabilities of 0
     std::copy_n(address_of(call_.log_sums) + statistic_index(), count_, log_sums);
     const Cursor outputs = query_rows(call_.output, heads_.query_width());
+    const Cursor doutputs = query_rows(gradients.output, heads_.query_width());
     for (int64_t query = 0; query < count_; ++query) {
       const Cursor output = outputs + query * heads_.query_width();
+      const Cursor doutput = doutputs + query * heads_.query_width();
       Vec dot = splat(0);
       for_chunks(heads_.size, [&](auto at) HWY_ATTR {
-        dot = hn::MulAdd(at.load(output), at.load(dout_ + query * padded_), dot);
+        dot = hn::MulAdd(at.load(output), at.load(doutput), dot);
       });
       dots[query] = sum_of(dot);
     }
@@ -326,9 +419,14 @@ class HeadWorker {
           at.add(at.load(dscores + i * kTile), dbias_ + distance_index(key + i));
         }
       });
+      if (pairs_) {
+        pair_keys(dscores, count, dscores_across_);
+        pair_queries(scores, count);
+        pair_queries(dscores, count);
+      }
       mix_queries(scores, key, count, dout_, dv_);
       mix_queries(dscores, key, count, q_, dk_);
-      mix_keys(dscores, key, count, k_);
+      mix_keys(pairs_ ? dscores_across_ : dscores, key, count, k_);
     }
     const int64_t width = call_.queries.columns();
     unpack(result_, count_, query_rows(gradients.queries, width), width, call_.options.scale);
@@ -338,16 +436,20 @@ class HeadWorker {
   const Heads heads_;
   const AttentionMask& mask_;
   const int64_t queries_, all_keys_, keys_, padded_, distances_;
+  const bool pairs_;
+  const int64_t per_word_, row_words_;
+  bool backward_ = false;
 
   int64_t sequence_ = 0, key_head_ = 0, head_ = 0;
   int64_t first_ = 0, count_ = 0;  // the tile's queries
   int32_t begins_[kTile] = {}, ends_[kTile] = {};
 
-  float *k_ = nullptr, *v_ = nullptr, *dk_ = nullptr, *dv_ = nullptr;  // [keys, padded]
-  float *q_ = nullptr, *dout_ = nullptr, *result_ = nullptr;           // [tile, padded]
-  float *q_lanes_ = nullptr, *dout_lanes_ = nullptr;                   // [size, tile]
-  float *scores_ = nullptr, *dscores_ = nullptr;                       // [keys, tile]
-  float *bias_ = nullptr, *dbias_ = nullptr;                           // [distances]
+  Packed k_, v_, q_, dout_;
+  float *dk_ = nullptr, *dv_ = nullptr;                                       // [keys, padded]
+  float* result_ = nullptr;                                                   // [tile, padded]
+  float *q_lanes_ = nullptr, *dout_lanes_ = nullptr;                          // [size, tile]
+  float *scores_ = nullptr, *dscores_ = nullptr, *dscores_across_ = nullptr;  // [keys, tile]
+  float *bias_ = nullptr, *dbias_ = nullptr;                                  // [distances]
 };
 
 // A task is one key/value head of one sequence. With more threads than tasks, as for a single long

@@ -9,6 +9,7 @@ namespace tapeformer {
 namespace {
 
 Kernels cpu_kernels() {
+  if (HWY_ARCH_X86 && !cpu::has_avx512()) hwy::DisableTargets(HWY_AVX2 - 1);  // all the wider ones
   Kernels table{};
   for (const auto install : {cpu::install_activation, cpu::install_attention, cpu::install_dropout,
                              cpu::install_elementwise, cpu::install_embedding, cpu::install_matmul,
@@ -20,6 +21,7 @@ Kernels cpu_kernels() {
 }
 
 const std::vector<int64_t>& machine_targets() {
+  kernels();  // which rules out what oneDNN may not use
   static const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
   return targets;
 }
@@ -33,7 +35,7 @@ Kernels& active_kernels() {
 
 const Kernels& kernels() { return active_kernels(); }
 
-std::string vector_target() { return hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()); }
+std::string vector_target() { return hwy::TargetName(machine_targets().front()); }
 
 std::vector<std::string> cpu::vector_targets() {
   std::vector<std::string> names;

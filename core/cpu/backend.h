@@ -22,6 +22,10 @@ void install_rope(Kernels& table);
 void install_softmax(Kernels& table);
 
 void onednn_matmul(const kernel::Matmul& call);
+// These follow oneDNN's view of the processor, so that ONEDNN_MAX_CPU_ISA limits every kernel.
+bool has_avx512();
+// AVX-512 BF16 without AMX, which oneDNN's products use and ours do not.
+bool has_pair_products();
 
 // For tests: the instruction sets that this machine can run, best first, and a way to pick one.
 std::vector<std::string> vector_targets();

@@ -1,6 +1,6 @@
-// The f32 matrix product for AVX2. There oneDNN falls back to a general GEMM, which packs both
-// operands on every call and shares out work without regard to which core holds which rows. This
-// one packs only what it must, and gives each thread the rows that the other kernels give it.
+// Our own matrix product, for AVX2 and AVX-512. oneDNN shares out its work without regard to which
+// core holds which rows, and is slow to pack a transposed operand. This one packs only what it
+// must, and gives each thread the rows that the other kernels give it.
 
 #include <cstring>
 
@@ -14,15 +14,17 @@ HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 namespace {
 
-#if HWY_TARGET == HWY_AVX2
+#if TAPEFORMER_AVX512 || HWY_TARGET == HWY_AVX2
 
 // A strip of a stays in L1 cache while the panels of one block of b stream past it from L2.
-constexpr int64_t kStrip = 6;           // rows
-constexpr int64_t kPanel = 2 * kLanes;  // columns
-constexpr int64_t kDepth = 384;
-constexpr int64_t kBlockFloats = 48 << 10;
-constexpr int64_t kStripsPacked = 8;  // at a time, so that whole cache lines of a are used
-constexpr int64_t kScratchFloats = kBlockFloats + kStripsPacked * kStrip * kDepth;
+constexpr int64_t kStrip = 6;                      // rows
+constexpr int64_t kPanel = kWidestBlock * kLanes;  // columns
+constexpr int64_t kBlockWords = kWidestBlock * (24 << 10);
+constexpr int64_t kDepth = 384;  // words
+// Partial sums must not be rounded, so a bf16 result takes its whole depth at once.
+constexpr int64_t kWholeDepth = kBlockWords / kPanel;
+constexpr int64_t kBand = 8 * kStrip;  // rows packed at a time, so that whole cache lines are used
+constexpr int64_t kScratchWords = kBlockWords + kBand * kWholeDepth;
 
 struct Span {
   int64_t begin, end;
@@ -40,159 +42,197 @@ HWY_INLINE void for_parts(Span whole, int64_t most, int64_t unit, const Body& bo
   }
 }
 
+const float* words_at(const Cursor& place) { return reinterpret_cast<const float*>(place.data); }
+
 // One thread's part of one product: c[rows, columns] (+)= a[rows, depth] b[depth, columns].
 struct Job {
   const kernel::Matmul& call;
-  const float *a, *b, *bias;
-  float* c;
-  bool add;
+  Cursor a, b, c;
+  const float* bias;
   Span rows, columns, depth;
+  bool pairs = a.bf16;
+  int64_t per_word = pairs ? 2 : 1;
+
+  int64_t words(Span part) const { return (part.size() + per_word - 1) / per_word; }
 };
 
-// Into panels of [depth, kPanel], with zeros past the last column.
+// Into panels of [depth, kPanel], with zeros in the last vector past the last column.
 void pack_b(const Job& job, Span depth, Span columns, float* to) {
-  const int64_t size = depth.size();
-  const int64_t whole = columns.size() / kPanel * kPanel;
-  if (whole < columns.size()) std::fill_n(to + whole * size, kPanel * size, 0.0F);
+  const int64_t words = job.words(depth);
   if (job.call.transpose_b) {
+    const int64_t whole = columns.size() / kPanel * kPanel;
+    if (whole < columns.size()) std::fill_n(to + whole * words, kPanel * words, 0.0F);
     for (int64_t j = 0; j < columns.size(); j += kPanel) {
-      transpose(job.b + (columns.begin + j) * job.call.k + depth.begin, job.call.k,
-                std::min(kPanel, columns.size() - j), size, to + j * size, kPanel);
+      transpose(words_at(job.b + ((columns.begin + j) * job.call.k + depth.begin)),
+                job.call.k / job.per_word, std::min(kPanel, columns.size() - j), words,
+                to + j * words, kPanel);
     }
     return;
   }
-  const int64_t stride = job.call.n;
-  const float* row = job.b + depth.begin * stride + columns.begin;
-  for (int64_t k = 0; k < size; ++k, row += stride, to += kPanel) {
-    for (int64_t j = 0; j < whole; j += kLanes) {
-      hn::Store(hn::LoadU(Floats(), row + j), Floats(),
-                to + j / kPanel * kPanel * size + j % kPanel);
-    }
-    if (whole < columns.size()) std::copy(row + whole, row + columns.size(), to + whole * size);
+  for (int64_t k = depth.begin; k < depth.end; k += job.per_word, to += kPanel) {
+    const WordRow row(job.b + columns.begin, job.call.n, k, depth.end, job.pairs);
+    for_chunks(columns.size(), [&](auto at) HWY_ATTR {
+      const auto column = static_cast<size_t>(at.index);
+      hn::Store(row.load(at), Floats(), to + column / kPanel * kPanel * words + column % kPanel);
+    });
   }
 }
 
-// A transposed a, into strips of [depth, kStrip].
-void pack_a(const Job& job, Span depth, Span rows, float* to) {
-  const int64_t size = depth.size();
-  const int64_t whole = rows.size() / kStrip * kStrip;
+// Where the strips of a band of rows lie.
+struct Band {
+  const float* words;
+  int64_t strip_step, row_step, depth_step;
+};
+
+// A transposed a. Pairs go into [depth, kBand], and f32 into strips of [depth, kStrip], which suit
+// the smaller caches of AVX2's processors.
+Band pack_transposed_a(const Job& job, Span depth, Span rows, float* to) {
+  const int64_t words = job.words(depth);
   const int64_t stride = job.call.m;
-  const float* column = job.a + depth.begin * stride + rows.begin;
-  for (int64_t k = 0; k < size; ++k, column += stride, to += kStrip) {
-    for (int64_t i = 0; i < kStripsPacked * kStrip; i += 16)
-      __builtin_prefetch(column + 16 * stride + i);
-    for (int64_t i = 0; i < whole; i += kStrip) {
-      std::memcpy(to + i * size, column + i, kStrip * sizeof(float));
+  const int64_t whole = rows.size() / kStrip * kStrip;
+  for (int64_t k = 0; k < words; ++k) {
+    const WordRow row(job.a + rows.begin, stride, depth.begin + k * job.per_word, depth.end,
+                      job.pairs);
+    for (int64_t i = 0; i < 3; ++i) {
+      const int64_t ahead = job.pairs ? (16 + i / 2) * stride + i % 2 * 32 : 16 * stride + i * 16;
+      __builtin_prefetch((row.first + ahead).data);
     }
-    if (whole < rows.size()) std::copy(column + whole, column + rows.size(), to + whole * size);
+    if (job.pairs) {
+      __builtin_prefetch((row.first + (17 * stride + 32)).data);
+      for_chunks(rows.size(), [&](auto at) HWY_ATTR {
+        hn::Store(row.load(at), Floats(), to + k * kBand + at.index);
+      });
+      continue;
+    }
+    const float* from = words_at(row.first);
+    for (int64_t i = 0; i < whole; i += kStrip)
+      std::memcpy(to + i * words + k * kStrip, from + i, kStrip * sizeof(float));
+    if (whole < rows.size())
+      std::copy(from + whole, from + rows.size(), to + whole * words + k * kStrip);
   }
+  return job.pairs ? Band{to, kStrip, 1, kBand} : Band{to, kStrip * words, 1, kStrip};
+}
+
+// Otherwise a is read where it lies, unless its rows end in half a word.
+Band band_of_a(const Job& job, Span depth, Span rows, float* scratch) {
+  if (job.call.transpose_a) return pack_transposed_a(job, depth, rows, scratch);
+  const Cursor first = job.a + (rows.begin * job.call.k + depth.begin);
+  const int64_t stride = job.call.k / job.per_word;
+  if (job.call.k % job.per_word == 0) return {words_at(first), kStrip * stride, stride, 1};
+  const int64_t words = job.words(depth);
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    scratch[(i + 1) * words - 1] = 0;
+    std::memcpy(scratch + i * words, (first + i * job.call.k).data, 2 * depth.size());
+  }
+  return {scratch, kStrip * words, words, 1};
 }
 
 // The last few columns go through a tile of their own, so that no store passes the end of a row.
-void multiply_edge(TileProduct p, int64_t columns) {
+void multiply_edge(const TileProduct& edge, int64_t columns) {
   float tile[kStrip * kPanel];
-  const TileProduct edge = p;
-  p.c = tile;
+  TileProduct p = edge;
+  p.c = {tile, false};
   p.c_stride = kPanel;
-  p.columns = columns > kLanes ? kPanel : kLanes;
-  p.add = false;
+  p.columns = round_up(columns, kLanes);
   p.bias = nullptr;
   multiply(p);
   for (int64_t i = 0; i < p.rows; ++i) {
-    for (int64_t j = 0; j < columns; ++j) {
-      float& out = edge.c[i * edge.c_stride + j];
-      out = tile[i * kPanel + j] + (edge.bias != nullptr ? edge.bias[j] : 0) + (edge.add ? out : 0);
-    }
+    for_chunks(columns, [&](auto at) HWY_ATTR {
+      at.store(at.load(tile + i * kPanel) + (edge.bias != nullptr ? at.load(edge.bias) : splat(0)),
+               edge.c + i * edge.c_stride);
+    });
   }
 }
 
 // One strip of a by every panel of a packed block.
+template <bool kPairs>
 HWY_NOINLINE void multiply_strip(const TileProduct& strip) {
   TileProduct p = strip;
   p.b_stride = p.columns = kPanel;
+  p.scale = 1;
   int64_t left = strip.columns;
-  for (; left >= kPanel; left -= kPanel, p.b += kPanel * p.depth, p.c += kPanel) {
+  for (; left >= kPanel; left -= kPanel, p.b += kPanel * p.depth, p.c = p.c + kPanel) {
     if (p.rows == kStrip) {
-      for (int64_t i = 0; i < kStrip; ++i) __builtin_prefetch(p.c + i * p.c_stride + kPanel - 1, 1);
-      multiply_block<kStrip, 2>(p, 0, 0);
+      for (int64_t i = 0; i < kStrip; ++i) {
+        for (int64_t j = kPanel - 1; j >= 0; j += p.c.bf16 ? -32 : -16)
+          __builtin_prefetch((p.c + (i * p.c_stride + j)).data, 1);
+      }
+      multiply_block<kStrip, kWidestBlock, kPairs>(p, 0, 0);
     } else {
       multiply(TileProduct(p));
     }
     if (p.bias != nullptr) p.bias += kPanel;
   }
-  if (left > 0) multiply_edge(p, left);
+  if (left > 0) multiply_edge(TileProduct(p), left);
 }
 
 void run(const Job& job, float* scratch) {
-  const kernel::Matmul& call = job.call;
-  float* strips = scratch + kBlockFloats;
-  for_parts(job.depth, kDepth, 1, [&](Span depth) HWY_ATTR {
-    const bool first = depth.begin == job.depth.begin;
-    for_parts(job.columns, kBlockFloats / depth.size(), kPanel, [&](Span columns) HWY_ATTR {
-      pack_b(job, depth, columns, scratch);
-      for (int64_t row = job.rows.begin; row < job.rows.end; row += kStrip) {
-        const int64_t packed = (row - job.rows.begin) % (kStripsPacked * kStrip);
-        if (call.transpose_a && packed == 0) {
-          pack_a(job, depth, {row, std::min(job.rows.end, row + kStripsPacked * kStrip)}, strips);
-        }
-        multiply_strip({.a = call.transpose_a ? strips + packed * depth.size()
-                                              : job.a + row * call.k + depth.begin,
-                        .a_row_step = call.transpose_a ? 1 : call.k,
-                        .a_depth_step = call.transpose_a ? kStrip : 1,
-                        .b = scratch,
-                        .b_stride = kPanel,
-                        .c = job.c + row * call.n + columns.begin,
-                        .c_stride = call.n,
-                        .rows = std::min(kStrip, job.rows.end - row),
-                        .columns = columns.size(),
-                        .depth = depth.size(),
-                        .add = job.add || !first,
-                        .bias = job.bias != nullptr && first ? job.bias + columns.begin : nullptr});
-      }
-    });
-  });
+  for_parts(
+      job.depth, (job.c.bf16 ? kWholeDepth : kDepth) * job.per_word, job.per_word,
+      [&](Span depth) HWY_ATTR {
+        const bool first = depth.begin == job.depth.begin;
+        for_parts(job.columns, kBlockWords / job.words(depth), kPanel, [&](Span columns) HWY_ATTR {
+          pack_b(job, depth, columns, scratch);
+          TileProduct strip{
+              .b = scratch,
+              .c_stride = job.call.n,
+              .columns = columns.size(),
+              .depth = job.words(depth),
+              .pairs = job.pairs,
+              .bias = job.bias != nullptr && first ? job.bias + columns.begin : nullptr};
+          for (int64_t top = job.rows.begin; top < job.rows.end; top += kBand) {
+            const Span rows = {top, std::min(job.rows.end, top + kBand)};
+            const Band band = band_of_a(job, depth, rows, scratch + kBlockWords);
+            strip.a = band.words;
+            strip.a_row_step = band.row_step;
+            strip.a_depth_step = band.depth_step;
+            for (int64_t row = top; row < rows.end; row += kStrip, strip.a += band.strip_step) {
+              strip.c = job.c + (row * job.call.n + columns.begin);
+              strip.c.add |= !first;
+              strip.rows = std::min(kStrip, rows.end - row);
+              job.pairs ? multiply_strip<kKnowsPairs>(strip) : multiply_strip<false>(strip);
+            }
+          }
+        });
+      });
 }
 
-// Threads share out whole products if there are enough, and otherwise the longest side. That is
-// the depth in a weight's gradient, where each thread then sums its own rows into its own copy.
+// Threads share out whole products if there are several, and otherwise the longest side. That is
+// the depth in a small weight's gradient, where each thread then sums its own rows into its own
+// copy.
 void multiply_in_parallel(const kernel::Matmul& call) {
   const int64_t size = call.m * call.n;
+  const Job whole{call,        call.a,      call.b,     call.out, address_of(call.bias),
+                  {0, call.m}, {0, call.n}, {0, call.k}};
   const bool by_product = call.batch > 1;
-  const int64_t longest = std::max({call.m, call.n, call.k});
-  const int64_t count = by_product ? call.batch : longest;
-  const int64_t cost = call.batch * size / count * call.k / 32;
+  const bool by_depth =
+      !by_product && !whole.c.bf16 && call.transpose_a && call.k > std::max(call.m, call.n);
+  const int64_t unit = by_depth ? whole.per_word : call.m >= call.n ? kStrip : kLanes;
+  const int64_t length = by_depth ? call.k : std::max(call.m, call.n);
+  const int64_t count = by_product ? call.batch : (length + unit - 1) / unit;
+  const int64_t cost = call.batch * size * call.k / count / 32;
   const int threads = threads_for(count, cost);
-  const bool by_depth = !by_product && longest > std::max(call.m, call.n) && threads > 1;
-  const Tensor scratch = Tensor::empty({threads, kScratchFloats});
-  const Tensor partial = by_depth ? Tensor::empty({threads - 1, size}) : Tensor();
+  const Tensor scratch = Tensor::empty({threads, kScratchWords});
+  const Tensor partial = by_depth && threads > 1 ? Tensor::empty({threads - 1, size}) : Tensor();
   parallel_for(count, cost, [&](Range range) HWY_ATTR {
-    float* own = address_of(scratch) + range.thread * kScratchFloats;
-    Job job{call,
-            address_of(call.a),
-            address_of(call.b),
-            address_of(call.bias),
-            address_of(call.out.tensor),
-            call.out.add,
-            {0, call.m},
-            {0, call.n},
-            {0, call.k}};
+    float* own = address_of(scratch) + range.thread * kScratchWords;
+    Job job = whole;
     for (int64_t i = range.begin; by_product && i < range.end; ++i) {
-      job.a = address_of(call.a) + i * call.m * call.k;
-      job.b = address_of(call.b) + i * call.k * call.n;
-      job.c = address_of(call.out.tensor) + i * size;
+      job.a = whole.a + i * call.m * call.k;
+      job.b = whole.b + i * call.k * call.n;
+      job.c = whole.c + i * size;
       run(job, own);
     }
     if (by_product) return;
-    Span& side = longest == call.m ? job.rows : job.columns;
-    (longest > std::max(call.m, call.n) ? job.depth : side) = {range.begin, range.end};
+    Span& side = by_depth ? job.depth : call.m >= call.n ? job.rows : job.columns;
+    side = {range.begin * unit, std::min(length, range.end * unit)};
     if (by_depth && range.thread > 0) {
-      job.c = address_of(partial) + (range.thread - 1) * size;
+      job.c = {address_of(partial) + (range.thread - 1) * size, false};
       job.bias = nullptr;
-      job.add = false;
     }
     run(job, own);
   });
-  if (!by_depth) return;
+  if (!partial) return;
   parallel_for(size, threads, [&](Range range) HWY_ATTR {
     float* out = address_of(call.out.tensor) + range.begin;
     for (int copy = 0; copy < threads - 1; ++copy) {
@@ -202,13 +242,21 @@ void multiply_in_parallel(const kernel::Matmul& call) {
   });
 }
 
-// With only a few rows, as in generation, packing b would cost more than the product.
+// With few rows, as in generation, packing b would cost more than the product. Every thread packs
+// a copy of its own, so many threads are better served by oneDNN too.
+bool is_ours(const kernel::Matmul& call) {
+  constexpr int kMostThreads = 8;
+  if (call.m < 2 * kStrip || call.n == 0 || call.k == 0 || call.batch == 0 ||
+      thread_count() > kMostThreads)
+    return false;
+  const bool wide_result = call.out.tensor.dtype() == DType::kF32;
+  if (call.a.dtype() == DType::kF32) return wide_result;
+  return goes_in_pairs(call.a) && (wide_result || call.k <= 2 * kWholeDepth) &&
+         (!call.transpose_b || call.k % 2 == 0);
+}
+
 void matmul(const kernel::Matmul& call) {
-  const bool f32 = call.a.dtype() == DType::kF32 && call.out.tensor.dtype() == DType::kF32;
-  if (!f32 || call.m < 2 * kStrip || call.k == 0 || call.out.tensor.elements() == 0) {
-    return onednn_matmul(call);
-  }
-  multiply_in_parallel(call);
+  is_ours(call) ? multiply_in_parallel(call) : onednn_matmul(call);
 }
 
 void install(Kernels& table) { table.matmul = matmul; }

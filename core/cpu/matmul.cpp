@@ -15,13 +15,12 @@ namespace {
 
 using dnnl::memory;
 
-bool has_bf16_instructions() {
-  static const bool present = [] {
-    const auto needed = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
-    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & needed) == needed;
-  }();
-  return present;
+bool has(dnnl::cpu_isa instructions) {
+  static const auto present = static_cast<unsigned>(dnnl::get_effective_cpu_isa());
+  return (static_cast<unsigned>(instructions) & ~present) == 0;
 }
+
+bool has_bf16_instructions() { return has(dnnl::cpu_isa::avx512_core_bf16); }
 
 const dnnl::engine& engine() {
   static const dnnl::engine instance(dnnl::engine::kind::cpu, 0);
@@ -131,6 +130,9 @@ void onednn_matmul(const kernel::Matmul& call) {
          name_of(call.a.dtype()), error.what());
   }
 }
+
+bool has_avx512() { return has(dnnl::cpu_isa::avx512_core); }
+bool has_pair_products() { return has_bf16_instructions() && !has(dnnl::cpu_isa::avx512_core_amx); }
 
 void install_matmul(Kernels& table) { table.matmul = onednn_matmul; }
 

@@ -16,6 +16,9 @@
 #include "core/cpu/backend.h"
 #include "core/cpu/threads.h"
 
+#undef TAPEFORMER_AVX512
+#define TAPEFORMER_AVX512 (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)
+
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 
@@ -28,6 +31,10 @@ using Vec = hn::Vec<Floats>;
 
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+HWY_INLINE int64_t round_up(int64_t value, int64_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
 
 HWY_INLINE Vec splat(float value) { return hn::Set(Floats(), value); }
 HWY_INLINE float sum_of(Vec v) { return hn::GetLane(hn::SumOfLanes(Floats(), v)); }
@@ -43,6 +50,8 @@ struct Cursor {
       : Cursor(out.tensor) {
     add = out.add;
   }
+
+  Cursor(float* floats, bool add) : data(reinterpret_cast<char*>(floats)), add(add) {}
 
   explicit operator bool() const { return data != nullptr; }
   Cursor operator+(int64_t elements) const {
@@ -62,6 +71,13 @@ HWY_INLINE Vec widen(hn::Vec<HalfWords> bf16) {
 
 // Rounds to nearest even, which Highway 1.0's own conversion does not, and keeps a NaN a NaN.
 HWY_INLINE hn::Vec<HalfWords> narrow(Vec v) {
+#if TAPEFORMER_AVX512
+  if (__builtin_cpu_supports("avx512bf16")) {
+    hn::Vec<HalfWords> halves;
+    asm volatile("vcvtneps2bf16 %1, %0" : "=v"(halves.raw) : "v"(v.raw));
+    return halves;
+  }
+#endif
   const auto bits = hn::BitCast(
       Words(), hn::IfThenElse(v == v, v, splat(std::numeric_limits<float>::quiet_NaN())));
   const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1));
