@@ -2,7 +2,9 @@ cmake_minimum_required(VERSION 3.23)
 project(tapeformer VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Trains small transformers from YAML files, fast, on a CPU")
 
-option(TAPEFORMER_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TAPEFORMER_PROGRAM "Build the program, and not only the library" ${PROJECT_IS_TOP_LEVEL})
+option(TAPEFORMER_TESTS "Build the tests" ${TAPEFORMER_PROGRAM})
+option(TAPEFORMER_UNITY "Compile each folder as one unit, which is faster for a whole build" ON)
 option(TAPEFORMER_WERROR "Treat warnings as errors" OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -14,7 +16,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 # Designated initialisers that leave fields at their defaults are the project's keyword arguments.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition
-                    $<$<BOOL:${TAPEFORMER_WERROR}>:-Werror>)
+                    $<$<BOOL:${TAPEFORMER_WERROR}>:-Werror>
+                    $<$<CONFIG:>:-O2>)  # for a parent project that sets no build type
 
 find_package(OpenMP REQUIRED)
 find_package(fmt REQUIRED)
@@ -23,22 +26,37 @@ find_package(hwy REQUIRED)
 find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
 find_library(DNNL_LIBRARY dnnl REQUIRED)
 
-# One library for each layer: every source under its folder, and the headers that users may include.
-function(tapeformer_layer name)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
-  list(FILTER sources EXCLUDE REGEX "/train/cli/[^/]*$")
-  list(TRANSFORM ARGN PREPEND ${name}/)
-  add_library(tapeformer_${name} STATIC ${sources})
-  add_library(tapeformer::${name} ALIAS tapeformer_${name})
-  set_target_properties(tapeformer_${name} PROPERTIES EXPORT_NAME ${name})
-  if(ARGN)
-    target_sources(tapeformer_${name} PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR}
-                   FILES ${ARGN})
-  endif()
-  target_compile_features(tapeformer_${name} PUBLIC cxx_std_20)
-  target_link_libraries(tapeformer_${name} PRIVATE fmt::fmt)
+# Most of the time to compile a file goes to its headers, so those of one folder share them. Each
+# kernel file includes itself once for every instruction set, and has to stay apart.
+function(tapeformer_sources target)
+  target_sources(${target} PRIVATE ${ARGN})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${TAPEFORMER_UNITY} UNITY_BUILD_MODE GROUP)
+  foreach(source ${ARGN})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    if(NOT folder STREQUAL cpu AND NOT source MATCHES /main.cpp$)
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+    endif()
+  endforeach()
 endfunction()
 
+# One library for each layer: every source under its folder, and the headers that users may include.
+function(tapeformer_layer name)
+  add_library(tapeformer_${name} STATIC)
+  add_library(tapeformer::${name} ALIAS tapeformer_${name})
+  set_target_properties(tapeformer_${name} PROPERTIES EXPORT_NAME ${name})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  tapeformer_sources(tapeformer_${name} ${sources})
+  list(TRANSFORM ARGN PREPEND ${name}/)
+  target_sources(tapeformer_${name} PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR}
+                 FILES ${ARGN})
+  target_compile_features(tapeformer_${name} PUBLIC cxx_std_20)
+  target_link_libraries(tapeformer_${name} PRIVATE fmt::fmt)
+  install(TARGETS tapeformer_${name} EXPORT tapeformer
+          FILE_SET HEADERS DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/tapeformer)
+endfunction()
+
+include(GNUInstallDirs)
 tapeformer_layer(core device.h error.h options.h random.h shape.h tensor.h)
 target_include_directories(tapeformer_core SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 target_link_libraries(tapeformer_core PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX)
@@ -57,48 +75,43 @@ tapeformer_layer(nn block.h config.h generation.h kv_cache.h layers.h module.h s
                  transformer.h)
 target_link_libraries(tapeformer_nn PUBLIC tapeformer_autograd)
 
-# Protobuf's own package file knows about Abseil. Debian ships none, and CMake's module serves there.
-find_package(Protobuf CONFIG QUIET)
-if(NOT Protobuf_FOUND)
-  find_package(Protobuf MODULE REQUIRED)
+add_library(tapeformer_library INTERFACE)
+add_library(tapeformer::tapeformer ALIAS tapeformer_library)
+set_target_properties(tapeformer_library PROPERTIES EXPORT_NAME tapeformer)
+target_link_libraries(tapeformer_library INTERFACE tapeformer_nn tapeformer_optim)
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tapeformer)
+install(TARGETS tapeformer_library EXPORT tapeformer)
+install(EXPORT tapeformer NAMESPACE tapeformer:: FILE targets.cmake DESTINATION ${package_folder})
+file(GENERATE OUTPUT tapeformer-config.cmake CONTENT [[
+include(CMakeFindDependencyMacro)
+find_dependency(OpenMP)
+find_dependency(fmt)
+find_dependency(hwy)
+include(${CMAKE_CURRENT_LIST_DIR}/targets.cmake)
+]])
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(tapeformer-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/tapeformer-config.cmake
+              ${PROJECT_BINARY_DIR}/tapeformer-config-version.cmake DESTINATION ${package_folder})
+
+if(TAPEFORMER_PROGRAM)
+  add_subdirectory(train)
 endif()
-find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(yaml-cpp REQUIRED)
-find_package(Iconv REQUIRED)
-find_package(ZLIB REQUIRED)
-find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
-find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
-
-# Configs, data and the run loop are the program's own, so this layer has no public headers.
-tapeformer_layer(train)
-target_link_libraries(tapeformer_train PUBLIC tapeformer_nn tapeformer_optim PRIVATE
-  protobuf::libprotobuf-lite nlohmann_json::nlohmann_json ${YAML_CPP_LIBRARIES} Iconv::Iconv
-  ZLIB::ZLIB ${PCRE2_LIBRARY} ${UTF8PROC_LIBRARY})
-# Nothing here is a hot loop, and it compiles in two thirds of the time.
-target_compile_options(tapeformer_train PRIVATE $<$<CONFIG:Release>:-O1>)
-
-file(GLOB_RECURSE protos CONFIGURE_DEPENDS train/*.proto)
-set(generated ${PROJECT_BINARY_DIR}/generated)
-file(MAKE_DIRECTORY ${generated})
-target_include_directories(tapeformer_train SYSTEM PRIVATE ${generated})
-foreach(proto ${protos})
-  cmake_path(GET proto STEM stem)
-  cmake_path(GET proto PARENT_PATH folder)
-  add_custom_command(OUTPUT ${generated}/${stem}.pb.cc ${generated}/${stem}.pb.h DEPENDS ${proto}
-                     COMMAND protobuf::protoc --cpp_out ${generated} -I ${folder} ${proto})
-  target_sources(tapeformer_train PRIVATE ${generated}/${stem}.pb.cc)
-  set_source_files_properties(${generated}/${stem}.pb.cc PROPERTIES COMPILE_OPTIONS -w)
-endforeach()
-
-file(GLOB commands CONFIGURE_DEPENDS train/cli/*.cpp)
-add_executable(tapeformer ${commands})
-target_link_libraries(tapeformer PRIVATE tapeformer_train CLI11::CLI11 fmt::fmt
-                      nlohmann_json::nlohmann_json)
-target_compile_definitions(tapeformer PRIVATE TAPEFORMER_VERSION="${PROJECT_VERSION}")
-target_compile_options(tapeformer PRIVATE $<$<CONFIG:Release>:-O1>)
-
 if(TAPEFORMER_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+
+if(PROJECT_IS_TOP_LEVEL)
+  install(FILES README.md LICENSE TYPE DOC)
+  install(DIRECTORY docs TYPE DOC)
+  set(CPACK_GENERATOR DEB)
+  set(CPACK_PACKAGE_CONTACT "The tapeformer authors")
+  set(CPACK_STRIP_FILES ON)
+  set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+  set(CPACK_DEBIAN_PACKAGE_SECTION science)
+  set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+  set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "openmpi-bin, libdnnl-dev, libfmt-dev, libhwy-dev")
+  include(CPack)
 endif()

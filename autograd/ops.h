@@ -37,6 +37,7 @@ Var sum(const Var& x, int axis);
 Var mean(const Var& x);
 Var mean(const Var& x, int axis);
 
+Var cast(const Var& x, DType dtype);
 Var reshape(const Var& x, const Shape& shape);
 Var transpose(const Var& x, int first_axis = -2, int second_axis = -1);
 Var slice(const Var& x, int axis, int64_t begin, int64_t end);
@@ -88,8 +89,12 @@ Var dropout(const Var& x, float rate, const Tensor& keys, uint32_t site = 0);
 // The loss of each row of logits[..., classes], in nats; 0 where the i32 target is kNoTarget.
 Var cross_entropy(const Var& logits, const Tensor& targets, const LossOptions& options = {});
 
-// function(x), which keeps no activations and runs again during backward. It must give the same
-// result both times, and hold by value whatever it uses that may be gone by then.
-Var recompute(const std::function<Var(const Var&)>& function, const Var& x);
+// Makes backward descend `weight` times this scalar too, as if it had been added to the loss.
+void add_loss(const Var& loss, float weight);
+
+// function(inputs), which keeps no activations and runs again during backward. It must give the
+// same results both times, and hold by value whatever it uses that may be gone by then.
+std::vector<Var> recompute(const std::function<std::vector<Var>(const std::vector<Var>&)>& function,
+                           std::vector<Var> inputs);
 
 }  // namespace tapeformer

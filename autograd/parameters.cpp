@@ -94,9 +94,9 @@ const Tensor& Parameters::values() const {
   return values_;
 }
 
-const Tensor& Parameters::gradients() const {
+const Tensor& Parameters::gradients(int64_t from) const {
   for (const Parameter& parameter : all_) {
-    if (parameter.var().gradient()) continue;
+    if (parameter.offset() < from || parameter.var().gradient()) continue;
     check(parameter.spec().sparse,
           "the parameter {} got no gradient. Use it in the loss, or declare it sparse",
           parameter.spec().name);

@@ -73,8 +73,11 @@ class Parameters {
   void initialize(uint64_t seed);
 
   const Tensor& values() const;
-  // The flat gradients since they were last cleared. Throws if a parameter has none.
-  const Tensor& gradients() const;
+  // The flat gradients since they were last cleared. Throws if a parameter has none, unless it
+  // lies before the offset `from`, as it may while backward is still running.
+  const Tensor& gradients(int64_t from = 0) const;
+  // The length of the flat buffers so far, which is the offset of the next parameter.
+  int64_t size() const { return size_; }
   void clear_gradients() const;
 
  private:

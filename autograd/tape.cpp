@@ -57,6 +57,12 @@ std::vector<Var> apply_op(const Op& op, std::vector<Tensor> outputs, Backward ba
   return results;
 }
 
+void on_backward(std::function<void()> action) {
+  if (open_tape == nullptr) return;
+  open_tape->entries_.push_back(
+      {.backward = [action = std::move(action)](const Gradients&) { action(); }});
+}
+
 Tape::Tape() : outer_(std::exchange(open_tape, this)) {}
 
 Tape::~Tape() { open_tape = outer_; }
@@ -78,7 +84,7 @@ void Tape::backward(const Var& result, const Tensor& gradient) {
     entries_.pop_back();
     Gradients gradients;
     gradients.inputs_ = std::move(entry.inputs);
-    bool reached = false;
+    bool reached = entry.outputs.empty();
     for (const auto& slot : entry.outputs) {
       reached |= static_cast<bool>(gradients.outputs_.emplace_back(slot->take()));
     }

@@ -43,6 +43,9 @@ struct Op {
 Var apply_op(const Op& op, Tensor output, Backward backward);
 std::vector<Var> apply_op(const Op& op, std::vector<Tensor> outputs, Backward backward);
 
+// Calls `action` when backward has undone every later op. With no tape open, it does nothing.
+void on_backward(std::function<void()> action);
+
 // While a tape is open on a thread, ops append their backward closures to it. Tapes nest.
 class Tape {
  public:
@@ -58,6 +61,7 @@ class Tape {
 
  private:
   friend std::vector<Var> apply_op(const Op&, std::vector<Tensor>, Backward);
+  friend void on_backward(std::function<void()>);
 
   struct Entry {
     std::vector<std::shared_ptr<GradientSlot>> inputs, outputs;

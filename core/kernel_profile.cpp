@@ -76,6 +76,10 @@ KernelProfile::KernelProfile() : inner_(kernels()) {
   watch<&Kernels::rope>("rope");
   watch<&Kernels::attention>("attention");
   watch<&Kernels::attention_backward>("attention backward");
+  watch<&Kernels::mix>("mix");
+  watch<&Kernels::mix_backward>("mix backward");
+  watch<&Kernels::sinkhorn>("sinkhorn");
+  watch<&Kernels::sinkhorn_backward>("sinkhorn backward");
   watch<&Kernels::adam>("adam");
   watch<&Kernels::sgd>("sgd");
   watch<&Kernels::muon>("muon");

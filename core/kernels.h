@@ -6,6 +6,7 @@
 
 #include <array>
 #include <span>
+#include <vector>
 
 #include "core/options.h"
 #include "core/tensor.h"
@@ -133,6 +134,20 @@ struct AttentionGradients {
   Tensor relative_bias;              // f32 [batch, 2n + 1, heads]
 };
 
+// A row of each source is one or more runs of `width` columns. Counting those through all the
+// sources, run j of the result is the sum over i of weights[i, j] times run i.
+struct Mix {
+  std::vector<Tensor> sources;
+  Tensor weights;  // f32 [rows, runs in * runs out]
+  int64_t width = 1;
+};
+
+// exp(logits), then rounds of dividing each row by its sum and then each column by its sum.
+struct Sinkhorn {
+  Tensor logits;  // f32 [matrices, size * size]
+  int64_t size = 1, rounds = 1;
+};
+
 struct CrossEntropy {
   LossOptions options;
   Tensor logits;    // [rows, classes]
@@ -188,6 +203,12 @@ struct Kernels {
   void (*rope)(const kernel::Rope&);
   void (*attention)(const kernel::Attention&, const kernel::AttentionDetail&);
   void (*attention_backward)(const kernel::Attention&, const kernel::AttentionGradients&);
+
+  void (*mix)(const kernel::Mix&, const Tensor& y);
+  void (*mix_backward)(const kernel::Mix&, const Tensor& dy,
+                       const std::vector<Destination>& dsources, const Tensor& dweights);
+  void (*sinkhorn)(const kernel::Sinkhorn&, const Tensor& y);
+  void (*sinkhorn_backward)(const kernel::Sinkhorn&, const Tensor& dy, const Tensor& dlogits);
 
   void (*adam)(const kernel::Update&);
   void (*sgd)(const kernel::Update&);

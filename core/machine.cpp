@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <climits>
 #include <fstream>
 #include <string>
 #include <vector>
@@ -12,6 +13,8 @@ namespace tapeformer {
 namespace {
 
 namespace fs = std::filesystem;
+
+int core_limit = INT_MAX;
 
 // The folders whose limits bind this process: its own group and all above it. Version 1 of cgroups
 // has a tree for each controller, which a container sees from its own group down.
@@ -43,9 +46,11 @@ std::optional<int> cpu_quota(const fs::path& root) {
 }
 
 int available_cores() {
-  static const int count = std::min(omp_get_max_threads(), cpu_quota().value_or(1 << 20));
-  return count;
+  static const int count = std::min(omp_get_max_threads(), cpu_quota().value_or(INT_MAX));
+  return std::min(count, core_limit);
 }
+
+void limit_available_cores(int cores) { core_limit = cores; }
 
 int64_t memory_limit_bytes(const fs::path& root) {
   int64_t limit = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);

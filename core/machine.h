@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 
 namespace tapeformer {
 
@@ -11,10 +12,15 @@ std::optional<int> cpu_quota(const std::filesystem::path& root = "/");
 
 // The cores that the affinity mask, OMP_NUM_THREADS and that quota allow. It starts no thread.
 int available_cores();
+// For a process that shares those cores with others.
+void limit_available_cores(int cores);
 
 // Physical memory, or what the control groups allow if that is less.
 int64_t memory_limit_bytes(const std::filesystem::path& root = "/");
 
 int64_t peak_resident_bytes();
+
+// The name and version of the one that this process has loaded.
+std::string matmul_library();
 
 }  // namespace tapeformer

@@ -1,8 +1,34 @@
 #include "nn/block.h"
 
 #include "autograd/tape.h"
+#include "nn/connections.h"
+#include "nn/experts.h"
 
 namespace tapeformer {
+
+namespace {
+
+std::function<Var(const Var&, const Pass&)> make_ffn(const Module& parent,
+                                                     const ModelConfig& config,
+                                                     const BlockOptions& options) {
+  if (config.experts > 1) return Experts(parent, "ffn", config, options);
+  return [ffn = FeedForward(parent, "ffn", config, options)](const Var& x, const Pass&) {
+    return ffn(x);
+  };
+}
+
+}  // namespace
+
+Stream::Stream(std::vector<Var> parts)
+    : earlier_(std::move(parts)), x_(earlier_.at(earlier_.size() - 1)) {
+  earlier_.pop_back();
+}
+
+std::vector<Var> Stream::parts() {
+  std::vector<Var> all = earlier_;
+  all.push_back(value());
+  return all;
+}
 
 void Stream::add(const Var& branch, float scale) {
   value();
@@ -23,11 +49,13 @@ Var Stream::normalised(const LayerNorm& norm, DType dtype) {
 }
 
 Residual::Residual(const Module& parent, std::string_view name, const ModelConfig& config,
-                   const BlockOptions& block)
+                   const BlockOptions& block, int64_t place)
     : Module(parent, name),
       placement_(config.norm_placement),
       kind_(config.residual),
       alpha_(block.stream_scale),
+      connection_(make_connection(*this, config, block.layer * block.sublayers() + place,
+                                  block.layers * block.sublayers())),
       dropout_(*this, "dropout", config.dropout) {
   if (placement_ != NormPlacement::kOutput) norm_.emplace(*this, "norm", config);
   if (placement_ == NormPlacement::kSandwich || placement_ == NormPlacement::kOutput) {
@@ -49,6 +77,10 @@ Stream Residual::operator()(Stream x, const Branch& branch, const Pass& pass) co
     return stream;
   };
 
+  // With a richer stream, x is what the sub-layer reads of it. The branch goes back by `write`.
+  const Connection::Reading reading = connection_ ? connection_->read(x) : Connection::Reading();
+  if (connection_) x = Stream(reading.input);
+
   switch (placement_) {
     case NormPlacement::kPre:  // x + F(N(x))
       add(x, branch(norm(x)));
@@ -68,28 +100,30 @@ Stream Residual::operator()(Stream x, const Branch& branch, const Pass& pass) co
   }
   // The two terms are shown as they are: adding them here would undo the fusion and change bits.
   if (Recorder::is_active()) Recorder::notify({"stream", {x.x_, x.pending_}, name()}, {});
-  return x;
+  return connection_ ? reading.write(x.pending_) : x;
 }
 
 Block::Block(const Module& parent, std::string_view name, const ModelConfig& config,
              const BlockOptions& options)
     : Module(parent, name),
       attention_{{*this, "attention", config, options}, {*this, "attention", config, options}},
-      ffn_{{*this, "ffn", config, options}, {*this, "ffn", config, options}} {
+      ffn_{{*this, "ffn", config, options, options.sublayers() - 1},
+           make_ffn(*this, config, options)} {
   if (options.cross_attention) {
-    cross_attention_ = {{*this, "cross_attention", config, options},
+    cross_attention_ = {{*this, "cross_attention", config, options, 1},
                         {*this, "cross_attention", config, options, Attention::kMemory}};
   }
 }
 
 Stream Block::operator()(Stream x, const Pass& pass) const {
-  const auto attend = [&](const Sublayer<Attention>& sublayer) {
-    return sublayer.wrap(
-        x, [&](const Var& h) { return sublayer.layer(h, pass); }, pass);
+  const auto through = [&](const auto& sublayer) {
+    const auto branch = [&](const Var& h) { return sublayer.layer(h, pass); };
+    x = sublayer.wrap(std::move(x), branch, pass);
   };
-  x = attend(attention_);
-  if (cross_attention_) x = attend(*cross_attention_);
-  return ffn_.wrap(x, std::cref(ffn_.layer), pass);
+  through(attention_);
+  if (cross_attention_) through(*cross_attention_);
+  through(ffn_);
+  return x;
 }
 
 }  // namespace tapeformer

@@ -58,6 +58,20 @@ void ModelConfig::validate() const {
   need(residual == ResidualKind::kAdd || norm_placement != NormPlacement::kDeepNorm,
        {"model.residual", "model.norm_placement"},
        "model.norm_placement: deepnorm scales the residual, so it needs model.residual: add");
+  need(residual == ResidualKind::kAdd || residual == ResidualKind::kNone || !normalises_stream(),
+       {"model.residual", "model.norm_placement"},
+       "this model.residual rebuilds the stream that model.norm_placement: post would normalise. "
+       "Use pre, sandwich or output");
+  need(residual_streams >= 2 && residual_block_size.value_or(1) >= 1,
+       {"model.residual_streams", "model.residual_block_size"},
+       "model.residual_streams must be 2 or more, and model.residual_block_size 1 or more");
+  need(experts_per_token() >= 1 && experts_per_token() <= experts,
+       {"model.active_experts", "model.experts"},
+       fmt::format("model.active_experts ({}) must be from 1 to model.experts ({})",
+                   experts_per_token(), experts));
+  need(shared_experts == 0 || (shared_experts > 0 && experts > 1),
+       {"model.shared_experts", "model.experts"},
+       "model.shared_experts stand beside routed ones, so model.experts must be 2 or more");
 }
 
 }  // namespace tapeformer

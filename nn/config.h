@@ -14,7 +14,7 @@ enum class NormPlacement { kPre, kPost, kDeepNorm, kSandwich, kOutput };
 enum class Positions { kLearned, kSinusoidal, kRope, kRelative, kNone };
 enum class QueryKeyNorm { kNone, kHead, kFull };
 enum class InitScheme { kGpt2, kNormal, kXavier, kFanIn };
-enum class ResidualKind { kAdd, kNone };
+enum class ResidualKind { kAdd, kNone, kHyperConnections, kAttention };
 
 // The `model` section of a config; docs/config.md explains each field. The defaults give a small
 // GPT-2. An optional field that is not set follows from the others.
@@ -34,8 +34,13 @@ struct ModelConfig {
   double norm_eps = 1e-5;
   std::optional<bool> final_norm;
   ResidualKind residual = ResidualKind::kAdd;
+  int64_t residual_streams = 4;
+  std::optional<int64_t> residual_block_size;
   Activation activation = Activation::kGeluTanh;
 
+  int64_t experts = 1;
+  std::optional<int64_t> active_experts;
+  int64_t shared_experts = 0;
   Positions positions = Positions::kLearned;
   bool span_positions = false;
   std::vector<double> rope_base = {10000};  // by layer, repeating
@@ -58,6 +63,10 @@ struct ModelConfig {
   int64_t inner_width() const;
   int64_t source_layers() const;  // of an encoder-decoder's encoder; otherwise 0
   float score_scale() const;
+  int64_t sublayers_per_source(int64_t in_stack) const {
+    return residual_block_size.value_or((in_stack + 7) / 8);
+  }
+  int64_t experts_per_token() const { return active_experts.value_or(experts > 1 ? 2 : 1); }
   bool normalises_stream() const;  // Post-Norm and DeepNorm
   bool has_final_norm() const { return final_norm.value_or(!normalises_stream()); }
   bool has_head_transform() const { return head_transform.value_or(family == Family::kEncoder); }

@@ -13,9 +13,13 @@ class Module {
  public:
   explicit Module(Parameters& parameters) : parameters_(&parameters) {}  // the nameless root
   Module(const Module& parent, std::string_view name)
-      : parameters_(parent.parameters_), name_(parent.path_to(name)) {}
+      : parameters_(parent.parameters_),
+        name_(parent.path_to(name)),
+        offset_(parameters_->size()) {}
 
   const std::string& name() const { return name_; }
+  // Where its parameters start in the flat buffers.
+  int64_t offset() const { return offset_; }
 
   Parameter declare(std::string_view name, const Shape& shape, ParameterGroup group,
                     std::vector<ParameterSpec::Part> parts) const {
@@ -33,6 +37,7 @@ class Module {
 
   Parameters* parameters_;
   std::string name_;
+  int64_t offset_ = 0;
 };
 
 }  // namespace tapeformer

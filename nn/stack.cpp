@@ -4,13 +4,14 @@
 
 #include "autograd/tape.h"
 #include "core/check.h"
+#include "nn/connections.h"
 #include "nn/positions.h"
 
 namespace tapeformer {
 namespace {
 
 BlockOptions block_options(const ModelConfig& config, Stack::Role role, int64_t layers) {
-  BlockOptions options;
+  BlockOptions options{.layers = layers};
   options.cross_attention = config.family == Family::kEncoderDecoder && role == Stack::kDecoder;
   if (config.norm_placement == NormPlacement::kDeepNorm) {
     const auto [alpha, beta] = deepnorm_constants(config, role);
@@ -79,17 +80,18 @@ Stack::Stack(const Module& parent, const ModelConfig& config, Role role)
   for (; options.layer < layers; ++options.layer) {
     blocks_.emplace_back(*this, fmt::format("blocks.{}", options.layer), config, options);
   }
+  const int64_t sublayers = layers * options.sublayers();
+  exit_ = make_connection(*this, config, sublayers, sublayers);
   if (config.has_final_norm()) final_norm_.emplace(*this, "final_norm", config);
 }
 
-Var Stack::operator()(const Var& embedded, const Sequences& sequences, Pass pass,
-                      bool recompute) const {
+Var Stack::operator()(const Var& embedded, const Sequences& sequences, Pass pass) const {
   const int64_t length = cached_length(pass) + embedded.shape()[1];
   if (length > config_.context) {
     refuse("the input has {} tokens, but model.context is {}", length, config_.context);
   }
   const Var x = add_positions(embedded, sequences, pass);
-  return finish(run_blocks(x, sequences, std::move(pass), recompute));
+  return finish(run_blocks(x, sequences, std::move(pass)));
 }
 
 Var Stack::add_positions(Var x, const Sequences& sequences, const Pass& pass) const {
@@ -109,8 +111,7 @@ Var Stack::add_positions(Var x, const Sequences& sequences, const Pass& pass) co
   return dropout_(x, pass.dropout_keys);
 }
 
-Stream Stack::run_blocks(const Var& x, const Sequences& sequences, Pass pass,
-                         bool recompute) const {
+Stream Stack::run_blocks(const Var& x, const Sequences& sequences, Pass pass) const {
   const bool prefix = config_.family == Family::kPrefix;
   pass.mask = {.causal = role_ == kDecoder,
                .prefix_lengths = prefix ? sequences.prefix_lengths : Tensor(),
@@ -124,14 +125,22 @@ Stream Stack::run_blocks(const Var& x, const Sequences& sequences, Pass pass,
 
   Stream stream(x);
   for (const Block& block : blocks_) {
-    if (recompute) {
-      const auto run = [&block, pass](const Var& h) { return block(Stream(h), pass).value(); };
-      stream = Stream(tapeformer::recompute(run, stream.value()));
+    if (pass.gradients_ready) {
+      on_backward([ready = pass.gradients_ready, offset = block.offset()] { ready(offset); });
+    }
+    if (pass.recompute) {
+      const auto run = [&block, pass](const std::vector<Var>& parts) {
+        return block(Stream(parts), pass).parts();
+      };
+      stream = Stream(recompute(run, stream.parts()));
     } else {
       stream = block(std::move(stream), pass);
     }
   }
-  return stream;
+  if (!exit_) return stream;
+  const Var output = exit_->read(stream).input;
+  if (Recorder::is_active()) Recorder::notify({"exit", {output}, name()}, {});
+  return Stream(output);
 }
 
 Var Stack::finish(Stream x) const {

@@ -15,11 +15,11 @@ class Stack : public Module {
   Stack(const Module& parent, const ModelConfig& config, Role role);
 
   // `pass` brings what comes from outside the stack: the memory, the dropout keys and the cache.
-  Var operator()(const Var& embedded, const Sequences& sequences, Pass pass, bool recompute) const;
+  Var operator()(const Var& embedded, const Sequences& sequences, Pass pass) const;
 
   // Its three stages, which the lab also runs apart.
   Var add_positions(Var x, const Sequences& sequences, const Pass& pass) const;
-  Stream run_blocks(const Var& x, const Sequences& sequences, Pass pass, bool recompute) const;
+  Stream run_blocks(const Var& x, const Sequences& sequences, Pass pass) const;
   Var finish(Stream x) const;
 
  private:
@@ -30,6 +30,7 @@ class Stack : public Module {
   std::optional<LayerNorm> embedding_norm_;
   Dropout dropout_;
   std::vector<Block> blocks_;
+  std::shared_ptr<const Connection> exit_;
   std::optional<LayerNorm> final_norm_;
 };
 

@@ -11,11 +11,19 @@ namespace tapeformer {
 
 // Where a block stands in its stack, and what follows from that.
 struct BlockOptions {
-  int64_t layer = 0;
+  int64_t layer = 0, layers = 1;
   bool cross_attention = false;
   float stream_scale = 1;  // DeepNorm's alpha
   float branch_gain = 1;   // DeepNorm's beta, on the initial values of V, O and the FFN
   float output_gain = 1;   // a further factor on the two projections that write to the stream
+
+  int64_t sublayers() const { return cross_attention ? 3 : 2; }
+};
+
+// Gathers the balance losses of a forward pass through mixtures of experts.
+struct Balance {
+  float weight = 0;                      // backward descends each sequence's loss, times this
+  std::map<std::string, double> losses;  // by layer, summed over the sequences
 };
 
 // What the blocks of a stack share during one forward pass.
@@ -26,6 +34,9 @@ struct Pass {
   Tensor memory_lengths;
   Tensor dropout_keys;  // absent outside training
   KvCache* cache = nullptr;
+  Balance* balance = nullptr;
+  bool recompute = false;                        // as in ModelInput
+  std::function<void(int64_t)> gradients_ready;  // likewise
 };
 
 // Multi-head attention, on x itself or across to the encoder's output. Whether it is causal is up

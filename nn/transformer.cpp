@@ -60,14 +60,17 @@ Var Transformer::embed(const Sequences& sequences) const {
 Var Transformer::hidden(const ModelInput& input, KvCache* cache) const {
   check(cache == nullptr || config_.family != Family::kEncoder,
         "an encoder's tokens all see each other, so it cannot use a cache");
-  Pass pass{.dropout_keys = input.dropout_keys};
+  Pass pass{.dropout_keys = input.dropout_keys,
+            .balance = input.balance,
+            .recompute = input.recompute,
+            .gradients_ready = input.gradients_ready};
   if (encoder_ && (cache == nullptr || cache->length() == 0)) {
-    pass.memory = (*encoder_)(embed(input.source), input.source, pass, input.recompute);
+    pass.memory = (*encoder_)(embed(input.source), input.source, pass);
     if (cache != nullptr) cache->source_lengths_ = input.source.lengths;
   }
   pass.memory_lengths = cache != nullptr ? cache->source_lengths_ : input.source.lengths;
   pass.cache = cache;
-  Var x = (*stack_)(embed(input.tokens), input.tokens, pass, input.recompute);
+  Var x = (*stack_)(embed(input.tokens), input.tokens, pass);
   if (cache != nullptr) cache->length_ += x.shape()[1];
   return x;
 }
@@ -81,7 +84,7 @@ Var Transformer::head(const Var& hidden) const {
 }
 
 Var Transformer::encode(const Sequences& text) const {
-  return (encoder_ ? *encoder_ : *stack_)(embed(text), text, {}, false);
+  return (encoder_ ? *encoder_ : *stack_)(embed(text), text, {});
 }
 
 }  // namespace tapeformer

@@ -4,8 +4,7 @@
 #include <optional>
 
 #include "nn/config.h"
-#include "nn/kv_cache.h"
-#include "nn/layers.h"
+#include "nn/sublayers.h"
 
 namespace tapeformer {
 
@@ -20,10 +19,13 @@ struct Sequences {
 };
 
 struct ModelInput {
-  Sequences tokens;        // what the logits are for
-  Sequences source;        // what an encoder-decoder's encoder reads
-  Tensor dropout_keys;     // i32 [batch, 2]; without them there is no dropout
-  bool recompute = false;  // keep one tensor for each block, and run it again in backward
+  Sequences tokens;            // what the logits are for
+  Sequences source;            // what an encoder-decoder's encoder reads
+  Tensor dropout_keys;         // i32 [batch, 2]; without them there is no dropout
+  bool recompute = false;      // keep only each block's input, and run it again in backward
+  Balance* balance = nullptr;  // for training a mixture of experts; it must last until backward
+  // Called during backward, after each block: the gradients from `offset` on are complete.
+  std::function<void(int64_t offset)> gradients_ready;
 };
 
 class Stack;

@@ -1,7 +1,9 @@
 find_package(GTest REQUIRED)
+find_package(nlohmann_json REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp core/*.cpp autograd/*.cpp optim/*.cpp nn/*.cpp train/*.cpp)
-add_executable(tapeformer_tests ${sources})
+add_executable(tapeformer_tests)
+tapeformer_sources(tapeformer_tests ${sources})
 target_link_libraries(tapeformer_tests PRIVATE tapeformer_train GTest::gmock GTest::gtest_main
                       fmt::fmt nlohmann_json::nlohmann_json)
 set(public_headers "")
@@ -28,3 +30,15 @@ foreach(source interop/shaken_model.cpp interop/training_trace.cpp bench/bare_ma
   target_link_libraries(${helper} PRIVATE tapeformer_train fmt::fmt nlohmann_json::nlohmann_json)
   target_compile_options(${helper} PRIVATE -O0)
 endforeach()
+
+add_subdirectory(examples)
+
+# The fuzz preset links this with libFuzzer. Other builds only compile it, to keep it current.
+if(CMAKE_CXX_FLAGS MATCHES fuzzer-no-link)
+  add_executable(fuzz_readers fuzz/readers.cpp)
+  target_link_options(fuzz_readers PRIVATE -fsanitize=fuzzer)
+else()
+  add_library(fuzz_readers OBJECT fuzz/readers.cpp)
+  target_compile_options(fuzz_readers PRIVATE -O0)
+endif()
+target_link_libraries(fuzz_readers PRIVATE tapeformer_train fmt::fmt)

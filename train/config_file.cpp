@@ -19,6 +19,11 @@ constexpr size_t kLongestExtendsChain = 32;
 constexpr int kDeepestNesting = 6;
 constexpr size_t kMostValues = 10'000;
 
+bool is_file(const fs::path& path) {
+  std::error_code ignored;  // a name that the system refuses is no file either
+  return fs::is_regular_file(path, ignored);
+}
+
 class Flattener {
  public:
   Flattener(std::string name, fs::path folder, bool has_lines)
@@ -72,8 +77,8 @@ Settings read_chain(const fs::path& file, Paths chain) {
   const auto extends = std::ranges::find(own, "extends", &Setting::key);
   if (extends == own.end()) return own;
   if (extends->value.items.size() != 1) refuse("{}: extends takes one path", extends->origin);
-  const fs::path parent = (file.parent_path() / extends->value.items[0]).lexically_normal();
-  if (!fs::is_regular_file(parent)) {
+  const fs::path parent = find_config(extends->value.items[0], file.parent_path());
+  if (!is_file(parent)) {
     refuse("{}: extends: there is no file {}", extends->origin, parent.string());
   }
   chain.push_back(fs::weakly_canonical(file));
@@ -115,7 +120,21 @@ Settings parse_settings(const std::string& yaml, const std::string& name, const 
   return flattener.settings;
 }
 
-Settings read_settings(const fs::path& file) { return read_chain(file, {}); }
+fs::path find_config(const fs::path& name, const fs::path& folder) {
+  fs::path given = (folder / name).lexically_normal();
+  if (std::error_code ignored; fs::exists(given, ignored) && !fs::is_directory(given)) return given;
+  const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path().parent_path();
+  for (const char* shipped :
+       {"share/tapeformer/configs", "configs"}) {  // installed, or in a checkout
+    for (const char* extension : {"", ".yaml"}) {
+      fs::path file = (prefix / shipped / name) += extension;
+      if (name.is_relative() && is_file(file)) return file;
+    }
+  }
+  return given;
+}
+
+Settings read_settings(const fs::path& file) { return read_chain(find_config(file), {}); }
 
 Settings parse_overrides(const std::vector<std::string>& arguments) {
   Settings all;

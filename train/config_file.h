@@ -16,6 +16,10 @@ using Settings = std::vector<Setting>;
 // The settings of a YAML document, flattened to dotted keys. `name` stands for it in errors.
 Settings parse_settings(const std::string& yaml, const std::string& name,
                         const std::filesystem::path& folder);
+// The file `name` in `folder`. If there is none, a shipped config such as "quickstart" may be
+// meant.
+std::filesystem::path find_config(const std::filesystem::path& name,
+                                  const std::filesystem::path& folder = {});
 // Those of a file, after those of the files that it extends.
 Settings read_settings(const std::filesystem::path& file);
 // Those of "key.path=value" arguments.

@@ -136,8 +136,18 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
   key.fixed("model.norm_eps", c.norm_eps, number(1e-30, 1), "Added to the variance in every norm.");
   key.fixed("model.final_norm", c.final_norm, boolean(),
       "A norm after the last block. Unset: true, except under `post` and `deepnorm`.");
-  key.fixed("model.residual", c.residual, choice<ResidualKind>({"add", "none"}),
-      "`none` drops the skip connections, to show what that costs.");
+  key.fixed("model.residual", c.residual, choice<ResidualKind>({"add", "none", "mhc", "attention"}),
+      "How sub-layers read and write the stream; see [families](families.md#residual-streams).");
+  key.fixed("model.residual_streams", c.residual_streams, integer(2, 16),
+      "The streams of `mhc`.");
+  key.fixed("model.residual_block_size", c.residual_block_size, integer(1, 30'000),
+      "Under `attention`, the sub-layers that are summed into one source; 1 is the full form. Unset: an eighth of them, rounded up.");
+  key.fixed("model.experts", c.experts, integer(1, 1024),
+      "FFNs in each block, behind a router; see [families](families.md#experts). 1 is the dense FFN.");
+  key.fixed("model.active_experts", c.active_experts, integer(1, 1024),
+      "How many of them each token goes through. Unset: 2, where there are that many.");
+  key.fixed("model.shared_experts", c.shared_experts, integer(0, 1024),
+      "Further experts that every token goes through.");
   key.fixed("model.activation", c.activation, choice<Activation>({"relu", "gelu", "gelu_tanh", "relu2", "swiglu", "geglu"}),
       "The FFN's non-linearity. `gelu` is exact; `geglu` gates with the tanh form.");
   key.fixed("model.positions", c.positions, choice<Positions>({"learned", "sinusoidal", "rope", "relative", "none"}),

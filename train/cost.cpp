@@ -1,5 +1,6 @@
 #include "train/cost.h"
 
+#include <cmath>
 #include "core/check.h"
 #include "core/machine.h"
 #include "train/loss.h"
@@ -23,6 +24,13 @@ double keys_seen(const ModelConfig& model, int64_t layers, bool causal) {
   return total;
 }
 
+// A token meets only some of the routed experts.
+double used_per_token(const Parameter& parameter, const ModelConfig& model) {
+  const bool routed = parameter.spec().name.find(".experts.") != std::string::npos;
+  return real(parameter.spec().shape.elements()) *
+         (routed ? real(model.experts_per_token()) / real(model.experts) : 1);
+}
+
 // What the tape keeps of one block for each token, in bytes.
 double saved_per_block(const ModelConfig& model, double operand, bool cross_attention) {
   const Heads heads = model.head_layout();
@@ -30,13 +38,36 @@ double saved_per_block(const ModelConfig& model, double operand, bool cross_atte
   const double sublayers = cross_attention ? 3 : 2;
   double operands = sublayers * width +
                     real(heads.packed_width() + heads.query_width()) * (sublayers - 1) +
-                    real(model.inner_width()) * (is_gated(model.activation) ? 3 : 2);
+                    real(model.inner_width() * (model.experts_per_token() + model.shared_experts)) *
+                        (is_gated(model.activation) ? 3 : 2);
+  double floats = sublayers * width;
+  if (model.experts > 1) {
+    operands += real(2 * model.experts_per_token() - 1) * width;
+    floats += width;
+  }
+  if (model.residual == ResidualKind::kHyperConnections) {
+    operands += sublayers * width * real(model.residual_streams + 1);
+    floats += sublayers * width * real(model.residual_streams);
+  }
+  if (model.residual == ResidualKind::kAttention) {
+    const int64_t in_stack = std::llround(sublayers) * model.layers;
+    operands +=
+        sublayers * width * (1.5 + real(in_stack) / real(2 * model.sublayers_per_source(in_stack)));
+    floats += sublayers * width;
+  }
   if (model.qk_norm != QueryKeyNorm::kNone) operands += real(heads.packed_width());
   if (model.norm_placement == NormPlacement::kSandwich) operands += sublayers * width;
-  return operand * operands + 4 * sublayers * width;
+  return operand * operands + 4 * floats;
 }
 
 }  // namespace
+
+int64_t active_parameters(const Transformer& model) {
+  double total = 0;
+  for (const Parameter& parameter : model.parameters().all())
+    total += used_per_token(parameter, model.config());
+  return std::llround(total);
+}
 
 double training_flops_per_token(const Transformer& model) {
   const ModelConfig& config = model.config();
@@ -44,7 +75,7 @@ double training_flops_per_token(const Transformer& model) {
   for (const Parameter& parameter : model.parameters().all()) {
     const ParameterGroup group = parameter.spec().group;
     if (group == ParameterGroup::kMatrix || group == ParameterGroup::kHead) {
-      weights += real(parameter.spec().shape.elements());
+      weights += used_per_token(parameter, config);
     }
   }
   const bool two_stacks = config.family == Family::kEncoderDecoder;
@@ -65,12 +96,16 @@ double training_memory_bytes(const Config& config, const Transformer& model, DTy
       real(model.parameters().count()) * (4 * copies + (precision == DType::kBF16 ? 2 : 0));
 
   const double last_block = saved_per_block(shape, operand, shape.source_layers() > 0);
+  const double streams =
+      shape.residual == ResidualKind::kHyperConnections ? real(shape.residual_streams) : 1;
   const double blocks =
       config.train.recompute
-          ? last_block + real(shape.layers + shape.source_layers()) * 4 * real(shape.width)
+          ? last_block +
+                real(shape.layers + shape.source_layers()) * streams * 4 * real(shape.width)
           : real(shape.layers) * last_block +
                 real(shape.source_layers()) * saved_per_block(shape, operand, false);
-  const double in_flight = operand * real(shape.inner_width()) + 4 * 4 * real(shape.width);
+  const double in_flight =
+      operand * real(shape.inner_width()) + 4 * 4 * streams * real(shape.width);
   const double tokens = real(config.train.micro_batch()) * real(shape.context);
   const double logits = std::min(tokens, real(head_chunk_rows(shape))) * real(*shape.vocab_size) *
                         (precision == DType::kBF16 ? 6 : 4);

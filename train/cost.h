@@ -7,6 +7,9 @@
 
 namespace tapeformer {
 
+// All but those of the experts that a token does not go through.
+int64_t active_parameters(const Transformer& model);
+
 // The matrix work of forward and backward for each token of a full context. Attention counts the
 // keys that its mask lets it see. An encoder-decoder reads a full context in each stack, and that
 // makes two tokens.

@@ -31,11 +31,12 @@ void for_targets(const Example& example, const Visit& visit) {
 
 // The batches are sized here, so the score cannot depend on how training cuts its own.
 Score evaluate(const Transformer& model, const Dataset& data, const Tokenizer& tokenizer,
-               int64_t most) {
+               int64_t most, const Ranks& ranks) {
   constexpr size_t kTokensPerBatch = 512;
   Score score;
   std::vector<Example> batch;
   int64_t done = 0;
+  int64_t batches = 0;
   const Stopwatch watch;
   for_examples(data, most, [&](Example example, bool last) {
     for_targets(example, [&](int32_t target) {
@@ -46,12 +47,14 @@ Score evaluate(const Transformer& model, const Dataset& data, const Tokenizer& t
     batch.push_back(std::move(example));
     ++done;
     if (!last && batch.size() * length < kTokensPerBatch) return;
-    score.nats += batch_loss(model, collate(batch)).item();
+    if (batches++ % ranks.count == ranks.index)
+      score.nats += batch_loss(model, collate(batch)).item();
     batch.clear();
     if (watch.seconds() > 1) {
       show_status(fmt::format("evaluating {}/{}", done, std::min(most, data.size())));
     }
   });
+  score.nats = ranks.sum(score.nats);
   return score;
 }
 

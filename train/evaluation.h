@@ -1,6 +1,7 @@
 #pragma once
 
 #include "train/data/dataset.h"
+#include "train/ranks.h"
 
 namespace tapeformer {
 
@@ -13,8 +14,9 @@ struct Score {
 };
 
 // Scores all of `data`, or `most` examples spread evenly over it, in the current Precision.
+// The ranks take the batches in turn.
 Score evaluate(const Transformer& model, const Dataset& data, const Tokenizer& tokenizer,
-               int64_t most = INT64_MAX);
+               int64_t most = INT64_MAX, const Ranks& ranks = {});
 
 // The loss of predicting the validation targets by how often each is a target in training. A model
 // that does no better has learnt nothing from context. Of a large training split, it counts 8

@@ -13,11 +13,12 @@ namespace {
 constexpr std::string_view kClearLine = "\r\x1b[K";
 
 bool status_is_drawn = false;
+bool is_silent = false;
 Stopwatch since_last_line;
 
 // A closed pipe or a full disk behind standard error is no reason to stop training.
 void write_error_stream(const std::string& text) {
-  std::fwrite(text.data(), 1, text.size(), stderr);
+  if (!is_silent) std::fwrite(text.data(), 1, text.size(), stderr);
   since_last_line = {};
 }
 
@@ -38,6 +39,9 @@ void show_status(const std::string& line) {
       fmt::format("{}{}", kClearLine, line.substr(0, window.ws_col > 0 ? window.ws_col - 1 : 79)));
   status_is_drawn = true;
 }
+
+Silence::Silence(bool wanted) : was_silent_(std::exchange(is_silent, wanted)) {}
+Silence::~Silence() { is_silent = was_silent_; }
 
 std::string format_duration(double seconds) {
   const int64_t whole = std::llround(seconds);

@@ -14,6 +14,18 @@ void note(const std::string& line);
 // On a terminal, one line that is redrawn. Elsewhere, a plain line every ten seconds.
 void show_status(const std::string& line);
 
+// While it lives, neither says anything. It is for the ranks that would repeat the leader.
+class Silence {
+ public:
+  explicit Silence(bool wanted);
+  ~Silence();
+  Silence(const Silence&) = delete;
+  Silence& operator=(const Silence&) = delete;
+
+ private:
+  bool was_silent_;
+};
+
 class Stopwatch {
  public:
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }

@@ -11,10 +11,11 @@ struct RunOptions {
   bool resume = false;
   int64_t stop_after = INT64_MAX;  // a step; it does not change the schedule
   bool score_after_signal = true;
+  Ranks ranks;  // they share each step, and the leader writes the folder
 };
 
 struct RunResult {
-  std::filesystem::path folder;
+  std::filesystem::path folder;  // empty on the other ranks
   Summary summary;
   int signal = 0;  // that stopped the run
 };

@@ -21,6 +21,12 @@ std::optional<double> number_in(const Json& object, const char* key) {
   return value.is_number() ? std::optional(value.get<double>()) : std::nullopt;
 }
 
+std::vector<double> numbers_in(const Json& list) {
+  std::vector<double> numbers;
+  for (const Json& value : list) numbers.push_back(value.is_number() ? value.get<double>() : NAN);
+  return numbers;
+}
+
 // The whole lines of a log. A run that was killed may have left half of one at the end.
 std::vector<std::pair<std::string, Json>> read_log(const fs::path& file) {
   std::vector<std::pair<std::string, Json>> records;
@@ -83,10 +89,10 @@ std::vector<Diagnostics> read_diagnostics(const fs::path& folder) {
                     .log_z = number_in(record, "log_z").value_or(NAN),
                     .output_change = number_in(record, "output_change").value_or(NAN)});
     for (size_t measure = 0; measure < kLayerMeasures; ++measure) {
-      for (const Json& value : member(record, kMeasureNames[measure].key)) {
-        entry.layers[measure].push_back(value.is_number() ? value.get<double>() : NAN);
-      }
+      entry.layers[measure] = numbers_in(member(record, kMeasureNames[measure].key));
     }
+    for (const Json& layer : member(record, "expert_load"))
+      entry.expert_load.push_back(numbers_in(layer));
   }
   return all;
 }
@@ -163,6 +169,7 @@ void RunFolder::log(const Metrics& metrics) const {
       {"lr", metrics.lr},
       {"grad_norm", metrics.grad_norm},
       {"tokens_per_s", std::round(metrics.tokens_per_s)}};
+  if (metrics.balance_loss) scalars.emplace_back("balance_loss", *metrics.balance_loss);
   if (metrics.val_loss) scalars.emplace_back("val_loss", *metrics.val_loss);
   OrderedJson line = {{"step", metrics.step}};
   for (const auto& [key, value] : scalars) line[key] = value;
@@ -185,6 +192,7 @@ void RunFolder::log(const Diagnostics& diagnostics) const {
                            values[layer]);
     }
   }
+  if (!diagnostics.expert_load.empty()) line["expert_load"] = diagnostics.expert_load;
   append_to_file(path_ / "diagnostics.jsonl", line.dump() + "\n");
   events_->write(diagnostics.step, scalars);
 }

@@ -13,7 +13,7 @@ namespace tapeformer {
 struct Metrics {
   int64_t step = 0;
   double loss = 0, lr = 0, grad_norm = 0, tokens_per_s = 0;
-  std::optional<double> val_loss;
+  std::optional<double> val_loss, balance_loss;
 };
 
 enum class RunStatus { kCompleted, kInterrupted, kDiverged };

@@ -133,4 +133,28 @@ RunSetup resume_run(const Config& config, const RunFolder& folder) {
   return run;
 }
 
+void share_run(RunSetup& run, const Ranks& ranks) {
+  if (ranks.count == 1) return;
+  ranks.wait_for_all();  // the leader may be tokenizing, and needs the cores
+  std::array<std::string, 3> parts;
+  if (ranks.leads()) {
+    parts = {to_yaml(run.config), run.tokenizer->json(),
+             bytes_of_number(run.state.data_fingerprint)};
+  }
+  for (std::string& part : parts) ranks.broadcast(part);
+  if (!ranks.leads()) {
+    Config config;
+    apply_settings(parse_settings(parts[0], "rank 0's config", {}), config);
+    const Corpus corpus = read_corpus(config);
+    if (bytes_of_number(corpus.fingerprint()) != parts[2]) {
+      refuse("the text in data.path on rank {} is not the same as on rank 0", ranks.index);
+    }
+    run = declare_run(config, corpus, Tokenizer(parts[1], "rank 0's tokenizer"));
+    run.model->parameters().allocate();
+    run.trainer = std::make_unique<Trainer>(run.config, *run.model);
+  }
+  run.trainer->join(ranks);
+  run.state.step = run.trainer->optimizer().steps();
+}
+
 }  // namespace tapeformer

@@ -24,4 +24,7 @@ RunSetup set_up_run(const Config& config);
 // Each difference between `config` and the saved one is reported and applied, or refused.
 RunSetup resume_run(const Config& config, const RunFolder& folder);
 
+// Gives every rank the leader's run; the others pass an empty one. They read the data themselves.
+void share_run(RunSetup& run, const Ranks& ranks);
+
 }  // namespace tapeformer

@@ -4,6 +4,7 @@
 
 #include "train/config.h"
 #include "train/data/batch.h"
+#include "train/ranks.h"
 
 namespace tapeformer {
 
@@ -11,6 +12,8 @@ struct StepResult {
   double loss = 0;  // the mean over all the batch's targets
   double gradient_norm = 0;
   double lr = 0;
+  std::optional<double>
+      balance_loss;    // of a mixture of experts: its layers' sum, for the mean sequence
   int64_t tokens = 0;  // that the model read, without padding
 };
 
@@ -19,10 +22,14 @@ class Trainer {
  public:
   Trainer(const Config& config, Transformer& model);
 
-  // One update. If the gradient is not finite, the weights stay as they were.
+  // One update. Every rank is given the whole batch, and works on its share of the rows.
+  // If the gradient is not finite, the weights stay as they were.
   // `before_update` is called while the parameters hold their gradients.
   StepResult step(std::span<const Example> examples,
                   const std::function<void()>& before_update = {});
+
+  // Takes the leader's weights and optimizer state, and shares each step from then on.
+  void join(const Ranks& ranks);
 
   Optimizer& optimizer() { return optimizer_; }
   DType precision() const { return precision_; }
@@ -32,6 +39,7 @@ class Trainer {
 
   Config config_;
   Transformer& model_;
+  Ranks ranks_;
   DType precision_;
   Optimizer optimizer_;
 };

@@ -19,6 +19,13 @@ kernel::Strided from_index(const Tensor& tensor, int axis, int64_t begin) {
 
 }  // namespace
 
+Var cast(const Var& x, DType dtype) {
+  check_real("cast", x);
+  if (x.value().dtype() == dtype) return x;
+  return apply_op({"cast", {x}}, x.value().to(dtype),
+                  [](const Gradients& g) { g.add(0, g.output()); });
+}
+
 Var reshape(const Var& x, const Shape& shape) {
   check_real("reshape", x);
   return apply_op(

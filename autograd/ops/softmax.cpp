@@ -1,4 +1,4 @@
-// Softmax, and the loss that is built on it.
+// Softmax, and losses.
 
 #include "autograd/ops/support.h"
 
@@ -27,6 +27,14 @@ Var cross_entropy(const Var& logits, const Tensor& targets, const LossOptions& o
     kernels().cross_entropy_backward(call, g.output(), {dlogits});
     g.add(0, dlogits);
   });
+}
+
+void add_loss(const Var& loss, float weight) {
+  check(loss && loss.shape().elements() == 1, "add_loss: needs one value, not {}", loss.shape());
+  apply_op({"add_loss", {loss}, weight}, std::vector<Tensor>(),
+           [weight, shape = loss.shape()](const Gradients& g) {
+             g.add(0, Tensor::full(shape, weight));
+           });
 }
 
 }  // namespace tapeformer

@@ -6,23 +6,14 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "core/cpu/attention.cpp"
 #include <hwy/foreach_target.h>
-#include <cstring>
 
-#include "core/cpu/tile_product-inl.h"
+#include "core/cpu/attention_operands-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kTile = 2 * kLanes;  // queries
-constexpr int64_t kKeyBlock = 96;      // keys whose rows stay in L1 cache from product to product
-
-// One head's keys, values or queries, packed for the two ways that a product can read them. In f32
-// the two are the same, and share their memory.
-struct Packed {
-  float* rows = nullptr;     // [rows, padded]: words along the head, for a product over its columns
-  float* stacked = nullptr;  // [words down the rows, padded], for a product over its rows
-};
+constexpr int64_t kKeyBlock = 96;  // keys whose rows stay in L1 cache from product to product
 
 // Every `count`-th tile of queries, from `index` on. Under a causal mask that is an even share.
 struct Share {
@@ -31,21 +22,18 @@ struct Share {
 
 // Works through the query heads that share one key/value head of one sequence. Everything that it
 // reads is first packed into rows of `padded_` words in its own scratch memory.
-class HeadWorker {
+class HeadWorker : HeadOperands {
  public:
   explicit HeadWorker(const kernel::Attention& call)
-      : call_(call),
+      : HeadOperands(call.options.heads.size,
+                     goes_in_pairs(call.queries) && goes_in_pairs(call.keys_values)),
+        call_(call),
         heads_(call.options.heads),
         mask_(call.options.mask),
         queries_(call.queries.shape()[1]),
         all_keys_(call.keys_values.shape()[1]),
         keys_(mask_.causal ? std::min(all_keys_, mask_.first_query + queries_) : all_keys_),
-        padded_(round_up(heads_.size, kLanes)),
-        distances_(call.relative_bias ? call.relative_bias.rows() : 0),
-        pairs_(goes_in_pairs(call.queries) && goes_in_pairs(call.keys_values) &&
-               heads_.size % 2 == 0),
-        per_word_(pairs_ ? 2 : 1),
-        row_words_(pairs_ ? round_up(heads_.size / 2, 8) : padded_) {}
+        distances_(call.relative_bias ? call.relative_bias.rows() : 0) {}
 
   // Lays the buffers out from `scratch`, if given, and returns how many floats they take.
   int64_t use_scratch(float* scratch, bool backward) {
@@ -140,47 +128,10 @@ class HeadWorker {
     return (sequence_ * heads_.queries + head_) * queries_ + first_;
   }
 
-  // These two write zeros from row `rows` up to `all_rows`.
-  void pack_stacked(const Cursor& from, int64_t stride, int64_t rows, int64_t all_rows,
-                    float* to) const {
-    const int64_t size = heads_.size;
-    const int64_t padded = padded_;
-    const bool pairs = pairs_;
-    float* const end = to + all_rows / per_word_ * padded;
-    for (int64_t row = 0; row < rows; row += pairs ? 2 : 1, to += padded) {
-      const WordRow words(from, stride, row, rows, pairs);
-      for_chunks(size,
-                 [&](auto at) HWY_ATTR { hn::StoreU(words.load(at), Floats(), to + at.index); });
-    }
-    std::fill(to, end, 0.0F);
-  }
-
-  void pack_rows(const Cursor& from, int64_t stride, int64_t rows, int64_t all_rows,
-                 float* to) const {
-    if (!pairs_) return pack_stacked(from, stride, rows, all_rows, to);
-    const int64_t words = heads_.size / 2;
-    const int64_t step = row_words_;
-    const char* row = from.data;
-    for (int64_t i = 0; i < rows; ++i, row += 2 * stride) {
-      int64_t word = 0;
-      for (; word + 8 <= words; word += 8) std::memcpy(to + i * step + word, row + 4 * word, 32);
-      if (word < words) std::memcpy(to + i * step + word, row + 4 * word, 4 * (words - word));
-    }
-    std::fill(to + rows * step, to + all_rows * step, 0.0F);
-  }
-
   void pack(const Cursor& from, int64_t stride, int64_t rows, int64_t all_rows,
             const Packed& to) const {
     pack_rows(from, stride, rows, all_rows, to.rows);
     if (pairs_ && backward_) pack_stacked(from, stride, rows, all_rows, to.stacked);
-  }
-
-  void unpack(const float* from, int64_t rows, Cursor to, int64_t stride, float scale) const {
-    const int64_t size = heads_.size;
-    const int64_t padded = padded_;
-    for (int64_t row = 0; row < rows; ++row, from += padded, to = to + stride) {
-      for_chunks(size, [&](auto at) HWY_ATTR { at.store(splat(scale) * at.load(from), to); });
-    }
   }
 
   // Packs the tile's rows, and writes them again transposed, with zeros for absent queries.
@@ -242,71 +193,6 @@ class HeadWorker {
     return distances_ / 2 + mask_.first_query + first_ - key;
   }
 
-  // out[keys, lanes] = scale rows[keys, size] lanes[size, lanes]
-  void keys_by_lanes(const Packed& keys, int64_t key, int64_t count, const float* lanes, float* out,
-                     float scale = 1) const {
-    multiply({keys.rows + key * row_words_,
-              row_words_,
-              1,
-              lanes,
-              kTile,
-              {out, false},
-              kTile,
-              count,
-              kTile,
-              heads_.size / per_word_,
-              pairs_,
-              scale});
-  }
-
-  // result[queries, size] (+)= weights[keys, queries]' rows[keys, size], with words across the keys
-  void mix_keys(const float* weights, int64_t key, int64_t count, const Packed& keys) const {
-    multiply({weights,
-              1,
-              kTile,
-              keys.stacked + key / per_word_ * padded_,
-              padded_,
-              {result_, key > first_key()},
-              padded_,
-              count_,
-              padded_,
-              count / per_word_,
-              pairs_});
-  }
-
-  // out[keys, size] += weights[keys, queries] tile[queries, size], with words along the queries
-  void mix_queries(const float* weights, int64_t key, int64_t count, const Packed& tile,
-                   float* out) const {
-    multiply({weights,
-              kTile,
-              1,
-              tile.stacked,
-              padded_,
-              {out + key * padded_, true},
-              padded_,
-              count,
-              padded_,
-              (count_ + per_word_ - 1) / per_word_,
-              pairs_});
-  }
-
-  // Rewrites weights[count, kTile] as pairs: across the keys into `across`, which may be `weights`
-  // itself, or else along the queries, in the first half of each row.
-  static void pair_keys(const float* weights, int64_t count, float* across) {
-    for (int64_t i = 0; i < count * kTile; i += 2 * kTile) {
-      for_chunks(kTile, [&](auto at) HWY_ATTR {
-        at.store(pair_across(at.load(weights + i), at.load(weights + i + kTile)), across + i / 2);
-      });
-    }
-  }
-
-  static void pair_queries(float* weights, int64_t count) {
-    for (float* row = weights; row < weights + count * kTile; row += kTile) {
-      hn::StoreU(pair_along(hn::LoadU(Floats(), row), hn::LoadU(Floats(), row + kLanes)), Floats(),
-                 row);
-    }
-  }
-
   // The scores of `count` keys from `first`, with their bias, and -infinity where they are masked.
   void score(int64_t first, int64_t count, float* scores) const {
     keys_by_lanes(k_, first, count, q_lanes_, scores, call_.options.scale);
@@ -354,8 +240,8 @@ class HeadWorker {
     if (pairs_) pair_keys(scores, keys, scores);
     if (keys == 0) std::fill_n(result_, kTile * padded_, 0.0F);
     for (int64_t done = 0; done < keys; done += kKeyBlock) {
-      mix_keys(scores + done / per_word_ * kTile, first_key() + done,
-               std::min(kKeyBlock, keys - done), v_);
+      mix_keys(scores + done / per_word_ * kTile, v_, first_key() + done,
+               std::min(kKeyBlock, keys - done), count_, {result_, done > 0});
     }
     const int64_t width = heads_.query_width();
     const Cursor out = query_rows(call_.output, width);
@@ -424,9 +310,10 @@ class HeadWorker {
         pair_queries(scores, count);
         pair_queries(dscores, count);
       }
-      mix_queries(scores, key, count, dout_, dv_);
-      mix_queries(dscores, key, count, q_, dk_);
-      mix_keys(pairs_ ? dscores_across_ : dscores, key, count, k_);
+      mix_queries(scores, dout_, count, count_, dv_ + key * padded_);
+      mix_queries(dscores, q_, count, count_, dk_ + key * padded_);
+      mix_keys(pairs_ ? dscores_across_ : dscores, k_, key, count, count_,
+               {result_, key > first_key()});
     }
     const int64_t width = call_.queries.columns();
     unpack(result_, count_, query_rows(gradients.queries, width), width, call_.options.scale);
@@ -435,9 +322,7 @@ class HeadWorker {
   const kernel::Attention& call_;
   const Heads heads_;
   const AttentionMask& mask_;
-  const int64_t queries_, all_keys_, keys_, padded_, distances_;
-  const bool pairs_;
-  const int64_t per_word_, row_words_;
+  const int64_t queries_, all_keys_, keys_, distances_;
   bool backward_ = false;
 
   int64_t sequence_ = 0, key_head_ = 0, head_ = 0;

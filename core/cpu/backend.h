@@ -15,6 +15,7 @@ void install_dropout(Kernels& table);
 void install_elementwise(Kernels& table);
 void install_embedding(Kernels& table);
 void install_matmul(Kernels& table);
+void install_mix(Kernels& table);
 void install_norm(Kernels& table);
 void install_optimizer(Kernels& table);
 void install_reduce(Kernels& table);

@@ -8,6 +8,7 @@
 #include "core/check.h"
 #include "core/cpu/backend.h"
 #include "core/cpu/threads.h"
+#include "core/machine.h"
 
 namespace tapeformer {
 namespace cpu {
@@ -137,6 +138,11 @@ bool has_pair_products() { return has_bf16_instructions() && !has(dnnl::cpu_isa:
 void install_matmul(Kernels& table) { table.matmul = onednn_matmul; }
 
 }  // namespace cpu
+
+std::string matmul_library() {
+  return fmt::format("oneDNN {}.{}.{}", dnnl::version()->major, dnnl::version()->minor,
+                     dnnl::version()->patch);
+}
 
 Bf16Support bf16_support() {
   if (cpu::has_bf16_instructions()) return Bf16Support::kNative;

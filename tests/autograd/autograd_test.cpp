@@ -1,5 +1,6 @@
 #include "autograd/gradient_check.h"
 #include "autograd/ops.h"
+#include "autograd/ops/mixing.h"
 #include "autograd/tape.h"
 #include "core/memory_pool.h"
 #include "core/random.h"
@@ -22,6 +23,7 @@ TEST(Ops, EachPassesAFiniteDifferenceCheck) {
   const Tensor ids = Tensor::from_ints({2, 5}, {3, 3, 3, 3, 0, 6, 1, 2, 3, 4});
   const Tensor keys = Tensor::from_ints({2, 2}, {1, 2, 3, 4});
   const Heads heads{1, 1, 4};
+  const Var chosen = top_k(leaf({2, 5, 2}, 9), 1);
   const std::map<std::string, std::function<Var()>> ops = {
       {"add", [&] { return x + column + row + 1; }},
       {"subtract", [&] { return 1 - (column - x) - row; }},
@@ -68,7 +70,22 @@ TEST(Ops, EachPassesAFiniteDifferenceCheck) {
        [&] {
          return cross_entropy(x, ids, {0.1F, 0.1F});
        }},
-      {"recompute", [&] { return recompute([&](const Var& h) { return tanh(h * row); }, x) + x; }}};
+      {"mix",
+       [&] {
+         return mix({x, y, x}, y, 6);
+       }},
+      {"sinkhorn", [&] { return sinkhorn(slice(x, -1, 0, 9), 3); }},
+      {"take_rows and put_rows",
+       [&] {
+         return put_rows({take_rows(x, chosen, 0), take_rows(y, chosen, 1)}, chosen);
+       }},
+      {"recompute", [&] {
+         const auto both = [&](const std::vector<Var>& h) {
+           return std::vector{tanh(h[0] * row), h[1], h[0] * h[1]};
+         };
+         const std::vector<Var> results = recompute(both, {x, y});
+         return results[0] * results[1] + x;
+       }}};
   for (const auto& [name, op] : ops) {
     EXPECT_LT(gradient_error(op, {x, y, row, column, matrix, bias, gain, distances}), 2e-3) << name;
   }

@@ -66,6 +66,10 @@ CASES = {
     "transformer-base": ("models/transformer-base" + SHRUNK, "marian", False),
     "prefix": ("prefix", None, False),
     "glm": ("glm data.vocab_size=500", None, False),
+    "mhc": ("quickstart model.residual=mhc", None, False),
+    "attention residuals": ("quickstart model.residual=attention model.residual_block_size=2", None, False),
+    "experts": ("llama-tiny model.experts=4 model.shared_experts=1", None, False),
+    "one active expert": ("bert data.vocab_size=500 model.experts=40 model.active_experts=1 model.ffn_width=8", None, False),
     "mixture": (
         "quickstart model.family=encoder_decoder model.positions=rope model.qk_norm=head model.window=[5,0] "
         "model.kv_heads=2 model.activation=swiglu model.token_types=2 model.head_transform=true" + DEEP,

@@ -31,8 +31,18 @@ CASES = {
     "t5": TWO_STACKS + "model.positions=relative model.norm=rmsnorm model.kv_heads=1 train.recompute=true",
     "pairs": TWO_STACKS + "model.encoder_layers=3 model.norm_placement=deepnorm model.positions=sinusoidal "
     "objective.kind=pairs objective.label_smoothing=0.1",
+    "mhc": "model.residual=mhc",
+    "mhc across": TWO_STACKS + "model.residual=mhc model.residual_streams=3 model.norm_placement=sandwich",
+    "full attention residuals": "model.residual=attention model.residual_block_size=1 train.recompute=true",
+    "block attention residuals": "model.residual=attention model.layers=5",
+    "experts": "model.experts=4 model.shared_experts=2 train.micro_batch_size=2",
+    "one active expert": "model.family=encoder model.experts=3 model.active_experts=1 train.recompute=true",
     "muon": "optimizer.name=muon optimizer.matrix_lr=0.01 optimizer.embedding_lr=0.01 model.activation=swiglu",
 }
+
+
+def is_matrix(name, part):
+    return part.ndim == 2 and not name.endswith("connection.query")
 
 
 def optimizers_for(config, weights, model):
@@ -51,10 +61,10 @@ def optimizers_for(config, weights, model):
         return {"params": chosen, "lr": lr or config["lr"], "weight_decay": weight_decay}
 
     decay = config["weight_decay"]
-    matrices = group(lambda name, part: part.ndim == 2 and ".blocks." in name, config["matrix_lr"], decay)
+    matrices = group(lambda name, part: is_matrix(name, part) and ".blocks." in name, config["matrix_lr"], decay)
     rest = [
-        group(lambda name, part: part.ndim == 2 and ".blocks." not in name, config["embedding_lr"], decay),
-        group(lambda name, part: part.ndim == 1, None, 0),
+        group(lambda name, part: is_matrix(name, part) and ".blocks." not in name, config["embedding_lr"], decay),
+        group(lambda name, part: not is_matrix(name, part), None, 0),
     ]
     adam = {"betas": config["betas"], "eps": config["eps"]}
     if config["name"] == "muon":
@@ -87,7 +97,9 @@ def test_gradients_and_losses_match(case, text_file, tmp_path, monkeypatch):
         model.w = {name: torch.cat(parts) for name, parts in leaves.items()}
         loss = model.loss(step["batch"], config["objective"])
         assert step["loss"] == pytest.approx(loss.item(), abs=1e-3), f"step {index + 1}"
-        loss.backward()
+        balance = sum(model.balance_losses, torch.zeros(())) / len(step["batch"])
+        assert step["balance_loss"] == pytest.approx(balance.item(), abs=1e-5), f"step {index + 1}"
+        (loss + balance).backward()
         for name, ours in load("gradient").items() if index == 0 else ():
             theirs = torch.cat([part.grad for part in leaves[name]])
             assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 1e-7, name

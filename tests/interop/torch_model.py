@@ -64,6 +64,44 @@ class Model:
     def feed_forward(self, x, name):
         return self.linear(ACTIVATIONS[self.c["activation"]](self.linear(x, f"{name}.up")), f"{name}.down")
 
+    def experts(self, x, name):
+        """Every expert on every token, with a gate of zero where it was not chosen."""
+        count, active = self.c["experts"], self.c["active_experts"] or 2
+        probabilities = self.linear(x, f"{name}.router").softmax(-1)
+        best, chosen = probabilities.topk(active)
+        gates = torch.zeros_like(probabilities).scatter(1, chosen, best / best.sum(1, True) if active > 1 else best)
+        shares = chosen.flatten().bincount(minlength=count) / chosen.numel()
+        self.balance_losses.append(0.01 * count * shares @ probabilities.mean(0))
+        routed = sum(gates[:, [i]] * self.feed_forward(x, f"{name}.experts.{i}") for i in range(count))
+        return routed + self.feed_forward(x, f"{name}.shared") if self.c["shared_experts"] else routed
+
+    def hyper_logits(self, streams, name, part):
+        n, flat = streams.shape[1], streams.flatten(1)
+        rows = {"pre": slice(n), "post": slice(n, 2 * n), "res": slice(2 * n, None)}[part]
+        dynamic = F.rms_norm(flat, flat.shape[1:], eps=self.c["norm_eps"]) @ self.w[f"{name}.connection.weight"][rows].T
+        return self.w[f"{name}.connection.{part}_scale"] * dynamic + self.w[f"{name}.connection.{part}_bias"]
+
+    def read(self, state, name):
+        """The state is [tokens, streams, width] under mHC, and the list of every output under attention."""
+        if self.c["residual"] == "mhc":
+            return (self.hyper_logits(state, name, "pre").sigmoid()[:, None] @ state)[:, 0]
+        size = self.c["residual_block_size"] or math.ceil(2 * self.c["layers"] / 8)
+        sources = torch.stack([state[0]] + [sum(state[i : i + size]) for i in range(1, len(state), size)])
+        keys = F.rms_norm(sources, sources.shape[2:], self.w[f"{name}.connection.norm.weight"], self.c["norm_eps"])
+        return ((keys @ self.w[f"{name}.connection.query"].T).softmax(0) * sources).sum(0)
+
+    def sublayer(self, state, name, branch, *arguments):
+        if self.c["residual"] in ("add", "none"):
+            return self.wrap(state, name, branch, *arguments)
+        output = self.wrap(self.read(state, name), name, branch, *arguments)
+        if self.c["residual"] == "attention":
+            return [*state, output]
+        mixing = self.hyper_logits(state, name, "res").unflatten(1, (state.shape[1], -1)).mT.exp()
+        for _ in range(20):
+            mixing = mixing / mixing.sum(1, True)
+            mixing = mixing / mixing.sum(2, True)
+        return mixing @ state + 2 * self.hyper_logits(state, name, "post").sigmoid()[:, :, None] * output[:, None]
+
     def alpha(self, stack):
         m, n = self.c["layers"], self.c["encoder_layers"] or self.c["layers"]
         if self.c["family"] != "encoder_decoder":
@@ -109,12 +147,15 @@ class Model:
             bias = self.w[f"{stack}.relative_bias.weight"][buckets].permute(2, 0, 1)
         if stack == "decoder":
             bias = bias.masked_fill((offsets > 0) & (places >= (example["prefix"] if prefix else 0)), -math.inf)
+        x = {"mhc": torch.stack([x] * self.c["residual_streams"], 1), "attention": [x]}.get(self.c["residual"], x)
         for layer in range(stack == "encoder" and self.c["encoder_layers"] or self.c["layers"]):
             block = f"{stack}.blocks.{layer}"
-            x = self.wrap(x, f"{block}.attention", self.attend, layer, bias)
+            x = self.sublayer(x, f"{block}.attention", self.attend, layer, bias)
             if memory is not None:
-                x = self.wrap(x, f"{block}.cross_attention", self.attend_across, memory)
-            x = self.wrap(x, f"{block}.ffn", self.feed_forward)
+                x = self.sublayer(x, f"{block}.cross_attention", self.attend_across, memory)
+            x = self.sublayer(x, f"{block}.ffn", self.experts if self.c["experts"] > 1 else self.feed_forward)
+        if self.c["residual"] in ("mhc", "attention"):
+            x = self.read(x, stack)
         final_norm = self.c["final_norm"]
         if final_norm is None:
             final_norm = self.c["norm_placement"] not in ("post", "deepnorm")
@@ -130,6 +171,7 @@ class Model:
         return F.linear(x, head, self.w.get("head.bias"))
 
     def loss(self, batch, objective):
+        self.balance_losses = []
         logits = torch.cat([self.logits(example) for example in batch])
         targets = torch.tensor([target for example in batch for target in example["targets"]])
         logits, targets = logits[targets >= 0], targets[targets >= 0]

@@ -7,7 +7,6 @@
 #include "train/config_file.h"
 #include "train/config_keys.h"
 #include "train/json.h"
-#include "train/loss.h"
 #include "train/npy.h"
 #include "train/run_setup.h"
 
@@ -34,14 +33,9 @@ void write_trace(const std::filesystem::path& folder, const Config& config) {
   Json steps = Json::array();
   for (int64_t step = 1; step <= config.train.steps; ++step) {
     const std::vector<Example> examples = run.training->draw(1, step, config.train.batch_size);
-    if (step == 1) {
-      backpropagate(*run.model, collate(examples),
-                    {static_cast<float>(config.objective.label_smoothing),
-                     static_cast<float>(config.objective.z_loss)},
-                    1 / static_cast<float>(count_targets(examples)));
-      write_all("gradient", parameters.gradients());
-      parameters.clear_gradients();
-    }
+    const StepResult result = run.trainer->step(examples, [&] {
+      if (step == 1) write_all("gradient", parameters.gradients());
+    });
     Json batch = Json::array();
     for (const Example& example : examples) {
       batch.push_back({{"tokens", example.tokens},
@@ -51,7 +45,9 @@ void write_trace(const std::filesystem::path& folder, const Config& config) {
                        {"positions", example.positions},
                        {"span_positions", example.span_positions}});
     }
-    steps.push_back({{"batch", batch}, {"loss", run.trainer->step(examples).loss}});
+    steps.push_back({{"batch", batch},
+                     {"loss", result.loss},
+                     {"balance_loss", result.balance_loss.value_or(0)}});
   }
   write_all("end", parameters.values());
   write_file(folder / "trace.json", steps.dump());

@@ -78,7 +78,7 @@ TEST_F(Program, TrainsThenScoresSamplesAndTokenizes) {
 
 TEST_F(Program, InfoSplitsGpt2sBlock) {
   const Json info = Json::parse(output("tapeformer info $CONFIGS/models/gpt2-small.yaml --json"));
-  EXPECT_EQ(info["parameters"], Json::parse(R"({"total": 124439808, "block":
+  EXPECT_EQ(info["parameters"], Json::parse(R"({"total": 124439808, "active": 124439808, "block":
       {"attention": 2362368, "ffn": 4722432, "norms": 3072, "total": 7087872}})"));
   EXPECT_EQ(info["flops_per_token"], 6 * (12 * 12 * 768 * 768 + 50257 * 768 + 12 * 1024 * 768));
 }
@@ -123,6 +123,25 @@ TEST_F(Program, ScoringNamesWhatIsWrongWithItsText) {
               HasSubstr("text.txt, line 2: the character 'Z'"));
 }
 
+TEST_F(Program, NewStreamsAndExpertsWorkInEveryCommand) {
+  for (const std::string set :
+       {"model.residual=mhc", "model.residual=attention", "model.experts=4"}) {
+    output("rm -rf a; tapeformer train tiny.yaml --out a " + set +
+           " && tapeformer sample a && tapeformer inspect a --prompt The --out a.html");
+    EXPECT_THAT(output("tapeformer probe tiny.yaml --depths 2 --placements pre --json " + set),
+                Not(HasSubstr("null")));
+    EXPECT_THAT(refusal("tapeformer export a --format hf --out b"),
+                AllOf(HasSubstr(set.substr(0, set.find('='))), HasSubstr("as onnx")));
+  }
+  EXPECT_NEAR(Json::parse(split_lines(read("a/metrics.jsonl"))[0])["balance_loss"], 2 * 0.01, 1e-3);
+  const std::vector<double> load = Json::parse(read("a/diagnostics.jsonl"))["expert_load"][1];
+  EXPECT_NEAR(load[0] + load[1] + load[2] + load[3], 1, 1e-9);
+  EXPECT_THAT(read("a/report.html"), HasSubstr("share of the tokens"));
+  const Json counts = Json::parse(output("tapeformer info a --json"))["parameters"];
+  EXPECT_EQ(counts["total"].get<int>() - counts["active"].get<int>(),
+            2 * 2 * (2 * 16 * 64 + 64 + 16));
+}
+
 TEST_F(Program, DivergenceExitsWith3) {
   EXPECT_EQ(shell("tapeformer train tiny.yaml optimizer.lr=1e30 --out a").status, 3);
   EXPECT_EQ(Json::parse(read("a/summary.json"))["status"], "diverged");
@@ -152,6 +171,27 @@ TEST_F(Program, AFullDiskLeavesTheLastGoodCheckpoint) {
   EXPECT_THAT(full.err, HasSubstr("cannot write a/last.ckpt"));
   EXPECT_TRUE(read("a/last.ckpt") == saved);
   EXPECT_FALSE(fs::exists(at("a/last.ckpt.partial")));
+}
+
+TEST_F(Program, AReadOnlyFolderLeavesTheLastGoodCheckpoint) {
+  output("tapeformer train tiny.yaml --out a --stop-after 7");
+  const std::string saved = read("a/last.ckpt");
+  const Outcome outcome = shell(  // root may write anywhere, unless it gives that right up
+      "chmod -R a-w a; [ $UID = 0 ] && as='setpriv --bounding-set -dac_override'\n"
+      "$as tapeformer train tiny.yaml --out a --resume; status=$?; chmod -R u+w a; exit $status");
+  EXPECT_NE(outcome.status, 0);
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr("error: cannot"), HasSubstr("Permission denied")));
+  EXPECT_TRUE(read("a/last.ckpt") == saved);
+}
+
+TEST_F(Program, AShippedConfigIsFoundByNameUnlessAFileHasThatName) {
+  const std::string shipped = output("tapeformer info $CONFIGS/bench/tiny.yaml");
+  EXPECT_EQ(output("tapeformer info bench/tiny"), shipped);
+  write("mine.yaml", "extends: bench/tiny.yaml");
+  EXPECT_EQ(output("tapeformer info mine.yaml"), shipped);
+  write("bench/tiny.yaml", "model: {vocab_size: 7}");
+  EXPECT_NE(output("tapeformer info mine.yaml"), shipped);
+  EXPECT_THAT(refusal("tapeformer info bench/huge"), HasSubstr("bench/huge"));
 }
 
 TEST_F(Program, ThreadsAndPrecisionFollowTheMachine) {

@@ -72,16 +72,19 @@ struct Bench {
 
   int run() const {
     constexpr int64_t kWarmUpSteps = 2;
+    const Job job;
+    const Ranks& ranks = job.ranks();
     const Config config = load_sized_config(target);
     Transformer model(config.model);
     check_memory(config, model, prepare_device(config));
     model.parameters().initialize(config.seed);
     Trainer trainer(config, model);
+    trainer.join(ranks);
     std::vector<double> times;
     double total = 0;
     double tokens = 0;
     std::optional<KernelProfile> by_kernel;
-    for (int64_t step = 0; times.size() < 3 || total < seconds; ++step) {
+    for (int64_t step = 0; times.size() < 3 || ranks.sum(total) < seconds * ranks.count; ++step) {
       const std::vector<Example> examples = random_examples(config, Random(config.seed).fork(step));
       if (profile && step == kWarmUpSteps) by_kernel.emplace();
       const Stopwatch watch;
@@ -91,6 +94,7 @@ struct Bench {
             "the model diverged, so its steps are not real ones");
       tokens = static_cast<double>(result.tokens);
     }
+    if (!ranks.leads()) return 0;
     std::ranges::sort(times);
     const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
     OrderedJson result = {{"step_ms", 1e3 * median},
@@ -99,6 +103,7 @@ struct Bench {
                           {"peak_rss_mib", peak_resident_bytes() >> 20},
                           {"precision", name_of(trainer.precision())},
                           {"threads", thread_count()},
+                          {"ranks", ranks.count},
                           {"steps", times.size()}};
     const OrderedJson ops = by_kernel
                                 ? profile_of(*by_kernel, static_cast<double>(times.size()), total)

@@ -11,7 +11,7 @@
 namespace tapeformer::cli {
 
 std::vector<Option> Target::as_config(std::vector<Option> more) {
-  more.insert(more.begin(), {{"CONFIG", &path, "A YAML file", true},
+  more.insert(more.begin(), {{"CONFIG", &path, "A YAML file, or the name of a shipped one", true},
                              {"SET", &overrides, "Any number of key.path=value overrides"}});
   return more;
 }

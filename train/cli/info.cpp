@@ -47,12 +47,14 @@ struct Info {
       note("this model has no tokenizer that can be used, so it works from ids only");
     const Transformer model(config.model);
     const double memory = training_memory_bytes(config, model, prepare_device(config));
-    const OrderedJson result = {
-        {"parameters", {{"total", model.parameters().count()}, {"block", block_parameters(model)}}},
-        {"vocab_size", *config.model.vocab_size},
-        {"flops_per_token", std::llround(training_flops_per_token(model))},
-        {"memory_mib", std::llround(memory / (1 << 20))},
-        {"export_formats", export_formats(config.model, tokenizer)}};
+    const OrderedJson result = {{"parameters",
+                                 {{"total", model.parameters().count()},
+                                  {"active", active_parameters(model)},
+                                  {"block", block_parameters(model)}}},
+                                {"vocab_size", *config.model.vocab_size},
+                                {"flops_per_token", std::llround(training_flops_per_token(model))},
+                                {"memory_mib", std::llround(memory / (1 << 20))},
+                                {"export_formats", export_formats(config.model, tokenizer)}};
     print(format_result(result, json));
     return 0;
   }

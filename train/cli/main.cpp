@@ -1,9 +1,11 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 
+#include "core/machine.h"
 #include "train/cli/command.h"
 #include "train/config_value.h"
 #include "train/progress.h"
+#include "train/ranks.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -43,6 +45,14 @@ CLI::Option* add_option(CLI::App& app, const Option& option) {
       option.value);
 }
 
+std::string version() {
+  return fmt::format(
+      "tapeformer {}\nprocessor: {} cores, {} kernels, {}\nlibraries: {}, {}\nMPI: {}",
+      TAPEFORMER_VERSION, available_cores(), vector_target(),
+      bf16_support() == Bf16Support::kNative ? "bf16" : "no bf16", matmul_library(),
+      TAPEFORMER_LIBRARIES, Job::library());
+}
+
 int run(int argc, char** argv) {
   const std::vector<Command> commands = {
       train_command(),    eval_command(),    sample_command(), info_command(),
@@ -52,7 +62,7 @@ int run(int argc, char** argv) {
   CLI::App app("Trains small transformers from YAML files.", "tapeformer");
   app.require_subcommand(0, 1);
   app.footer("Example:\n  tapeformer train configs/quickstart.yaml data.path=book.txt");
-  app.set_version_flag("--version", "tapeformer " TAPEFORMER_VERSION);
+  app.set_version_flag("--version", version, "Print the version, and what the program runs on");
   for (const Command& command : commands) {
     CLI::App* parser = app.add_subcommand(command.name, command.summary);
     parser->footer(fmt::format("Example:\n  tapeformer {} {}", command.name, command.example));

@@ -19,9 +19,12 @@ struct Sweep {
   }
 
   int run() const {
-    const SweepResult result =
+    const Job job;
+    const auto ended =
         run_sweep(read_sweep(file.path, file.overrides), out,
-                  "Sweep: " + std::filesystem::path(file.path).stem().string());
+                  "Sweep: " + std::filesystem::path(file.path).stem().string(), job.ranks());
+    if (!ended) return 0;
+    const SweepResult& result = *ended;
     note(
         fmt::format("{}the report is {}",
                     result.signal != 0 ? "stopped; run the same command to continue. So far, " : "",

@@ -23,9 +23,16 @@ struct Train {
   }
 
   int run() const {
+    const Job job;
+    // The other ranks take their config from the leader, so a mistake in it is reported once.
     const RunResult result =
-        train(load_config(config.path, config.overrides),
-              {out, std::filesystem::path(config.path).stem(), resume, stop_after});
+        train(job.ranks().leads() ? load_config(config.path, config.overrides) : Config(),
+              {.folder = out,
+               .name = std::filesystem::path(config.path).stem(),
+               .resume = resume,
+               .stop_after = stop_after,
+               .ranks = job.ranks()});
+    if (!job.ranks().leads()) return 0;
     const Summary& summary = result.summary;
     if (summary.status == RunStatus::kDiverged) {
       note(

@@ -10,7 +10,11 @@ std::string Source::Survey::json() const {
 
 Source::Survey Source::Survey::from_json(std::string_view json) {
   const Json fields = parse_json(json, "the token cache");
-  return {fields.at(0), fields.at(1), fields.at(2), fields.at(3), fields.at(4)};
+  try {
+    return {fields.at(0), fields.at(1), fields.at(2), fields.at(3), fields.at(4)};
+  } catch (const Json::exception& error) {
+    refuse("the token cache is damaged, so delete it: {}", error.what());
+  }
 }
 
 }  // namespace tapeformer

@@ -35,6 +35,10 @@ ModelConfig rewritten(ModelConfig model, const ModelConfig& native) {
   model.init = native.init;
   model.zero_init_outputs = native.zero_init_outputs;
   model.dropout = native.dropout;
+  // These mean nothing without a model.residual or model.experts that is an obstacle itself.
+  model.residual_streams = native.residual_streams;
+  model.residual_block_size = native.residual_block_size;
+  model.active_experts = native.active_experts;
   model.attention_scale = native.attention_scale;
   model.embedding_scale = native.embedding_scale;
   model.bias |= native.bias;

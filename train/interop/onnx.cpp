@@ -6,173 +6,15 @@
 
 #include "autograd/ops/support.h"
 #include "nn/positions.h"
-#include "train/interop/onnx_graph.h"
+#include "train/interop/onnx_lowering.h"
 
 namespace tapeformer {
 namespace {
 
 using Value = OnnxGraph::Value;
-using Integers = OnnxGraph::Integers;
 
-// The fused ops, spelt out in ONNX's. In a Reshape, 0 keeps a size, so batch and length stay free.
-class Lowering {
- public:
-  explicit Lowering(OnnxGraph& graph) : g_(graph) {}
-
-  Value add(const Value& a, const Value& b) { return b.empty() ? a : g_.node("Add", {a, b}); }
-  Value times(const Value& a, const Value& b) { return g_.node("Mul", {a, b}); }
-  Value times(const Value& a, float factor) {
-    return factor == 1 ? a : times(a, g_.number(factor));
-  }
-
-  // 0, 1, 2, ... along the second axis of x.
-  Value places(const Value& x) {
-    return g_.node(
-        "Range",
-        {g_.integer(0), g_.node("Gather", {g_.node("Shape", {x}), g_.integer(1)}), g_.integer(1)});
-  }
-
-  Value linear(const Value& x, const Value& weight, const Value& bias) {
-    return add(g_.node("MatMul", {x, permuted(weight, {1, 0})}), bias);
-  }
-
-  Value norm(const Value& x, const Value& gain, const Value& bias, const NormOptions& options) {
-    if (options.kind == NormKind::kLayerNorm) {
-      return add(g_.node("LayerNormalization", {x, gain}, {{"epsilon", options.epsilon}}), bias);
-    }
-    const Value mean_square = g_.node("ReduceMean", {times(x, x)}, {{"axes", Integers{-1}}});
-    return add(
-        times(g_.node("Div", {x, g_.node("Sqrt", {add(mean_square, g_.number(options.epsilon))})}),
-              gain),
-        bias);
-  }
-
-  Value activation(Activation kind, const Value& x, int64_t width) {
-    if (!is_gated(kind)) return function_of(kind, x);
-    return times(function_of(kind, columns(x, 0, width / 2)), columns(x, width / 2, width));
-  }
-
-  Value query_key_norm(const Value& x, const std::array<Value, 2>& gains,
-                       const std::array<int64_t, 2>& widths,
-                       const QueryKeyNormAttributes& attributes) {
-    const Heads& heads = attributes.heads;
-    const Integers ends = {0, heads.query_width(), heads.query_width() + heads.key_width(),
-                           heads.packed_width()};
-    const auto part = [&](size_t i) {
-      const Value runs = reshaped(columns(x, ends[i], ends[i + 1]), {0, 0, -1, widths[i]});
-      return reshaped(norm(runs, gains[i], "", attributes.options), {0, 0, -1});
-    };
-    return joined({part(0), part(1), columns(x, ends[2], ends[3])});
-  }
-
-  Value rope(const Value& x, const RopeOptions& options) {
-    const Heads& heads = options.heads;
-    const int64_t half = heads.size / 2;
-    Value& frequencies = frequencies_[options.base];
-    if (frequencies.empty()) {
-      std::vector<float> values;
-      for (int64_t i = 0; i < half; ++i) {
-        values.push_back(static_cast<float>(
-            std::pow(options.base, -static_cast<double>(i) / static_cast<double>(half))));
-      }
-      frequencies = g_.weights(fmt::format("rope_{}", frequencies_.size()),
-                               Tensor::from_floats({half}, values), true);
-    }
-    const Value angles =
-        times(reshaped(g_.node("Cast", {places(x)}, {{"to", OnnxGraph::kFloat}}), {-1, 1, 1}),
-              frequencies);
-    const Value cosine = g_.node("Cos", {angles});
-    const Value sine = g_.node("Sin", {angles});
-    const int64_t rotated = heads.query_width() + heads.key_width();
-    const Value by_head = reshaped(columns(x, 0, rotated), {0, 0, -1, heads.size});
-    const Value a = columns(by_head, 0, half);
-    const Value b = columns(by_head, half, heads.size);
-    const Value turned = joined({g_.node("Sub", {times(a, cosine), times(b, sine)}),
-                                 add(times(a, sine), times(b, cosine))});
-    return joined({reshaped(turned, {0, 0, -1}), columns(x, rotated, heads.packed_width())});
-  }
-
-  struct AttentionInputs {
-    Value queries, keys_values, relative_bias, key_mask, prefix_lengths;
-    int64_t width, reach;  // of keys_values, and of the bias
-  };
-
-  // The scores are [batch, key heads, queries for each, length, keys].
-  Value attention(const AttentionInputs& in, const AttentionOptions& options) {
-    const Heads& heads = options.heads;
-    const auto split = [&](const Value& x, int64_t begin, int64_t width, const Integers& order) {
-      return permuted(
-          reshaped(columns(x, begin, begin + width), {0, 0, heads.keys, -1, heads.size}), order);
-    };
-    const Value q = split(in.queries, 0, heads.query_width(), {0, 2, 3, 1, 4});
-    const Value k =
-        split(in.keys_values, in.width - 2 * heads.key_width(), heads.key_width(), {0, 2, 3, 4, 1});
-    const Value v =
-        split(in.keys_values, in.width - heads.key_width(), heads.key_width(), {0, 2, 3, 1, 4});
-    Value scores = g_.node("MatMul", {times(q, options.scale), k});
-    const auto distance = [&] {
-      return g_.node("Sub", {reshaped(places(in.queries), {-1, 1}), places(in.keys_values)});
-    };
-    if (!in.relative_bias.empty()) {
-      // The table was recorded out to where the buckets stop changing.
-      const Value row =
-          add(g_.node("Clip", {distance(), g_.integer(-in.reach), g_.integer(in.reach)}),
-              g_.integer(in.reach));
-      scores =
-          add(scores,
-              permuted(reshaped(g_.node("Gather", {in.relative_bias, row}), {0, 0, heads.keys, -1}),
-                       {2, 3, 0, 1}));
-    }
-    const auto keep = [&](const Value& seen) {
-      scores = g_.node("Where", {seen, scores, g_.number(-1e30F)});
-    };
-    if (options.mask.causal) {
-      const Value earlier = g_.node("GreaterOrEqual", {distance(), g_.integer(0)});
-      keep(in.prefix_lengths.empty()
-               ? earlier
-               : g_.node("Or", {earlier,
-                                g_.node("Less", {places(in.keys_values),
-                                                 reshaped(in.prefix_lengths, {-1, 1, 1, 1, 1})})}));
-    }
-    if (options.mask.window > 0)
-      keep(g_.node("Less", {g_.node("Abs", {distance()}), g_.integer(options.mask.window)}));
-    if (!in.key_mask.empty())
-      keep(g_.node("Cast", {reshaped(in.key_mask, {0, 1, 1, 1, -1})}, {{"to", OnnxGraph::kBool}}));
-    return reshaped(permuted(g_.node("MatMul", {g_.node("Softmax", {scores}), v}), {0, 3, 1, 2, 4}),
-                    {0, 0, -1});
-  }
-
- private:
-  Value reshaped(const Value& x, const Integers& shape) {
-    return g_.node("Reshape", {x, g_.integers(shape)});
-  }
-  Value permuted(const Value& x, const Integers& order) {
-    return g_.node("Transpose", {x}, {{"perm", order}});
-  }
-  Value joined(const std::vector<Value>& parts) {
-    return g_.node("Concat", parts, {{"axis", int64_t{-1}}});
-  }
-  Value columns(const Value& x, int64_t begin, int64_t end) {
-    return g_.node("Slice", {x, g_.integers({begin}), g_.integers({end}), g_.integers({-1})});
-  }
-
-  Value function_of(Activation kind, const Value& x) {
-    if (kind == Activation::kRelu) return g_.node("Relu", {x});
-    if (kind == Activation::kReluSquared) return times(g_.node("Relu", {x}), x);
-    if (kind == Activation::kSwiGlu) return times(x, g_.node("Sigmoid", {x}));
-    const Value curve =
-        kind == Activation::kGelu
-            ? g_.node("Erf", {times(x, 1 / std::numbers::sqrt2_v<float>)})
-            : g_.node("Tanh", {times(add(x, times(times(times(x, x), x), 0.044715F)),
-                                     std::sqrt(2 / std::numbers::pi_v<float>))});
-    return times(times(x, 0.5F), add(curve, g_.number(1)));
-  }
-
-  OnnxGraph& g_;
-  std::map<double, Value> frequencies_;
-};
-
-// Follows a forward pass. Tensors are known by address, and kept so that no address comes twice.
+// Follows a forward pass. Tensors are known by address and rank, and kept so that no address comes
+// twice.
 class Tracer : public Recorder {
  public:
   Tracer(OnnxGraph& graph, const Parameters& parameters) : graph_(graph), lower_(graph) {
@@ -184,23 +26,27 @@ class Tracer : public Recorder {
   }
 
   Tensor bind(const Tensor& tensor, const Value& value) {
-    known_[TensorInternals::address(tensor)] = {tensor, value};
+    known_[key_of(tensor)] = {tensor, value};
     return tensor;
   }
 
   // Empty for an absent tensor. One that no op made is a constant.
   Value value_of(const Tensor& tensor) {
     if (!tensor) return "";
-    const void* address = TensorInternals::address(tensor);
-    if (!known_.contains(address)) {
+    if (!known_.contains(key_of(tensor))) {
       bind(tensor, tensor.dtype() == DType::kI32
                        ? graph_.integers({tensor.ints().begin(), tensor.ints().end()})
                        : graph_.weights(fmt::format("fixed_{}", known_.size()), tensor, true));
     }
-    return known_[address].second;
+    return known_[key_of(tensor)].second;
   }
 
  private:
+  using Key = std::pair<const void*, int>;
+  static Key key_of(const Tensor& tensor) {
+    return {TensorInternals::address(tensor), tensor.shape().rank()};
+  }
+
   void record(const Op& op, const std::vector<Var>& outputs) override {
     if (outputs.empty()) return;  // a mark
     std::vector<Value> in;
@@ -211,14 +57,39 @@ class Tracer : public Recorder {
       bind(outputs[0].value(), sum);
       bind(outputs[1].value(), lower_.norm(sum, in[2], in[3], options));
     } else {
-      bind(outputs[0].value(), lowered(op, in));
+      bind(outputs[0].value(), lowered(op, in, outputs[0].shape()));
     }
   }
 
-  Value lowered(const Op& op, const std::vector<Value>& in) {
+  // Every tensor that is sliced, joined, summed or reshaped in a model is [batch, length, ...].
+  Value lowered(const Op& op, const std::vector<Value>& in, const Shape& result) {
     const auto columns = [&](size_t input) { return op.inputs[input].value().columns(); };
-    if (op.name == "add") return lower_.add(in[0], in[1]);
-    if (op.name == "multiply") return lower_.times(in[0], in[1]);
+    const auto number = [&] { return std::any_cast<int64_t>(op.attributes); };
+    static const std::map<std::string_view, std::string> same_in_onnx = {{"add", "Add"},
+                                                                         {"multiply", "Mul"},
+                                                                         {"divide", "Div"},
+                                                                         {"sigmoid", "Sigmoid"},
+                                                                         {"softmax", "Softmax"}};
+    if (same_in_onnx.contains(op.name)) return graph_.node(same_in_onnx.at(op.name), in);
+    if (op.name == "concat") return lower_.joined(in);
+    if (op.name == "reshape") return lower_.reshaped(in[0], {0, 0, result[2]});
+    if (op.name == "sum")
+      return graph_.node("ReduceSum", {in[0], graph_.integers({2})}, {{"keepdims", int64_t{0}}});
+    if (op.name == "slice") {
+      const auto range = std::any_cast<SliceAttributes>(op.attributes);
+      return lower_.columns(in[0], range.begin, range.end);
+    }
+    if (op.name == "mix")
+      return lower_.mix({in.begin(), in.end() - 1}, in.back(), number(), result[-1] / number());
+    if (op.name == "sinkhorn") {
+      const auto call = std::any_cast<kernel::Sinkhorn>(op.attributes);
+      return lower_.sinkhorn(in[0], call.size, call.rounds);
+    }
+    if (op.name == "top_k") return lower_.top_k(in[0], number());
+    if (op.name == "take_rows")
+      return graph_.node("GatherND", {in[0], lower_.chosen_rows(in[1], number())});
+    if (op.name == "put_rows")
+      return lower_.put_rows({in.begin(), in.end() - 1}, in.back(), result[-1]);
     if (op.name == "linear") return lower_.linear(in[0], in[1], in[2]);
     if (op.name == "norm")
       return lower_.norm(in[0], in[1], in[2], std::any_cast<NormOptions>(op.attributes));
@@ -246,7 +117,7 @@ class Tracer : public Recorder {
 
   OnnxGraph& graph_;
   Lowering lower_;
-  std::map<const void*, std::pair<Tensor, Value>> known_;
+  std::map<Key, std::pair<Tensor, Value>> known_;
 };
 
 // Stand-ins for one stack's inputs, each bound to what it is in the graph.

@@ -104,7 +104,7 @@ OnnxGraph::Value OnnxGraph::integers(const Integers& values) {
 }
 
 OnnxGraph::Value OnnxGraph::node(const std::string& op, const std::vector<Value>& inputs,
-                                 const Attributes& attributes) {
+                                 const Attributes& attributes, int output) {
   constexpr std::array<int32_t, 3> kTypes = {2, 1, 7};  // as the variant
   onnx::Node message;
   message.set_op_type(op);
@@ -119,6 +119,7 @@ OnnxGraph::Value OnnxGraph::node(const std::string& op, const std::vector<Value>
       attribute.mutable_ints()->Add(std::get<2>(value).begin(), std::get<2>(value).end());
   }
   const auto [name, fresh] = state_->name_for(op, message);
+  for (int i = 0; i < output; ++i) message.add_output(fmt::format("{}_unused_{}", name, i));
   message.add_output(name);
   if (fresh) *state_->model.mutable_graph()->add_node() = message;
   return name;

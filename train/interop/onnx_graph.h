@@ -33,9 +33,9 @@ class OnnxGraph {
   Value number(float value);
   Value integer(int64_t value);
   Value integers(const Integers& values);
-  // Asked for the same node twice, it gives the first one's value.
+  // Asked for the same node twice, it gives the first one's value. `output` picks among several.
   Value node(const std::string& op, const std::vector<Value>& inputs,
-             const Attributes& attributes = {});
+             const Attributes& attributes = {}, int output = 0);
 
   // Where one message could not hold the weights, they go into <path>.data.
   void save(const std::filesystem::path& path);

@@ -29,6 +29,10 @@ class ForwardWatcher : public Recorder {
           std::sqrt(layer.branch.total / layer.joined.total));
       diagnostics.layers[kLargestLogit].push_back(layer.largest_logit);
       diagnostics.layers[kEntropy].push_back(layer.entropy.value());
+      if (layer.load.empty()) continue;
+      std::vector<double>& shares = diagnostics.expert_load.emplace_back();
+      for (const Mean& chosen : layer.load)
+        shares.push_back(chosen.value() / static_cast<double>(model_.experts_per_token()));
     }
     diagnostics.log_z = log_z_.value();
   }
@@ -38,9 +42,11 @@ class ForwardWatcher : public Recorder {
     Mean output, branch, joined;  // squares: of the block's output, its branches, what they join
     Mean entropy;
     double largest_logit = -INFINITY;
+    std::vector<Mean> load;  // by expert: whether a token chose it
   };
 
-  void record(const Op& op, const std::vector<Var>& /*outputs*/) override {
+  void record(const Op& op, const std::vector<Var>& outputs) override {
+    if (op.name == "top_k") chosen_ = outputs[0].value();
     if (op.name == "attention") attention_ = op;  // the mark that follows says whose it was
     if (op.name == "cross_entropy") add_log_z(op.inputs[0].value());
     if (op.name != "branch" && op.name != "stream") return;
@@ -51,6 +57,7 @@ class ForwardWatcher : public Recorder {
       return;
     }
     if (name.ends_with(".attention")) add_attention(layer);
+    if (chosen_) add_load(std::exchange(chosen_, {}), layer);
     add_squares(op.inputs[0].value(), layer.joined);
     add_squares(op.inputs[1].value(), layer.branch);
   }
@@ -78,6 +85,16 @@ class ForwardWatcher : public Recorder {
     }
   }
 
+  void add_load(const Tensor& chosen, Layer& layer) const {
+    const Shape& shape = chosen.shape();
+    const std::span<const float> marks = chosen.floats();
+    layer.load.resize(shape[2]);
+    for (int64_t row = 0; row < shape[0]; ++row) {
+      for (int64_t i = 0; i < lengths_.ints()[row] * shape[2]; ++i)
+        layer.load[i % shape[2]].add(marks[row * shape[1] * shape[2] + i], 1);
+    }
+  }
+
   void add_log_z(const Tensor& logits) {
     const Shape rows = {logits.rows()};
     const kernel::CrossEntropy call{
@@ -89,7 +106,7 @@ class ForwardWatcher : public Recorder {
   const ModelConfig& model_;
   std::vector<Layer> layers_;
   Op attention_;
-  Tensor lengths_;
+  Tensor lengths_, chosen_;
   Mean log_z_;
 };
 

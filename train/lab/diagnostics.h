@@ -36,6 +36,7 @@ struct Diagnostics {
   std::array<std::vector<double>, kLayerMeasures> layers;
   double log_z = 0;
   double output_change = 0;
+  std::vector<std::vector<double>> expert_load;  // by layer: each expert's share of the assignments
 };
 
 // Takes a training step while watching its forward pass. The weights get the same bits as without.

@@ -47,6 +47,8 @@ struct Trace : Recorder {
     if (op.name == "stack") {
       streams = {op.inputs[0]};
       sublayers.clear();
+    } else if (op.name == "exit") {
+      streams.back() = op.inputs[0];
     } else if (op.name == "attention") {
       next = {.attention = op, .mixed = outputs[0].value()};
     } else if (op.name == "branch") {

@@ -50,7 +50,7 @@ std::vector<double> probe_once(const Config& config, uint64_t seed) {
   Var y;
   {
     Tape tape;
-    y = stack.run_blocks(x, {}, {.memory = Var(random.normal(shape))}, false).value();
+    y = stack.run_blocks(x, {}, {.memory = Var(random.normal(shape))}).value();
     const Var logits = model.head(stack.finish(Stream(y)));
     tape.backward(mean(cross_entropy(logits, Tensor::from_ints({std::ssize(targets)}, targets))));
   }
@@ -62,11 +62,16 @@ std::vector<double> probe_once(const Config& config, uint64_t seed) {
     return l2_norm(parameter.var().gradient());
   };
   const std::string last_block = fmt::format("{}.blocks.{}", stack.name(), config.model.layers - 1);
+  double last_ffn = 0;  // with experts, of all their output matrices together
+  for (const Parameter& parameter : parameters.all()) {
+    const std::string& name = parameter.spec().name;
+    if (name.starts_with(last_block + ".ffn.") && name.ends_with(".down.weight"))
+      last_ffn = std::hypot(last_ffn, gradient_norm(parameter));
+  }
   std::vector<double> values = {
       scalar(mean(sum(directions * x / lengths_of(x), -1))),
       scalar(mean(lengths_of(y) / lengths_of(x))),
-      (scalar(mean(sum(total * total, -1))) - tokens) / (tokens * (tokens - 1)),
-      gradient_norm(parameters.find(last_block + ".ffn.down.weight"))};
+      (scalar(mean(sum(total * total, -1))) - tokens) / (tokens * (tokens - 1)), last_ffn};
   values.resize(kMeasures.size() + config.model.layers);
   for (const Parameter& parameter : parameters.all()) {
     const auto layer = layer_of(parameter.spec().name, config.model);

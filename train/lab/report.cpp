@@ -249,6 +249,22 @@ class Report {
     return map;
   }
 
+  void add_expert_load(const Diagnostics& last) {
+    HeatMap map{fmt::format("Each expert's share of the tokens, at step {}", last.step), "expert",
+                "layer"};
+    double largest = 0;
+    for (const std::vector<double>& shares : last.expert_load) {
+      if (shares.empty() || shares.size() != last.expert_load[0].size()) return;
+      map.values.insert(map.values.begin(), shares);
+      map.rows.insert(map.rows.begin(), std::to_string(map.values.size()));
+      largest = std::max(largest, std::ranges::max(shares));
+    }
+    while (map.columns.size() < map.values[0].size())
+      map.columns.push_back(std::to_string(map.columns.size() + 1));
+    map.scale = {0, largest};
+    page_.figure("expert_load", draw(map));
+  }
+
   void add_diagnostics() {
     if (std::ranges::all_of(runs_, [](const RunRecord* run) { return run->diagnostics.empty(); }))
       return;
@@ -272,6 +288,7 @@ class Report {
         map.scale = Scale::fitting(values);
         page_.figure(kMeasureNames[measure].key, draw(map));
       }
+      if (!run.diagnostics.back().expert_load.empty()) add_expert_load(run.diagnostics.back());
       const auto chart = [&](const char* name, const char* title, const char* unit,
                              double Diagnostics::*field) {
         page_.figure(name, draw(LineChart{

@@ -89,23 +89,28 @@ void check_same_request(const SweepCell& cell, const std::string& stamp, const f
 
 class Sweep {
  public:
-  Sweep(const SweepPlan& plan, std::vector<std::string> stamps, fs::path folder)
+  Sweep(const SweepPlan& plan, std::vector<std::string> stamps, fs::path folder, const Ranks& ranks)
       : plan_(plan),
         stamps_(std::move(stamps)),
         folder_(std::move(folder)),
+        ranks_(ranks),
         failed_(plan.cells.size()) {
+    int unfinished = 0;
     for (size_t i = 0; i < plan.cells.size(); ++i) {
       check_same_request(plan.cells[i], stamps_[i], folder_of(i));
-      if (read_summary(folder_of(i)).value_or(Summary()).status == RunStatus::kInterrupted)
+      const RunStatus status = read_summary(folder_of(i)).value_or(Summary()).status;
+      if (status == RunStatus::kInterrupted && unfinished++ % ranks.count == ranks.index)
         waiting_.push_back(i);
     }
     to_run_ = waiting_.size();
+    ranks.wait_for_all();  // no cell may end while another rank is still counting
   }
 
   int run() {
     const StopSignals signals;
-    note(fmt::format("{} of {} cells to run, on {} core(s), into {}", to_run_, plan_.cells.size(),
-                     available_cores(), folder_.string()));
+    note(fmt::format("{}{} of {} cells to run, on {} core(s), into {}",
+                     ranks_.count > 1 ? fmt::format("rank {}: ", ranks_.index) : "", to_run_,
+                     plan_.cells.size(), available_cores(), folder_.string()));
     bool stopping = false;
     while (!running_.empty() || (!waiting_.empty() && !stopping)) {
       if (StopSignals::received() != 0 && !std::exchange(stopping, true)) {
@@ -120,7 +125,9 @@ class Sweep {
         show_progress();
       }
     }
-    return StopSignals::received();
+    ranks_.wait_for_all();
+    for (auto&& failed : failed_) failed = ranks_.largest(failed ? 1 : 0) != 0;
+    return ranks_.largest(StopSignals::received());
   }
 
   RunRecord record(size_t index) const {
@@ -183,6 +190,7 @@ class Sweep {
   const SweepPlan& plan_;
   const std::vector<std::string> stamps_;
   const fs::path folder_;
+  const Ranks ranks_;
   std::vector<bool> failed_;
   std::deque<size_t> waiting_;
   std::map<pid_t, size_t> running_;
@@ -193,13 +201,16 @@ class Sweep {
 
 }  // namespace
 
-SweepResult run_sweep(const SweepPlan& plan, const fs::path& folder, const std::string& title) {
+std::optional<SweepResult> run_sweep(const SweepPlan& plan, const fs::path& folder,
+                                     const std::string& title, const Ranks& ranks) {
   const std::vector<std::string> stamps = data_stamps(plan);
-  const FolderLock lock(folder);
+  std::optional<FolderLock> lock;
+  if (ranks.leads()) lock.emplace(folder);
   if (fs::exists(folder / "metrics.jsonl"))
     refuse("{} holds a single run. Choose another --out", folder.string());
-  Sweep sweep(plan, stamps, folder);
+  Sweep sweep(plan, stamps, folder, ranks);
   const int signal = sweep.run();
+  if (!ranks.leads()) return std::nullopt;
 
   std::vector<RunRecord> runs;
   Table results = {plan.axes};

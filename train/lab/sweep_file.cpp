@@ -92,8 +92,8 @@ SweepPlan read_sweep(const std::filesystem::path& file, const std::vector<std::s
   };
   for (Setting setting : read_settings(file)) {
     if (setting.key == "base") {
-      base = read_settings(
-          path().read(setting.value).lexically_proximate(std::filesystem::current_path()));
+      if (setting.value.items.size() != 1) refuse("{}: base takes one path", setting.origin);
+      base = read_settings(find_config(setting.value.items[0], setting.value.folder));
     } else if (take_prefix(setting, "set.")) {
       shared.push_back(setting);
     } else if (take_prefix(setting, "grid.")) {

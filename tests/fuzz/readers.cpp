@@ -1,0 +1,88 @@
+// libFuzzer's way into the readers. READER names one. Each must return or throw an InputError.
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <map>
+
+#include "nn/transformer.h"
+#include "train/checkpoint.h"
+#include "train/config_file.h"
+#include "train/data/cache.h"
+#include "train/data/documents.h"
+#include "train/data/source.h"
+#include "train/files.h"
+#include "train/interop/safetensors.h"
+
+namespace tapeformer {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path saved(const char* name, std::string_view bytes) {
+  const fs::path folder = fs::temp_directory_path() / ("fuzz-" + std::to_string(getpid()));
+  fs::create_directories(folder);
+  std::ofstream(folder / name, std::ios::binary) << bytes;
+  return folder / name;
+}
+
+void read_config(const std::string& bytes) { load_config(saved("config.yaml", bytes)); }
+
+// The checksums are put right first, or no mutation would get past them.
+void read_checkpoint(const std::string& mutated) {
+  std::string bytes = mutated;
+  for (size_t at = 16; at + 8 <= bytes.size();) {
+    const size_t end = at + 4 + number_from_bytes<uint32_t>(bytes.substr(at, 4));
+    if (end + 4 > bytes.size()) break;
+    bytes.replace(end, 4, bytes_of_number(checksum(bytes.substr(at, end - at))));
+    at = end + 4;
+  }
+  CheckpointReader reader(saved("last.ckpt", bytes));
+  const ModelConfig& config = reader.header().config.model;
+  if (config.layers + config.source_layers() + config.experts > 100) return;  // slow, not wrong
+  Transformer model(config);
+  reader.read(model.parameters());
+}
+
+void read_safetensors(const std::string& bytes) {
+  for (const auto& entry : list_safetensors(saved("model.safetensors", bytes).parent_path()))
+    entry.second.read();
+}
+
+void read_tokenizer(const std::string& bytes) {
+  const Tokenizer tokenizer(bytes, "tokenizer.json");
+  tokenizer.decode(tokenizer.framed(tokenizer.encode("the cat,  it's 42 <|endoftext|> мир\n")));
+}
+
+void read_jsonl(const std::string& bytes) {
+  const Paths files = {saved("data.jsonl", bytes)};
+  const DataConfig config;
+  for (DocumentReader reader(files, config); reader.next();) {
+  }
+}
+
+void read_cache(const std::string& bytes) {
+  DataCache::read_entry(saved("entry.cache", bytes));
+  Source::Survey::from_json(bytes);
+}
+
+}  // namespace
+}  // namespace tapeformer
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace tapeformer;
+  static const std::map<std::string, void (*)(const std::string&)> readers = {
+      {"config", read_config},
+      {"checkpoint", read_checkpoint},
+      {"safetensors", read_safetensors},
+      {"tokenizer", read_tokenizer},
+      {"jsonl", read_jsonl},
+      {"cache", read_cache}};
+  const char* name = std::getenv("READER");
+  try {
+    readers.at(name != nullptr ? name : "config")({data, data + size});
+  } catch (const InputError&) {
+    return 0;
+  }
+  return 0;
+}

@@ -1,0 +1,47 @@
+"""The package and the library, used from outside the checkout."""
+
+import re
+import shutil
+
+import pytest
+from conftest import ROOT, run
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("package")
+    run("cpack", "--config", ROOT / "build/CPackConfig.cmake", "-B", folder)
+    (deb,) = folder.glob("*.deb")
+    run("dpkg-deb", "--extract", deb, folder / "root")
+    return deb, folder / "root/usr"
+
+
+def build_examples(folder, option):
+    shutil.copytree(ROOT / "tests/examples", folder / "source")
+    run("cmake", "-G", "Ninja", "-S", folder / "source", "-B", folder / "build", option)
+    run("cmake", "--build", folder / "build")
+    assert "0 tests failed out of 3" in run("ctest", "--test-dir", folder / "build")
+
+
+def test_the_deb_names_its_libraries_and_trains_a_shipped_config(package, text_file, tmp_path, monkeypatch):
+    deb, prefix = package
+    depends = run("dpkg-deb", "--field", deb, "Depends")
+    for library in ("libdnnl", "libhwy", "libprotobuf", "libyaml-cpp", "libopenmpi"):
+        assert library in depends
+    monkeypatch.chdir(tmp_path)
+    program = prefix / "bin/tapeformer"
+    assert re.search(r"oneDNN \d.*Highway \d.*Protocol Buffers \d.*yaml-cpp \d", run(program, "--version"))
+    (tmp_path / "mine.yaml").write_text("extends: quickstart\ntrain: {steps: 3}")
+    for config in (["quickstart", "train.steps=3"], ["mine.yaml"]):
+        folder = run(program, "train", *config, f"data.path={text_file}").strip()
+        assert run(program, "sample", folder, "--prompt", "they", "--tokens", 5).startswith("they")
+    assert "124,439,808" in run(program, "info", "models/gpt2-small")
+
+
+def test_examples_build_with_find_package(package, tmp_path):
+    build_examples(tmp_path, f"-DCMAKE_PREFIX_PATH={package[1]}")
+
+
+@pytest.mark.large
+def test_examples_build_with_fetch_content(tmp_path):
+    build_examples(tmp_path, f"-DTAPEFORMER_REPOSITORY={ROOT.as_uri()}")

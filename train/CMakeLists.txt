@@ -1,0 +1,57 @@
+# Protobuf's own package file knows about Abseil. Debian ships none, and CMake's module serves there.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf MODULE REQUIRED)
+endif()
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(yaml-cpp REQUIRED)
+find_package(Iconv REQUIRED)
+find_package(ZLIB REQUIRED)
+find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
+find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
+
+# Configs, data and the run loop are the program's own, so this layer has no public headers.
+add_library(tapeformer_train STATIC)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp data/*.cpp interop/*.cpp lab/*.cpp)
+tapeformer_sources(tapeformer_train ${sources})
+target_link_libraries(tapeformer_train PUBLIC tapeformer_nn tapeformer_optim PRIVATE fmt::fmt
+  protobuf::libprotobuf-lite nlohmann_json::nlohmann_json ${YAML_CPP_LIBRARIES} Iconv::Iconv
+  ZLIB::ZLIB ${PCRE2_LIBRARY} ${UTF8PROC_LIBRARY})
+# GCC 12 sees an overlap that is not there in std::string's operator+.
+target_compile_options(tapeformer_train PRIVATE $<$<CONFIG:Release>:-O2>
+                       $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI COMPONENTS CXX)  # -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON builds without it
+if(MPI_FOUND)
+  target_link_libraries(tapeformer_train PRIVATE MPI::MPI_CXX)
+  target_compile_definitions(tapeformer_train PRIVATE TAPEFORMER_MPI)
+endif()
+
+file(GLOB_RECURSE protos CONFIGURE_DEPENDS *.proto)
+set(generated ${PROJECT_BINARY_DIR}/generated)
+file(MAKE_DIRECTORY ${generated})
+target_include_directories(tapeformer_train SYSTEM PRIVATE ${generated})
+foreach(proto ${protos})
+  cmake_path(GET proto STEM stem)
+  cmake_path(GET proto PARENT_PATH folder)
+  add_custom_command(OUTPUT ${generated}/${stem}.pb.cc ${generated}/${stem}.pb.h DEPENDS ${proto}
+                     COMMAND protobuf::protoc --cpp_out ${generated} -I ${folder} ${proto})
+  target_sources(tapeformer_train PRIVATE ${generated}/${stem}.pb.cc)
+  set_source_files_properties(${generated}/${stem}.pb.cc PROPERTIES COMPILE_OPTIONS -w)
+endforeach()
+
+file(GLOB commands CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(tapeformer)
+tapeformer_sources(tapeformer ${commands})
+set_target_properties(tapeformer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                      INSTALL_RPATH_USE_LINK_PATH ON)
+target_link_libraries(tapeformer PRIVATE tapeformer_train CLI11::CLI11 fmt::fmt
+                      nlohmann_json::nlohmann_json)
+target_compile_definitions(tapeformer PRIVATE TAPEFORMER_VERSION="${PROJECT_VERSION}"
+  TAPEFORMER_LIBRARIES="Highway ${hwy_VERSION}, Protocol Buffers ${Protobuf_VERSION}, yaml-cpp ${yaml-cpp_VERSION}")
+target_compile_options(tapeformer PRIVATE $<$<CONFIG:Release>:-O1>)
+
+install(TARGETS tapeformer)
+install(DIRECTORY ../configs DESTINATION share/tapeformer FILES_MATCHING PATTERN *.yaml)
