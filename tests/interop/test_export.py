@@ -67,7 +67,7 @@ CASES = {
     "prefix": ("prefix", None, False),
     "glm": ("glm data.vocab_size=500", None, False),
     "mhc": ("quickstart model.residual=mhc", None, False),
-    "attention residuals": ("quickstart model.residual=attention model.residual_block_size=2", None, False),
+    "attention residuals": ("olmo-tiny model.residual=attention model.residual_block_size=2", None, False),
     "experts": ("llama-tiny model.experts=4 model.shared_experts=1", None, False),
     "one active expert": ("bert data.vocab_size=500 model.experts=40 model.active_experts=1 model.ffn_width=8", None, False),
     "mixture": (
