@@ -177,6 +177,7 @@ std::vector<std::vector<int32_t>> beam_search(const Transformer& model,
   const int64_t steps = std::min(options.max_tokens, model.config().context - length + 1);
   KvCache cache(length + steps - 1);
   std::vector<Beam> beams;
+  beams.reserve(prompts.size());
   for (int32_t row = 0; row < std::ssize(prompts); ++row) beams.emplace_back(row);
 
   for (int64_t step = 1; step <= steps; ++step) {

@@ -166,6 +166,11 @@ HWY_NOINLINE void multiply_strip(const TileProduct& strip) {
   if (left > 0) multiply_edge(TileProduct(p), left);
 }
 
+HWY_INLINE void multiply_one_strip(TileProduct& strip) {
+  if (strip.pairs) return multiply_strip<kKnowsPairs>(strip);
+  multiply_strip<false>(strip);
+}
+
 void run(const Job& job, float* scratch) {
   for_parts(
       job.depth, (job.c.bf16 ? kWholeDepth : kDepth) * job.per_word, job.per_word,
@@ -190,7 +195,7 @@ void run(const Job& job, float* scratch) {
               strip.c = job.c + (row * job.call.n + columns.begin);
               strip.c.add |= !first;
               strip.rows = std::min(kStrip, rows.end - row);
-              job.pairs ? multiply_strip<kKnowsPairs>(strip) : multiply_strip<false>(strip);
+              multiply_one_strip(strip);
             }
           }
         });

@@ -13,7 +13,7 @@ MIXED_TEXT = (
 
 def run(*command):
     done = subprocess.run([str(word) for word in command], capture_output=True, stdin=subprocess.DEVNULL)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
+    assert done.returncode == 0, (done.stdout[-3000:] + done.stderr[-3000:]).decode(errors="replace")
     return done.stdout.decode(errors="replace")
 
 

@@ -79,8 +79,8 @@ TEST_F(Launched, MoreRanksThanRowsAndEveryKindOfGradient) {
         "train tiny.yaml train.steps=3 model.ffn_width=8200 model.context=4 "
         "data.validation_fraction=0.02 optimizer.name=sgd " +
         settings;
-    succeed("rm -rf one three; tapeformer " + train + " --out one; " + on(3) + train +
-            " --out three");
+    succeed(fmt::format("rm -rf one three; tapeformer {0} --out one; {1}{0} --out three", train,
+                        on(3)));
     EXPECT_LT(largest_difference(StoredModel(at("one/last.ckpt")).load()->parameters().values(),
                                  StoredModel(at("three/last.ckpt")).load()->parameters().values()),
               1e-6)

@@ -24,7 +24,7 @@ int64_t read_character(std::string_view text, int32_t& character) {
 }
 
 bool could_become_a_character(std::string_view bytes) {
-  const int length = utf8proc_utf8class[static_cast<uint8_t>(bytes[0])];
+  const auto length = static_cast<uint8_t>(utf8proc_utf8class[static_cast<uint8_t>(bytes[0])]);
   return std::ssize(bytes) < length &&
          std::none_of(bytes.begin() + 1, bytes.end(), starts_character);
 }

@@ -1,6 +1,7 @@
 // Running text of any size. Each pass streams it, and the cache keeps what the passes make.
 
 #include <algorithm>
+#include <utility>
 
 #include "core/check.h"
 #include "core/tasks.h"
@@ -111,7 +112,7 @@ void tokenize(TextPass pass, const Tokenizer& tokenizer, const DataCache::Write&
   std::vector<std::vector<Piece>> ahead = pass.next_tasks(round);
   if (!ahead.empty()) ahead[0][0].starts_document = false;  // no end token goes before the first
   while (!ahead.empty()) {
-    const std::vector<std::vector<Piece>> tasks = std::move(ahead);
+    const std::vector<std::vector<Piece>> tasks = std::exchange(ahead, {});
     std::vector<std::string> results(tasks.size());
     run_tasks(std::ssize(tasks) + 1, [&](int64_t task, int thread) {
       if (task == 0) {

@@ -65,8 +65,7 @@ std::string encode_numbers(const Tensor& values, NumberFormat format, const std:
 Tensor decode_numbers(std::string_view bytes, NumberFormat format, const Shape& shape) {
   check(format != NumberFormat::kQ8 && std::ssize(bytes) == encoded_size(shape.elements(), format),
         "{} bytes cannot be read as a tensor of {}", bytes.size(), shape);
-  const Tensor tensor =
-      Tensor::empty(shape, format == NumberFormat::kBF16 ? DType::kBF16 : DType::kF32);
+  Tensor tensor = Tensor::empty(shape, format == NumberFormat::kBF16 ? DType::kBF16 : DType::kF32);
   if (format != NumberFormat::kF16) {
     std::memcpy(TensorInternals::address(tensor), bytes.data(), bytes.size());
     return tensor.to(DType::kF32);
