@@ -83,11 +83,12 @@ target_link_libraries(tapeformer_library INTERFACE tapeformer_nn tapeformer_opti
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tapeformer)
 install(TARGETS tapeformer_library EXPORT tapeformer)
 install(EXPORT tapeformer NAMESPACE tapeformer:: FILE targets.cmake DESTINATION ${package_folder})
-file(GENERATE OUTPUT tapeformer-config.cmake CONTENT [[
+# The hints prefer the libraries that it was built with to those of a conda environment on the PATH.
+file(CONFIGURE OUTPUT tapeformer-config.cmake @ONLY CONTENT [[
 include(CMakeFindDependencyMacro)
 find_dependency(OpenMP)
-find_dependency(fmt)
-find_dependency(hwy)
+find_dependency(fmt HINTS "@fmt_DIR@")
+find_dependency(hwy HINTS "@hwy_DIR@")
 include(${CMAKE_CURRENT_LIST_DIR}/targets.cmake)
 ]])
 include(CMakePackageConfigHelpers)

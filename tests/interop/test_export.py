@@ -69,7 +69,7 @@ CASES = {
     "mhc": ("quickstart model.residual=mhc", None, False),
     "attention residuals": ("olmo-tiny model.residual=attention model.residual_block_size=2", None, False),
     "experts": ("llama-tiny model.experts=4 model.shared_experts=1", None, False),
-    "one active expert": ("bert data.vocab_size=500 model.experts=40 model.active_experts=1 model.ffn_width=8", None, False),
+    "one of 40": ("bert data.vocab_size=500 model.experts=40 model.active_experts=1 model.ffn_width=8", None, False),
     "mixture": (
         "quickstart model.family=encoder_decoder model.positions=rope model.qk_norm=head model.window=[5,0] "
         "model.kv_heads=2 model.activation=swiglu model.token_types=2 model.head_transform=true" + DEEP,
@@ -223,8 +223,11 @@ def test_smaller_types_keep_the_perplexity(config, text_file, tmp_path):
             assert error(our_logits(out, tmp_path, windows[0]), transformers_logits(loaded, windows[0])) <= 1e-4
             return perplexity([transformers_logits(loaded, window) for window in windows])
         command = ["llama-perplexity", "-m", out, "-f", tmp_path / "held.txt", "--no-escape", "-c", "64", "-b", "64"]
-        log = subprocess.run([*command, *EXACT], capture_output=True, check=True)
-        return float(re.search(rb"PPL = ([\d.]+)", log.stdout + log.stderr)[1])
+        for _ in range(10):  # it can exit before its logging thread has printed the result
+            log = subprocess.run([*command, *EXACT], capture_output=True, check=True)
+            if found := re.search(rb"PPL = ([\d.]+)", log.stdout + log.stderr):
+                return float(found[1])
+        pytest.fail(log.stderr.decode(errors="replace"))
 
     for file_format, dtypes in {
         "hf": ["f16", "bf16"],
