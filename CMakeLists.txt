@@ -19,6 +19,9 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-
                     $<$<BOOL:${TAPEFORMER_WERROR}>:-Werror>
                     $<$<CONFIG:>:-O2>)  # for a parent project that sets no build type
 
+# By default CMake looks for libraries beside each folder of the PATH, and so mixes the system's with
+# those of an active conda environment. To build with such an environment, set CMAKE_PREFIX_PATH.
+set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)
 find_package(OpenMP REQUIRED)
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)

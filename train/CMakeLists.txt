@@ -23,6 +23,7 @@ target_compile_options(tapeformer_train PRIVATE $<$<CONFIG:Release>:-O2>
                        $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
 set(MPI_CXX_SKIP_MPICXX ON)
+set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH ON)  # the MPI whose launcher is on the PATH
 find_package(MPI COMPONENTS CXX)  # -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON builds without it
 if(MPI_FOUND)
   target_link_libraries(tapeformer_train PRIVATE MPI::MPI_CXX)
