@@ -78,6 +78,8 @@ KernelProfile::KernelProfile() : inner_(kernels()) {
   watch<&Kernels::attention_backward>("attention backward");
   watch<&Kernels::mix>("mix");
   watch<&Kernels::mix_backward>("mix backward");
+  watch<&Kernels::normed_linear>("normed linear");
+  watch<&Kernels::normed_linear_backward>("normed linear backward");
   watch<&Kernels::sinkhorn>("sinkhorn");
   watch<&Kernels::sinkhorn_backward>("sinkhorn backward");
   watch<&Kernels::adam>("adam");

@@ -134,6 +134,13 @@ struct AttentionGradients {
   Tensor relative_bias;              // f32 [batch, 2n + 1, heads]
 };
 
+// y = RMSNorm(x) weight', with no gain. All are f32.
+struct NormedLinear {
+  Tensor x, weight;  // [rows, width] and [outputs, width]
+  float epsilon = 0;
+  Tensor y, scales;  // written by forward: [rows, outputs], and 1 / RMS for each row
+};
+
 // A row of each source is one or more runs of `width` columns. Counting those through all the
 // sources, run j of the result is the sum over i of weights[i, j] times run i.
 struct Mix {
@@ -204,6 +211,9 @@ struct Kernels {
   void (*attention)(const kernel::Attention&, const kernel::AttentionDetail&);
   void (*attention_backward)(const kernel::Attention&, const kernel::AttentionGradients&);
 
+  void (*normed_linear)(const kernel::NormedLinear&);
+  void (*normed_linear_backward)(const kernel::NormedLinear&, const Tensor& dy,
+                                 const Destination& dx, const Destination& dweight);
   void (*mix)(const kernel::Mix&, const Tensor& y);
   void (*mix_backward)(const kernel::Mix&, const Tensor& dy,
                        const std::vector<Destination>& dsources, const Tensor& dweights);

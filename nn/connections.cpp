@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "autograd/ops/mixing.h"
-#include "autograd/tape.h"
 
 namespace tapeformer {
 namespace {
@@ -39,9 +38,7 @@ class HyperConnection : public Module, public Connection {
   Reading read(Stream stream) const override {
     Var x = stream.value();
     if (x.shape()[-1] == width_) x = concat(std::vector<Var>(streams_, x), -1);  // the embedding
-    const Var no_gain(Tensor::full({streams_ * width_}, 1));
-    const Var u = norm(x, no_gain, {}, {NormKind::kRmsNorm, epsilon_, 1, Precision::operands()});
-    const Var dynamic = linear(u, phi_, {}, DType::kF32);
+    const Var dynamic = normed_linear(x, phi_, epsilon_);
     const auto logits = [dynamic](const Map& map) {
       return map.scale * slice(dynamic, -1, map.begin, map.end) + map.bias;
     };
@@ -56,7 +53,7 @@ class HyperConnection : public Module, public Connection {
   }
 
  private:
-  // One of the three H, before its constraint: scale * (its columns of u phi) + bias.
+  // One of the three H, before its constraint: scale * (its columns of RMSNorm(X) phi) + bias.
   struct Map {
     int64_t begin, end;
     Parameter scale, bias;
@@ -90,16 +87,17 @@ class DepthAttention : public Module, public Connection {
   DepthAttention(const Module& parent, const ModelConfig& config, bool starts_block)
       : Module(parent, "connection"),
         starts_block_(starts_block),
-        key_norm_(*this, "norm", config.width,
-                  {NormKind::kRmsNorm, static_cast<float>(config.norm_eps)}),
+        epsilon_(static_cast<float>(config.norm_eps)),
+        gain_(declare("norm.weight", {config.width}, ParameterGroup::kVector,
+                      Init{Init::kConstant, 1})),
         query_(declare("query", {1, config.width}, ParameterGroup::kVector, Init())) {}
 
   Reading read(Stream stream) const override {
     const std::vector<Var> sources = stream.parts();
     std::vector<Var> scores;
     scores.reserve(sources.size());
-    for (const Var& source : sources)
-      scores.push_back(linear(key_norm_(source, Precision::operands()), query_, {}, DType::kF32));
+    const Var probe = query_ * gain_;
+    for (const Var& source : sources) scores.push_back(normed_linear(source, probe, epsilon_));
 
     const auto write = [this, sources](const Var& branch) {
       std::vector<Var> parts = sources;
@@ -112,8 +110,8 @@ class DepthAttention : public Module, public Connection {
 
  private:
   bool starts_block_;
-  LayerNorm key_norm_;
-  Parameter query_;
+  float epsilon_;
+  Parameter gain_, query_;
 };
 
 }  // namespace

@@ -46,15 +46,10 @@ double saved_per_block(const ModelConfig& model, double operand, bool cross_atte
     floats += width;
   }
   if (model.residual == ResidualKind::kHyperConnections) {
-    operands += sublayers * width * real(model.residual_streams + 1);
+    operands += sublayers * width;
     floats += sublayers * width * real(model.residual_streams);
   }
-  if (model.residual == ResidualKind::kAttention) {
-    const int64_t in_stack = std::llround(sublayers) * model.layers;
-    operands +=
-        sublayers * width * (1.5 + real(in_stack) / real(2 * model.sublayers_per_source(in_stack)));
-    floats += sublayers * width;
-  }
+  if (model.residual == ResidualKind::kAttention) floats += sublayers * width;
   if (model.qk_norm != QueryKeyNorm::kNone) operands += real(heads.packed_width());
   if (model.norm_placement == NormPlacement::kSandwich) operands += sublayers * width;
   return operand * operands + 4 * floats;

@@ -25,6 +25,21 @@ kernel::Embedding rows_of(const Var& chosen, int64_t column) {
 
 }  // namespace
 
+Var normed_linear(const Var& x, const Var& weight, float epsilon) {
+  check_real("normed_linear", x);
+  check_real("normed_linear", weight);
+  check(weight.shape().rank() == 2 && weight.shape()[1] == x.shape()[-1],
+        "normed_linear: a weight of {} does not suit an input of {}", weight.shape(), x.shape());
+  const kernel::NormedLinear call{x.value().to(DType::kF32), weight.value().to(DType::kF32),
+                                  epsilon, Tensor::empty(x.shape().with(-1, weight.shape()[0])),
+                                  Tensor::empty({x.value().rows()})};
+  kernels().normed_linear(call);
+  return apply_op({"normed_linear", {x, weight}, epsilon}, call.y, [call](const Gradients& g) {
+    const Destination dx = g.input(0);
+    kernels().normed_linear_backward(call, g.output().to(DType::kF32), dx, g.input(1));
+  });
+}
+
 Var mix(const std::vector<Var>& sources, const Var& weights, int64_t width) {
   kernel::Mix call{{}, weights.value(), width};
   int64_t runs = 0;
@@ -47,7 +62,7 @@ Var mix(const std::vector<Var>& sources, const Var& weights, int64_t width) {
     std::vector<Destination> dsources(call.sources.size());
     for (size_t i = 0; i < dsources.size(); ++i) dsources[i] = g.input(i);
     const Tensor dweights = empty_like(call.weights);
-    kernels().mix_backward(call, g.output(), dsources, dweights);
+    kernels().mix_backward(call, g.output().to(DType::kF32), dsources, dweights);
     g.add(dsources.size(), dweights);
   });
 }

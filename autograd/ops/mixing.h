@@ -7,6 +7,9 @@
 
 namespace tapeformer {
 
+// RMSNorm with no gain, and then `linear`, in f32. For weights of a few rows.
+Var normed_linear(const Var& x, const Var& weight, float epsilon);
+
 // The last axis of each source is one or more runs of `width` columns, K in all. For each token,
 // `weights` holds an f32 [K, M] matrix, and the result M runs: run j is sum_i weights[i, j] run i.
 Var mix(const std::vector<Var>& sources, const Var& weights, int64_t width);

@@ -17,6 +17,7 @@ void install_embedding(Kernels& table);
 void install_matmul(Kernels& table);
 void install_mix(Kernels& table);
 void install_norm(Kernels& table);
+void install_normed_linear(Kernels& table);
 void install_optimizer(Kernels& table);
 void install_reduce(Kernels& table);
 void install_rope(Kernels& table);

@@ -30,29 +30,41 @@ std::vector<Run> runs_of(const kernel::Mix& call, const Tensors& tensors) {
   return runs;
 }
 
-// out = the sum of weights[i * step] in[i]
-HWY_INLINE void weighted_sum(std::span<const Cursor> in, const float* weights, int64_t step,
-                             const Cursor out, int64_t width) {
-  for_chunks(width, [&](auto at) HWY_ATTR {
-    Vec sum = splat(0);
-    for (int64_t i = 0; i < std::ssize(in); ++i)
-      sum = hn::MulAdd(splat(weights[i * step]), at.load(in[i]), sum);
-    at.store(sum, out);
-  });
+// Calls body(first, count) on groups of outputs that stay in registers. `count` is a constant.
+template <typename Body>
+HWY_INLINE void for_output_groups(int64_t outputs, const Body& body) {
+  int64_t first = 0;
+  for (; first + 4 <= outputs; first += 4) body(first, std::integral_constant<int, 4>());
+  for (; first < outputs; ++first) body(first, std::integral_constant<int, 1>());
 }
 
+// Both directions wait on memory, in more runs than the processor follows by itself. So each load
+// and store asks for the same place in the next row.
 void mix(const kernel::Mix& call, const Tensor& y) {
   const std::vector<Run> runs = runs_of(call, call.sources);
-  const int64_t outputs = y.columns() / call.width;
-  parallel_for(y.rows(), call.weights.columns() * call.width, [&](Range rows) HWY_ATTR {
-    std::vector<Cursor> in(runs.size());
+  const int64_t width = call.width, outputs = y.columns() / width;
+  parallel_for(y.rows(), call.weights.columns() * width, [&](Range rows) HWY_ATTR {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      for (size_t i = 0; i < runs.size(); ++i) in[i] = runs[i].at(row);
-      const float* weights = address_of(call.weights) + row * call.weights.columns();
-      for (int64_t j = 0; j < outputs; ++j) {
-        weighted_sum(in, weights + j, outputs, Cursor(y) + (row * outputs + j) * call.width,
-                     call.width);
-      }
+      for_output_groups(outputs, [&](int64_t first, auto count) HWY_ATTR {
+        constexpr int kCount = decltype(count)::value;
+        const float* weights = address_of(call.weights) + row * call.weights.columns() + first;
+        float* out = address_of(y) + (row * outputs + first) * width;
+        for_chunks(width, [&](auto at) HWY_ATTR {
+          Vec sums[kCount];
+          for (Vec& sum : sums) sum = splat(0);
+          const float* weight = weights;
+          for (const Run& run : runs) {
+            const Vec x = at.load(run.at(row));
+            prefetch((run.at(row + 1) + at.index).data);
+            for (int j = 0; j < kCount; ++j) sums[j] = hn::MulAdd(splat(weight[j]), x, sums[j]);
+            weight += outputs;
+          }
+          for (int j = 0; j < kCount; ++j) {
+            at.store(sums[j], out + j * width);
+            prefetch(out + (outputs + j) * width + at.index);
+          }
+        });
+      });
     }
   });
 }
@@ -61,24 +73,39 @@ void mix_backward(const kernel::Mix& call, const Tensor& dy,
                   const std::vector<Destination>& dsources, const Tensor& dweights) {
   const std::vector<Run> runs = runs_of(call, call.sources);
   const std::vector<Run> druns = runs_of(call, dsources);
-  const int64_t outputs = dy.columns() / call.width;
-  parallel_for(dy.rows(), call.weights.columns() * call.width, [&](Range rows) HWY_ATTR {
-    std::vector<Cursor> incoming(outputs);
-    const float* weights = address_of(call.weights) + rows.begin * call.weights.columns();
-    float* dweight = address_of(dweights) + rows.begin * call.weights.columns();
+  const int64_t width = call.width, outputs = dy.columns() / width;
+  parallel_for(dy.rows(), call.weights.columns() * width, [&](Range rows) HWY_ATTR {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      for (int64_t j = 0; j < outputs; ++j)
-        incoming[j] = Cursor(dy) + (row * outputs + j) * call.width;
-      for (size_t i = 0; i < runs.size(); ++i, weights += outputs) {
-        const Cursor source = runs[i].at(row);
-        for (const Cursor gradient : incoming) {
-          Vec dot = splat(0);
-          for_chunks(call.width, [&](auto at) HWY_ATTR {
-            dot = hn::MulAdd(at.load(source), at.load(gradient), dot);
+      for (int64_t i = 0; i < std::ssize(runs); ++i) {
+        const Cursor source = runs[i].at(row), next_source = runs[i].at(row + 1);
+        const Cursor next_dsource = druns[i].at(row + 1);
+        const float* next_incoming = address_of(dy) + ((row + 1) * outputs + i % outputs) * width;
+        for_output_groups(outputs, [&](int64_t first, auto count) HWY_ATTR {
+          constexpr int kCount = decltype(count)::value;
+          const int64_t cell = row * call.weights.columns() + i * outputs + first;
+          const float* incoming = address_of(dy) + (row * outputs + first) * width;
+          Cursor dsource = druns[i].at(row);
+          dsource.add |= first > 0;
+          Vec weights[kCount], dots[kCount];
+          for (int j = 0; j < kCount; ++j) {
+            weights[j] = splat(address_of(call.weights)[cell + j]);
+            dots[j] = splat(0);
+          }
+          for_chunks(width, [&](auto at) HWY_ATTR {
+            const Vec x = at.load(source);
+            Vec sum = splat(0);
+            for (int j = 0; j < kCount; ++j) {
+              const Vec gradient = at.load(incoming + j * width);
+              dots[j] = hn::MulAdd(x, gradient, dots[j]);
+              sum = hn::MulAdd(weights[j], gradient, sum);
+            }
+            if (dsource) at.store(sum, dsource);
+            prefetch((next_source + at.index).data);
+            prefetch((next_dsource + at.index).data);
+            prefetch(next_incoming + at.index);
           });
-          *dweight++ = sum_of(dot);
-        }
-        if (druns[i].first) weighted_sum(incoming, weights, 1, druns[i].at(row), call.width);
+          for (int j = 0; j < kCount; ++j) address_of(dweights)[cell + j] = sum_of(dots[j]);
+        });
       }
     }
   });

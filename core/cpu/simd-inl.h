@@ -40,6 +40,9 @@ HWY_INLINE Vec splat(float value) { return hn::Set(Floats(), value); }
 HWY_INLINE float sum_of(Vec v) { return hn::GetLane(hn::SumOfLanes(Floats(), v)); }
 HWY_INLINE float max_of(Vec v) { return hn::GetLane(hn::MaxOfLanes(Floats(), v)); }
 
+// Asks for a cache line early. Any address is harmless.
+HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // A place in an f32 or bf16 tensor. The type and the write mode are tested at run time. Those
 // branches never change within a loop, and in return each kernel is written and compiled once.
 struct Cursor {
@@ -85,7 +88,8 @@ HWY_INLINE hn::Vec<HalfWords> narrow(Vec v) {
   return hn::DemoteTo(HalfWords(), hn::BitCast(hn::RebindToSigned<Floats>(), rounded));
 }
 
-// One vector's worth of a row: all lanes, or the `count` that are left at its end.
+// One vector's worth of a row: all lanes, or the `count` that are left at its end. Only AVX-512's
+// masks are sure not to touch the memory past it.
 template <bool kWhole>
 struct Chunk {
   int64_t index, count;
@@ -114,6 +118,8 @@ struct Chunk {
   template <typename Tag, typename T>
   HWY_INLINE hn::Vec<Tag> read(Tag tag, const T* row) const {
     if constexpr (kWhole) return hn::LoadU(tag, row + index);
+    if constexpr (TAPEFORMER_AVX512)
+      return hn::MaskedLoad(hn::FirstN(tag, count), tag, row + index);
     T lanes[kLanes] = {};
     std::copy_n(row + index, count, lanes);
     return hn::LoadU(tag, lanes);
@@ -122,6 +128,8 @@ struct Chunk {
   template <typename Tag, typename T>
   HWY_INLINE void write(Tag tag, hn::Vec<Tag> v, T* row) const {
     if constexpr (kWhole) return hn::StoreU(v, tag, row + index);
+    if constexpr (TAPEFORMER_AVX512)
+      return hn::BlendedStore(v, hn::FirstN(tag, count), tag, row + index);
     T lanes[kLanes];
     hn::StoreU(v, tag, lanes);
     std::copy_n(lanes, count, row + index);

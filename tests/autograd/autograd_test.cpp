@@ -74,6 +74,7 @@ TEST(Ops, EachPassesAFiniteDifferenceCheck) {
        [&] {
          return mix({x, y, x}, y, 6);
        }},
+      {"normed_linear", [&] { return normed_linear(x, matrix, 1e-5F); }},
       {"sinkhorn", [&] { return sinkhorn(slice(x, -1, 0, 9), 3); }},
       {"take_rows and put_rows",
        [&] {

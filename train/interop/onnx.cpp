@@ -79,6 +79,10 @@ class Tracer : public Recorder {
       const auto range = std::any_cast<SliceAttributes>(op.attributes);
       return lower_.columns(in[0], range.begin, range.end);
     }
+    if (op.name == "normed_linear") {
+      const NormOptions options{NormKind::kRmsNorm, std::any_cast<float>(op.attributes)};
+      return lower_.linear(lower_.norm(in[0], graph_.number(1), "", options), in[1], "");
+    }
     if (op.name == "mix")
       return lower_.mix({in.begin(), in.end() - 1}, in.back(), number(), result[-1] / number());
     if (op.name == "sinkhorn") {
