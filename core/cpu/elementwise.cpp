@@ -1,6 +1,7 @@
 // Copies, arithmetic with broadcasting, and functions of one element.
 
 #include <cstring>
+#include <utility>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "core/cpu/elementwise.cpp"
@@ -42,7 +43,7 @@ void combine(const kernel::Combine& call) {
   });
 }
 
-// The rows of a shape, along its last axis, as they lie in a strided view.
+// The rows of a shape, along its last axis.
 struct Rows {
   explicit Rows(const Shape& shape)
       : shape(shape),
@@ -50,17 +51,41 @@ struct Rows {
         length(shape.rank() == 0 ? 1 : shape[-1]),
         count(length == 0 ? 0 : shape.elements() / length) {}
 
-  Cursor start(const kernel::Strided& view, int64_t row) const {
-    int64_t offset = view.offset;
-    for (int axis = last_axis - 1; axis >= 0; row /= shape.begin()[axis--]) {
-      offset += row % shape.begin()[axis] * view.strides[axis];
-    }
-    return Cursor(view.tensor) + offset;
-  }
-
   Shape shape;
   int last_axis;
   int64_t length, count;
+};
+
+// Steps through those rows as they lie in a strided view. Dividing for each would cost more than a
+// short row does.
+class RowWalk {
+ public:
+  RowWalk(const Rows& rows, const kernel::Strided& view, int64_t row)
+      : rows_(rows), view_(view), start_(view.tensor), offset_(view.offset) {
+    for (int axis = rows.last_axis - 1; axis >= 0 && row > 0; row /= size(axis--)) {
+      index_[axis] = row % size(axis);
+      offset_ += index_[axis] * view.strides[axis];
+    }
+  }
+
+  HWY_INLINE Cursor next() {
+    const Cursor row = start_ + offset_;
+    for (int axis = rows_.last_axis - 1; axis >= 0; --axis) {
+      offset_ += view_.strides[axis];
+      if (++index_[axis] < size(axis)) break;
+      offset_ -= std::exchange(index_[axis], 0) * view_.strides[axis];
+    }
+    return row;
+  }
+
+ private:
+  int64_t size(int axis) const { return rows_.shape.begin()[axis]; }
+
+  const Rows& rows_;
+  const kernel::Strided& view_;
+  Cursor start_;
+  int64_t offset_;
+  decltype(kernel::Strided::strides) index_{};
 };
 
 void copy(const kernel::Copy& call) {
@@ -69,9 +94,10 @@ void copy(const kernel::Copy& call) {
   const int64_t to_step = call.to.strides[rows.last_axis];
   const int64_t run = from_step == 1 && to_step == 1 ? rows.length : 1;
   parallel_for(rows.count, rows.length, [&](Range range) HWY_ATTR {
+    RowWalk sources(rows, call.from, range.begin), destinations(rows, call.to, range.begin);
     for (int64_t row = range.begin; row < range.end; ++row) {
-      const Cursor from = rows.start(call.from, row);
-      Cursor to = rows.start(call.to, row);
+      const Cursor from = sources.next();
+      Cursor to = destinations.next();
       to.add = call.add;
       for (int64_t i = 0; i < rows.length; i += run) {
         for_chunks(run, [&](auto at) HWY_ATTR {
@@ -96,10 +122,12 @@ void binary(const kernel::Binary& call) {
     return splat(hn::GetLane(Chunk<false>{0, 1}.load(row)));
   };
   parallel_for(rows.count, rows.length, [&](Range range) HWY_ATTR {
+    RowWalk as(rows, call.a, range.begin), bs(rows, call.b, range.begin);
+    const Cursor outs = call.out;
     for (int64_t row = range.begin; row < range.end; ++row) {
-      const Cursor a = rows.start(call.a, row);
-      const Cursor b = rows.start(call.b, row);
-      const Cursor out = Cursor(call.out) + row * rows.length;
+      const Cursor a = as.next();
+      const Cursor b = bs.next();
+      const Cursor out = outs + row * rows.length;
       const Vec a_first = a_repeats ? first_of(a) : splat(0);
       const Vec b_first = b_repeats ? first_of(b) : splat(0);
       for_chunks(rows.length, [&](auto at) HWY_ATTR {

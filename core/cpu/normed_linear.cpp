@@ -11,7 +11,8 @@ HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 namespace {
 
-// Rows that share each load of the weights, as many as the registers allow.
+// Rows that share each load of the weights, as many as the registers allow. Sums stay in
+// registers only if every loop over them is unrolled.
 constexpr int64_t kRows = TAPEFORMER_AVX512 ? 8 : 4;
 
 // Up to kRows rows. Where there are fewer, the last one stands in for the rest.
@@ -32,20 +33,23 @@ template <int64_t kOutputs>
 HWY_INLINE void project(const kernel::NormedLinear& call, const Rows& rows, int64_t output) {
   const float* weights = address_of(call.weight) + output * rows.width;
   Vec sums[kOutputs][kRows];
-  for (auto& of_output : sums) std::fill_n(of_output, kRows, splat(0));
+
+#pragma GCC unroll 24
+  for (int64_t i = 0; i < kOutputs * kRows; ++i) sums[i / kRows][i % kRows] = splat(0);
   for_chunks(rows.width, [&](auto at) HWY_ATTR {
     Vec w[kOutputs];
     for (int64_t o = 0; o < kOutputs; ++o) w[o] = at.load(weights + o * rows.width);
     prefetch(rows.x[output / kOutputs % kRows] + kRows * rows.width + at.index);
+#pragma GCC unroll 8
     for (int64_t r = 0; r < kRows; ++r) {
       const Vec x = at.load(rows.x[r]);
       for (int64_t o = 0; o < kOutputs; ++o) sums[o][r] = hn::MulAdd(x, w[o], sums[o][r]);
     }
   });
   float dots[kOutputs][kRows];
-  for (int64_t o = 0; o < kOutputs; ++o) {
-    for (int64_t r = 0; r < kRows; ++r) dots[o][r] = sum_of(sums[o][r]);
-  }
+#pragma GCC unroll 24
+  for (int64_t i = 0; i < kOutputs * kRows; ++i)
+    dots[i / kRows][i % kRows] = sum_of(sums[i / kRows][i % kRows]);
   for (int64_t r = 0; r < rows.count; ++r) {
     float* y = address_of(call.y) + (rows.first + r) * call.y.columns() + output;
     for (int64_t o = 0; o < kOutputs; ++o)
@@ -112,7 +116,7 @@ void backward(const kernel::NormedLinear& call, const Tensor& dy, const Destinat
           }
           at.store(dw, dweights + o * rows.width);
         }
-#pragma GCC unroll 8  // or else the sums are kept in memory
+#pragma GCC unroll 8
         for (int64_t r = 0; r < kRows; ++r) {
           if (out && r < rows.count) at.store(sums[r], out + r * rows.width);
           prefetch((out + (kRows * (rows.width + at.index) + r * kLanes)).data);
