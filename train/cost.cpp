@@ -81,7 +81,7 @@ double training_flops_per_token(const Transformer& model) {
 }
 
 double training_memory_bytes(const Config& config, const Transformer& model, DType precision) {
-  constexpr double kProgram = 24 << 20;
+  constexpr double kProgram = 20 << 20;
   const ModelConfig& shape = model.config();
   const double operand = real(size_of(precision));
   // Values, gradients, moments, and the copy that the diagnostics measure an update from.

@@ -247,8 +247,40 @@ void multiply_in_parallel(const kernel::Matmul& call) {
   });
 }
 
-// With few rows, as in generation, packing b would cost more than the product. Every thread packs
-// a copy of its own, so many threads are better served by oneDNN too.
+// One row by a weight matrix, as in generation. Packing would cost more than the product, so this
+// reads each row of the weights once, where it lies.
+void multiply_one_row(const kernel::Matmul& call) {
+  constexpr int64_t kGroup = 4;
+  const Tensor a = call.a.to(DType::kF32);
+  parallel_for((call.n + kGroup - 1) / kGroup, call.k, [&](Range groups) HWY_ATTR {
+    const float* x = address_of(a);
+    const float* bias = address_of(call.bias);
+    for (int64_t first = groups.begin * kGroup; first < groups.end * kGroup; first += kGroup) {
+      const int64_t count = std::min(kGroup, call.n - first);
+      Cursor weights[kGroup];
+      Vec sums[kGroup];
+      for (int64_t j = 0; j < kGroup; ++j) {
+        weights[j] = Cursor(call.b) + (first + std::min(j, count - 1)) * call.k;
+        sums[j] = splat(0);
+      }
+      for_chunks(call.k, [&](auto at) HWY_ATTR {
+#pragma GCC unroll 4
+        for (int64_t j = 0; j < kGroup; ++j) {
+          sums[j] = hn::MulAdd(at.load(x), at.load(weights[j]), sums[j]);
+          prefetch((weights[j] + (kGroup * call.k + at.index)).data);
+        }
+      });
+      float dots[kLanes] = {};
+      for (int64_t j = 0; j < kGroup; ++j) dots[j] = sum_of(sums[j]);
+      const Chunk<false> at{0, count};
+      at.store(at.load(dots) + (bias != nullptr ? at.load(bias + first) : splat(0)),
+               Cursor(call.out) + first);
+    }
+  });
+}
+
+// A few rows do not repay the packing. Every thread packs a copy of its own, so many threads are
+// better served by oneDNN too.
 bool is_ours(const kernel::Matmul& call) {
   constexpr int kMostThreads = 8;
   if (call.m < 2 * kStrip || call.n == 0 || call.k == 0 || call.batch == 0 ||
@@ -261,6 +293,7 @@ bool is_ours(const kernel::Matmul& call) {
 }
 
 void matmul(const kernel::Matmul& call) {
+  if (call.m == 1 && call.batch == 1 && call.transpose_b) return multiply_one_row(call);
   is_ours(call) ? multiply_in_parallel(call) : onednn_matmul(call);
 }
 

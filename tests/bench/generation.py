@@ -40,7 +40,8 @@ def compare(name: str, folder: Path, scratch: Path, tokens: int, repeats: int) -
     run(PROGRAM, "export", folder, "--format", "gguf", "--out", gguf)
 
     def ours(count: int) -> str:
-        return run(PROGRAM, "sample", folder, "--prompt", "a", "--temperature", 0, "--tokens", count)
+        options = ["--prompt", "a", "--temperature", 0, "--tokens", count]
+        return run(PROGRAM, "sample", folder, "train.precision=f32", *options)
 
     def theirs(count: int) -> object:
         return model.generate(ids, do_sample=False, min_new_tokens=count, max_new_tokens=count)
@@ -72,7 +73,7 @@ def main() -> None:
         gpt2 = snapshot_download(
             "openai-community/gpt2", allow_patterns=["config.json", "model.safetensors", "tokenizer*.json"]
         )
-        compare("GPT-2 small", Path(gpt2), scratch, tokens=100, repeats=1)
+        compare("GPT-2 small", Path(gpt2), scratch, tokens=250, repeats=1)
 
 
 if __name__ == "__main__":
