@@ -54,5 +54,6 @@ target_compile_definitions(tapeformer PRIVATE TAPEFORMER_VERSION="${PROJECT_VERS
   TAPEFORMER_LIBRARIES="Highway ${hwy_VERSION}, Protocol Buffers ${Protobuf_VERSION}, yaml-cpp ${yaml-cpp_VERSION}")
 target_compile_options(tapeformer PRIVATE $<$<CONFIG:Release>:-O1>)
 
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/configs ${PROJECT_BINARY_DIR}/configs SYMBOLIC)
 install(TARGETS tapeformer)
 install(DIRECTORY ../configs DESTINATION share/tapeformer FILES_MATCHING PATTERN *.yaml)

@@ -1,8 +1,10 @@
 #include "train/config_file.h"
 
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
+#include <sstream>
 
 #include "core/check.h"
 #include "train/config_keys.h"
@@ -72,6 +74,37 @@ class Flattener {
   size_t values_ = 0;
 };
 
+// Where a document starts with a stray comma, yaml-cpp reports an empty one without moving on, and
+// so LoadAll never returns. This watches for that.
+struct ProgressCheck : YAML::EventHandler {
+  using Mark = const YAML::Mark&;
+  using Text = const std::string&;
+  using Style = YAML::EmitterStyle::value;
+
+  void OnDocumentStart(Mark mark) override {
+    if (mark.pos == std::exchange(last_start, mark.pos))
+      throw YAML::Exception(mark, "a stray comma");
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(Mark, YAML::anchor_t) override {}
+  void OnAlias(Mark, YAML::anchor_t) override {}
+  void OnScalar(Mark, Text, YAML::anchor_t, Text) override {}
+  void OnSequenceStart(Mark, Text, YAML::anchor_t, Style) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(Mark, Text, YAML::anchor_t, Style) override {}
+  void OnMapEnd() override {}
+
+  int last_start = -1;
+};
+
+std::vector<YAML::Node> load_documents(const std::string& yaml) {
+  std::istringstream stream(yaml);
+  YAML::Parser parser(stream);
+  for (ProgressCheck progress; parser.HandleNextDocument(progress);) {
+  }
+  return YAML::LoadAll(yaml);
+}
+
 Settings read_chain(const fs::path& file, Paths chain) {
   Settings own = parse_settings(read_file(file, kLargestFile), file.string(), file.parent_path());
   const auto extends = std::ranges::find(own, "extends", &Setting::key);
@@ -100,7 +133,7 @@ Settings read_chain(const fs::path& file, Paths chain) {
 Settings parse_settings(const std::string& yaml, const std::string& name, const fs::path& folder) {
   std::vector<YAML::Node> documents;
   try {
-    documents = YAML::LoadAll(yaml);
+    documents = load_documents(yaml);
   } catch (const YAML::Exception& error) {
     refuse(
         "{}:{}: this is not valid YAML: {}. Check the quotes, brackets and indentation (spaces, "
@@ -123,12 +156,12 @@ Settings parse_settings(const std::string& yaml, const std::string& name, const 
 fs::path find_config(const fs::path& name, const fs::path& folder) {
   fs::path given = (folder / name).lexically_normal();
   if (std::error_code ignored; fs::exists(given, ignored) && !fs::is_directory(given)) return given;
-  const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path().parent_path();
+  const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path();
   for (const char* shipped :
-       {"share/tapeformer/configs", "configs"}) {  // installed, or in a checkout
+       {"../share/tapeformer/configs", "configs"}) {  // installed, or as built
     for (const char* extension : {"", ".yaml"}) {
       fs::path file = (prefix / shipped / name) += extension;
-      if (name.is_relative() && is_file(file)) return file;
+      if (name.is_relative() && is_file(file)) return fs::canonical(file);
     }
   }
   return given;

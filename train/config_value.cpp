@@ -67,7 +67,7 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-const std::string& scalar_of(const RawValue& value, const std::string& accepts) {
+const std::string& scalar_of(const RawValue& value, std::string_view accepts) {
   if (value.is_list || value.is_null()) {
     refuse("expected {}, but found {}", accepts, value.is_list ? "a list" : "no value");
   }

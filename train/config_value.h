@@ -28,7 +28,7 @@ struct Codec {
 };
 
 // The one item of a scalar.
-const std::string& scalar_of(const RawValue& value, const std::string& accepts);
+const std::string& scalar_of(const RawValue& value, std::string_view accepts);
 
 Codec<int64_t> integer(int64_t least, int64_t most);
 

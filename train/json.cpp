@@ -48,9 +48,10 @@ Json parse_json(std::string_view text, const std::string& name) {
   }
 }
 
-const Json& member(const Json& object, const std::string& key) {
+const Json& member(const Json& object, std::string_view key) {
   static const Json absent;
-  return object.is_object() && object.contains(key) ? object.at(key) : absent;
+  const auto found = object.find(key);
+  return found != object.end() ? *found : absent;
 }
 
 std::string format_result(const OrderedJson& result, bool as_json) {

@@ -15,7 +15,7 @@ using Json = nlohmann::json;
 Json parse_json(std::string_view text, const std::string& name);
 
 // The member `key`, or null if `object` has none.
-const Json& member(const Json& object, const std::string& key);
+const Json& member(const Json& object, std::string_view key);
 
 // A command's result: one line of JSON, or else a line for each value under its dotted name.
 std::string format_result(const OrderedJson& result, bool as_json);

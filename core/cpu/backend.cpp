@@ -11,11 +11,12 @@ namespace {
 Kernels cpu_kernels() {
   if (HWY_ARCH_X86 && !cpu::has_avx512()) hwy::DisableTargets(HWY_AVX2 - 1);  // all the wider ones
   Kernels table{};
-  for (const auto install : {cpu::install_activation, cpu::install_attention, cpu::install_dropout,
-                             cpu::install_elementwise, cpu::install_embedding, cpu::install_matmul,
-                             cpu::install_blocked_matmul, cpu::install_mix, cpu::install_norm,
-                             cpu::install_normed_linear, cpu::install_optimizer,
-                             cpu::install_reduce, cpu::install_rope, cpu::install_softmax}) {
+  for (const auto install :
+       {cpu::install_activation, cpu::install_attention, cpu::install_dropout,
+        cpu::install_elementwise, cpu::install_embedding, cpu::install_matmul,
+        cpu::install_blocked_matmul, cpu::install_mix, cpu::install_norm,
+        cpu::install_normed_linear, cpu::install_optimizer, cpu::install_reduce, cpu::install_rope,
+        cpu::install_sinkhorn, cpu::install_softmax}) {
     install(table);
   }
   return table;

@@ -21,6 +21,7 @@ void install_normed_linear(Kernels& table);
 void install_optimizer(Kernels& table);
 void install_reduce(Kernels& table);
 void install_rope(Kernels& table);
+void install_sinkhorn(Kernels& table);
 void install_softmax(Kernels& table);
 
 void onednn_matmul(const kernel::Matmul& call);

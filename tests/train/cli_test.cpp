@@ -28,15 +28,13 @@ class Program : public FolderTest {
 };
 
 TEST_F(Program, EveryCommandHasHelpWithAnExample) {
-  const std::string overview = output("tapeformer --help");
-  const Strings lines = split_lines(overview.substr(overview.find("Subcommands:")));
-  size_t count = 1;
-  for (; !lines[count].empty(); ++count) {
-    const std::string name = lines[count].substr(2, lines[count].find(' ', 2) - 2);
+  const Strings names = split_lines(
+      output("tapeformer --help | sed -n '/^subcommands:/I,/^$/p' | grep -oP '^  \\K[a-z]+'"));
+  for (const std::string& name : names) {
     EXPECT_THAT(output("tapeformer " + name + " --help"),
-                HasSubstr("Example:\n  tapeformer " + name));
+                ::testing::ContainsRegex("Example:\n *tapeformer " + name));
   }
-  EXPECT_GT(count, 10U);
+  EXPECT_GT(names.size(), 10U);
   EXPECT_THAT(refusal("tapeformer trian"), HasSubstr("trian"));
 }
 

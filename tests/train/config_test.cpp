@@ -55,6 +55,8 @@ TEST_F(ConfigFile, AMistakeIsNamedWithItsFileLineKeyAndCause) {
       {"optimizer:\n  lr: 1e-3x",
        "c.yaml:2: optimizer.lr: expected a number from 0, but found '1e-3x'"},
       {"optimizer:\n  lr: 0,001", "found '0,001'. Write it without commas"},
+      {",a\n", "c.yaml:1: this is not valid YAML: a stray comma"},  // yaml-cpp would never return
+      {"seed: 1\n---\n,", "a stray comma"},
       {"optimizer:\n  lr: .nan", "c.yaml:2: optimizer.lr: expected a number"},
       {"optimizer:\n  lr: nan", "c.yaml:2: optimizer.lr: expected a number"},
       {"optimizer:\n  lr:", "optimizer.lr: expected a number from 0, but found no value"},

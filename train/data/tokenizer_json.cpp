@@ -197,7 +197,7 @@ TokenizerTables read_tables(const Json& document) {
   if (type == "BPE") {
     read_merges(model, tables);
   } else if (model.value("continuing_subword_prefix", "##") == "##") {
-    const Json& unknown = member(model.at("vocab"), model.at("unk_token"));
+    const Json& unknown = member(model.at("vocab"), model.at("unk_token").get<std::string>());
     if (!unknown.is_null()) tables.unknown = unknown.get<int32_t>();
   } else {
     unsupported("WordPiece with a prefix other than ##");
