@@ -40,6 +40,12 @@ std::vector<Ids> pieces_around_blanks(const Tokenizer& tokenizer, std::string_vi
   return pieces;
 }
 
+// bf16 can turn a near tie, and all the text after it would then differ from other tools'.
+DType writing_precision(const Config& config) {
+  const DType fastest = prepare_device(config);
+  return config.train.precision == PrecisionChoice::kAuto ? DType::kF32 : fastest;
+}
+
 }  // namespace
 
 Ids prompt_ids(const Tokenizer& tokenizer, const std::string& text) {
@@ -67,7 +73,7 @@ TextModel::TextModel(const StoredModel& stored)
       tokenizer_(stored.tokenizer()),
       special_(tokenizer_),
       model_(stored.load()),
-      precision_(prepare_device(config_)) {}
+      precision_(writing_precision(config_)) {}
 
 Prompt TextModel::pair_prompt(Ids source) const {
   const bool two_stacks = config_.model.family == Family::kEncoderDecoder;

@@ -40,8 +40,7 @@ def compare(name: str, folder: Path, scratch: Path, tokens: int, repeats: int) -
     run(PROGRAM, "export", folder, "--format", "gguf", "--out", gguf)
 
     def ours(count: int) -> str:
-        options = ["--prompt", "a", "--temperature", 0, "--tokens", count]
-        return run(PROGRAM, "sample", folder, "train.precision=f32", *options)
+        return run(PROGRAM, "sample", folder, "--prompt", "a", "--temperature", 0, "--tokens", count)
 
     def theirs(count: int) -> object:
         return model.generate(ids, do_sample=False, min_new_tokens=count, max_new_tokens=count)

@@ -6,6 +6,7 @@
 
 #include "tests/support.h"
 #include "train/config_file.h"
+#include "train/data/source.h"
 #include "train/data/text.h"
 #include "train/json.h"
 
@@ -124,6 +125,11 @@ TEST_F(LargeData, ADamagedCacheIsMadeAgain) {
     }
   }
   EXPECT_EQ(text_of("path: a.txt.gz"), sample_text(9));
+}
+
+TEST(TokenCache, ACountThatIsNoIntegerIsRefused) {
+  EXPECT_THAT(message_of([] { Source::Survey::from_json(R"([9e90, 1, 1, "a", 0])"); }),
+              ::testing::HasSubstr("damaged"));
 }
 
 TEST_F(LargeData, TokenFilesAreReadAsTheyAre) {
