@@ -75,8 +75,9 @@ TEST(Layout, EveryShippedConfigLoads) {
     if (file.path().extension() != ".yaml") continue;
     ++seen;
     const bool is_sweep = read_settings(file).front().key == "base";
-    for (const SweepCell& cell : is_sweep ? read_sweep(file, {}).cells
-                                          : std::vector<SweepCell>{{"", {}, load_config(file)}}) {
+    const std::vector<SweepCell> cells =
+        is_sweep ? read_sweep(file, {}).cells : std::vector<SweepCell>{{"", {}, load_config(file)}};
+    for (const SweepCell& cell : cells) {
       EXPECT_NO_THROW(cell.config.validate()) << file;
     }
   }
