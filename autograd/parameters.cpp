@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "autograd/gradient_slot.h"
+#include "core/backend.h"
 #include "core/check.h"
 #include "core/kernels.h"
-#include "core/memory_pool.h"
 #include "core/random.h"
 #include "core/tensor_internals.h"
 
@@ -86,7 +86,7 @@ void Parameters::initialize(uint64_t seed) {
       rest = rest.subspan(elements);
     }
   }
-  release_free_blocks();
+  backend().pool.release_free_blocks();
 }
 
 const Tensor& Parameters::values() const {

@@ -4,10 +4,21 @@
 #include <chrono>
 #include <utility>
 
+#include "core/backend.h"
+
 namespace tapeformer {
 namespace {
 
 KernelProfile* active_profile = nullptr;
+thread_local const char* open_heading = nullptr;
+
+std::string label_of(std::string kernel) {
+  if (kernel == "binary") return "arithmetic";
+  if (kernel == "l2_norm") return "gradient norm";
+  if (kernel.starts_with("normed_")) kernel[kernel.find('_')] = ' ';
+  if (kernel.ends_with("_backward")) kernel[kernel.rfind('_')] = ' ';
+  return kernel;
+}
 
 struct Work {
   std::string variant;
@@ -39,57 +50,35 @@ Work work_of(const kernel::Attention& call, const Second& /*second*/) {
 
 }  // namespace
 
-template <auto kMember>
-void KernelProfile::watch(const char* name) {
-  static const char* const label = name;
-  active_kernels().*kMember = [](const auto&... arguments) {
-    KernelProfile& profile = *active_profile;
-    if (std::exchange(profile.in_call_, true)) return (profile.inner_.*kMember)(arguments...);
-    const auto start = std::chrono::steady_clock::now();
-    (profile.inner_.*kMember)(arguments...);
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    profile.in_call_ = false;
-    const Work work = work_of(arguments...);
-    Entry& entry = profile.entries_[label + work.variant];
-    entry = {entry.seconds + elapsed.count(), entry.flops + work.flops, entry.calls + 1};
-  };
-}
-
 KernelProfile::KernelProfile() : inner_(kernels()) {
   active_profile = this;
-  watch<&Kernels::zero>("zero");
-  watch<&Kernels::combine>("combine");
-  watch<&Kernels::copy>("copy");
-  watch<&Kernels::binary>("arithmetic");
-  watch<&Kernels::sum>("sum");
-  watch<&Kernels::l2_norm>("gradient norm");
-  watch<&Kernels::matmul>("matmul");
-  watch<&Kernels::cross_entropy>("cross_entropy");
-  watch<&Kernels::cross_entropy_backward>("cross_entropy backward");
-  watch<&Kernels::norm>("norm");
-  watch<&Kernels::norm_backward>("norm backward");
-  watch<&Kernels::activation>("activation");
-  watch<&Kernels::activation_backward>("activation backward");
-  watch<&Kernels::embedding>("embedding");
-  watch<&Kernels::embedding_backward>("embedding backward");
-  watch<&Kernels::dropout>("dropout");
-  watch<&Kernels::rope>("rope");
-  watch<&Kernels::attention>("attention");
-  watch<&Kernels::attention_backward>("attention backward");
-  watch<&Kernels::mix>("mix");
-  watch<&Kernels::mix_backward>("mix backward");
-  watch<&Kernels::normed_linear>("normed linear");
-  watch<&Kernels::normed_linear_backward>("normed linear backward");
-  watch<&Kernels::sinkhorn>("sinkhorn");
-  watch<&Kernels::sinkhorn_backward>("sinkhorn backward");
-  watch<&Kernels::adam>("adam");
-  watch<&Kernels::sgd>("sgd");
-  watch<&Kernels::muon>("muon");
+  for_each_kernel([]<typename Member>(Member, const char* name) {
+    static const std::string label = label_of(name);
+    backend().kernels.*Member::value = [](const auto&... arguments) {
+      KernelProfile& profile = *active_profile;
+      const auto kernel = profile.inner_.*Member::value;
+      if (std::exchange(profile.in_call_, true)) return kernel(arguments...);
+      const auto start = std::chrono::steady_clock::now();
+      kernel(arguments...);
+      backend().wait();
+      const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+      profile.in_call_ = false;
+      const Work work = work_of(arguments...);
+      Entry& entry =
+          profile.entries_[open_heading != nullptr ? open_heading : label + work.variant];
+      entry = {entry.seconds + elapsed.count(), entry.flops + work.flops, entry.calls + 1};
+    };
+  });
 }
 
 KernelProfile::~KernelProfile() {
-  active_kernels() = inner_;
+  backend().kernels = inner_;
   active_profile = nullptr;
 }
+
+ProfileHeading::ProfileHeading(const char* heading)
+    : outer_(std::exchange(open_heading, heading)) {}
+
+ProfileHeading::~ProfileHeading() { open_heading = outer_; }
 
 }  // namespace tapeformer

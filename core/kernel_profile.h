@@ -24,12 +24,21 @@ class KernelProfile {
   const std::map<std::string, Entry>& entries() const { return entries_; }
 
  private:
-  template <auto kMember>
-  void watch(const char* name);
-
   Kernels inner_;
   std::map<std::string, Entry> entries_;
   bool in_call_ = false;
+};
+
+// In its scope, a profile lists all kernels under one heading, such as "muon".
+class ProfileHeading {
+ public:
+  explicit ProfileHeading(const char* heading);
+  ~ProfileHeading();
+  ProfileHeading(const ProfileHeading&) = delete;
+  ProfileHeading& operator=(const ProfileHeading&) = delete;
+
+ private:
+  const char* outer_;
 };
 
 }  // namespace tapeformer

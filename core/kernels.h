@@ -6,6 +6,7 @@
 
 #include <array>
 #include <span>
+#include <type_traits>
 #include <vector>
 
 #include "core/options.h"
@@ -225,9 +226,48 @@ struct Kernels {
   void (*muon)(const kernel::Update&);
 };
 
-// The kernels of the device in use.
+// Calls visit(member, name) for each kernel, for what wraps them all, such as a profile. `member`
+// is a std::integral_constant, so a wrapper can name its kernel without capturing anything.
+template <typename Visit>
+void for_each_kernel(const Visit& visit) {
+#define TAPEFORMER_VISIT(kernel) \
+  visit(std::integral_constant<decltype(&Kernels::kernel), &Kernels::kernel>(), #kernel)
+  TAPEFORMER_VISIT(zero);
+  TAPEFORMER_VISIT(combine);
+  TAPEFORMER_VISIT(copy);
+  TAPEFORMER_VISIT(binary);
+  TAPEFORMER_VISIT(unary);
+  TAPEFORMER_VISIT(unary_backward);
+  TAPEFORMER_VISIT(sum);
+  TAPEFORMER_VISIT(l2_norm);
+  TAPEFORMER_VISIT(matmul);
+  TAPEFORMER_VISIT(softmax);
+  TAPEFORMER_VISIT(softmax_backward);
+  TAPEFORMER_VISIT(cross_entropy);
+  TAPEFORMER_VISIT(cross_entropy_backward);
+  TAPEFORMER_VISIT(norm);
+  TAPEFORMER_VISIT(norm_backward);
+  TAPEFORMER_VISIT(activation);
+  TAPEFORMER_VISIT(activation_backward);
+  TAPEFORMER_VISIT(embedding);
+  TAPEFORMER_VISIT(embedding_backward);
+  TAPEFORMER_VISIT(dropout);
+  TAPEFORMER_VISIT(rope);
+  TAPEFORMER_VISIT(attention);
+  TAPEFORMER_VISIT(attention_backward);
+  TAPEFORMER_VISIT(normed_linear);
+  TAPEFORMER_VISIT(normed_linear_backward);
+  TAPEFORMER_VISIT(mix);
+  TAPEFORMER_VISIT(mix_backward);
+  TAPEFORMER_VISIT(sinkhorn);
+  TAPEFORMER_VISIT(sinkhorn_backward);
+  TAPEFORMER_VISIT(adam);
+  TAPEFORMER_VISIT(sgd);
+  TAPEFORMER_VISIT(muon);
+#undef TAPEFORMER_VISIT
+}
+
+// Those of the back end in use.
 const Kernels& kernels();
-// The same table, for what replaces its entries: a profile, or a test of one instruction set.
-Kernels& active_kernels();
 
 }  // namespace tapeformer

@@ -2,18 +2,41 @@
 
 #include <algorithm>
 
+#include "core/backend.h"
 #include "core/check.h"
-#include "core/kernels.h"
-#include "core/memory_pool.h"
 #include "core/tensor_internals.h"
 
 namespace tapeformer {
 
+// On a back end with memory of its own, the host works on a mirror. Whichever side used the values
+// last has the current ones, and they are copied across when the other side asks.
 struct Tensor::Storage {
-  Storage(int64_t elements, DType dtype) : block(elements * size_of(dtype)), elements(elements) {}
+  Storage(int64_t elements, DType dtype)
+      : block(elements * size_of(dtype)),
+        elements(elements),
+        bytes(elements * size_of(dtype)),
+        mirrored(!block.owner().shares_host_memory()) {}
+
+  std::byte* for_device() {
+    if (!mirrored) return block.data();
+    if (newest == kHost) block.owner().upload(block.data(), mirror.data(), bytes);
+    newest = kDevice;
+    return block.data();
+  }
+
+  std::byte* for_host(bool writing) {
+    if (!mirrored) return block.data();
+    mirror.resize(bytes);
+    if (newest == kDevice) block.owner().download(mirror.data(), block.data(), bytes);
+    newest = writing || newest == kHost ? kHost : kBoth;
+    return mirror.data();
+  }
 
   PooledBlock block;
-  int64_t elements;
+  int64_t elements, bytes;
+  bool mirrored;
+  enum { kBoth, kHost, kDevice } newest = kBoth;
+  std::vector<std::byte> mirror;
   bool is_master = false;
   bool copy_is_current = false;
   Tensor bf16_copy;
@@ -26,7 +49,7 @@ std::span<T> host_span(const Tensor& tensor, DType expected) {
   check(static_cast<bool>(tensor), "the tensor is undefined");
   check(tensor.dtype() == expected, "the tensor holds {}, not {}", name_of(tensor.dtype()),
         name_of(expected));
-  return {static_cast<T*>(TensorInternals::address(tensor)),
+  return {static_cast<T*>(TensorInternals::host_address(tensor, !std::is_const_v<T>)),
           static_cast<size_t>(tensor.elements())};
 }
 
@@ -105,15 +128,13 @@ Tensor Tensor::to(DType dtype) const {
   return result;
 }
 
-std::span<const float> Tensor::floats() const { return host_span<float>(*this, DType::kF32); }
+std::span<const float> Tensor::floats() const { return host_span<const float>(*this, DType::kF32); }
 
-std::span<float> Tensor::mutable_floats() const {
-  const std::span<float> values = host_span<float>(*this, DType::kF32);
-  storage_->copy_is_current = false;
-  return values;
+std::span<float> Tensor::mutable_floats() const { return host_span<float>(*this, DType::kF32); }
+
+std::span<const int32_t> Tensor::ints() const {
+  return host_span<const int32_t>(*this, DType::kI32);
 }
-
-std::span<const int32_t> Tensor::ints() const { return host_span<int32_t>(*this, DType::kI32); }
 
 std::vector<float> Tensor::to_vector() const {
   const Tensor wide = to(DType::kF32);
@@ -127,7 +148,12 @@ float Tensor::item() const {
 
 void* TensorInternals::address(const Tensor& tensor) {
   if (!tensor) return nullptr;
-  return tensor.storage_->block.data() + tensor.offset_ * size_of(tensor.dtype_);
+  return tensor.storage_->for_device() + tensor.offset_ * size_of(tensor.dtype_);
+}
+
+void* TensorInternals::host_address(const Tensor& tensor, bool writing) {
+  if (writing) tensor.storage_->copy_is_current = false;
+  return tensor.storage_->for_host(writing) + tensor.offset_ * size_of(tensor.dtype_);
 }
 
 bool TensorInternals::is_shared(const Tensor& tensor) { return tensor.storage_.use_count() > 1; }

@@ -41,7 +41,8 @@ class Tensor {
   // This tensor if it has that type already, else a converted copy (rounded to nearest even).
   Tensor to(DType dtype) const;
 
-  // Access from the host. `floats` and `ints` need that very type; the other two convert bf16.
+  // Access from the host, which first waits for the device. Finish with a span before the next op
+  // on its tensor. `floats` and `ints` need that very type; `to_vector` and `item` convert bf16.
   std::span<const float> floats() const;
   std::span<float> mutable_floats() const;
   std::span<const int32_t> ints() const;

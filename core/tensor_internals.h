@@ -6,7 +6,9 @@ namespace tapeformer {
 
 // What kernels, the tape and the optimizers need of a tensor, and users do not.
 struct TensorInternals {
+  // Where the elements are on the device, for kernels, and where the host may read or write them.
   static void* address(const Tensor& tensor);
+  static void* host_address(const Tensor& tensor, bool writing);
   static bool is_shared(const Tensor& tensor);
 
   // Master weights keep a bf16 copy of their whole storage. A write from the host marks it stale.

@@ -2,8 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include "core/backend.h"
 #include "core/check.h"
-#include "core/memory_pool.h"
 #include "train/config_file.h"
 #include "train/config_keys.h"
 #include "train/cost.h"
@@ -94,7 +94,7 @@ RunSetup set_up_run(const Config& config) {
                   source ? with_tokens_for(own, source->tokenizer()) : make_tokenizer(own, corpus));
   run.model->parameters().initialize(config.seed);
   if (source) copy_weights(source->load()->parameters(), run.model->parameters());
-  release_free_blocks();
+  backend().pool.release_free_blocks();
   run.trainer = std::make_unique<Trainer>(run.config, *run.model);
   return run;
 }

@@ -1,8 +1,13 @@
 #include "core/cpu/backend.h"
 
 #include <hwy/highway.h>
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <cstring>
 
 #include "core/check.h"
+#include "core/cpu/threads.h"
 #include "core/device.h"
 
 namespace tapeformer {
@@ -10,7 +15,7 @@ namespace {
 
 Kernels cpu_kernels() {
   if (HWY_ARCH_X86 && !cpu::has_avx512()) hwy::DisableTargets(HWY_AVX2 - 1);  // all the wider ones
-  Kernels table{};
+  static Kernels table;
   for (const auto install :
        {cpu::install_activation, cpu::install_attention, cpu::install_dropout,
         cpu::install_elementwise, cpu::install_embedding, cpu::install_matmul,
@@ -19,23 +24,58 @@ Kernels cpu_kernels() {
         cpu::install_sinkhorn, cpu::install_softmax}) {
     install(table);
   }
-  return table;
+  Kernels flushing{};
+  for_each_kernel([&]<typename Member>(Member, const char*) {
+    flushing.*Member::value = [](const auto&... arguments) {
+      const cpu::FlushDenormals for_this_call;
+      (table.*Member::value)(arguments...);
+    };
+  });
+  return flushing;
 }
 
+// A kernel has finished when its call returns, so there is never anything to wait for.
+class CpuBackend : public Backend {
+ public:
+  CpuBackend() : Backend(cpu_kernels()) {}
+
+  bool shares_host_memory() const override { return true; }
+
+  std::byte* allocate(size_t bytes) override {
+    constexpr size_t kCacheLine = 64;
+    constexpr size_t kHugePage = size_t{2} << 20;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, bytes >= kHugePage ? kHugePage : kCacheLine, bytes) != 0) {
+      fail("out of memory: the system refused {} MiB more", bytes >> 20);
+    }
+    // Huge pages spare the matrix products most of their TLB misses. It is only advice.
+    if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
+    return static_cast<std::byte*>(memory);
+  }
+  void release(std::byte* memory) override { std::free(memory); }
+
+  void upload(std::byte* device, const std::byte* host, size_t bytes) override {
+    std::memcpy(device, host, bytes);
+  }
+  void download(std::byte* host, const std::byte* device, size_t bytes) override {
+    std::memcpy(host, device, bytes);
+  }
+  void wait() override {}
+};
+
 const std::vector<int64_t>& machine_targets() {
-  kernels();  // which rules out what oneDNN may not use
+  cpu::backend();  // which rules out what oneDNN may not use
   static const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
   return targets;
 }
 
 }  // namespace
 
-Kernels& active_kernels() {
-  static Kernels table = cpu_kernels();
-  return table;
+// Never destroyed: tensors in static storage may outlive any other object.
+Backend& cpu::backend() {
+  static Backend* const instance = new CpuBackend;
+  return *instance;
 }
-
-const Kernels& kernels() { return active_kernels(); }
 
 std::string vector_target() { return hwy::TargetName(machine_targets().front()); }
 
@@ -49,7 +89,7 @@ void cpu::use_vector_target(const std::string& name) {
   for (const int64_t target : machine_targets()) {
     if (name != hwy::TargetName(target)) continue;
     hwy::SetSupportedTargetsForTest(target);
-    active_kernels() = cpu_kernels();
+    backend().kernels = cpu_kernels();
     return;
   }
   fail("this machine cannot run the vector target {}", name);

@@ -3,9 +3,11 @@
 #include <string>
 #include <vector>
 
-#include "core/kernels.h"
+#include "core/backend.h"
 
 namespace tapeformer::cpu {
+
+Backend& backend();
 
 // Each kernel family enters its functions, compiled for the best instruction set at hand.
 void install_activation(Kernels& table);

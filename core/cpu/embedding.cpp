@@ -17,7 +17,7 @@ HWY_INLINE void move_row(const Cursor& from, const Cursor& to, int64_t width, fl
 }
 
 void forward(const kernel::Embedding& call, const Tensor& table, const Tensor& y) {
-  const std::span<const int32_t> ids = call.ids.ints();
+  const std::span ids(address_of<const int32_t>(call.ids), call.ids.elements());
   const int64_t width = table.columns();
   const int64_t rows = table.rows();
   parallel_for(std::ssize(ids), width, [&](Range range) HWY_ATTR {
@@ -32,7 +32,7 @@ void forward(const kernel::Embedding& call, const Tensor& table, const Tensor& y
 // Each thread owns some rows of the table, so a repeated id adds up in order and without a race.
 void backward(const kernel::Embedding& call, const Tensor& dy, const Destination& dtable) {
   if (!dtable.add) kernels().zero(dtable.tensor);
-  const std::span<const int32_t> ids = call.ids.ints();
+  const std::span ids(address_of<const int32_t>(call.ids), call.ids.elements());
   const int64_t width = dy.columns();
   const int64_t rows = dtable.tensor.rows();
   const Cursor table = Destination{dtable.tensor, true};

@@ -18,7 +18,7 @@ using kernel::Update;
 
 // What the gradients are multiplied by, or nothing if their norm is not finite.
 std::optional<float> clip_factor(const Update& call) {
-  const float norm = call.gradient_norm.item();
+  const float norm = *address_of(call.gradient_norm);
   if (!std::isfinite(norm)) return std::nullopt;
   return call.clip_norm > 0 ? std::min(1.0F, call.clip_norm / (norm + 1e-6F)) : 1.0F;
 }

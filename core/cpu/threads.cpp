@@ -20,16 +20,25 @@ namespace {
 // OpenMP keeps its thread count for each calling thread, so this is kept the same way.
 thread_local int chosen_thread_count = 0;
 
-// The moments of unused weights decay into denormals, on which arithmetic can be 100 times slower.
-void flush_denormals_to_zero() {
 #if defined(__x86_64__)
-  _mm_setcsr(_mm_getcsr() | 0x8040);
+constexpr uint64_t kFlushBits = 0x8040;
+uint64_t float_mode() { return _mm_getcsr(); }
+void set_float_mode(uint64_t mode) { _mm_setcsr(static_cast<uint32_t>(mode)); }
 #elif defined(__aarch64__)
-  uint64_t control = 0;
-  asm volatile("mrs %0, fpcr" : "=r"(control));
-  asm volatile("msr fpcr, %0" : : "r"(control | (1U << 24)));
-#endif
+constexpr uint64_t kFlushBits = 1U << 24;
+uint64_t float_mode() {
+  uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
 }
+void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+constexpr uint64_t kFlushBits = 0;
+uint64_t float_mode() { return 0; }
+void set_float_mode(uint64_t /*mode*/) {}
+#endif
+
+void flush_denormals_to_zero() { set_float_mode(float_mode() | kFlushBits); }
 
 }  // namespace
 
@@ -39,6 +48,7 @@ void set_thread_count(int count) {
   chosen_thread_count = count > 0 ? count : fallback;
   omp_set_dynamic(0);
   omp_set_num_threads(chosen_thread_count);
+  const cpu::FlushDenormals on_the_caller;  // the workers keep the mode, for oneDNN's loops
 #pragma omp parallel
   flush_denormals_to_zero();
 }
@@ -58,6 +68,10 @@ void run_tasks(int64_t count, const std::function<void(int64_t, int)>& body) {
 
 namespace cpu {
 
+FlushDenormals::FlushDenormals() : outer_mode_(float_mode()) { flush_denormals_to_zero(); }
+
+FlushDenormals::~FlushDenormals() { set_float_mode(outer_mode_); }
+
 int threads_for(int64_t count, int64_t cost) {
   constexpr int64_t kElementsWorthAThread = 4096;
   const int64_t worthwhile = std::min(count, count * cost / kElementsWorthAThread);
@@ -66,6 +80,7 @@ int threads_for(int64_t count, int64_t cost) {
 
 void run_in_parallel(int64_t count, int threads, const void* body,
                      void (*call)(const void*, Range)) {
+  const FlushDenormals on_the_caller;
   if (threads == 1) return call(body, {0, count, 0});
   std::exception_ptr failure;
   // The whole team starts even when few have work: libgomp ends the threads that a region leaves

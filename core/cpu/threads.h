@@ -8,6 +8,19 @@
 
 namespace tapeformer::cpu {
 
+// Makes this thread treat denormal numbers as zero for its scope. The moments of unused weights
+// decay into denormals, on which arithmetic can be 100 times slower.
+class FlushDenormals {
+ public:
+  FlushDenormals();
+  ~FlushDenormals();
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+
+ private:
+  uint64_t outer_mode_;
+};
+
 // One thread's share of a loop.
 struct Range {
   int64_t begin, end;

@@ -2,7 +2,7 @@
 #include "autograd/ops.h"
 #include "autograd/ops/mixing.h"
 #include "autograd/tape.h"
-#include "core/memory_pool.h"
+#include "core/backend.h"
 #include "core/random.h"
 #include "tests/support.h"
 
@@ -167,11 +167,11 @@ TEST(Recorder, SeesEachOpButNotItsOwn) {
 }
 
 TEST(Parameters, CountingTakesNoMemory) {
-  const int64_t before = pool_reserved_bytes();
+  const int64_t before = backend().pool.reserved_bytes();
   Parameters parameters;
   parameters.declare({"huge", {1 << 20, 1 << 20}, ParameterGroup::kMatrix, {{1 << 20, {}}}});
   EXPECT_EQ(parameters.count(), int64_t{1} << 40);
-  EXPECT_EQ(pool_reserved_bytes(), before);
+  EXPECT_EQ(backend().pool.reserved_bytes(), before);
 }
 
 TEST(Parameters, OneWithoutAGradientIsNamedUnlessItIsSparse) {

@@ -2,9 +2,9 @@
 #include <cmath>
 #include <limits>
 
+#include "core/backend.h"
 #include "core/cpu/threads.h"
 #include "core/machine.h"
-#include "core/memory_pool.h"
 #include "core/random.h"
 #include "tests/support.h"
 
@@ -37,11 +37,11 @@ TEST(Tensor, AMastersBf16CopyFollowsWritesFromTheHost) {
 
 TEST(MemoryPool, ReusesFreedBlocks) {
   const std::byte* first = PooledBlock(100'000).data();
-  const int64_t reserved = pool_reserved_bytes();
+  const int64_t reserved = backend().pool.reserved_bytes();
   EXPECT_EQ(PooledBlock(99'000).data(), first);
-  EXPECT_EQ(pool_reserved_bytes(), reserved);
-  release_free_blocks();
-  EXPECT_LE(pool_reserved_bytes(), reserved - 100'000);
+  EXPECT_EQ(backend().pool.reserved_bytes(), reserved);
+  backend().pool.release_free_blocks();
+  EXPECT_LE(backend().pool.reserved_bytes(), reserved - 100'000);
 }
 
 TEST(Random, AForkDependsOnItsPathAndNotOnEarlierDraws) {
@@ -72,6 +72,9 @@ TEST(Threads, EveryWorkerFlushesDenormalsAndExceptionsReachTheCaller) {
     if (smallest / 4 == 0) ++flushing;
   });
   EXPECT_EQ(flushing, 3);
+  Tensor::zeros({1 << 20});
+  const volatile float smallest = std::numeric_limits<float>::min();
+  EXPECT_GT(smallest / 4, 0) << "the caller's floating-point mode has changed";
   const auto throw_in_last = [](cpu::Range range) {
     if (range.thread == 2) throw Error("from a worker");
   };

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "core/memory_pool.h"
+#include "core/backend.h"
 #include "core/random.h"
 #include "nn/block.h"
 #include "nn/positions.h"
@@ -40,7 +40,7 @@ TEST(KnownValues, LayerNormAndGelu) {
 }
 
 TEST(KnownValues, PublishedModelsAreCountedWithoutBeingBuilt) {
-  const int64_t before = pool_reserved_bytes();
+  const int64_t before = backend().pool.reserved_bytes();
   const auto count = [](const std::string& name, std::string_view prefix = "") {
     const fs::path file = fs::path(SOURCE_FOLDER) / "configs/models" / (name + ".yaml");
     return Transformer(load_config(file).model).parameters().count(prefix);
@@ -50,7 +50,7 @@ TEST(KnownValues, PublishedModelsAreCountedWithoutBeingBuilt) {
   EXPECT_EQ(count("transformer-base"), 63'082'496);
   EXPECT_EQ(count("bert-base"), 109'514'298);
   EXPECT_EQ(count("t5-small"), 60'506'624);
-  EXPECT_EQ(pool_reserved_bytes(), before);
+  EXPECT_EQ(backend().pool.reserved_bytes(), before);
 }
 
 TEST(KnownValues, T5Buckets) {

@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "autograd/tape.h"
-#include "core/memory_pool.h"
+#include "core/backend.h"
 #include "tests/support.h"
 #include "train/config_file.h"
 #include "train/evaluation.h"
@@ -188,9 +188,9 @@ TEST_F(Training, ASteadyStepTakesNoMemoryFromTheSystem) {
   int64_t reserved = 0;
   for (int step = 1; step <= 20; ++step) {
     run.trainer->step(run.training->draw(1, step, 4));
-    if (step == 3) reserved = pool_reserved_bytes();
+    if (step == 3) reserved = backend().pool.reserved_bytes();
   }
-  EXPECT_EQ(pool_reserved_bytes(), reserved);
+  EXPECT_EQ(backend().pool.reserved_bytes(), reserved);
 }
 
 TEST_F(Training, FrequencyLossScoresValidationByTrainingCounts) {

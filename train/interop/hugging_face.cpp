@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/memory_pool.h"
+#include "core/backend.h"
 #include "nn/positions.h"
 #include "train/config_file.h"
 #include "train/config_keys.h"
@@ -170,7 +170,7 @@ ModelSource open_hugging_face(const fs::path& folder) {
       std::copy_n(values.value().floats().begin(), link.shape.elements(),
                   link.values().mutable_floats().begin());
     }
-    release_free_blocks();
+    backend().pool.release_free_blocks();
   };
   return source;
 }

@@ -58,7 +58,7 @@ std::string encode_numbers(const Tensor& values, NumberFormat format, const std:
     return std::string(bytes_of(std::span(halves)));
   }
   const Tensor converted = values.to(format == NumberFormat::kF32 ? DType::kF32 : DType::kBF16);
-  return {static_cast<const char*>(TensorInternals::address(converted)),
+  return {static_cast<const char*>(TensorInternals::host_address(converted, false)),
           static_cast<size_t>(encoded_size(values.elements(), format))};
 }
 
@@ -67,7 +67,7 @@ Tensor decode_numbers(std::string_view bytes, NumberFormat format, const Shape& 
         "{} bytes cannot be read as a tensor of {}", bytes.size(), shape);
   Tensor tensor = Tensor::empty(shape, format == NumberFormat::kBF16 ? DType::kBF16 : DType::kF32);
   if (format != NumberFormat::kF16) {
-    std::memcpy(TensorInternals::address(tensor), bytes.data(), bytes.size());
+    std::memcpy(TensorInternals::host_address(tensor, true), bytes.data(), bytes.size());
     return tensor.to(DType::kF32);
   }
   for (float& value : tensor.mutable_floats()) {
