@@ -179,6 +179,7 @@ struct Update {
   float clip_norm = 0;
   float beta1 = 0, beta2 = 0, epsilon = 0;  // beta1 is the momentum of SGD and Muon
   bool decoupled_decay = true;
+  float direction_gain = 1;  // multiplies the directions that `descend` is given
 };
 
 }  // namespace kernel
@@ -223,7 +224,12 @@ struct Kernels {
 
   void (*adam)(const kernel::Update&);
   void (*sgd)(const kernel::Update&);
-  void (*muon)(const kernel::Update&);
+  // An update in two halves, for an optimizer that works on the direction in between. The segments
+  // are of one shape, and `directions` is f32 [segments, rows, columns]. The first half updates the
+  // momentum and writes each look-ahead direction, scaled to a Frobenius norm of 1. The second
+  // decays the weights and moves them against the direction.
+  void (*nesterov)(const kernel::Update&, const Tensor& directions);
+  void (*descend)(const kernel::Update&, const Tensor& directions);
 };
 
 // Calls visit(member, name) for each kernel, for what wraps them all, such as a profile. `member`
@@ -263,7 +269,8 @@ void for_each_kernel(const Visit& visit) {
   TAPEFORMER_VISIT(sinkhorn_backward);
   TAPEFORMER_VISIT(adam);
   TAPEFORMER_VISIT(sgd);
-  TAPEFORMER_VISIT(muon);
+  TAPEFORMER_VISIT(nesterov);
+  TAPEFORMER_VISIT(descend);
 #undef TAPEFORMER_VISIT
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/kernels.h"
 #include "core/tensor_internals.h"
+#include "optim/muon.h"
 
 namespace tapeformer {
 
@@ -72,7 +73,7 @@ Tensor Optimizer::step(double rate_factor) {
   update.beta1 = static_cast<float>(config_.momentum);
   if (config_.name == OptimizerKind::kSgd) kernels().sgd(update);
   update.segments = segments_->orthogonalised;
-  if (!update.segments.empty()) kernels().muon(update);
+  muon_update(update);
   parameters_.clear_gradients();
   return norm;
 }

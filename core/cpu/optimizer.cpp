@@ -1,6 +1,5 @@
 // Gradient clipping, the update and the bf16 copy of the weights, in one pass over memory.
 
-#include <map>
 #include <optional>
 
 #undef HWY_TARGET_INCLUDE
@@ -112,103 +111,52 @@ void sgd(const Update& call) {
   });
 }
 
-// Updates the momentum, and writes the look-ahead direction, scaled to a Frobenius norm of 1.
-void muon_direction(const Piece piece, float momentum, float clip, float* direction) {
-  Vec squares = splat(0);
-  for_chunks(piece.length, [&](auto at) HWY_ATTR {
-    const Vec fresh = splat(1 - momentum) * piece.gradient(at, clip);
-    const Vec moment = hn::MulAdd(splat(momentum), at.load(piece.first_moments), fresh);
-    const Vec ahead = hn::MulAdd(splat(momentum), moment, fresh);
-    at.store(moment, piece.first_moments);
-    at.store(ahead, direction);
-    squares = hn::MulAdd(ahead, ahead, squares);
+// Calls body(piece, its direction) for each segment, whole, on some thread.
+template <typename Body>
+void for_matrices(const Update& call, const Tensor& directions, const Body& body) {
+  const int64_t size = call.segments[0].rows * call.segments[0].columns;
+  parallel_for(std::ssize(call.segments), size, [&](Range range) HWY_ATTR {
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      const Segment& matrix = call.segments[i];
+      body(Piece(call, matrix, matrix.offset, size), address_of(directions) + i * size);
+    }
   });
-  const Vec scale = splat(1 / std::max(1e-7F, std::sqrt(sum_of(squares))));
-  for_chunks(piece.length,
-             [&](auto at) HWY_ATTR { at.store(scale * at.load(direction), direction); });
 }
 
-// Five Newton-Schulz steps push every singular value of each x[i] towards 1:
-// A = XX', X = aX + (bA + cAA) X. A tall matrix takes the transposed form, where A is smaller.
-void orthogonalise(const Tensor& x) {
-  const int64_t batch = x.shape()[0];
-  const int64_t rows = x.shape()[1];
-  const int64_t columns = x.shape()[2];
-  const bool tall = rows > columns;
-  const int64_t side = std::min(rows, columns);
-  const Tensor gram = Tensor::empty({batch, side, side});
-  const Tensor factor = Tensor::empty({batch, side, side});
-  const Tensor product = Tensor::empty(x.shape());
-  const Kernels& run = kernels();
-  for (int iteration = 0; iteration < 5; ++iteration) {
-    run.matmul({.a = x,
-                .b = x,
-                .batch = batch,
-                .m = side,
-                .n = side,
-                .k = std::max(rows, columns),
-                .transpose_a = tall,
-                .transpose_b = !tall,
-                .out = {gram}});
-    run.matmul(
-        {.a = gram, .b = gram, .batch = batch, .m = side, .n = side, .k = side, .out = {factor}});
-    run.combine({.a = gram, .a_scale = -4.7750F, .b = factor, .b_scale = 2.0315F, .out = {factor}});
-    run.matmul({.a = tall ? x : factor,
-                .b = tall ? factor : x,
-                .batch = batch,
-                .m = rows,
-                .n = columns,
-                .k = side,
-                .out = {product}});
-    run.combine({.a = x, .a_scale = 3.4445F, .b = product, .out = {x}});
-  }
-}
-
-// Updates matrices of one shape, stacked so that their small products run side by side.
-void muon_stack(const Update& call, std::span<const Segment> stack, float clip) {
-  const int64_t rows = stack.front().rows;
-  const int64_t columns = stack.front().columns;
-  const int64_t size = rows * columns;
-  const Tensor directions = Tensor::empty({std::ssize(stack), rows, columns});
-  const auto for_matrices = [&](const auto& body) HWY_ATTR {
-    parallel_for(std::ssize(stack), size, [&](Range range) HWY_ATTR {
-      for (int64_t i = range.begin; i < range.end; ++i) {
-        body(Piece(call, stack[i], stack[i].offset, size), address_of(directions) + i * size);
-      }
+void nesterov(const Update& call, const Tensor& directions) {
+  const std::optional<float> clip = clip_factor(call);
+  if (!clip) return kernels().zero(directions);
+  const float momentum = call.beta1;
+  for_matrices(call, directions, [&](const Piece piece, float* direction) HWY_ATTR {
+    Vec squares = splat(0);
+    for_chunks(piece.length, [&](auto at) HWY_ATTR {
+      const Vec fresh = splat(1 - momentum) * piece.gradient(at, *clip);
+      const Vec moment = hn::MulAdd(splat(momentum), at.load(piece.first_moments), fresh);
+      const Vec ahead = hn::MulAdd(splat(momentum), moment, fresh);
+      at.store(moment, piece.first_moments);
+      at.store(ahead, direction);
+      squares = hn::MulAdd(ahead, ahead, squares);
     });
-  };
-  for_matrices([&](const Piece piece, float* direction)
-                   HWY_ATTR { muon_direction(piece, call.beta1, clip, direction); });
-  orthogonalise(directions);
-  const float gain =
-      std::sqrt(std::max(1.0F, static_cast<float>(rows) / static_cast<float>(columns)));
-  for_matrices([&](const Piece piece, const float* direction) HWY_ATTR {
-    for_chunks(size,
+    const Vec scale = splat(1 / std::max(1e-7F, std::sqrt(sum_of(squares))));
+    for_chunks(piece.length,
+               [&](auto at) HWY_ATTR { at.store(scale * at.load(direction), direction); });
+  });
+}
+
+void descend(const Update& call, const Tensor& directions) {
+  if (!clip_factor(call)) return;
+  const float gain = call.direction_gain;
+  for_matrices(call, directions, [&](const Piece piece, const float* direction) HWY_ATTR {
+    for_chunks(piece.length,
                [&](auto at) HWY_ATTR { piece.descend(at, splat(gain) * at.load(direction)); });
   });
-}
-
-void muon(const Update& call) {
-  const std::optional<float> clip = clip_factor(call);
-  if (!clip) return;
-  constexpr int64_t kStackElements = 1 << 20;
-  std::map<std::pair<int64_t, int64_t>, std::vector<Segment>> by_shape;
-  for (const Segment& matrix : call.segments) {
-    by_shape[{matrix.rows, matrix.columns}].push_back(matrix);
-  }
-  for (const auto& [shape, matrices] : by_shape) {
-    const size_t most = std::max<int64_t>(1, kStackElements / (shape.first * shape.second));
-    for (size_t first = 0; first < matrices.size(); first += most) {
-      muon_stack(call, std::span(matrices).subspan(first, std::min(most, matrices.size() - first)),
-                 *clip);
-    }
-  }
 }
 
 void install(Kernels& table) {
   table.adam = adam;
   table.sgd = sgd;
-  table.muon = muon;
+  table.nesterov = nesterov;
+  table.descend = descend;
 }
 
 }  // namespace
