@@ -13,10 +13,12 @@ struct GradientCheckOptions {
   uint64_t seed = 0;
 };
 
-// Compares the tape's gradients of function(), weighted at random and summed, with finite
-// differences. Returns |tape - differences| / |differences| over all the sampled elements, in L2
-// norm. In f32 a right gradient gives about 1e-3 or less, and a wrong one far more.
-// The leaves, which `function` must read, keep their values and lose their gradients.
+// Checks the tape's gradients against central finite differences, on a randomly weighted sum of
+// function()'s result. Each leaf is judged alone, so a small gradient cannot hide behind a large
+// one: its error is |tape - differences| / |differences| over its sampled elements, in L2 norm,
+// less the differences' own uncertainty. Returns the largest error of any leaf. A correct gradient
+// gives about 1e-3 or less, and a wrong one far more.
+// The leaves keep their values, and their gradients are cleared.
 double gradient_error(const std::function<Var()>& function, const std::vector<Var>& leaves,
                       const GradientCheckOptions& options = {});
 

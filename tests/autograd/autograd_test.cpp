@@ -106,6 +106,16 @@ TEST(CustomOp, TheCheckTellsARightGradientFromAWrongOne) {
   EXPECT_GT(gradient_error([&] { return cube(x, 2.9F); }, {x}), 3e-2);
 }
 
+TEST(CustomOp, ASmallWrongGradientCannotHideBehindALargeRightOne) {
+  const Var large = leaf({9}, 1);
+  const Var small = leaf({9}, 2);
+  const auto error_with = [&](float factor) {
+    return gradient_error([&] { return 30 * large + 0.01F * cube(small, factor); }, {large, small});
+  };
+  EXPECT_LT(error_with(3), 1e-3);
+  EXPECT_GT(error_with(2), 0.2);
+}
+
 TEST(Tape, AGradientThatIsSharedIsCopiedBeforeItIsAddedTo) {
   const Var a = Var::leaf(Tensor::from_floats({2}, {1, 2}));
   const Var b = Var::leaf(Tensor::from_floats({2}, {3, 4}));
