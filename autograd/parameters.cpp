@@ -18,6 +18,12 @@ Tensor draw(const Init& init, int64_t elements, Random random) {
   return Tensor::full({elements}, init.scale);
 }
 
+// Each parameter starts on a cache line, also in bf16.
+int64_t padded_size(const ParameterSpec& spec) {
+  constexpr int64_t kAlignment = 32;
+  return (spec.shape.elements() + kAlignment - 1) / kAlignment * kAlignment;
+}
+
 }  // namespace
 
 const Var& Parameter::var() const {
@@ -30,7 +36,6 @@ const Var& Parameter::var() const {
 }
 
 Parameter Parameters::declare(ParameterSpec spec) {
-  constexpr int64_t kAlignment = 32;  // elements: a cache line, also in bf16
   check(!values_, "the parameter {} is declared after the others were allocated", spec.name);
   int64_t rows = 0;
   for (const ParameterSpec::Part& part : spec.parts) rows += part.rows;
@@ -39,10 +44,51 @@ Parameter Parameters::declare(ParameterSpec spec) {
         rows);
   check(index_.emplace(spec.name, all_.size()).second, "two parameters are named {}", spec.name);
   const int64_t offset = size_;
-  size_ += (spec.shape.elements() + kAlignment - 1) / kAlignment * kAlignment;
+  check(!__builtin_add_overflow(size_, padded_size(spec), &size_), "there are too many parameters");
   Parameter& parameter = all_.emplace_back();
   parameter.state_ = std::make_shared<Parameter::State>(Parameter::State{std::move(spec), offset});
+  if (frozen_size_ > 0) lay_out();
   return parameter;
+}
+
+void Parameters::lay_out() {
+  int64_t offset = 0;
+  for (const bool frozen : {false, true}) {
+    frozen_size_ = size_ - offset;
+    for (const Parameter& parameter : all_) {
+      if (parameter.frozen() != frozen) continue;
+      parameter.state_->offset = std::exchange(offset, offset + padded_size(parameter.spec()));
+    }
+  }
+}
+
+void Parameters::freeze(const std::function<bool(const ParameterSpec&)>& chosen) {
+  std::vector<Tensor> kept;
+  for (const Parameter& parameter : all_) {
+    parameter.state_->frozen |= chosen(parameter.spec());
+    kept.push_back(parameter.state_->var.value());
+  }
+  lay_out();
+  if (!values_) return;
+  values_ = {};
+  gradients_ = std::make_shared<Tensor>();
+  allocate();
+  for (size_t i = 0; i < all_.size(); ++i) {
+    kernels().combine({.a = kept[i], .out = {all_[i].var().value()}});
+  }
+}
+
+int64_t Parameters::count_trainable() const {
+  int64_t total = 0;
+  for (const Parameter& parameter : all_) {
+    if (!parameter.frozen()) total += parameter.spec().shape.elements();
+  }
+  return total;
+}
+
+int64_t Parameters::offset_from(size_t index) const {
+  while (index < all_.size() && all_[index].frozen()) ++index;
+  return index < all_.size() ? all_[index].offset() : trainable_size();
 }
 
 Parameter Parameters::find(const std::string& name) const {
@@ -63,13 +109,13 @@ void Parameters::allocate() {
   values_ = Tensor::zeros({size_});
   TensorInternals::mark_as_master(values_);
   for (const Parameter& parameter : all_) {
-    const auto home = [flat = gradients_, size = size_, offset = parameter.offset(),
+    const auto home = [flat = gradients_, size = trainable_size(), offset = parameter.offset(),
                        shape = parameter.spec().shape] {
       if (!*flat) *flat = Tensor::zeros({size});
       return flat->view(offset, shape);
     };
-    parameter.state_->var =
-        GradientSlot::attach(values_.view(parameter.offset(), parameter.spec().shape), home);
+    const Tensor value = values_.view(parameter.offset(), parameter.spec().shape);
+    parameter.state_->var = parameter.frozen() ? Var(value) : GradientSlot::attach(value, home);
   }
 }
 
@@ -96,9 +142,9 @@ const Tensor& Parameters::values() const {
 
 const Tensor& Parameters::gradients(int64_t from) const {
   for (const Parameter& parameter : all_) {
-    if (parameter.offset() < from || parameter.var().gradient()) continue;
+    if (parameter.frozen() || parameter.offset() < from || parameter.var().gradient()) continue;
     check(parameter.spec().sparse,
-          "the parameter {} got no gradient. Use it in the loss, or declare it sparse",
+          "the parameter {} got no gradient. Use it in the loss, freeze it, or declare it sparse",
           parameter.spec().name);
     kernels().zero(GradientSlot::of(parameter)->destination().tensor);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -39,6 +40,7 @@ class Parameter {
   explicit operator bool() const { return state_ != nullptr; }
   const ParameterSpec& spec() const { return state_->spec; }
   int64_t offset() const { return state_->offset; }  // in the flat buffers
+  bool frozen() const { return state_->frozen; }
   const Var& var() const;
   operator const Var&() const { return var(); }  // NOLINT(google-explicit-constructor)
 
@@ -48,13 +50,15 @@ class Parameter {
     ParameterSpec spec;
     int64_t offset = 0;
     Var var;
+    bool frozen = false;
   };
   std::shared_ptr<State> state_;
 };
 
 // Named parameters in one flat buffer. Values, gradients and an optimizer's moments share offsets,
-// so clipping and the update are one pass each. Declaring takes no memory, so a model can be
-// counted without being built.
+// so clipping and the update are one pass each. Frozen parameters come last, past the end of the
+// gradients and the moments. Declaring takes no memory, so a model can be counted before it is
+// built.
 class Parameters {
  public:
   Parameters() = default;
@@ -67,23 +71,34 @@ class Parameters {
   // The number of values in the parameters whose names start with `prefix`.
   int64_t count(std::string_view prefix = "") const;
 
+  // Makes the chosen parameters constants, which get no gradient and no update. Values are kept,
+  // but offsets change, so call it before making an Optimizer.
+  void freeze(const std::function<bool(const ParameterSpec&)>& chosen);
+  // The number of values in the parameters that are not frozen.
+  int64_t count_trainable() const;
+
   // Gives every parameter memory, filled with zeros.
   void allocate();
   // Allocates, and draws each parameter from its Init. The draws depend on the seed and its name.
   void initialize(uint64_t seed);
 
   const Tensor& values() const;
-  // The flat gradients since they were last cleared. Throws if a parameter has none, unless it
-  // lies before the offset `from`, as it may while backward is still running.
+  // The flat gradients since they were last cleared. Throws if a trainable parameter has none.
+  // While backward is still running, pass `from` to check only those at that offset or later.
   const Tensor& gradients(int64_t from = 0) const;
-  // The length of the flat buffers so far, which is the offset of the next parameter.
+  // The length of the flat values, and that of the flat gradients and moments.
   int64_t size() const { return size_; }
+  int64_t trainable_size() const { return size_ - frozen_size_; }
+  // The offset of the first trainable parameter from all()[index] on, or else trainable_size().
+  int64_t offset_from(size_t index) const;
   void clear_gradients() const;
 
  private:
+  void lay_out();
+
   std::vector<Parameter> all_;
   std::map<std::string, size_t> index_;
-  int64_t size_ = 0;
+  int64_t size_ = 0, frozen_size_ = 0;
   Tensor values_;
   std::shared_ptr<Tensor> gradients_ = std::make_shared<Tensor>();  // allocated on first use
 };

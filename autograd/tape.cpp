@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "autograd/gradient_slot.h"
+#include "autograd/tape_internals.h"
 #include "core/check.h"
 
 namespace tapeformer {
@@ -10,6 +11,7 @@ namespace {
 
 thread_local Tape* open_tape = nullptr;
 thread_local Recorder* active_recorder = nullptr;
+thread_local int64_t differentiable_count = 0;
 thread_local DType operand_dtype = DType::kF32;
 
 // Keeps ops from the tape and the recorder for its scope.
@@ -40,7 +42,9 @@ Var apply_op(const Op& op, Tensor output, Backward backward) {
 }
 
 std::vector<Var> apply_op(const Op& op, std::vector<Tensor> outputs, Backward backward) {
-  const bool taped = open_tape != nullptr && std::ranges::any_of(op.inputs, &Var::needs_gradient);
+  const bool differentiable = std::ranges::any_of(op.inputs, &Var::needs_gradient);
+  const bool taped = differentiable && open_tape != nullptr;
+  differentiable_count += differentiable ? 1 : 0;
   std::vector<Var> results;
   results.reserve(outputs.size());
   for (Tensor& output : outputs) {
@@ -56,6 +60,8 @@ std::vector<Var> apply_op(const Op& op, std::vector<Tensor> outputs, Backward ba
   Recorder::notify(op, results);
   return results;
 }
+
+int64_t differentiable_ops() { return differentiable_count; }
 
 void on_backward(std::function<void()> action) {
   if (open_tape == nullptr) return;

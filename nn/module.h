@@ -15,11 +15,11 @@ class Module {
   Module(const Module& parent, std::string_view name)
       : parameters_(parent.parameters_),
         name_(parent.path_to(name)),
-        offset_(parameters_->size()) {}
+        first_(parameters_->all().size()) {}
 
   const std::string& name() const { return name_; }
-  // Where its parameters start in the flat buffers.
-  int64_t offset() const { return offset_; }
+  // Where its trainable parameters start in the flat buffers.
+  int64_t offset() const { return parameters_->offset_from(first_); }
 
   Parameter declare(std::string_view name, const Shape& shape, ParameterGroup group,
                     std::vector<ParameterSpec::Part> parts) const {
@@ -37,7 +37,7 @@ class Module {
 
   Parameters* parameters_;
   std::string name_;
-  int64_t offset_ = 0;
+  size_t first_ = 0;  // the index of its first parameter
 };
 
 }  // namespace tapeformer

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/check.h"
 #include "core/kernels.h"
 #include "core/tensor_internals.h"
 #include "optim/muon.h"
@@ -25,6 +26,7 @@ double rate_of(ParameterGroup group, const OptimizerConfig& config) {
 Optimizer::Optimizer(Parameters& parameters, const OptimizerConfig& config)
     : parameters_(parameters), config_(config), segments_(std::make_unique<Segments>()) {
   for (const Parameter& parameter : parameters.all()) {
+    if (parameter.frozen()) continue;
     const ParameterSpec& spec = parameter.spec();
     const bool muon = config.name == OptimizerKind::kMuon && spec.group == ParameterGroup::kMatrix;
     kernel::Segment segment{.offset = parameter.offset(),
@@ -39,13 +41,17 @@ Optimizer::Optimizer(Parameters& parameters, const OptimizerConfig& config)
       segment.offset += segment.rows * segment.columns;
     }
   }
-  moments_.push_back(Tensor::zeros(parameters.values().shape()));
+  check(parameters.values() && parameters.trainable_size() > 0,
+        "an optimizer needs at least one parameter that is not frozen");
+  moments_.push_back(Tensor::zeros({parameters.trainable_size()}));
   if (config.name != OptimizerKind::kSgd) moments_.push_back(Tensor::zeros(moments_[0].shape()));
 }
 
 Optimizer::~Optimizer() = default;
 
 Tensor Optimizer::step(double rate_factor) {
+  check(parameters_.trainable_size() == moments_[0].elements(),
+        "parameters were frozen after their optimizer was made. Make a new one");
   const Tensor& gradients = parameters_.gradients();
   Tensor norm = Tensor::empty({});
   kernels().l2_norm(gradients, norm);

@@ -28,7 +28,7 @@ struct OptimizerConfig {
   double clip_norm = 1;  // 0 turns it off
 };
 
-// Updates a set of allocated parameters, which must outlive it.
+// Updates the trainable ones among a set of allocated parameters, which must outlive it.
 class Optimizer {
  public:
   Optimizer(Parameters& parameters, const OptimizerConfig& config);
@@ -41,7 +41,7 @@ class Optimizer {
   // or moment has changed.
   Tensor step(double rate_factor = 1);
 
-  // What resuming needs: the number of updates, and the moments, each laid out like the values.
+  // What resuming needs: the number of updates, and the moments, each laid out like the gradients.
   int64_t steps() const { return steps_; }
   void set_steps(int64_t steps) { steps_ = steps; }
   const std::vector<Tensor>& moments() const { return moments_; }

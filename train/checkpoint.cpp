@@ -54,6 +54,7 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
   for (size_t moment = 0; moment <= moments.size(); ++moment) {
     const Tensor& flat = moment == 0 ? parameters.values() : moments[moment - 1];
     for (const Parameter& parameter : parameters.all()) {
+      if (moment > 0 && parameter.frozen()) continue;
       const Shape& shape = parameter.spec().shape;
       stored::Chunk chunk;
       chunk.set_name(parameter.spec().name);
@@ -124,7 +125,8 @@ void CheckpointReader::read(Parameters& parameters, const std::vector<Tensor>& m
     const Parameter parameter = parameters.find(chunk.name());
     int64_t& done = filled[{chunk.name(), chunk.moment()}];
     const int64_t count = std::ssize(chunk.data()) / 4;
-    if (!parameter || !std::ranges::equal(chunk.shape(), parameter.spec().shape) ||
+    if (!parameter || (chunk.moment() > 0 && parameter.frozen()) ||
+        !std::ranges::equal(chunk.shape(), parameter.spec().shape) ||
         chunk.first_element() != done || done + count > parameter.spec().shape.elements()) {
       damaged(fmt::format("its tensor {} does not fit the model", chunk.name()));
     }
@@ -136,7 +138,7 @@ void CheckpointReader::read(Parameters& parameters, const std::vector<Tensor>& m
     done += count;
   }
   for (const Parameter& parameter : parameters.all()) {
-    for (size_t moment = 0; moment <= moments_; ++moment) {
+    for (size_t moment = 0; moment <= (parameter.frozen() ? 0 : moments_); ++moment) {
       if (filled[{parameter.spec().name, moment}] != parameter.spec().shape.elements()) {
         damaged(fmt::format("it is cut short, and lacks {}", parameter.spec().name));
       }

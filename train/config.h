@@ -51,6 +51,7 @@ struct TrainConfig {
   PrecisionChoice precision = PrecisionChoice::kAuto;
   int64_t threads = 0;
   Device device = Device::kCpu;
+  std::vector<std::string> freeze;
 
   int64_t micro_batch() const {
     return std::min(batch_size, micro_batch_size.value_or(batch_size));

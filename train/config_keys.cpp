@@ -243,6 +243,8 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
       "Sequences in memory at once. Unset: the whole batch.");
   key.free("train.recompute", c.recompute, boolean(),
       "Run each block again in backward: far less memory for about a third more time.");
+  key.fixed("train.freeze", c.freeze, list(text(), 0),
+      "Parameters that stay as they are: names, modules such as `decoder.blocks.0`, or patterns with `*`, `?` and `[0-3]`; see [runs](runs.md#freezing).");
   key.free("train.eval_every", c.eval_every, count(0),
       "Steps between evaluations; 0 leaves only the last, which scores the whole split.");
   key.fixed("train.eval_windows", c.eval_windows, count(),

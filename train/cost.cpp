@@ -87,8 +87,8 @@ double training_memory_bytes(const Config& config, const Transformer& model, DTy
   // Values, gradients, moments, and the copy that the diagnostics measure an update from.
   const double copies = (config.optimizer.name == OptimizerKind::kSgd ? 3 : 4) +
                         (config.diagnostics.every > 0 ? 1 : 0);
-  const double weights =
-      real(model.parameters().count()) * (4 * copies + (precision == DType::kBF16 ? 2 : 0));
+  const double weights = real(model.parameters().count()) * (precision == DType::kBF16 ? 6 : 4) +
+                         real(model.parameters().count_trainable()) * 4 * (copies - 1);
 
   const double last_block = saved_per_block(shape, operand, shape.source_layers() > 0);
   const double streams =

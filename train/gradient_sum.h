@@ -11,7 +11,7 @@ namespace tapeformer {
 class GradientSum {
  public:
   explicit GradientSum(const Parameters& parameters)
-      : parameters_(parameters), sent_from_(parameters.size()) {}
+      : parameters_(parameters), sent_from_(parameters.trainable_size()) {}
 
   // The gradients from `offset` on are complete.
   void ready(int64_t offset) {

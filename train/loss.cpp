@@ -41,7 +41,7 @@ Tensor head_loss(const Transformer& model, const Scored& scored, const LossOptio
     const Var hidden = chunks == 1 ? scored.hidden : slice(scored.hidden, 0, begin, end);
     const Var loss =
         sum(cross_entropy(model.head(hidden), scored.targets.view(begin, {end - begin}), options));
-    if (weight) tape->backward(loss, Tensor::full({}, *weight));
+    if (weight && loss.needs_gradient()) tape->backward(loss, Tensor::full({}, *weight));
     total = total + Var(loss.value());
   }
   return total.value();
@@ -64,9 +64,10 @@ Tensor backpropagate(const Transformer& model, const Batch& batch, const LossOpt
                      float weight) {
   Tape tape;
   const Scored scored = scored_positions(model, batch);
-  const Var cut = Var::leaf(scored.hidden.value());
+  const bool learns = scored.hidden.needs_gradient();  // or all below the head is frozen
+  const Var cut = learns ? Var::leaf(scored.hidden.value()) : scored.hidden;
   Tensor loss = head_loss(model, {cut, scored.targets}, options, weight);
-  tape.backward(scored.hidden, cut.gradient());
+  if (learns) tape.backward(scored.hidden, cut.gradient());
   return loss;
 }
 

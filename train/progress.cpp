@@ -1,6 +1,6 @@
 #include "train/progress.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -48,6 +48,13 @@ std::string format_duration(double seconds) {
   if (whole >= 3600) return fmt::format("{}h {:02}m", whole / 3600, whole / 60 % 60);
   return whole >= 60 ? fmt::format("{}m {:02}s", whole / 60, whole % 60)
                      : fmt::format("{}s", whole);
+}
+
+std::string first_few(const std::vector<std::string>& items) {
+  const int64_t shown = items.size() > 4 ? 3 : std::ssize(items);
+  const int64_t more = std::ssize(items) - shown;
+  return fmt::format("{}{}", fmt::join(items.begin(), items.begin() + shown, ", "),
+                     more > 0 ? fmt::format(" and {} more", more) : "");
 }
 
 std::string with_commas(int64_t number) {

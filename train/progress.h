@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace tapeformer {
 
@@ -37,5 +38,6 @@ class Stopwatch {
 
 std::string format_duration(double seconds);  // 1h 05m, 3m 20s, 12s
 std::string with_commas(int64_t number);
+std::string first_few(const std::vector<std::string>& items);  // a, b, c and 9 more
 
 }  // namespace tapeformer

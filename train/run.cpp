@@ -69,11 +69,13 @@ class Loop {
       earlier_seconds_ = read_summary(folder_->path()).value_or(Summary()).wall_s;
     folder_->start(to_yaml(run_.config), first_step_);
     const int ranks = options_.ranks.count;
-    note(fmt::format("training {} parameters in {} on {}{} thread(s), into {}",
-                     with_commas(run_.model->parameters().count()),
-                     name_of(run_.trainer->precision()),
-                     ranks > 1 ? fmt::format("{} ranks of ", ranks) : "", thread_count(),
-                     folder_->path().string()));
+    const Parameters& parameters = run_.model->parameters();
+    note(fmt::format(
+        "training {}{} parameters in {} on {}{} thread(s), into {}",
+        settings_.freeze.empty() ? "" : with_commas(parameters.count_trainable()) + " of ",
+        with_commas(parameters.count()), name_of(run_.trainer->precision()),
+        ranks > 1 ? fmt::format("{} ranks of ", ranks) : "", thread_count(),
+        folder_->path().string()));
     if (constexpr int64_t kLongToScore = 10'000'000;
         run_.validation->size() * run_.config.model.context > kLongToScore) {
       note(

@@ -7,6 +7,7 @@
 #include "train/config_file.h"
 #include "train/config_keys.h"
 #include "train/cost.h"
+#include "train/factory.h"
 #include "train/progress.h"
 #include "train/stored_model.h"
 
@@ -22,7 +23,7 @@ RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer
     note(fmt::format("model.vocab_size becomes {}, the size of the tokenizer", tokenizer.size()));
   }
   run.config.model.vocab_size = tokenizer.size();
-  run.model = std::make_unique<Transformer>(run.config.model);
+  run.model = make_model(run.config);
   check_memory(run.config, *run.model, prepare_device(config));
   run.training = make_dataset(corpus.training, run.config, tokenizer);
   run.validation = make_dataset(corpus.validation, run.config, tokenizer);

@@ -8,6 +8,7 @@
 #include "train/checkpoint.h"
 #include "train/config_file.h"
 #include "train/config_keys.h"
+#include "train/factory.h"
 #include "train/interop/hugging_face.h"
 #include "train/progress.h"
 
@@ -72,7 +73,7 @@ const Tokenizer& StoredModel::tokenizer() const {
 
 std::unique_ptr<Transformer> StoredModel::load() const {
   prepare_device(config());
-  auto model = std::make_unique<Transformer>(config().model);
+  auto model = make_model(config());
   source_.read_weights(*model);
   return model;
 }
@@ -101,11 +102,27 @@ void adopt_architecture(const Config& source, Config& config) {
 }
 
 void copy_weights(const Parameters& from, const Parameters& to) {
+  std::vector<std::string> fresh, unused;
   for (const Parameter& parameter : to.all()) {
-    const std::span<const float> source = from.find(parameter.spec().name).var().value().floats();
+    const ParameterSpec& spec = parameter.spec();
+    const Parameter stored = from.find(spec.name);
+    if (!stored) {
+      fresh.push_back(spec.name);
+      continue;
+    }
+    if (stored.spec().shape.with(0, 1) != spec.shape.with(0, 1)) {
+      refuse("init_from: {} is {} there, but {} here", spec.name, stored.spec().shape, spec.shape);
+    }
+    const std::span<const float> source = stored.var().value().floats();
     const std::span<float> target = parameter.var().value().mutable_floats();
     std::copy_n(source.begin(), std::min(source.size(), target.size()), target.begin());
   }
+  for (const Parameter& parameter : from.all()) {
+    if (!to.find(parameter.spec().name)) unused.push_back(parameter.spec().name);
+  }
+  if (!fresh.empty())
+    note("init_from lacks these, which start from their init: " + first_few(fresh));
+  if (!unused.empty()) note("this model has no place for these of init_from: " + first_few(unused));
 }
 
 }  // namespace tapeformer

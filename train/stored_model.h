@@ -53,7 +53,8 @@ class StoredModel {
 // sets one, its shorter context. Notes the keys that this overrules.
 void adopt_architecture(const Config& source, Config& config);
 
-// Copies each parameter by name. Where a table is shorter or longer, the rows in common are copied.
+// Copies each parameter by name, and notes those that only one side has. Where a table is shorter
+// or longer, the rows in common are copied.
 void copy_weights(const Parameters& from, const Parameters& to);
 
 }  // namespace tapeformer

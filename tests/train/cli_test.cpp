@@ -76,7 +76,8 @@ TEST_F(Program, TrainsThenScoresSamplesAndTokenizes) {
 
 TEST_F(Program, InfoSplitsGpt2sBlock) {
   const Json info = Json::parse(output("tapeformer info $CONFIGS/models/gpt2-small.yaml --json"));
-  EXPECT_EQ(info["parameters"], Json::parse(R"({"total": 124439808, "active": 124439808, "block":
+  EXPECT_EQ(info["parameters"], Json::parse(R"({"total": 124439808, "active": 124439808,
+      "trainable": 124439808, "block":
       {"attention": 2362368, "ffn": 4722432, "norms": 3072, "total": 7087872}})"));
   EXPECT_EQ(info["flops_per_token"], 6 * (12 * 12 * 768 * 768 + 50257 * 768 + 12 * 1024 * 768));
 }

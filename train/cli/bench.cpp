@@ -5,6 +5,7 @@
 #include "core/random.h"
 #include "train/cli/command.h"
 #include "train/cost.h"
+#include "train/factory.h"
 #include "train/json.h"
 #include "train/lab/page.h"
 #include "train/progress.h"
@@ -75,7 +76,8 @@ struct Bench {
     const Job job;
     const Ranks& ranks = job.ranks();
     const Config config = load_sized_config(target);
-    Transformer model(config.model);
+    const std::unique_ptr<Transformer> made = make_model(config);
+    Transformer& model = *made;
     check_memory(config, model, prepare_device(config));
     model.parameters().initialize(config.seed);
     Trainer trainer(config, model);

@@ -1,6 +1,7 @@
 #include "train/cli/command.h"
 #include "train/config_file.h"
 #include "train/cost.h"
+#include "train/factory.h"
 #include "train/interop/export.h"
 #include "train/json.h"
 #include "train/progress.h"
@@ -27,12 +28,23 @@ OrderedJson block_parameters(const Transformer& model) {
       {"attention", attention}, {"ffn", ffn}, {"norms", norms}, {"total", attention + ffn + norms}};
 }
 
+OrderedJson parameters_json(const Transformer& model) {
+  OrderedJson all;
+  for (const Parameter& parameter : model.parameters().all()) {
+    all[parameter.spec().name] =
+        parameter.spec().shape.str() + (parameter.frozen() ? " frozen" : "");
+  }
+  return all;
+}
+
 struct Info {
   Target target;
-  bool json = false;
+  bool json = false, parameters = false;
 
   Command describe() {
-    std::vector<Option> options = target.as_config({{"--json", &json, "Print JSON"}});
+    std::vector<Option> options = target.as_config(
+        {{"--parameters", &parameters, "List each parameter's name and shape instead"},
+         {"--json", &json, "Print JSON"}});
     options.front().help = "A YAML file, or a MODEL";
     return {"info", "Count a model's parameters, work and memory, without building it",
             "configs/models/gpt2-small.yaml train.micro_batch_size=1", options};
@@ -45,11 +57,17 @@ struct Info {
     const Tokenizer* tokenizer = stored && stored->has_tokenizer() ? &stored->tokenizer() : nullptr;
     if (stored && tokenizer == nullptr)
       note("this model has no tokenizer that can be used, so it works from ids only");
-    const Transformer model(config.model);
+    const std::unique_ptr<Transformer> made = make_model(config);
+    const Transformer& model = *made;
+    if (parameters) {
+      print(format_result(parameters_json(model), json));
+      return 0;
+    }
     const double memory = training_memory_bytes(config, model, prepare_device(config));
     const OrderedJson result = {{"parameters",
                                  {{"total", model.parameters().count()},
                                   {"active", active_parameters(model)},
+                                  {"trainable", model.parameters().count_trainable()},
                                   {"block", block_parameters(model)}}},
                                 {"vocab_size", *config.model.vocab_size},
                                 {"flops_per_token", std::llround(training_flops_per_token(model))},

@@ -116,16 +116,19 @@ StepResult diagnosed_step(Trainer& trainer, const Transformer& model,
                           std::span<const Example> examples, Diagnostics& diagnostics) {
   const Parameters& parameters = model.parameters();
   ForwardWatcher watcher(model.config());
+  const Tensor learning = parameters.values().view(0, {parameters.trainable_size()});
   Tensor before;
   const StepResult result = trainer.step(examples, [&] {
     diagnostics.layers[kGradientNorm] = norms_by_layer(model, parameters.gradients());
-    before = parameters.values().clone();
+    before = learning.clone();
   });
   watcher.report(diagnostics);
   const std::vector<double> weights = norms_by_layer(model, before);
-  kernels().combine({.a = parameters.values(), .b = before, .b_scale = -1, .out = {before}});
+  kernels().combine({.a = learning, .b = before, .b_scale = -1, .out = {before}});
   std::vector<double>& ratios = diagnostics.layers[kUpdateRatio] = norms_by_layer(model, before);
-  for (size_t layer = 0; layer < ratios.size(); ++layer) ratios[layer] /= weights[layer];
+  for (size_t layer = 0; layer < ratios.size(); ++layer) {
+    if (ratios[layer] != 0) ratios[layer] /= weights[layer];  // a frozen layer has neither
+  }
   return result;
 }
 

@@ -23,6 +23,7 @@ double l2_norm(const Tensor& x) {
 std::vector<double> norms_by_layer(const Transformer& model, const Tensor& flat) {
   std::vector<double> norms(layer_count(model.config()));
   for (const Parameter& parameter : model.parameters().all()) {
+    if (parameter.frozen()) continue;
     if (const auto layer = layer_of(parameter.spec().name, model.config())) {
       const double norm = l2_norm(flat.view(parameter.offset(), parameter.spec().shape));
       norms[*layer] = std::hypot(norms[*layer], norm);

@@ -13,7 +13,7 @@ int64_t layer_count(const ModelConfig& model);
 // The layer that a parameter or a sub-layer belongs to, by its name, if it is in a block.
 std::optional<int64_t> layer_of(const std::string& name, const ModelConfig& model);
 
-// The L2 norm of each layer's part of a buffer that is laid out like the parameters.
+// The L2 norm of each layer's part of a buffer that is laid out like the gradients.
 std::vector<double> norms_by_layer(const Transformer& model, const Tensor& flat);
 
 double l2_norm(const Tensor& x);

@@ -8,6 +8,7 @@
 #include "nn/stack.h"
 #include "train/config_keys.h"
 #include "train/cost.h"
+#include "train/factory.h"
 #include "train/lab/figures.h"
 
 namespace tapeformer {
@@ -35,7 +36,8 @@ Var lengths_of(const Var& x) {
 
 // One seed: the four measures, and then the gradient norm of each layer.
 std::vector<double> probe_once(const Config& config, uint64_t seed) {
-  Transformer model(config.model);
+  const std::unique_ptr<Transformer> made = make_model({.model = config.model});  // none frozen
+  Transformer& model = *made;
   check_memory(config, model, DType::kF32);
   const Parameters& parameters = model.parameters();
   model.parameters().initialize(seed);

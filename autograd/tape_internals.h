@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cstdint>
+
+namespace tapeformer {
+
+// How many ops on this thread have had an input that needs a gradient, with or without a tape. If
+// it stays the same across a call, nothing in that call learns.
+int64_t differentiable_ops();
+
+}  // namespace tapeformer
