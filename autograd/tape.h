@@ -92,7 +92,7 @@ class Recorder {
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
 
-  // Tells this thread's recorder, if there is one. Called directly, it marks a place in a model.
+  // Tells this thread's recorder about an op, if there is a recorder. apply_op calls it.
   static void notify(const Op& op, const std::vector<Var>& outputs);
   static bool is_active();
 

@@ -1,6 +1,7 @@
 #include "nn/block.h"
 
 #include "autograd/tape.h"
+#include "core/check.h"
 #include "nn/connections.h"
 #include "nn/experts.h"
 
@@ -12,9 +13,12 @@ std::function<Var(const Var&, const Pass&)> make_ffn(const Module& parent,
                                                      const ModelConfig& config,
                                                      const BlockOptions& options) {
   if (config.experts > 1) return Experts(parent, "ffn", config, options);
-  return [ffn = FeedForward(parent, "ffn", config, options)](const Var& x, const Pass&) {
-    return ffn(x);
-  };
+  return FeedForward(parent, "ffn", config, options);
+}
+
+float stream_weight(const ModelConfig& config, const BlockOptions& block) {
+  if (config.residual == ResidualKind::kNone) return 0;
+  return config.norm_placement == NormPlacement::kDeepNorm ? block.stream_scale : 1;
 }
 
 }  // namespace
@@ -30,15 +34,29 @@ std::vector<Var> Stream::parts() {
   return all;
 }
 
-void Stream::add(const Var& branch, float scale) {
+Stream Stream::plus(const Var& branch, float scale) {
   value();
-  scale_ = scale;
-  pending_ = branch;
+  if (scale == 0) return Stream(branch);
+  Stream result = *this;
+  result.scale_ = scale;
+  result.pending_ = branch;
+  return result;
 }
 
+Var Stream::sum() const { return pending_ ? (scale_ == 1 ? x_ : scale_ * x_) + pending_ : x_; }
+
 const Var& Stream::value() {
-  if (pending_) x_ = (scale_ == 1 ? x_ : scale_ * x_) + std::exchange(pending_, {});
+  x_ = sum();
+  pending_ = {};
   return x_;
+}
+
+void Stream::hook(const Module& at, Site::Role role, const Pass& pass) {
+  if (!pass.is_hooked(at, role)) return;
+  if (const Var replacement = pass.replacement(at, role, sum())) {
+    x_ = replacement;
+    pending_ = {};
+  }
 }
 
 Var Stream::normalised(const LayerNorm& norm, DType dtype) {
@@ -52,8 +70,7 @@ Residual::Residual(const Module& parent, std::string_view name, const ModelConfi
                    const BlockOptions& block, int64_t place)
     : Module(parent, name),
       placement_(config.norm_placement),
-      kind_(config.residual),
-      alpha_(block.stream_scale),
+      alpha_(stream_weight(config, block)),
       connection_(make_connection(*this, config, block.layer * block.sublayers() + place,
                                   block.layers * block.sublayers())),
       dropout_(*this, "dropout", config.dropout) {
@@ -63,44 +80,32 @@ Residual::Residual(const Module& parent, std::string_view name, const ModelConfi
   }
 }
 
+// Under mHC or Attention Residuals, the sub-layer reads a mix of the stream and writes its update
+// back.
 Stream Residual::operator()(Stream x, const Branch& branch, const Pass& pass) const {
-  // A norm's result is f32 where it becomes the stream, and a matrix operand where it does not.
-  const DType dtype = placement_ == NormPlacement::kPre || placement_ == NormPlacement::kSandwich
-                          ? Precision::operands()
-                          : DType::kF32;
-  const auto norm = [&](Stream& stream) { return stream.normalised(*norm_, dtype); };
-  const auto add = [&](Stream& stream, const Var& result, float scale = 1) -> Stream& {
-    const Var update = dropout_(result, pass.dropout_keys);
-    if (Recorder::is_active()) Recorder::notify({"branch", {stream.value(), update}, name()}, {});
-    if (kind_ == ResidualKind::kNone) return stream = Stream(update);
-    stream.add(update, scale);
-    return stream;
+  if (!connection_) return apply(std::move(x), branch, pass);
+  const Connection::Reading reading = connection_->read(std::move(x));
+  return reading.write(apply(Stream(reading.input), branch, pass).pending_);
+}
+
+Stream Residual::apply(Stream x, const Branch& f, const Pass& pass) const {
+  const DType operands = Precision::operands();
+  const auto drop = [&](const Var& update) {
+    x.hook(*this, Site::kResidual, pass);
+    return pass.hook(*this, Site::kUpdate, dropout_(update, pass.dropout_keys));
   };
-
-  // With a richer stream, x is what the sub-layer reads of it. The branch goes back by `write`.
-  const Connection::Reading reading = connection_ ? connection_->read(x) : Connection::Reading();
-  if (connection_) x = Stream(reading.input);
-
   switch (placement_) {
     case NormPlacement::kPre:  // x + F(N(x))
-      add(x, branch(norm(x)));
-      break;
-    case NormPlacement::kPost:  // N(x + F(x))
-      x = Stream(norm(add(x, branch(x.value()))));
-      break;
+      return x.plus(drop(f(x.normalised(*norm_, operands))), alpha_);
+    case NormPlacement::kPost:      // N(x + F(x))
     case NormPlacement::kDeepNorm:  // N(alpha x + F(x))
-      x = Stream(norm(add(x, branch(x.value()), alpha_)));
-      break;
+      return x.plus(drop(f(x.value())), alpha_).normalised(*norm_);
     case NormPlacement::kSandwich:  // x + N(F(N(x)))
-      add(x, (*output_norm_)(branch(norm(x))));
-      break;
+      return x.plus(drop((*output_norm_)(f(x.normalised(*norm_, operands)))), alpha_);
     case NormPlacement::kOutput:  // x + N(F(x))
-      add(x, (*output_norm_)(branch(x.value())));
-      break;
+      return x.plus(drop((*output_norm_)(f(x.value()))), alpha_);
   }
-  // The two terms are shown as they are: adding them here would undo the fusion and change bits.
-  if (Recorder::is_active()) Recorder::notify({"stream", {x.x_, x.pending_}, name()}, {});
-  return connection_ ? reading.write(x.pending_) : x;
+  fail("there is no such norm placement");
 }
 
 Block::Block(const Module& parent, std::string_view name, const ModelConfig& config,

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <type_traits>
 
 #include "nn/sublayers.h"
 
@@ -10,8 +11,8 @@ namespace tapeformer {
 
 class Connection;
 
-// The residual stream, f32 [batch, length, width]. Adding a branch is put off until the sum is
-// read, so that a norm which reads it can add and normalise in one pass.
+// The residual stream, f32 [batch, length, width]. An addition to it is carried out only when the
+// sum is read, so that a norm which reads it can add and normalise in one fused kernel.
 class Stream {
  public:
   explicit Stream(Var x) : x_(std::move(x)) {}
@@ -20,13 +21,21 @@ class Stream {
   std::vector<Var> parts();
 
   const Var& value();
+  // The norm of the stream: as a sub-layer's input in `dtype`, or as a new stream.
   Var normalised(const LayerNorm& norm, DType dtype);
+  Stream normalised(const LayerNorm& norm) { return Stream(normalised(norm, DType::kF32)); }
 
-  // Makes the stream scale * itself + branch.
-  void add(const Var& branch, float scale = 1);
+  // scale * this + branch: as a new stream, or in place.
+  Stream plus(const Var& branch, float scale = 1);
+  void add(const Var& branch, float scale = 1) { *this = plus(branch, scale); }
+
+  // A hook point on the stream. Hooks that only read get a sum of their own, so the fusion stays.
+  void hook(const Module& at, Site::Role role, const Pass& pass);
 
  private:
   friend class Residual;
+
+  Var sum() const;
 
   std::vector<Var> earlier_;
   Var x_;
@@ -40,22 +49,23 @@ class Residual : public Module {
  public:
   using Branch = std::function<Var(const Var&)>;
 
-  // `place` counts the sub-layers of the block.
+  // `place` is the sub-layer's index within its block.
   Residual(const Module& parent, std::string_view name, const ModelConfig& config,
            const BlockOptions& block = {}, int64_t place = 0);
 
   Stream operator()(Stream x, const Branch& branch, const Pass& pass) const;
 
  private:
+  Stream apply(Stream x, const Branch& f, const Pass& pass) const;
+
   NormPlacement placement_;
-  ResidualKind kind_;
-  float alpha_;
+  float alpha_;  // x's weight in the sum: 1, DeepNorm's alpha, or 0 with no residual connection
   std::shared_ptr<const Connection> connection_;  // absent for the plain stream
   std::optional<LayerNorm> norm_, output_norm_;
   Dropout dropout_;
 };
 
-// Attention, cross-attention if there is an encoder to read, and the FFN.
+// The standard block: attention, cross-attention if there is an encoder to read, and the FFN.
 class Block : public Module {
  public:
   Block(const Module& parent, std::string_view name, const ModelConfig& config,
@@ -74,5 +84,38 @@ class Block : public Module {
   std::optional<Sublayer<Attention>> cross_attention_;
   Sublayer<std::function<Var(const Var&, const Pass&)>> ffn_;  // dense, or experts
 };
+
+// Any block, once it has declared its parameters, and what makes one for a layer of a stack.
+using BlockFunction = std::function<Stream(Stream x, const Pass& pass)>;
+using BlockMaker =
+    std::function<BlockFunction(const Module& parent, std::string_view name,
+                                const ModelConfig& config, const BlockOptions& options)>;
+
+// Lets `model.block: name` stand for a block of your own, in this process. A checkpoint stores only
+// the name. Registering a name again replaces its block; "standard" is taken.
+void register_block(const std::string& name, BlockMaker make);
+
+// The same for a Module class. Its constructor takes Block's arguments, with or without the
+// options. Its operator() takes a Var or a Stream, and the Pass, and returns the same kind.
+template <typename Custom>
+void register_block(const std::string& name) {
+  register_block(name,
+                 [](const Module& parent, std::string_view own_name, const ModelConfig& config,
+                    const BlockOptions& options) -> BlockFunction {
+                   std::shared_ptr<Custom> block;
+                   if constexpr (requires { Custom(parent, own_name, config, options); }) {
+                     block = std::make_shared<Custom>(parent, own_name, config, options);
+                   } else {
+                     block = std::make_shared<Custom>(parent, own_name, config);
+                   }
+                   return [block](Stream x, const Pass& pass) {
+                     if constexpr (std::is_invocable_v<Custom&, Stream, const Pass&>) {
+                       return (*block)(std::move(x), pass);
+                     } else {
+                       return Stream((*block)(x.value(), pass));
+                     }
+                   };
+                 });
+}
 
 }  // namespace tapeformer

@@ -59,6 +59,8 @@ struct ModelConfig {
   bool bias = true;
   double dropout = 0;
 
+  std::string block = "standard";  // or a name given to register_block
+
   Heads head_layout() const;
   int64_t inner_width() const;
   int64_t source_layers() const;  // of an encoder-decoder's encoder; otherwise 0

@@ -32,13 +32,17 @@ class HyperConnection : public Module, public Connection {
     std::vector<ParameterSpec::Part> zeros;
     zeros.reserve(maps_.size());
     for (const Map& map : maps_) zeros.push_back({map.end - map.begin, Init()});
-    phi_ = declare("weight", {maps_.back().end, n * width_}, ParameterGroup::kMatrix, zeros);
+    phi_.emplace(*this, "",
+                 declare("weight", {maps_.back().end, n * width_}, ParameterGroup::kMatrix, zeros),
+                 Parameter());
+    add_cost({.saved_operands = static_cast<double>(width_),
+              .saved_floats = static_cast<double>(n * (width_ + 3 * n + 8))});
   }
 
   Reading read(Stream stream) const override {
     Var x = stream.value();
     if (x.shape()[-1] == width_) x = concat(std::vector<Var>(streams_, x), -1);  // the embedding
-    const Var dynamic = normed_linear(x, phi_, epsilon_);
+    const Var dynamic = phi_->of_normalised(x, epsilon_);
     const auto logits = [dynamic](const Map& map) {
       return map.scale * slice(dynamic, -1, map.begin, map.end) + map.bias;
     };
@@ -73,7 +77,7 @@ class HyperConnection : public Module, public Connection {
   int64_t streams_, width_;
   float epsilon_;
   std::vector<Map> maps_;
-  Parameter phi_;
+  std::optional<Linear> phi_;
 };
 
 // Attention Residuals (Kimi Team 2026). The sources v are the embedding and the sum of each block
@@ -90,7 +94,9 @@ class DepthAttention : public Module, public Connection {
         epsilon_(static_cast<float>(config.norm_eps)),
         gain_(declare("norm.weight", {config.width}, ParameterGroup::kVector,
                       Init{Init::kConstant, 1})),
-        query_(declare("query", {1, config.width}, ParameterGroup::kVector, Init())) {}
+        query_(declare("query", {1, config.width}, ParameterGroup::kVector, Init())) {
+    add_cost({.saved_floats = static_cast<double>(config.width)});
+  }
 
   Reading read(Stream stream) const override {
     const std::vector<Var> sources = stream.parts();

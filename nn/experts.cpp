@@ -10,8 +10,13 @@ Experts::Experts(const Module& parent, std::string_view name, const ModelConfig&
     : Module(parent, name),
       active_(config.experts_per_token()),
       router_(*this, "router", config.width, config.experts, {false, config.init}) {
+  const Module routed(*this, "experts");
+  routed.set_share(static_cast<double>(active_) / static_cast<double>(config.experts));
   for (int64_t i = 0; i < config.experts; ++i)
-    experts_.emplace_back(*this, "experts." + std::to_string(i), config, block);
+    experts_.emplace_back(routed, std::to_string(i), config, block);
+  routed.add_cost({.saved_operands = static_cast<double>(config.experts * config.width)});  // gated
+  // An expert's rows differ in number from step to step, so the memory pool keeps spare blocks.
+  add_cost({.saved_operands = routed.cost().saved_operands / 2});
   if (config.shared_experts == 0) return;
   ModelConfig wider = config;
   wider.ffn_width = config.shared_experts * config.inner_width();
@@ -25,6 +30,7 @@ Var Experts::operator()(const Var& x, const Pass& pass) const {
     probabilities = softmax(router_(cast(x, DType::kF32)));
   }
   const Var chosen = top_k(probabilities, active_);
+  pass.hook(*this, Site::kRouting, chosen);
   if (pass.balance != nullptr) balance(probabilities, chosen.value(), pass);
   // A lone gate is not renormalised: it would be 1, and the router would get no gradient.
   Var gates = probabilities * chosen;
@@ -37,7 +43,7 @@ Var Experts::operator()(const Var& x, const Pass& pass) const {
     outputs.push_back(gate * experts_[i](take_rows(x, chosen, i)));
   }
   const Var routed = put_rows(outputs, chosen);
-  return shared_ ? routed + (*shared_)(x) : routed;
+  return pass.hook(*this, Site::kOutput, shared_ ? routed + (*shared_)(x) : routed);
 }
 
 // For each sequence, 0.01 E sum_i f_i p_i: f_i is expert i's share of the assignments, and p_i its

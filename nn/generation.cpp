@@ -19,7 +19,7 @@ Tensor last_logits(const Transformer& model, const ModelInput& input, KvCache& c
   const NoTape no_tape;
   const Var hidden = model.hidden(input, &cache);
   const int64_t length = hidden.shape()[1];
-  return model.head(slice(hidden, 1, length - 1, length)).value();
+  return model.head(slice(hidden, 1, length - 1, length), input.hooks).value();
 }
 
 // The `count` likeliest tokens, best first. Ties go to the lower id.
@@ -130,8 +130,9 @@ int32_t sample_token(std::span<const float> logits, const SamplingOptions& optio
              cumulative.begin()];
 }
 
-Generator::Generator(const Transformer& model, Prompt prompt)
+Generator::Generator(const Transformer& model, Prompt prompt, const Hooks* hooks)
     : model_(model),
+      hooks_(hooks),
       prompt_(std::move(prompt)),
       prefix_(std::ssize(prompt_.tokens) - (prompt_.blank ? 1 : 0)),
       cache_(model.config().context) {
@@ -148,7 +149,7 @@ std::span<const float> Generator::logits() {
     cache_ = KvCache(context);
     read_ = dropped;
   }
-  ModelInput input;
+  ModelInput input{.hooks = hooks_};
   input.source.ids = one_row(prompt_.source);
   input.tokens.ids = one_row(std::span(prompt_.tokens).subspan(read_));
   input.tokens.prefix_lengths = Tensor::from_ints({1}, {static_cast<int32_t>(prefix_ - dropped)});

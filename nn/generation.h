@@ -30,8 +30,8 @@ struct Prompt {
 // from there on every token costs a full pass.
 class Generator {
  public:
-  // The model must outlive the generator.
-  Generator(const Transformer& model, Prompt prompt);
+  // The model, and any hooks, must outlive the generator.
+  Generator(const Transformer& model, Prompt prompt, const Hooks* hooks = nullptr);
 
   // The logits of the token after those so far.
   std::span<const float> logits();
@@ -39,6 +39,7 @@ class Generator {
 
  private:
   const Transformer& model_;
+  const Hooks* hooks_;
   Prompt prompt_;
   int64_t prefix_;
   int64_t read_ = 0;  // the tokens that logits_ has taken in

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "autograd/ops/mixing.h"
+#include "autograd/tape.h"
 #include "core/random.h"
 
 namespace tapeformer {
@@ -34,6 +36,25 @@ Linear::Linear(const Module& parent, std::string_view name, int64_t inputs,
   }
   weight_ = declare("weight", {outputs, inputs}, options.group, weights);
   if (options.bias) bias_ = declare("bias", {outputs}, ParameterGroup::kVector, biases);
+  add_cost({.saved_operands = static_cast<double>(inputs)});
+}
+
+Linear::Linear(const Module& parent, std::string_view name, Parameter weight, Parameter bias)
+    : Module(parent, name), weight_(std::move(weight)), bias_(std::move(bias)) {}
+
+Var Linear::operator()(const Var& x) const { return product(x, bias_, Precision::operands()); }
+
+// The activation's backward pass sums the bias's gradient while it has the rows at hand.
+Var Linear::operator()(const Var& x, Activation kind) const {
+  return activation(kind, product(x, {}, Precision::operands()), bias_);
+}
+
+Var Linear::of_normalised(const Var& x, float epsilon) const {
+  return normed_linear(x, weight_, epsilon);
+}
+
+Var Linear::product(const Var& x, const Var& bias, DType dtype) const {
+  return linear(x, weight_, bias, dtype);
 }
 
 Embedding::Embedding(const Module& parent, std::string_view name, int64_t rows, int64_t width,
@@ -50,6 +71,7 @@ LayerNorm::LayerNorm(const Module& parent, std::string_view name, int64_t width,
   if (options.bias && options.kind == NormKind::kLayerNorm) {
     bias_ = declare("bias", {width}, ParameterGroup::kVector, Init());
   }
+  add_cost({.saved_floats = static_cast<double>(width)});
 }
 
 Var LayerNorm::operator()(const Var& x, DType dtype) const {

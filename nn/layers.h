@@ -12,9 +12,11 @@ struct LinearOptions {
   ParameterGroup group = ParameterGroup::kMatrix;
 };
 
+// y = x W' + b. Every matrix of a model is applied through one of these.
 class Linear : public Module {
  public:
-  // Outputs that are initialised and optimized as a matrix of their own, times `gain` at the start.
+  // A group of outputs whose rows are initialised and optimized as a separate matrix. Its initial
+  // weights are multiplied by `gain`.
   struct Part {
     int64_t outputs;
     float gain = 1;
@@ -26,12 +28,23 @@ class Linear : public Module {
   // Several projections of one input, such as Q, K and V, packed into one matrix product.
   Linear(const Module& parent, std::string_view name, int64_t inputs,
          const std::vector<Part>& parts, const LinearOptions& options);
+  // With parameters that were declared elsewhere, such as a head that shares the token table.
+  Linear(const Module& parent, std::string_view name, Parameter weight, Parameter bias);
 
-  Var operator()(const Var& x) const { return linear(x, weight_, bias_); }
+  // [..., inputs] to [..., outputs], in the type that Precision sets, or in `dtype`.
+  Var operator()(const Var& x) const;
+  Var operator()(const Var& x, DType dtype) const { return product(x, bias_, dtype); }
+  // The same, and then an activation, whose kernel also adds the bias.
+  Var operator()(const Var& x, Activation kind) const;
+  // On x divided by its RMS, in f32. For a layer with a few outputs and no bias.
+  Var of_normalised(const Var& x, float epsilon) const;
+
   const Parameter& weight() const { return weight_; }  // [outputs, inputs]
   const Parameter& bias() const { return bias_; }
 
  private:
+  Var product(const Var& x, const Var& bias, DType dtype) const;
+
   Parameter weight_, bias_;
 };
 

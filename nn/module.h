@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -7,37 +8,51 @@
 
 namespace tapeformer {
 
+// What the forward pass costs for each token of a full context. `tapeformer info` and the check on
+// memory before a run are worked out from this.
+struct Cost {
+  double parameters = 0;     // that a token uses; fewer than all in a mixture of experts
+  double multiply_adds = 0;  // in matrix products and attention
+  // The activations that are kept for the backward pass, counted in elements: those in the type of
+  // the matrix operands, and those that are always f32.
+  double saved_operands = 0, saved_floats = 0;
+};
+
 // A named place in a model. It declares its parameters under that name, so a Linear called "up" in
 // the module "ffn" owns "ffn.up.weight". A subclass keeps the handles and defines operator().
 class Module {
  public:
-  explicit Module(Parameters& parameters) : parameters_(&parameters) {}  // the nameless root
-  Module(const Module& parent, std::string_view name)
-      : parameters_(parent.parameters_),
-        name_(parent.path_to(name)),
-        first_(parameters_->all().size()) {}
+  explicit Module(Parameters& parameters);  // the nameless root
+  // A child. With an empty name, it only groups some of its parent's members.
+  Module(const Module& parent, std::string_view name);
 
   const std::string& name() const { return name_; }
   // Where its trainable parameters start in the flat buffers.
   int64_t offset() const { return parameters_->offset_from(first_); }
 
   Parameter declare(std::string_view name, const Shape& shape, ParameterGroup group,
-                    std::vector<ParameterSpec::Part> parts) const {
-    return parameters_->declare({path_to(name), shape, group, std::move(parts)});
-  }
+                    std::vector<ParameterSpec::Part> parts) const;
   Parameter declare(std::string_view name, const Shape& shape, ParameterGroup group,
                     Init init) const {
     return declare(name, shape, group, {{shape[0], init}});
   }
 
+  // The cost of this module and all its members. `declare` counts each parameter and its matrix
+  // product, and the library's layers count their activations. A constructor adds any more.
+  const Cost& cost() const;
+  void add_cost(const Cost& cost) const;
+  // Says that only this share of the tokens pass through here. Call it before adding members.
+  void set_share(double share) const;
+
  private:
-  std::string path_to(std::string_view child) const {
-    return name_.empty() ? std::string(child) : name_ + "." + std::string(child);
-  }
+  struct Account;
+
+  std::string path_to(std::string_view child) const;
 
   Parameters* parameters_;
   std::string name_;
   size_t first_ = 0;  // the index of its first parameter
+  std::shared_ptr<Account> account_;
 };
 
 }  // namespace tapeformer

@@ -4,6 +4,7 @@
 
 #include "autograd/tape.h"
 #include "core/check.h"
+#include "nn/block_registry.h"
 #include "nn/connections.h"
 #include "nn/positions.h"
 
@@ -11,7 +12,7 @@ namespace tapeformer {
 namespace {
 
 BlockOptions block_options(const ModelConfig& config, Stack::Role role, int64_t layers) {
-  BlockOptions options{.layers = layers};
+  BlockOptions options{.layers = layers, .causal = role == Stack::kDecoder};
   options.cross_attention = config.family == Family::kEncoderDecoder && role == Stack::kDecoder;
   if (config.norm_placement == NormPlacement::kDeepNorm) {
     const auto [alpha, beta] = deepnorm_constants(config, role);
@@ -37,6 +38,17 @@ Tensor ids_or_count(const Tensor& given, const Shape& shape, int64_t first, int6
 
 int64_t cached_length(const Pass& pass) { return pass.cache != nullptr ? pass.cache->length() : 0; }
 
+// With activation checkpointing, only the block's input is kept, and backward runs the block again.
+Stream run_block(const Stack::Layer& layer, Stream x, const Pass& pass) {
+  if (!pass.recompute) return layer.run(std::move(x), pass);
+  const auto run = [&layer, own = std::make_shared<Pass>(pass)](const std::vector<Var>& parts) {
+    std::vector<Var> result = layer.run(Stream(parts), *own).parts();
+    own->replaying = true;
+    return result;
+  };
+  return Stream(recompute(run, x.parts()));
+}
+
 }  // namespace
 
 std::pair<double, double> deepnorm_constants(const ModelConfig& config, Stack::Role role) {
@@ -55,7 +67,8 @@ float embedding_deviation(const ModelConfig& config) {
   return config.tie_embeddings ? 1 / std::sqrt(static_cast<float>(config.width)) : 1;
 }
 
-Stack::Stack(const Module& parent, const ModelConfig& config, Role role)
+Stack::Stack(const Module& parent, const Parameters& parameters, const ModelConfig& config,
+             Role role)
     : Module(parent, role == kEncoder ? "encoder" : "decoder"),
       config_(config),
       role_(role),
@@ -77,8 +90,15 @@ Stack::Stack(const Module& parent, const ModelConfig& config, Role role)
   const int64_t layers =
       role == kEncoder ? config.encoder_layers.value_or(config.layers) : config.layers;
   BlockOptions options = block_options(config, role, layers);
+  const BlockMaker make_block = find_block(config.block);
   for (; options.layer < layers; ++options.layer) {
-    blocks_.emplace_back(*this, fmt::format("blocks.{}", options.layer), config, options);
+    const std::string name = fmt::format("blocks.{}", options.layer);
+    const Module group(*this, "");
+    Layer& layer = layers_.emplace_back(Layer{Module(group, name)});
+    const int64_t first = std::ssize(parameters.all());
+    layer.run = make_block(group, name, config, options);
+    layer.cost = group.cost();
+    layer.parameters.assign(parameters.all().begin() + first, parameters.all().end());
   }
   const int64_t sublayers = layers * options.sublayers();
   exit_ = make_connection(*this, config, sublayers, sublayers);
@@ -121,26 +141,24 @@ Stream Stack::run_blocks(const Var& x, const Sequences& sequences, Pass pass) co
     const int64_t reach = pass.mask.first_query + x.shape()[1] - 1;
     pass.relative_bias = (*relative_bias_)(relative_buckets(reach, role_ == kEncoder || prefix));
   }
-  if (Recorder::is_active()) Recorder::notify({"stack", {x}, name()}, {});
+  pass.stack = name();
 
-  Stream stream(x);
-  for (const Block& block : blocks_) {
+  Stream stream(pass.hook(*this, Site::kInput, x));
+  for (const Layer& layer : layers_) {
+    pass.block = layer.module.name();
+    pass.layer = &layer - layers_.data();
     if (pass.gradients_ready) {
-      on_backward([ready = pass.gradients_ready, offset = block.offset()] { ready(offset); });
+      on_backward(
+          [ready = pass.gradients_ready, offset = layer.module.offset()] { ready(offset); });
     }
-    if (pass.recompute) {
-      const auto run = [&block, pass](const std::vector<Var>& parts) {
-        return block(Stream(parts), pass).parts();
-      };
-      stream = Stream(recompute(run, stream.parts()));
-    } else {
-      stream = block(std::move(stream), pass);
-    }
+    stream.hook(layer.module, Site::kInput, pass);
+    stream = run_block(layer, std::move(stream), pass);
+    stream.hook(layer.module, Site::kOutput, pass);
   }
-  if (!exit_) return stream;
-  const Var output = exit_->read(stream).input;
-  if (Recorder::is_active()) Recorder::notify({"exit", {output}, name()}, {});
-  return Stream(output);
+  pass.layer = -1;
+  if (exit_) stream = Stream(exit_->read(stream).input);
+  stream.hook(*this, Site::kOutput, pass);
+  return stream;
 }
 
 Var Stack::finish(Stream x) const {

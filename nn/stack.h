@@ -12,7 +12,17 @@ class Stack : public Module {
  public:
   enum Role { kEncoder, kDecoder };
 
-  Stack(const Module& parent, const ModelConfig& config, Role role);
+  // One block, of whatever kind.
+  struct Layer {
+    Module module;  // its name and its place in the flat buffers
+    Cost cost;
+    std::vector<Parameter> parameters;
+    BlockFunction run;
+  };
+
+  Stack(const Module& parent, const Parameters& parameters, const ModelConfig& config, Role role);
+
+  const std::vector<Layer>& layers() const { return layers_; }
 
   // `pass` brings what comes from outside the stack: the memory, the dropout keys and the cache.
   Var operator()(const Var& embedded, const Sequences& sequences, Pass pass) const;
@@ -29,7 +39,7 @@ class Stack : public Module {
   mutable Tensor sinusoids_;  // built on first use, so that counting a model allocates nothing
   std::optional<LayerNorm> embedding_norm_;
   Dropout dropout_;
-  std::vector<Block> blocks_;
+  std::vector<Layer> layers_;
   std::shared_ptr<const Connection> exit_;
   std::optional<LayerNorm> final_norm_;
 };

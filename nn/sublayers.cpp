@@ -1,5 +1,9 @@
 #include "nn/sublayers.h"
 
+#include <algorithm>
+
+#include "autograd/ops/attention_detail.h"
+
 namespace tapeformer {
 namespace {
 
@@ -25,6 +29,13 @@ Linear writer(const Module& parent, std::string_view name, int64_t inputs,
           {config.bias, config.init}};
 }
 
+// The mean number of keys that a query of a full context attends to.
+double keys_seen(int64_t context, int64_t window, bool causal) {
+  const auto all = static_cast<double>(context);
+  const double reach = window > 0 ? std::min(all, static_cast<double>(window)) : all;
+  return (causal ? 1 : 2) * (reach - reach * reach / (2 * all));
+}
+
 }  // namespace
 
 Attention::Attention(const Module& parent, std::string_view name, const ModelConfig& config,
@@ -39,6 +50,11 @@ Attention::Attention(const Module& parent, std::string_view name, const ModelCon
                              : Parts{{heads_.query_width()}},
              {config.bias, config.init}),
       output_(writer(*this, "out", heads_.query_width(), config, block)) {
+  const double keys = source == kSelf ? keys_seen(config.context, window_, block.causal)
+                                      : static_cast<double>(config.context);
+  const auto packed = static_cast<double>(heads_.packed_width());
+  add_cost({.multiply_adds = 2 * keys * static_cast<double>(heads_.query_width()),
+            .saved_operands = packed});
   if (source == kMemory) {
     memory_keys_values_.emplace(*this, "key_value", config.width, keys_and_values(heads_, block),
                                 LinearOptions{config.bias, config.init});
@@ -52,11 +68,33 @@ Attention::Attention(const Module& parent, std::string_view name, const ModelCon
     };
     query_gain_ = gain("query_norm.weight", heads_.query_width());
     key_gain_ = gain("key_norm.weight", heads_.key_width());
+    add_cost({.saved_operands = packed});
   }
 }
 
 Var Attention::operator()(const Var& x, const Pass& pass) const {
-  return output_(memory_keys_values_ ? attend_to_memory(x, pass) : attend_to_self(x, pass));
+  Var mixed = memory_keys_values_ ? attend_to_memory(x, pass) : attend_to_self(x, pass);
+  if (pass.is_hooked(*this, Site::kHeads)) {
+    const Shape by_head = {x.shape()[0], x.shape()[1], heads_.queries, heads_.size};
+    if (const Var edited = pass.replacement(*this, Site::kHeads, reshape(mixed, by_head)))
+      mixed = reshape(edited, mixed.shape());
+  }
+  return pass.hook(*this, Site::kOutput, output_(mixed));
+}
+
+// The fused kernel never stores the attention pattern, so a hook's is computed on the side.
+Var Attention::attend(const Var& queries, const Var& keys_values, const AttentionOptions& options,
+                      const Var& relative_bias, const Pass& pass) const {
+  Var mixed = attention(queries, keys_values, options, relative_bias);
+  const bool pattern = pass.is_hooked(*this, Site::kPattern);
+  if (pattern || pass.is_hooked(*this, Site::kEntropy) ||
+      pass.is_hooked(*this, Site::kLargestScore)) {
+    const auto detail = attention_detail(queries, keys_values, options, relative_bias, pattern);
+    pass.hook(*this, Site::kPattern, Var(detail.probabilities));
+    pass.hook(*this, Site::kEntropy, Var(detail.entropies));
+    pass.hook(*this, Site::kLargestScore, Var(detail.largest_scores));
+  }
+  return mixed;
 }
 
 Var Attention::attend_to_self(const Var& x, const Pass& pass) const {
@@ -68,7 +106,7 @@ Var Attention::attend_to_self(const Var& x, const Pass& pass) const {
                               : qkv;
   AttentionOptions options{heads_, scale_, pass.mask};
   options.mask.window = window_;
-  return attention(qkv, keys_values, options, pass.relative_bias);
+  return attend(qkv, keys_values, options, pass.relative_bias, pass);
 }
 
 // The memory is given on the first cached pass only. After that its projection is in the cache.
@@ -80,7 +118,8 @@ Var Attention::attend_to_memory(const Var& x, const Pass& pass) const {
     if (keys_values) cached = keys_values.value();
     keys_values = Var(cached);
   }
-  return attention(input_(x), keys_values, {heads_, scale_, {.key_lengths = pass.memory_lengths}});
+  return attend(input_(x), keys_values, {heads_, scale_, {.key_lengths = pass.memory_lengths}}, {},
+                pass);
 }
 
 FeedForward::FeedForward(const Module& parent, std::string_view name, const ModelConfig& config,
@@ -90,11 +129,13 @@ FeedForward::FeedForward(const Module& parent, std::string_view name, const Mode
       up_(*this, "up", config.width,
           Parts(is_gated(activation_) ? 2 : 1, {config.inner_width(), block.branch_gain}),
           {config.bias, config.init}),
-      down_(writer(*this, "down", config.inner_width(), config, block)) {}
+      down_(writer(*this, "down", config.inner_width(), config, block)) {
+  add_cost({.saved_operands = static_cast<double>(up_.weight().spec().shape[0])});
+}
 
-// The first bias joins the activation, whose backward pass then gets its gradient for free.
-Var FeedForward::operator()(const Var& x) const {
-  return down_(activation(activation_, linear(x, up_.weight()), up_.bias()));
+Var FeedForward::operator()(const Var& x, const Pass& pass) const {
+  const Var neurons = pass.hook(*this, Site::kNeurons, up_(x, activation_));
+  return pass.hook(*this, Site::kOutput, down_(neurons));
 }
 
 }  // namespace tapeformer

@@ -1,9 +1,10 @@
 #pragma once
 
-// The two kinds of branch in a block. Both map [batch, length, width] to the same shape.
+// Attention and the feed-forward network (FFN). Both map [batch, length, width] to the same shape.
 
 #include <optional>
 
+#include "nn/hooks.h"
 #include "nn/kv_cache.h"
 #include "nn/layers.h"
 
@@ -14,15 +15,16 @@ struct BlockOptions {
   int64_t layer = 0, layers = 1;
   bool cross_attention = false;
   float stream_scale = 1;  // DeepNorm's alpha
-  float branch_gain = 1;   // DeepNorm's beta, on the initial values of V, O and the FFN
-  float output_gain = 1;   // a further factor on the two projections that write to the stream
+  float branch_gain = 1;   // DeepNorm's beta, which scales the initial V, output and FFN weights
+  float output_gain = 1;   // further scales the initial weights of each sub-layer's last matrix
+  bool causal = true;      // whether the stack masks later tokens; used to count attention's cost
 
   int64_t sublayers() const { return cross_attention ? 3 : 2; }
 };
 
-// Gathers the balance losses of a forward pass through mixtures of experts.
+// Collects the load-balancing losses of a forward pass through mixtures of experts.
 struct Balance {
-  float weight = 0;                      // backward descends each sequence's loss, times this
+  float weight = 0;                      // of each sequence's loss in the training objective
   std::map<std::string, double> losses;  // by layer, summed over the sequences
 };
 
@@ -37,10 +39,25 @@ struct Pass {
   Balance* balance = nullptr;
   bool recompute = false;                        // as in ModelInput
   std::function<void(int64_t)> gradients_ready;  // likewise
+
+  const Hooks* hooks = nullptr;
+  std::string_view stack, block;  // the names of those that are running
+  int64_t layer = -1;
+  bool replaying = false;  // the block is being recomputed during backward
+
+  // A hook point: x, or what the hooks at this site of the module `at` replace it with.
+  Var hook(const Module& at, Site::Role role, const Var& x) const;
+  // Whether any hook is set there, for a value that takes work to make.
+  bool is_hooked(const Module& at, Site::Role role) const;
+  // Like `hook`, but gives an undefined Var if x was not replaced.
+  Var replacement(const Module& at, Site::Role role, const Var& x) const;
+
+ private:
+  Site site(const Module& at, Site::Role role) const;
 };
 
-// Multi-head attention, on x itself or across to the encoder's output. Whether it is causal is up
-// to the pass's mask.
+// Multi-head self-attention, or cross-attention to the encoder's output. The pass's mask decides
+// whether it is causal.
 class Attention : public Module {
  public:
   enum Source { kSelf, kMemory };
@@ -53,6 +70,8 @@ class Attention : public Module {
  private:
   Var attend_to_self(const Var& x, const Pass& pass) const;
   Var attend_to_memory(const Var& x, const Pass& pass) const;
+  Var attend(const Var& queries, const Var& keys_values, const AttentionOptions& options,
+             const Var& relative_bias, const Pass& pass) const;
 
   Heads heads_;
   float scale_;
@@ -70,7 +89,9 @@ class FeedForward : public Module {
   FeedForward(const Module& parent, std::string_view name, const ModelConfig& config,
               const BlockOptions& block = {});
 
-  Var operator()(const Var& x) const;
+  // Without a pass, it has no hook points.
+  Var operator()(const Var& x) const { return (*this)(x, {}); }
+  Var operator()(const Var& x, const Pass& pass) const;
 
  private:
   Activation activation_;

@@ -19,32 +19,45 @@ Activation ungated(Activation kind) { return is_gated(kind) ? Activation::kGeluT
 
 }  // namespace
 
-Transformer::Transformer(const ModelConfig& config)
-    : config_(checked(config)),
-      embedding_(Module(parameters_), "embedding", *config.vocab_size, config.width,
-                 embedding_deviation(config)) {
-  const Module root(parameters_);
-  if (config.family == Family::kEncoderDecoder) {
-    encoder_ = std::make_unique<Stack>(root, config_, Stack::kEncoder);
-  }
-  stack_ = std::make_unique<Stack>(
-      root, config_, config.family == Family::kEncoder ? Stack::kEncoder : Stack::kDecoder);
-
+Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedding& tokens) {
   const Module head(root, "head");
+  const int64_t vocabulary = *config.vocab_size;
+  std::optional<Linear> transform;
+  std::optional<LayerNorm> norm;
   if (config.has_head_transform()) {
-    head_transform_.emplace(head, "transform", config.width, config.width,
-                            LinearOptions{config.bias, config.init, ParameterGroup::kHead});
-    head_norm_.emplace(head, "norm", config);
+    transform.emplace(head, "transform", config.width, config.width,
+                      LinearOptions{config.bias, config.init, ParameterGroup::kHead});
+    norm.emplace(head, "norm", config);
   }
-  const std::vector<Linear::Part> outputs = {
-      {*config.vocab_size, config.zero_init_outputs ? 0.0F : 1.0F}};
-  head_weight_ = config.tie_embeddings ? embedding_.weight()
-                                       : Linear(root, "head", config.width, outputs,
-                                                {false, config.init, ParameterGroup::kHead})
-                                             .weight();
-  if (config.has_head_bias()) {
-    head_bias_ = head.declare("bias", {*config.vocab_size}, ParameterGroup::kVector, Init());
+  Parameter weight = tokens.weight();
+  if (config.tie_embeddings) {
+    head.add_cost({.multiply_adds = static_cast<double>(vocabulary * config.width)});
+  } else {
+    const std::vector<Linear::Part> rows = {{vocabulary, config.zero_init_outputs ? 0.0F : 1.0F}};
+    weight =
+        Linear(head, "", config.width, rows, {false, config.init, ParameterGroup::kHead}).weight();
   }
+  Parameter bias;
+  if (config.has_head_bias())
+    bias = head.declare("bias", {vocabulary}, ParameterGroup::kVector, Init());
+
+  return [=, output = Linear(head, "", weight, bias),
+          kind = ungated(config.activation)](const Var& x) {
+    return output(transform ? (*norm)(activation(kind, (*transform)(x))) : x, DType::kF32);
+  };
+}
+
+Transformer::Transformer(const ModelConfig& config, const HeadMaker& make_head)
+    : config_(checked(config)),
+      root_(parameters_),
+      embedding_(root_, "embedding", *config.vocab_size, config.width,
+                 embedding_deviation(config)) {
+  const auto stack = [&](Stack::Role role) {
+    return std::make_unique<Stack>(root_, parameters_, config_, role);
+  };
+  if (config.family == Family::kEncoderDecoder) encoder_ = stack(Stack::kEncoder);
+  stack_ = stack(config.family == Family::kEncoder ? Stack::kEncoder : Stack::kDecoder);
+  head_ = make_head(root_, config_, embedding_);
 }
 
 Transformer::~Transformer() = default;
@@ -63,7 +76,8 @@ Var Transformer::hidden(const ModelInput& input, KvCache* cache) const {
   Pass pass{.dropout_keys = input.dropout_keys,
             .balance = input.balance,
             .recompute = input.recompute,
-            .gradients_ready = input.gradients_ready};
+            .gradients_ready = input.gradients_ready,
+            .hooks = input.hooks};
   if (encoder_ && (cache == nullptr || cache->length() == 0)) {
     pass.memory = (*encoder_)(embed(input.source), input.source, pass);
     if (cache != nullptr) cache->source_lengths_ = input.source.lengths;
@@ -72,15 +86,18 @@ Var Transformer::hidden(const ModelInput& input, KvCache* cache) const {
   pass.cache = cache;
   Var x = (*stack_)(embed(input.tokens), input.tokens, pass);
   if (cache != nullptr) cache->length_ += x.shape()[1];
+  if (input.hooks != nullptr) input.hooks->check_all_met();
   return x;
 }
 
-Var Transformer::head(const Var& hidden) const {
-  Var x = hidden;
-  if (head_transform_) {
-    x = (*head_norm_)(activation(ungated(config_.activation), (*head_transform_)(x)));
-  }
-  return linear(x, head_weight_, head_bias_, DType::kF32);
+Var Transformer::head(const Var& hidden, const Hooks* hooks) const {
+  if (hooks == nullptr) return head_(hidden);
+  return Pass{.hooks = hooks}.hook(Module(root_, "head"), Site::kLogits, head_(hidden));
+}
+
+std::vector<const Stack*> Transformer::stacks() const {
+  if (encoder_) return {encoder_.get(), stack_.get()};
+  return {stack_.get()};
 }
 
 Var Transformer::encode(const Sequences& text) const {

@@ -19,22 +19,31 @@ struct Sequences {
 };
 
 struct ModelInput {
-  Sequences tokens;            // what the logits are for
+  Sequences tokens;            // the sequences that get logits
   Sequences source;            // what an encoder-decoder's encoder reads
-  Tensor dropout_keys;         // i32 [batch, 2]; without them there is no dropout
-  bool recompute = false;      // keep only each block's input, and run it again in backward
+  Tensor dropout_keys;         // i32 [batch, 2]: random seeds. Without them there is no dropout
+  bool recompute = false;      // activation checkpointing: backward runs each block again
   Balance* balance = nullptr;  // for training a mixture of experts; it must last until backward
   // Called during backward, after each block: the gradients from `offset` on are complete.
   std::function<void(int64_t offset)> gradients_ready;
+  const Hooks* hooks = nullptr;
 };
+
+// The last layer of a model, from hidden states [..., width] to its f32 outputs.
+using Head = std::function<Var(const Var& hidden)>;
+using HeadMaker =
+    std::function<Head(const Module& root, const ModelConfig& config, const Embedding& tokens)>;
+
+// The usual head, which gives a logit for each token of the vocabulary.
+Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedding& tokens);
 
 class Stack;
 
-// Every family of model: an embedding, one stack of blocks or two, and a head.
+// Every family of model: a token embedding, one stack of blocks or two, and a head.
 class Transformer {
  public:
   // Declares the parameters. Call parameters().initialize(seed), or load weights, before use.
-  explicit Transformer(const ModelConfig& config);
+  explicit Transformer(const ModelConfig& config, const HeadMaker& make_head = vocabulary_head);
   ~Transformer();
   Transformer(const Transformer&) = delete;
   Transformer& operator=(const Transformer&) = delete;
@@ -42,31 +51,33 @@ class Transformer {
   const ModelConfig& config() const { return config_; }
   Parameters& parameters() { return parameters_; }
   const Parameters& parameters() const { return parameters_; }
+  const Cost& cost() const { return root_.cost(); }
 
-  // f32 [batch, length, vocabulary]. With a cache, `input.tokens` are those that follow the cached
-  // ones, and `input.source` is read on the first call only.
+  // The logits, f32 [batch, length, vocabulary]. With a cache, `input.tokens` are those that follow
+  // the cached ones, and `input.source` is read on the first call only.
   Var operator()(const ModelInput& input, KvCache* cache = nullptr) const {
-    return head(hidden(input, cache));
+    return head(hidden(input, cache), input.hooks);
   }
-  // The two halves of that, for callers that need the logits of some positions only.
+  // The two halves of that, for callers that need the logits of some positions only. The hidden
+  // states are f32 [batch, length, width].
   Var hidden(const ModelInput& input, KvCache* cache = nullptr) const;
-  Var head(const Var& hidden) const;
+  Var head(const Var& hidden, const Hooks* hooks = nullptr) const;
 
-  // The output of the stack that reads text first: the encoder, if there is one.
+  // The hidden states of the first stack: the encoder, if there is one.
   Var encode(const Sequences& text) const;
-  // The stack that feeds the head.
+  // The stack that feeds the head, and all the stacks in the order that they run.
   const Stack& last_stack() const { return *stack_; }
+  std::vector<const Stack*> stacks() const;
 
  private:
   Var embed(const Sequences& sequences) const;
 
   ModelConfig config_;
   Parameters parameters_;
+  Module root_;
   Embedding embedding_;
   std::unique_ptr<Stack> encoder_, stack_;
-  std::optional<Linear> head_transform_;
-  std::optional<LayerNorm> head_norm_;
-  Parameter head_weight_, head_bias_;
+  Head head_;
 };
 
 }  // namespace tapeformer

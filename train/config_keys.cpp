@@ -130,6 +130,8 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
   key.fixed("model.context", c.context, integer(1, 1 << 24), "The longest sequence, in tokens.");
   key.fixed("model.vocab_size", c.vocab_size, integer(1, 1 << 24),
       "For `info`, `bench` and `probe` without data. In training the tokenizer decides.");
+  key.fixed("model.block", c.block, text(),
+      "`standard`, or a block that your program registers; see [the library](library.md#your-own-block).");
   key.fixed("model.norm_placement", c.norm_placement, choice<NormPlacement>({"pre", "post", "deepnorm", "sandwich", "output"}),
       "Where the norms stand around each sub-layer; see [families](families.md#norm-placements).");
   key.fixed("model.norm", c.norm, choice<NormKind>({"layernorm", "rmsnorm"}), "The kind of every norm.");
@@ -271,9 +273,10 @@ std::vector<Key> keys_of(Config& config) {
   KeyList key;
   key.fixed("seed", config.seed, integer(0, INT64_MAX),
             "Decides the initial weights, the batches and dropout.");
-  key.fixed("init_from", config.init_from, list(path(), 0, 1),
-            "A model to fine-tune. The architecture, weights and tokenizer come from it; "
-            "`model.dropout` and a shorter `model.context` still apply.");
+  key.fixed(
+      "init_from", config.init_from, list(path(), 0, 1),
+      "A model to fine-tune. The architecture, weights and tokenizer come from it; "
+      "`model.dropout`, a `model.block` of your own and a shorter `model.context` still apply.");
   add_model_keys(key, config.model);
   add_data_keys(key, config.data, config.objective);
   add_optimizer_keys(key, config.optimizer, config.schedule);

@@ -40,9 +40,13 @@ void apply_freeze(const Config& config, Parameters& parameters) {
 }  // namespace
 
 std::unique_ptr<Transformer> make_model(const Config& config) {
-  auto model = std::make_unique<Transformer>(config.model);
-  apply_freeze(config, model->parameters());
-  return model;
+  try {
+    auto model = std::make_unique<Transformer>(config.model);
+    apply_freeze(config, model->parameters());
+    return model;
+  } catch (const ConfigError& error) {
+    config.refuse_keys(error.keys(), error.what());
+  }
 }
 
 }  // namespace tapeformer

@@ -29,7 +29,7 @@ Scored scored_positions(const Transformer& model, const Batch& batch) {
 // Runs the head and the loss on each chunk under a tape of its own, whose backward pass, if there
 // is a weight, frees that chunk's logits before the next are made.
 Tensor head_loss(const Transformer& model, const Scored& scored, const LossOptions& options,
-                 std::optional<float> weight) {
+                 std::optional<float> weight, const Hooks* hooks) {
   const int64_t rows = scored.targets.elements();
   const int64_t chunks = (rows - 1) / head_chunk_rows(model.config()) + 1;
   Var total(Tensor::zeros({}));
@@ -39,8 +39,8 @@ Tensor head_loss(const Transformer& model, const Scored& scored, const LossOptio
     std::optional<Tape> tape;
     if (weight) tape.emplace();
     const Var hidden = chunks == 1 ? scored.hidden : slice(scored.hidden, 0, begin, end);
-    const Var loss =
-        sum(cross_entropy(model.head(hidden), scored.targets.view(begin, {end - begin}), options));
+    const Var loss = sum(cross_entropy(model.head(hidden, hooks),
+                                       scored.targets.view(begin, {end - begin}), options));
     if (weight && loss.needs_gradient()) tape->backward(loss, Tensor::full({}, *weight));
     total = total + Var(loss.value());
   }
@@ -57,7 +57,7 @@ int64_t head_chunk_rows(const ModelConfig& model) {
 
 Tensor batch_loss(const Transformer& model, const Batch& batch) {
   const NoTape no_tape;
-  return head_loss(model, scored_positions(model, batch), {}, std::nullopt);
+  return head_loss(model, scored_positions(model, batch), {}, std::nullopt, batch.input.hooks);
 }
 
 Tensor backpropagate(const Transformer& model, const Batch& batch, const LossOptions& options,
@@ -66,7 +66,7 @@ Tensor backpropagate(const Transformer& model, const Batch& batch, const LossOpt
   const Scored scored = scored_positions(model, batch);
   const bool learns = scored.hidden.needs_gradient();  // or all below the head is frozen
   const Var cut = learns ? Var::leaf(scored.hidden.value()) : scored.hidden;
-  Tensor loss = head_loss(model, {cut, scored.targets}, options, weight);
+  Tensor loss = head_loss(model, {cut, scored.targets}, options, weight, batch.input.hooks);
   if (learns) tape.backward(scored.hidden, cut.gradient());
   return loss;
 }

@@ -82,6 +82,7 @@ void adopt_architecture(const Config& source, Config& config) {
   const Config asked = config;
   config.model = source.model;
   config.model.dropout = asked.model.dropout;
+  if (asked.model.block != ModelConfig().block) config.model.block = asked.model.block;
   config.data.tokenizer = source.data.tokenizer;
   config.data.vocab_size = source.data.vocab_size;
   if (!config.objective.kind) config.objective.kind = source.objective.kind;

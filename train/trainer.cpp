@@ -21,7 +21,7 @@ void Trainer::join(const Ranks& ranks) {
 }
 
 StepResult Trainer::step(std::span<const Example> examples,
-                         const std::function<void()>& before_update) {
+                         const std::function<void()>& before_update, const Hooks* hooks) {
   const Precision precision(precision_);
   const int64_t step = optimizer_.steps() + 1;
   const LossOptions options{static_cast<float>(config_.objective.label_smoothing),
@@ -45,6 +45,7 @@ StepResult Trainer::step(std::span<const Example> examples,
     Balance balance{static_cast<float>(weight / static_cast<double>(examples.size()))};
     batch.input.balance = &balance;
     batch.input.recompute = config_.train.recompute;
+    batch.input.hooks = hooks;
     if (over_ranks && first + rows == end) {
       batch.input.gradients_ready = [&](int64_t offset) { over_ranks->ready(offset); };
     }

@@ -26,7 +26,7 @@ class Trainer {
   // If the gradient is not finite, the weights stay as they were.
   // `before_update` is called while the parameters hold their gradients.
   StepResult step(std::span<const Example> examples,
-                  const std::function<void()>& before_update = {});
+                  const std::function<void()>& before_update = {}, const Hooks* hooks = nullptr);
 
   // Takes the leader's weights and optimizer state, and shares each step from then on.
   void join(const Ranks& ranks);

@@ -1,6 +1,7 @@
 // Attention, and the rotary positions that go before it.
 
 #include "autograd/gradient_slot.h"
+#include "autograd/ops/attention_detail.h"
 #include "autograd/ops/support.h"
 
 namespace tapeformer {
@@ -83,6 +84,22 @@ Var attention(const Var& queries, const Var& keys_values, const AttentionOptions
   kernels().attention(call, {});
   return apply_op({"attention", {queries, keys_values, relative_bias}, options}, call.output,
                   [call, packed](const Gradients& g) { attention_backward(call, packed, g); });
+}
+
+kernel::AttentionDetail attention_detail(const Var& queries, const Var& keys_values,
+                                         const AttentionOptions& options, const Var& relative_bias,
+                                         bool with_probabilities) {
+  const Shape rows = {queries.shape()[0], options.heads.queries, queries.shape()[1]};
+  kernel::AttentionDetail detail{Tensor::empty(rows), Tensor::empty(rows)};
+  if (with_probabilities) {
+    detail.probabilities = Tensor::zeros({rows[0], rows[1], rows[2], keys_values.shape()[1]});
+  }
+  const Tensor output = Tensor::empty(queries.shape().with(2, options.heads.query_width()));
+  const Tensor log_sums = Tensor::empty(rows);
+  kernels().attention(
+      {options, queries.value(), keys_values.value(), relative_bias.value(), output, log_sums},
+      detail);
+  return detail;
 }
 
 Var rope(const Var& packed, const RopeOptions& options) {

@@ -4,6 +4,7 @@
 #include "core/backend.h"
 #include "tests/support.h"
 #include "train/config_file.h"
+#include "train/cost.h"
 #include "train/evaluation.h"
 #include "train/loss.h"
 #include "train/run.h"
@@ -191,6 +192,37 @@ TEST_F(Training, ASteadyStepTakesNoMemoryFromTheSystem) {
     if (step == 3) reserved = backend().pool.reserved_bytes();
   }
   EXPECT_EQ(backend().pool.reserved_bytes(), reserved);
+}
+
+// The pool's count is exact and repeats, unlike the resident memory of a process.
+TEST_F(Training, TheMemoryEstimateIsNearWhatAStepTakes) {
+  setenv("TAPEFORMER_EMULATE_BF16", "1", 1);
+  const std::vector<Strings> models = {
+      {"model.layers=6"},
+      {"train.precision=bf16"},
+      {"model.layers=12", "train.recompute=true"},
+      {"model.activation=swiglu", "model.qk_norm=head", "model.norm_placement=sandwich"},
+      {"model.family=encoder_decoder", "model.norm_placement=post"},
+      {"model.residual=mhc"},
+      {"model.residual=attention"},
+      {"model.experts=4"},
+      {"model.layers=8", "train.freeze=[embedding, '*.positions', '*.blocks.[0-3]']"}};
+  for (Strings settings : models) {
+    settings.insert(settings.begin(),
+                    {"model={layers: 4, width: 64, context: 64}", "train.batch_size=16",
+                     "train.threads=1", "diagnostics.every=0"});
+    backend().pool.release_free_blocks();
+    const int64_t before = backend().pool.reserved_bytes();
+    const RunSetup run = set_up_run(config(settings));
+    Example full{Ids(64, 1), Ids(64, 2)};
+    if (run.config.model.source_layers() > 0) full.source = full.tokens;
+    for (int step = 0; step < 2; ++step) run.trainer->step(std::vector(16, full));
+    const auto measured = static_cast<double>(backend().pool.reserved_bytes() - before);
+    EXPECT_NEAR(training_tensor_bytes(run.config, *run.model, run.trainer->precision()) / measured,
+                1, 0.15)
+        << settings.back();
+  }
+  unsetenv("TAPEFORMER_EMULATE_BF16");
 }
 
 TEST_F(Training, FrequencyLossScoresValidationByTrainingCounts) {

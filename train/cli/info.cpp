@@ -1,3 +1,4 @@
+#include "nn/stack.h"
 #include "train/cli/command.h"
 #include "train/config_file.h"
 #include "train/cost.h"
@@ -12,14 +13,13 @@ namespace {
 
 // The first block of the stack that feeds the head.
 OrderedJson block_parameters(const Transformer& model) {
-  const std::string prefix =
-      model.config().family == Family::kEncoder ? "encoder.blocks.0." : "decoder.blocks.0.";
+  const Stack::Layer& block = model.last_stack().layers().front();
+  const std::string prefix = block.module.name() + ".";
   int64_t attention = 0;
   int64_t ffn = 0;
   int64_t norms = 0;
-  for (const Parameter& parameter : model.parameters().all()) {
+  for (const Parameter& parameter : block.parameters) {
     const std::string& name = parameter.spec().name;
-    if (!name.starts_with(prefix)) continue;
     int64_t& sublayer = name.starts_with(prefix + "ffn.") ? ffn : attention;
     (name.find("norm.") != std::string::npos ? norms : sublayer) +=
         parameter.spec().shape.elements();
@@ -66,7 +66,7 @@ struct Info {
     const double memory = training_memory_bytes(config, model, prepare_device(config));
     const OrderedJson result = {{"parameters",
                                  {{"total", model.parameters().count()},
-                                  {"active", active_parameters(model)},
+                                  {"active", std::llround(model.cost().parameters)},
                                   {"trainable", model.parameters().count_trainable()},
                                   {"block", block_parameters(model)}}},
                                 {"vocab_size", *config.model.vocab_size},

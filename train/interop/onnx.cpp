@@ -48,7 +48,7 @@ class Tracer : public Recorder {
   }
 
   void record(const Op& op, const std::vector<Var>& outputs) override {
-    if (outputs.empty()) return;  // a mark
+    if (outputs.empty()) return;
     std::vector<Value> in;
     for (const Var& input : op.inputs) in.push_back(value_of(input.value()));
     if (op.name == "add_norm") {
@@ -61,15 +61,28 @@ class Tracer : public Recorder {
     }
   }
 
-  // Every tensor that is sliced, joined, summed or reshaped in a model is [batch, length, ...].
+  // The batch and the length are dynamic, so an op that moves or sums elements may act only on the
+  // last axis of [batch, length, columns]. Those of the standard block all do.
+  static bool acts_on_columns(const Op& op, const Shape& result) {
+    const Shape& x = op.inputs[0].shape();
+    if (op.name == "concat") return std::any_cast<int>(op.attributes) == x.rank() - 1;
+    if (op.name == "slice")
+      return std::any_cast<SliceAttributes>(op.attributes).axis == x.rank() - 1;
+    if (op.name == "sum")
+      return std::any_cast<std::pair<int, int>>(op.attributes) == std::pair(2, 3);
+    return op.name != "reshape" ||
+           (x.rank() >= 2 && result.rank() == 3 && result[0] == x[0] && result[1] == x[1]);
+  }
+
   Value lowered(const Op& op, const std::vector<Value>& in, const Shape& result) {
+    if (!acts_on_columns(op, result))
+      refuse("this model's use of the op {} has no ONNX form", op.name);
     const auto columns = [&](size_t input) { return op.inputs[input].value().columns(); };
     const auto number = [&] { return std::any_cast<int64_t>(op.attributes); };
-    static const std::map<std::string_view, std::string> same_in_onnx = {{"add", "Add"},
-                                                                         {"multiply", "Mul"},
-                                                                         {"divide", "Div"},
-                                                                         {"sigmoid", "Sigmoid"},
-                                                                         {"softmax", "Softmax"}};
+    static const std::map<std::string_view, std::string> same_in_onnx = {
+        {"add", "Add"},    {"subtract", "Sub"},    {"exp", "Exp"},
+        {"log", "Log"},    {"tanh", "Tanh"},       {"multiply", "Mul"},
+        {"divide", "Div"}, {"sigmoid", "Sigmoid"}, {"softmax", "Softmax"}};
     if (same_in_onnx.contains(op.name)) return graph_.node(same_in_onnx.at(op.name), in);
     if (op.name == "concat") return lower_.joined(in);
     if (op.name == "reshape") return lower_.reshaped(in[0], {0, 0, result[2]});
@@ -111,7 +124,8 @@ class Tracer : public Recorder {
       return lower_.query_key_norm(in[0], {in[1], in[2]}, {columns(1), columns(2)},
                                    std::any_cast<QueryKeyNormAttributes>(op.attributes));
     }
-    check(op.name == "attention", "the op {} has no ONNX form", op.name);
+    if (op.name != "attention")
+      refuse("this model uses the op {}, which has no ONNX form", op.name);
     const auto options = std::any_cast<AttentionOptions>(op.attributes);
     return lower_.attention(
         {in[0], in[1], in[2], value_of(options.mask.key_lengths),

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/kernels.h"
 #include "train/lab/measures.h"
 
 namespace tapeformer {
@@ -18,9 +19,22 @@ struct Mean {
 };
 
 // Gathers statistics over all the micro-batches of a step, leaving out the padding.
-class ForwardWatcher : public Recorder {
+class ForwardWatcher {
  public:
-  explicit ForwardWatcher(const ModelConfig& model) : model_(model), layers_(layer_count(model)) {}
+  ForwardWatcher(const ModelConfig& model, Hooks& hooks)
+      : model_(model), layers_(model.source_layers() + model.layers) {
+    const auto on = [&](Site::Role role, void (ForwardWatcher::*handle)(const Site&, const Var&)) {
+      hooks.read(role, std::bind_front(handle, this));
+    };
+    on(Site::kInput, &ForwardWatcher::enter_block);
+    on(Site::kEntropy, &ForwardWatcher::add_entropies);
+    on(Site::kLargestScore, &ForwardWatcher::add_scores);
+    on(Site::kResidual, &ForwardWatcher::add_residual);
+    on(Site::kUpdate, &ForwardWatcher::add_update);
+    on(Site::kRouting, &ForwardWatcher::add_load);
+    on(Site::kLogits, &ForwardWatcher::add_log_z);
+    read_streams(hooks, model, std::bind_front(&ForwardWatcher::leave_block, this));
+  }
 
   void report(Diagnostics& diagnostics) const {
     for (const Layer& layer : layers_) {
@@ -45,83 +59,98 @@ class ForwardWatcher : public Recorder {
     std::vector<Mean> load;  // by expert: whether a token chose it
   };
 
-  void record(const Op& op, const std::vector<Var>& outputs) override {
-    if (op.name == "top_k") chosen_ = outputs[0].value();
-    if (op.name == "attention") attention_ = op;  // the mark that follows says whose it was
-    if (op.name == "cross_entropy") add_log_z(op.inputs[0].value());
-    if (op.name != "branch" && op.name != "stream") return;
-    const auto& name = std::any_cast<const std::string&>(op.attributes);
-    Layer& layer = layers_[*layer_of(name, model_)];
-    if (op.name == "stream") {
-      if (name.ends_with(".ffn")) add_squares(stream_of(op).value(), layer.output);
-      return;
-    }
-    if (name.ends_with(".attention")) add_attention(layer);
-    if (chosen_) add_load(std::exchange(chosen_, {}), layer);
-    add_squares(op.inputs[0].value(), layer.joined);
-    add_squares(op.inputs[1].value(), layer.branch);
+  Layer& layer_of(const Site& site) {
+    return layers_[site.layer + (site.stack == "decoder" ? model_.source_layers() : 0)];
   }
 
-  void add_squares(const Tensor& x, Mean& mean) const {
-    const int64_t width = x.columns();
-    for (int64_t row = 0; row < x.shape()[0]; ++row) {
-      const Tensor real = x.view(row * x.shape()[1] * width, {lengths_.ints()[row], width});
+  void enter_block(const Site& /*site*/, const Var& x) { block_input_ = x; }
+  void add_residual(const Site& site, const Var& x) { add_squares(site, x, layer_of(site).joined); }
+  void add_update(const Site& site, const Var& x) {
+    add_squares(site, x, layer_of(site).branch);
+    block_input_ = {};
+  }
+
+  // A block that uses no Residual shows no updates, so its whole change counts as one.
+  void leave_block(const Site& site, const Var& x) {
+    add_squares(site, x, layer_of(site).output);
+    if (!block_input_) return;
+    add_residual(site, block_input_);
+    add_update(site, x - block_input_);
+  }
+
+  static void add_squares(const Site& site, const Var& x, Mean& mean) {
+    const Shape& shape = x.shape();
+    for (int64_t row = 0; row < shape[0]; ++row) {
+      const Tensor real =
+          x.value().view(row * shape[1] * shape[2], {site.lengths.ints()[row], shape[2]});
       mean.add(std::pow(l2_norm(real), 2), static_cast<double>(real.elements()));
     }
   }
 
-  void add_attention(Layer& layer) {
-    lengths_ = std::any_cast<const AttentionOptions&>(attention_.attributes).mask.key_lengths;
-    const kernel::AttentionDetail detail = attention_detail(attention_, false);
-    const Shape& shape = detail.entropies.shape();
-    const std::span<const float> entropies = detail.entropies.floats();
-    const std::span<const float> largest = detail.largest_scores.floats();
+  // Calls visit(value) for each query of self-attention in x[batch, heads, queries].
+  template <typename Visit>
+  static void for_queries(const Site& site, const Var& x, const Visit& visit) {
+    if (site.part == "cross_attention") return;
+    const Shape& shape = x.shape();
+    const std::span<const float> values = x.value().floats();
     for (int64_t row = 0; row < shape[0] * shape[1]; ++row) {
-      const int64_t first = row * shape[2];
-      for (int64_t i = first, end = first + lengths_.ints()[row / shape[1]]; i < end; ++i) {
-        layer.entropy.add(entropies[i], 1);
-        layer.largest_logit = std::max<double>(layer.largest_logit, largest[i]);
-      }
+      for (const float value : values.subspan(row * shape[2], site.lengths.ints()[row / shape[1]]))
+        visit(value);
     }
   }
 
-  void add_load(const Tensor& chosen, Layer& layer) const {
+  void add_entropies(const Site& site, const Var& x) {
+    for_queries(site, x,
+                [&layer = layer_of(site)](double entropy) { layer.entropy.add(entropy, 1); });
+  }
+
+  void add_scores(const Site& site, const Var& x) {
+    for_queries(site, x, [&largest = layer_of(site).largest_logit](double score) {
+      largest = std::max(largest, score);
+    });
+  }
+
+  void add_load(const Site& site, const Var& chosen) {
     const Shape& shape = chosen.shape();
-    const std::span<const float> marks = chosen.floats();
-    layer.load.resize(shape[2]);
+    const std::span<const float> marks = chosen.value().floats();
+    std::vector<Mean>& load = layer_of(site).load;
+    load.resize(shape[2]);
     for (int64_t row = 0; row < shape[0]; ++row) {
-      for (int64_t i = 0; i < lengths_.ints()[row] * shape[2]; ++i)
-        layer.load[i % shape[2]].add(marks[row * shape[1] * shape[2] + i], 1);
+      for (int64_t i = 0; i < site.lengths.ints()[row] * shape[2]; ++i)
+        load[i % shape[2]].add(marks[row * shape[1] * shape[2] + i], 1);
     }
   }
 
-  void add_log_z(const Tensor& logits) {
-    const Shape rows = {logits.rows()};
+  void add_log_z(const Site& /*site*/, const Var& logits) {
+    const Shape rows = {logits.value().rows()};
     const kernel::CrossEntropy call{
-        {}, logits, Tensor::zeros(rows, DType::kI32), Tensor::empty(rows)};
+        {}, logits.value(), Tensor::zeros(rows, DType::kI32), Tensor::empty(rows)};
     kernels().cross_entropy(call, Tensor::empty(rows));
     for (const float log_sum : call.log_sums.floats()) log_z_.add(log_sum, 1);
   }
 
   const ModelConfig& model_;
   std::vector<Layer> layers_;
-  Op attention_;
-  Tensor lengths_, chosen_;
+  Var block_input_;
   Mean log_z_;
 };
 
 }  // namespace
 
 StepResult diagnosed_step(Trainer& trainer, const Transformer& model,
-                          std::span<const Example> examples, Diagnostics& diagnostics) {
+                          std::span<const Example> examples, Diagnostics& diagnostics,
+                          Hooks hooks) {
   const Parameters& parameters = model.parameters();
-  ForwardWatcher watcher(model.config());
+  ForwardWatcher watcher(model.config(), hooks);
   const Tensor learning = parameters.values().view(0, {parameters.trainable_size()});
   Tensor before;
-  const StepResult result = trainer.step(examples, [&] {
-    diagnostics.layers[kGradientNorm] = norms_by_layer(model, parameters.gradients());
-    before = learning.clone();
-  });
+  const StepResult result = trainer.step(
+      examples,
+      [&] {
+        diagnostics.layers[kGradientNorm] = norms_by_layer(model, parameters.gradients());
+        before = learning.clone();
+      },
+      &hooks);
   watcher.report(diagnostics);
   const std::vector<double> weights = norms_by_layer(model, before);
   kernels().combine({.a = learning, .b = before, .b_scale = -1, .out = {before}});

@@ -42,7 +42,8 @@ struct Diagnostics {
 // Takes a training step while watching its forward pass. The weights get the same bits as without.
 // `output_change` is left to the caller.
 StepResult diagnosed_step(Trainer& trainer, const Transformer& model,
-                          std::span<const Example> examples, Diagnostics& diagnostics);
+                          std::span<const Example> examples, Diagnostics& diagnostics,
+                          Hooks hooks = {});
 
 // The f32 logits at up to 16 places of one example: what `output_change` compares over time.
 std::vector<float> sample_logits(const Transformer& model, const Example& example);

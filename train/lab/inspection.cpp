@@ -26,43 +26,54 @@ double dot(const Vector& a, const Vector& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
-// "decoder.blocks.2.cross_attention" is "layer 3 cross".
-std::string short_name(const std::string& sublayer, const ModelConfig& model) {
-  const std::string layer =
-      fmt::format("layer {}", *layer_of(sublayer, model) - model.source_layers() + 1);
-  if (sublayer.ends_with("ffn")) return layer + " FFN";
-  return sublayer.ends_with("cross_attention") ? layer + " cross" : layer;
+// The site "decoder.blocks.2.cross_attention.heads" is in "layer 3 cross".
+std::string short_name(const Site& site) {
+  const std::string layer = fmt::format("layer {}", site.layer + 1);
+  if (site.part == "attention") return layer;
+  if (site.part == "cross_attention") return layer + " cross";
+  return fmt::format("{} {}", layer, site.part == "ffn" ? "FFN" : site.part);
 }
 
-// Keeps what the last stack of a model does.
-struct Trace : Recorder {
+// What the last stack of a model does in one pass.
+struct Trace {
   struct Sublayer {
-    std::string name;
+    std::string name, label;
     Tensor output;  // what it adds to the stream
-    Op attention;   // nameless for an FFN
-    Tensor mixed;   // the heads' outputs, side by side
+    Tensor mixed;   // the heads' outputs, side by side; undefined for an FFN
   };
 
-  void record(const Op& op, const std::vector<Var>& outputs) override {
-    if (op.name == "stack") {
-      streams = {op.inputs[0]};
-      sublayers.clear();
-    } else if (op.name == "exit") {
-      streams.back() = op.inputs[0];
-    } else if (op.name == "attention") {
-      next = {.attention = op, .mixed = outputs[0].value()};
-    } else if (op.name == "branch") {
-      next.name = std::any_cast<std::string>(op.attributes);
-      next.output = op.inputs[1].value();
-      sublayers.push_back(std::exchange(next, {}));
-    } else if (op.name == "stream" && std::any_cast<std::string>(op.attributes).ends_with("ffn")) {
-      streams.push_back(stream_of(op));
-    }
+  Trace(const Transformer& model, const ModelInput& sequence) {
+    const std::string& stack = model.last_stack().name();
+    const auto in_stack = [&](const Hooks::Reader& reader) {
+      return [&stack, reader](const Site& site, const Var& x) {
+        if (site.stack == stack) reader(site, x);
+      };
+    };
+    Tensor mixed;
+    Hooks hooks;
+    hooks.read(stack + ".input", [&](const Site&, const Var& x) { streams = {x}; });
+    read_streams(hooks, model.config(),
+                 in_stack([&](const Site&, const Var& x) { streams.push_back(x); }));
+    hooks.read(stack + ".output", [&](const Site&, const Var& x) { streams.back() = x; });
+    hooks.read(Site::kPattern, in_stack([&](const Site& site, const Var& x) {
+                 attention.push_back({short_name(site), x.value(), site.part == "cross_attention"});
+               }));
+    hooks.read(Site::kHeads, in_stack([&](const Site&, const Var& x) {
+                 mixed = x.value().reshaped({x.shape()[1], x.shape()[2] * x.shape()[3]});
+               }));
+    hooks.read(Site::kUpdate, in_stack([&](const Site& site, const Var& x) {
+                 sublayers.push_back({std::string(site.module), short_name(site), x.value(),
+                                      std::exchange(mixed, {})});
+               }));
+    ModelInput input = sequence;
+    input.hooks = &hooks;
+    hidden = model.hidden(input);
   }
 
   std::vector<Var> streams;  // the embedding, and then after each block
   std::vector<Sublayer> sublayers;
-  Sublayer next;
+  std::vector<Inspection::Attention> attention;
+  Var hidden;
 };
 
 // Splits a logit. With its scale frozen at what it was in this pass, a norm is linear, so the logit
@@ -83,7 +94,7 @@ class Attribution {
       if (sublayer.mixed) {
         add_heads(sublayer, direction);
       } else {
-        result_.contributions.emplace_back(short_name(sublayer.name, model_.config()),
+        result_.contributions.emplace_back(sublayer.label,
                                            dot(direction, at_place(sublayer.output)));
       }
     }
@@ -129,9 +140,8 @@ class Attribution {
         shares[i / heads.size] += direction[row] * weights[i] * mixed[i];
     }
     for (size_t head = 0; head < shares.size(); ++head) {
-      result_.contributions.emplace_back(
-          fmt::format("{} head {}", short_name(sublayer.name, model_.config()), head + 1),
-          shares[head]);
+      result_.contributions.emplace_back(fmt::format("{} head {}", sublayer.label, head + 1),
+                                         shares[head]);
     }
   }
 
@@ -141,6 +151,8 @@ class Attribution {
 };
 
 std::string why_no_sum(const ModelConfig& model) {
+  if (model.block != ModelConfig().block)
+    return "only the standard block is known to add each sub-layer's output to the stream";
   if (model.normalises_stream()) {
     return "this placement normalises the stream after every sub-layer, so the stream is not a sum "
            "of their outputs";
@@ -177,13 +189,12 @@ Inspection inspect(const StoredModel& stored, const std::string& prompt,
                    example.tokens.begin());
   result.first_place = std::max<int64_t>(0, result.place + 1 - kLensPlaces);
   const std::unique_ptr<Transformer> model = stored.load();
-  Trace trace;
+  const Trace trace(*model, collate({&example, 1}).input);
   const auto shown = [&](const Var& x) {
     return slice(x, 1, result.first_place, result.place + 1);
   };
   const Vector logits =
-      row_of(model->head(shown(model->hidden(collate({&example, 1}).input))).value(),
-             result.place - result.first_place);
+      row_of(model->head(shown(trace.hidden)).value(), result.place - result.first_place);
   result.answer = static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
   if (answer) {
     const Ids ids = stored.tokenizer().encode(*answer);
@@ -204,12 +215,7 @@ Inspection inspect(const StoredModel& stored, const std::string& prompt,
     }
     result.answer_by_layer.push_back(result.probability);
   }
-  for (const Trace::Sublayer& sublayer : trace.sublayers) {
-    if (!sublayer.mixed) continue;
-    result.attention.push_back({short_name(sublayer.name, model->config()),
-                                attention_detail(sublayer.attention, true).probabilities,
-                                sublayer.name.ends_with("cross_attention")});
-  }
+  result.attention = trace.attention;
   result.why_no_sum = why_no_sum(model->config());
   if (result.why_no_sum.empty()) Attribution(*model, result).run(trace);
   return result;

@@ -2,17 +2,10 @@
 
 #include <cmath>
 
+#include "core/kernels.h"
+#include "nn/stack.h"
+
 namespace tapeformer {
-
-int64_t layer_count(const ModelConfig& model) { return model.layers + model.source_layers(); }
-
-std::optional<int64_t> layer_of(const std::string& name, const ModelConfig& model) {
-  constexpr std::string_view kMarker = ".blocks.";
-  const size_t place = name.find(kMarker);
-  if (place == std::string::npos) return std::nullopt;
-  return std::stoll(name.substr(place + kMarker.size())) +
-         (name.starts_with("decoder") ? model.source_layers() : 0);
-}
 
 double l2_norm(const Tensor& x) {
   const Tensor norm = Tensor::empty({});
@@ -21,35 +14,30 @@ double l2_norm(const Tensor& x) {
 }
 
 std::vector<double> norms_by_layer(const Transformer& model, const Tensor& flat) {
-  std::vector<double> norms(layer_count(model.config()));
-  for (const Parameter& parameter : model.parameters().all()) {
-    if (parameter.frozen()) continue;
-    if (const auto layer = layer_of(parameter.spec().name, model.config())) {
-      const double norm = l2_norm(flat.view(parameter.offset(), parameter.spec().shape));
-      norms[*layer] = std::hypot(norms[*layer], norm);
+  std::vector<double> norms;
+  for (const Stack* stack : model.stacks()) {
+    for (const Stack::Layer& layer : stack->layers()) {
+      double& norm = norms.emplace_back();
+      for (const Parameter& parameter : layer.parameters) {
+        if (parameter.frozen()) continue;
+        norm = std::hypot(norm, l2_norm(flat.view(parameter.offset(), parameter.spec().shape)));
+      }
     }
   }
   return norms;
 }
 
-Var stream_of(const Op& mark) {
-  return mark.inputs[1] ? mark.inputs[0] + mark.inputs[1] : mark.inputs[0];
-}
-
-kernel::AttentionDetail attention_detail(const Op& attention, bool with_probabilities) {
-  const auto& options = std::any_cast<const AttentionOptions&>(attention.attributes);
-  const Tensor& queries = attention.inputs[0].value();
-  const Tensor& keys_values = attention.inputs[1].value();
-  const Shape rows = {queries.shape()[0], options.heads.queries, queries.shape()[1]};
-  kernel::AttentionDetail detail{Tensor::empty(rows), Tensor::empty(rows)};
-  if (with_probabilities) {
-    detail.probabilities = Tensor::zeros({rows[0], rows[1], rows[2], keys_values.shape()[1]});
+void read_streams(Hooks& hooks, const ModelConfig& model, const Hooks::Reader& reader) {
+  const bool plain = model.residual == ResidualKind::kAdd || model.residual == ResidualKind::kNone;
+  const auto read = std::make_shared<Var>();
+  const auto update = std::make_shared<Var>();
+  if (!plain) {
+    hooks.read(Site::kResidual, [=](const Site&, const Var& x) { *read = x; });
+    hooks.read(Site::kUpdate, [=](const Site&, const Var& x) { *update = x; });
   }
-  const Tensor output = Tensor::empty(queries.shape().with(2, options.heads.query_width()));
-  const Tensor log_sums = Tensor::empty(rows);
-  kernels().attention(
-      {options, queries, keys_values, attention.inputs[2].value(), output, log_sums}, detail);
-  return detail;
+  hooks.read(Site::kOutput, [=](const Site& site, const Var& x) {
+    if (site.layer >= 0 && site.part.empty()) reader(site, *update ? *read + *update : x);
+  });
 }
 
 Spread spread_of(const std::vector<double>& values) {

@@ -2,27 +2,19 @@
 
 // Measurements that the probe, the diagnostics and `inspect` share.
 
-#include "autograd/tape.h"
-#include "core/kernels.h"
 #include "nn/transformer.h"
 
 namespace tapeformer {
 
-// Layers are numbered through the whole model, an encoder's first.
-int64_t layer_count(const ModelConfig& model);
-// The layer that a parameter or a sub-layer belongs to, by its name, if it is in a block.
-std::optional<int64_t> layer_of(const std::string& name, const ModelConfig& model);
-
-// The L2 norm of each layer's part of a buffer that is laid out like the gradients.
+// The L2 norm of each layer's part of a buffer that is laid out like the gradients. Layers are
+// numbered through the whole model, an encoder's first.
 std::vector<double> norms_by_layer(const Transformer& model, const Tensor& flat);
 
 double l2_norm(const Tensor& x);
 
-// The stream that a "stream" mark shows as two terms.
-Var stream_of(const Op& mark);
-
-// What a recorded attention op did, by running its kernel again with the details switched on.
-kernel::AttentionDetail attention_detail(const Op& attention, bool with_probabilities);
+// Shows `reader` the stream after each block, as [batch, length, width]. mHC and Attention
+// Residuals have no such stream, so there it is what the last sub-layer read plus its update.
+void read_streams(Hooks& hooks, const ModelConfig& model, const Hooks::Reader& reader);
 
 // The mean of some values and their sample deviation, which is 0 for one value.
 struct Spread {

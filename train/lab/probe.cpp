@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "autograd/tape.h"
 #include "core/check.h"
 #include "core/random.h"
 #include "nn/stack.h"
@@ -39,7 +40,6 @@ std::vector<double> probe_once(const Config& config, uint64_t seed) {
   const std::unique_ptr<Transformer> made = make_model({.model = config.model});  // none frozen
   Transformer& model = *made;
   check_memory(config, model, DType::kF32);
-  const Parameters& parameters = model.parameters();
   model.parameters().initialize(seed);
   Random random = Random(seed).fork("probe");
   const Shape shape = {config.train.micro_batch(), config.model.context, config.model.width};
@@ -61,25 +61,22 @@ std::vector<double> probe_once(const Config& config, uint64_t seed) {
   const Var total = sum(directions, 1);
   const auto tokens = static_cast<double>(shape[1]);
   const auto gradient_norm = [&](const Parameter& parameter) {
-    return l2_norm(parameter.var().gradient());
+    const Tensor gradient = parameter.var().gradient();
+    return gradient ? l2_norm(gradient) : 0;
   };
-  const std::string last_block = fmt::format("{}.blocks.{}", stack.name(), config.model.layers - 1);
   double last_ffn = 0;  // with experts, of all their output matrices together
-  for (const Parameter& parameter : parameters.all()) {
-    const std::string& name = parameter.spec().name;
-    if (name.starts_with(last_block + ".ffn.") && name.ends_with(".down.weight"))
+  for (const Parameter& parameter : stack.layers().back().parameters) {
+    if (parameter.spec().name.ends_with(".down.weight"))
       last_ffn = std::hypot(last_ffn, gradient_norm(parameter));
   }
   std::vector<double> values = {
       scalar(mean(sum(directions * x / lengths_of(x), -1))),
       scalar(mean(lengths_of(y) / lengths_of(x))),
       (scalar(mean(sum(total * total, -1))) - tokens) / (tokens * (tokens - 1)), last_ffn};
-  values.resize(kMeasures.size() + config.model.layers);
-  for (const Parameter& parameter : parameters.all()) {
-    const auto layer = layer_of(parameter.spec().name, config.model);
-    if (!layer || !parameter.var().gradient()) continue;
-    double& norm = values[kMeasures.size() + *layer - config.model.source_layers()];
-    norm = std::hypot(norm, gradient_norm(parameter));
+  for (const Stack::Layer& layer : stack.layers()) {
+    double& norm = values.emplace_back();
+    for (const Parameter& parameter : layer.parameters)
+      norm = std::hypot(norm, gradient_norm(parameter));
   }
   return values;
 }

@@ -1,0 +1,47 @@
+#include "nn/module.h"
+
+namespace tapeformer {
+
+struct Module::Account {
+  std::shared_ptr<Account> parent;
+  double share = 1;
+  Cost total;
+};
+
+Module::Module(Parameters& parameters)
+    : parameters_(&parameters), account_(std::make_shared<Account>()) {}
+
+Module::Module(const Module& parent, std::string_view name)
+    : parameters_(parent.parameters_),
+      name_(parent.path_to(name)),
+      first_(parameters_->all().size()),
+      account_(std::make_shared<Account>(Account{parent.account_})) {}
+
+Parameter Module::declare(std::string_view name, const Shape& shape, ParameterGroup group,
+                          std::vector<ParameterSpec::Part> parts) const {
+  const auto size = static_cast<double>(shape.elements());
+  const bool multiplies = group == ParameterGroup::kMatrix || group == ParameterGroup::kHead;
+  add_cost({.parameters = size, .multiply_adds = multiplies ? size : 0});
+  return parameters_->declare({path_to(name), shape, group, std::move(parts)});
+}
+
+const Cost& Module::cost() const { return account_->total; }
+
+void Module::add_cost(const Cost& cost) const {
+  double share = 1;
+  for (Account* account = account_.get(); account != nullptr; account = account->parent.get()) {
+    share *= account->share;
+    account->total.parameters += share * cost.parameters;
+    account->total.multiply_adds += share * cost.multiply_adds;
+    account->total.saved_operands += share * cost.saved_operands;
+    account->total.saved_floats += share * cost.saved_floats;
+  }
+}
+
+void Module::set_share(double share) const { account_->share = share; }
+
+std::string Module::path_to(std::string_view child) const {
+  return name_ + (name_.empty() || child.empty() ? "" : ".") + std::string(child);
+}
+
+}  // namespace tapeformer
