@@ -4,10 +4,10 @@
 #include <set>
 
 #include "tests/support.h"
-#include "train/config_file.h"
-#include "train/config_keys.h"
-#include "train/data/text.h"
-#include "train/files.h"
+#include "train/config/config_file.h"
+#include "train/config/config_keys.h"
+#include "train/io/files.h"
+#include "train/io/text.h"
 #include "train/lab/sweep_file.h"
 
 namespace tapeformer {

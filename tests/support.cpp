@@ -7,7 +7,7 @@
 
 #include "core/check.h"
 #include "core/random.h"
-#include "train/files.h"
+#include "train/io/files.h"
 
 namespace tapeformer {
 

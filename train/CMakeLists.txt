@@ -13,7 +13,8 @@ find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
 
 # Configs, data and the run loop are the program's own, so this layer has no public headers.
 add_library(tapeformer_train STATIC)
-file(GLOB sources CONFIGURE_DEPENDS *.cpp data/*.cpp interop/*.cpp lab/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX /train/cli/)
 tapeformer_sources(tapeformer_train ${sources})
 target_link_libraries(tapeformer_train PUBLIC tapeformer_nn tapeformer_optim PRIVATE fmt::fmt
   protobuf::libprotobuf-lite nlohmann_json::nlohmann_json ${YAML_CPP_LIBRARIES} Iconv::Iconv

@@ -9,7 +9,7 @@
 #include "core/cpu/backend.h"
 #include "core/device.h"
 #include "core/random.h"
-#include "train/progress.h"
+#include "train/io/progress.h"
 
 int main(int argc, char** argv) {
   using namespace tapeformer;

@@ -6,13 +6,13 @@
 #include <map>
 
 #include "nn/transformer.h"
-#include "train/checkpoint.h"
-#include "train/config_file.h"
+#include "train/config/config_file.h"
 #include "train/data/cache.h"
 #include "train/data/documents.h"
 #include "train/data/source.h"
-#include "train/files.h"
-#include "train/interop/safetensors.h"
+#include "train/formats/checkpoint.h"
+#include "train/formats/safetensors.h"
+#include "train/io/files.h"
 
 namespace tapeformer {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "core/check.h"
 #include "core/random.h"
-#include "train/config_file.h"
-#include "train/run_setup.h"
+#include "train/config/config_file.h"
+#include "train/runs/run_setup.h"
 
 namespace tapeformer {
 namespace {

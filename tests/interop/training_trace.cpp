@@ -4,11 +4,11 @@
 //   training_trace FOLDER CONFIG [SET]
 
 #include "core/random.h"
-#include "train/config_file.h"
-#include "train/config_keys.h"
-#include "train/json.h"
-#include "train/npy.h"
-#include "train/run_setup.h"
+#include "train/config/config_file.h"
+#include "train/config/config_keys.h"
+#include "train/io/json.h"
+#include "train/io/npy.h"
+#include "train/runs/run_setup.h"
 
 namespace tapeformer {
 namespace {

@@ -6,7 +6,7 @@
 #include "nn/positions.h"
 #include "nn/transformer.h"
 #include "tests/support.h"
-#include "train/config_file.h"
+#include "train/config/config_file.h"
 
 namespace tapeformer {
 namespace {

@@ -8,10 +8,10 @@
 
 #include "core/check.h"
 #include "tests/support.h"
-#include "train/config_file.h"
-#include "train/run.h"
-#include "train/run_setup.h"
-#include "train/stored_model.h"
+#include "train/config/config_file.h"
+#include "train/models/stored_model.h"
+#include "train/runs/run.h"
+#include "train/runs/run_setup.h"
 
 namespace tapeformer {
 namespace {

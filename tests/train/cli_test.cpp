@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "tests/support.h"
-#include "train/data/text.h"
-#include "train/json.h"
+#include "train/io/json.h"
+#include "train/io/text.h"
 
 namespace tapeformer {
 namespace {

@@ -1,6 +1,6 @@
 #include "tests/support.h"
-#include "train/config_file.h"
-#include "train/config_keys.h"
+#include "train/config/config_file.h"
+#include "train/config/config_keys.h"
 
 namespace tapeformer {
 namespace {

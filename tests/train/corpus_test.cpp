@@ -5,10 +5,10 @@
 #include <fmt/format.h>
 
 #include "tests/support.h"
-#include "train/config_file.h"
+#include "train/config/config_file.h"
 #include "train/data/source.h"
-#include "train/data/text.h"
-#include "train/json.h"
+#include "train/io/json.h"
+#include "train/io/text.h"
 
 namespace tapeformer {
 namespace {

@@ -2,10 +2,10 @@
 #include <set>
 
 #include "tests/support.h"
-#include "train/config_file.h"
+#include "train/config/config_file.h"
 #include "train/data/corpus.h"
-#include "train/data/text.h"
-#include "train/json.h"
+#include "train/io/json.h"
+#include "train/io/text.h"
 
 namespace tapeformer {
 namespace {

@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include "tests/support.h"
-#include "train/config_file.h"
-#include "train/interop/export.h"
-#include "train/json.h"
-#include "train/run.h"
+#include "train/config/config_file.h"
+#include "train/io/json.h"
+#include "train/models/export.h"
+#include "train/runs/run.h"
 
 namespace tapeformer {
 namespace {

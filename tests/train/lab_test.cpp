@@ -1,16 +1,16 @@
 #include <cmath>
 
 #include "tests/support.h"
-#include "train/config_file.h"
-#include "train/data/text.h"
-#include "train/json.h"
-#include "train/lab/figures.h"
+#include "train/config/config_file.h"
+#include "train/io/json.h"
+#include "train/io/text.h"
 #include "train/lab/inspection.h"
+#include "train/lab/plot/figures.h"
 #include "train/lab/probe.h"
 #include "train/lab/report.h"
 #include "train/lab/sweep_file.h"
-#include "train/run.h"
-#include "train/run_setup.h"
+#include "train/runs/run.h"
+#include "train/runs/run_setup.h"
 
 namespace tapeformer {
 namespace {

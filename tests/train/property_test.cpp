@@ -5,11 +5,11 @@
 #include "autograd/gradient_check.h"
 #include "autograd/tape.h"
 #include "tests/support.h"
-#include "train/config_file.h"
-#include "train/loss.h"
-#include "train/run.h"
-#include "train/run_setup.h"
-#include "train/stored_model.h"
+#include "train/config/config_file.h"
+#include "train/models/stored_model.h"
+#include "train/runs/run.h"
+#include "train/runs/run_setup.h"
+#include "train/tasks/loss.h"
 
 namespace tapeformer {
 namespace {

@@ -1,14 +1,14 @@
 // Several ranks on this one host, through the real launcher.
 
-#include "train/ranks.h"
+#include "train/engine/ranks.h"
 
 #include <fmt/format.h>
 
 #include "core/machine.h"
 #include "tests/support.h"
-#include "train/data/text.h"
-#include "train/run_folder.h"
-#include "train/stored_model.h"
+#include "train/io/text.h"
+#include "train/models/stored_model.h"
+#include "train/runs/run_folder.h"
 
 namespace tapeformer {
 namespace {

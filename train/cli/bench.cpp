@@ -4,12 +4,12 @@
 #include "core/machine.h"
 #include "core/random.h"
 #include "train/cli/command.h"
-#include "train/cost.h"
-#include "train/factory.h"
-#include "train/json.h"
-#include "train/lab/page.h"
-#include "train/progress.h"
-#include "train/trainer.h"
+#include "train/engine/cost.h"
+#include "train/engine/trainer.h"
+#include "train/io/json.h"
+#include "train/io/progress.h"
+#include "train/lab/plot/page.h"
+#include "train/models/factory.h"
 
 namespace tapeformer::cli {
 namespace {

@@ -4,9 +4,9 @@
 #include <cstring>
 #include <sstream>
 
-#include "train/config_file.h"
+#include "train/config/config_file.h"
 #include "train/data/corpus.h"
-#include "train/stored_model.h"
+#include "train/models/stored_model.h"
 
 namespace tapeformer::cli {
 

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "core/check.h"
-#include "train/config.h"
+#include "train/config/config.h"
 
 namespace tapeformer::cli {
 

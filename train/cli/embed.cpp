@@ -1,7 +1,7 @@
 #include "train/cli/command.h"
-#include "train/data/text.h"
-#include "train/npy.h"
-#include "train/text_model.h"
+#include "train/io/npy.h"
+#include "train/io/text.h"
+#include "train/models/text_model.h"
 
 namespace tapeformer::cli {
 namespace {

@@ -3,9 +3,9 @@
 #include "autograd/tape.h"
 #include "train/cli/command.h"
 #include "train/data/corpus.h"
-#include "train/evaluation.h"
-#include "train/json.h"
-#include "train/stored_model.h"
+#include "train/engine/evaluation.h"
+#include "train/io/json.h"
+#include "train/models/stored_model.h"
 
 namespace tapeformer::cli {
 namespace {

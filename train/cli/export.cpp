@@ -1,7 +1,7 @@
-#include "train/interop/export.h"
+#include "train/models/export.h"
 #include "train/cli/command.h"
-#include "train/config_value.h"
-#include "train/progress.h"
+#include "train/config/config_value.h"
+#include "train/io/progress.h"
 
 namespace tapeformer::cli {
 namespace {

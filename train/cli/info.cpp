@@ -1,12 +1,12 @@
 #include "nn/stack.h"
 #include "train/cli/command.h"
-#include "train/config_file.h"
-#include "train/cost.h"
-#include "train/factory.h"
-#include "train/interop/export.h"
-#include "train/json.h"
-#include "train/progress.h"
-#include "train/stored_model.h"
+#include "train/config/config_file.h"
+#include "train/engine/cost.h"
+#include "train/io/json.h"
+#include "train/io/progress.h"
+#include "train/models/export.h"
+#include "train/models/factory.h"
+#include "train/models/stored_model.h"
 
 namespace tapeformer::cli {
 namespace {

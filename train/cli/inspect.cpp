@@ -1,5 +1,5 @@
 #include "train/cli/command.h"
-#include "train/json.h"
+#include "train/io/json.h"
 #include "train/lab/inspection.h"
 
 namespace tapeformer::cli {

@@ -1,5 +1,5 @@
 #include "train/cli/command.h"
-#include "train/config_keys.h"
+#include "train/config/config_keys.h"
 
 namespace tapeformer::cli {
 namespace {

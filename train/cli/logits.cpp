@@ -1,8 +1,8 @@
 #include "train/cli/command.h"
-#include "train/config_value.h"
+#include "train/config/config_value.h"
 #include "train/data/batch.h"
-#include "train/npy.h"
-#include "train/text_model.h"
+#include "train/io/npy.h"
+#include "train/models/text_model.h"
 
 namespace tapeformer::cli {
 namespace {

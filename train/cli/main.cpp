@@ -3,9 +3,9 @@
 
 #include "core/machine.h"
 #include "train/cli/command.h"
-#include "train/config_value.h"
-#include "train/progress.h"
-#include "train/ranks.h"
+#include "train/config/config_value.h"
+#include "train/engine/ranks.h"
+#include "train/io/progress.h"
 
 namespace tapeformer::cli {
 namespace {

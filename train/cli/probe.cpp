@@ -1,9 +1,9 @@
 #include "train/lab/probe.h"
 #include "train/cli/command.h"
-#include "train/config_file.h"
-#include "train/config_keys.h"
-#include "train/json.h"
-#include "train/progress.h"
+#include "train/config/config_file.h"
+#include "train/config/config_keys.h"
+#include "train/io/json.h"
+#include "train/io/progress.h"
 
 namespace tapeformer::cli {
 namespace {

@@ -1,5 +1,5 @@
 #include "train/cli/command.h"
-#include "train/text_model.h"
+#include "train/models/text_model.h"
 
 namespace tapeformer::cli {
 namespace {

@@ -1,6 +1,6 @@
 #include "train/lab/sweep.h"
 #include "train/cli/command.h"
-#include "train/progress.h"
+#include "train/io/progress.h"
 
 namespace tapeformer::cli {
 namespace {

@@ -1,8 +1,8 @@
 #include <fmt/ranges.h>
 
 #include "train/cli/command.h"
-#include "train/data/text.h"
-#include "train/stored_model.h"
+#include "train/io/text.h"
+#include "train/models/stored_model.h"
 
 namespace tapeformer::cli {
 namespace {

@@ -1,7 +1,7 @@
 #include "train/cli/command.h"
-#include "train/config_file.h"
-#include "train/progress.h"
-#include "train/run.h"
+#include "train/config/config_file.h"
+#include "train/io/progress.h"
+#include "train/runs/run.h"
 
 namespace tapeformer::cli {
 namespace {

@@ -1,6 +1,6 @@
 #include "train/cli/command.h"
-#include "train/data/text.h"
-#include "train/text_model.h"
+#include "train/io/text.h"
+#include "train/models/text_model.h"
 
 namespace tapeformer::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "nn/transformer.h"
-#include "train/data/tokenizer.h"
+#include "train/tokenizers/tokenizer.h"
 
 namespace tapeformer {
 

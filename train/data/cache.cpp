@@ -8,7 +8,7 @@
 
 #include "core/check.h"
 #include "core/random.h"
-#include "train/progress.h"
+#include "train/io/progress.h"
 
 namespace tapeformer {
 namespace {

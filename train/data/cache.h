@@ -3,8 +3,8 @@
 #include <functional>
 #include <optional>
 
-#include "train/config.h"
-#include "train/files.h"
+#include "train/config/config.h"
+#include "train/io/files.h"
 
 namespace tapeformer {
 

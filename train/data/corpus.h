@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/config.h"
+#include "train/config/config.h"
 #include "train/data/source.h"
 
 namespace tapeformer {

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "core/check.h"
-#include "train/progress.h"
+#include "train/io/progress.h"
 
 namespace tapeformer {
 namespace {

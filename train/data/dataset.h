@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "train/data/objectives.h"
 #include "train/data/tokens.h"
+#include "train/tasks/objectives.h"
 
 namespace tapeformer {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "train/json.h"
+#include "train/io/json.h"
 
 namespace tapeformer {
 namespace {

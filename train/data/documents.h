@@ -4,8 +4,8 @@
 
 #include <optional>
 
-#include "train/config.h"
-#include "train/data/text.h"
+#include "train/config/config.h"
+#include "train/io/text.h"
 
 namespace tapeformer {
 

@@ -1,6 +1,6 @@
 #include "train/data/source.h"
 
-#include "train/json.h"
+#include "train/io/json.h"
 
 namespace tapeformer {
 

@@ -8,7 +8,7 @@
 #include "train/data/cache.h"
 #include "train/data/documents.h"
 #include "train/data/source.h"
-#include "train/progress.h"
+#include "train/io/progress.h"
 
 namespace tapeformer {
 namespace {

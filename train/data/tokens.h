@@ -1,7 +1,7 @@
 #pragma once
 
-#include "train/data/tokenizer.h"
-#include "train/files.h"
+#include "train/io/files.h"
+#include "train/tokenizers/tokenizer.h"
 
 namespace tapeformer {
 

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <set>
 
-#include "train/config_keys.h"
+#include "train/config/config_keys.h"
+#include "train/lab/plot/svg.h"
 #include "train/lab/study.h"
-#include "train/lab/svg.h"
 
 namespace tapeformer {
 namespace {

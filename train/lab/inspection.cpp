@@ -7,8 +7,8 @@
 #include "core/check.h"
 #include "nn/stack.h"
 #include "train/data/batch.h"
-#include "train/lab/measures.h"
-#include "train/text_model.h"
+#include "train/engine/measures.h"
+#include "train/models/text_model.h"
 
 namespace tapeformer {
 namespace {

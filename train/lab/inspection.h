@@ -1,7 +1,7 @@
 #pragma once
 
-#include "train/lab/page.h"
-#include "train/stored_model.h"
+#include "train/lab/plot/page.h"
+#include "train/models/stored_model.h"
 
 namespace tapeformer {
 

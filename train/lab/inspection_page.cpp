@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "train/data/text.h"
-#include "train/lab/figures.h"
+#include "train/io/text.h"
 #include "train/lab/inspection.h"
+#include "train/lab/plot/figures.h"
 
 namespace tapeformer {
 namespace {

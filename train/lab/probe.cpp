@@ -7,10 +7,10 @@
 #include "core/check.h"
 #include "core/random.h"
 #include "nn/stack.h"
-#include "train/config_keys.h"
-#include "train/cost.h"
-#include "train/factory.h"
-#include "train/lab/figures.h"
+#include "train/config/config_keys.h"
+#include "train/engine/cost.h"
+#include "train/lab/plot/figures.h"
+#include "train/models/factory.h"
 
 namespace tapeformer {
 namespace {

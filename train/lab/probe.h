@@ -1,8 +1,8 @@
 #pragma once
 
-#include "train/config.h"
-#include "train/lab/measures.h"
-#include "train/lab/page.h"
+#include "train/config/config.h"
+#include "train/engine/measures.h"
+#include "train/lab/plot/page.h"
 
 namespace tapeformer {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "train/config_keys.h"
-#include "train/lab/figures.h"
+#include "train/config/config_keys.h"
+#include "train/lab/plot/figures.h"
 
 namespace tapeformer {
 namespace {

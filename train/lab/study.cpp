@@ -6,8 +6,8 @@
 #include <set>
 
 #include "core/check.h"
-#include "train/config_file.h"
-#include "train/config_keys.h"
+#include "train/config/config_file.h"
+#include "train/config/config_keys.h"
 
 namespace tapeformer {
 

@@ -4,10 +4,10 @@
 
 #include <cmath>
 
-#include "train/config.h"
-#include "train/lab/measures.h"
-#include "train/lab/page.h"
-#include "train/run_folder.h"
+#include "train/config/config.h"
+#include "train/engine/measures.h"
+#include "train/lab/plot/page.h"
+#include "train/runs/run_folder.h"
 
 namespace tapeformer {
 

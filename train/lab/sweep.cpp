@@ -10,13 +10,13 @@
 
 #include "core/check.h"
 #include "core/machine.h"
-#include "train/config_keys.h"
+#include "train/config/config_keys.h"
 #include "train/data/corpus.h"
-#include "train/data/text.h"
+#include "train/io/progress.h"
+#include "train/io/text.h"
 #include "train/lab/report.h"
-#include "train/progress.h"
-#include "train/run.h"
-#include "train/signals.h"
+#include "train/runs/run.h"
+#include "train/runs/signals.h"
 
 namespace tapeformer {
 namespace {

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "train/config_keys.h"
-#include "train/files.h"
+#include "train/config/config_keys.h"
+#include "train/io/files.h"
 
 namespace tapeformer {
 namespace {

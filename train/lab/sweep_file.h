@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/config_file.h"
+#include "train/config/config_file.h"
 
 namespace tapeformer {
 

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "train/config/config.h"
+#include "train/config/config_value.h"
+
+namespace tapeformer {
+
+// One assignment, from a file or the command line.
+struct Setting {
+  std::string key;  // dotted
+  RawValue value;
+  std::string origin;
+};
+using Settings = std::vector<Setting>;
+
+// The settings of a YAML document, flattened to dotted keys. `name` stands for it in errors.
+Settings parse_settings(const std::string& yaml, const std::string& name,
+                        const std::filesystem::path& folder);
+// The file `name` in `folder`. If there is none, a shipped config such as "quickstart" may be
+// meant.
+std::filesystem::path find_config(const std::filesystem::path& name,
+                                  const std::filesystem::path& folder = {});
+// Those of a file, after those of the files that it extends.
+Settings read_settings(const std::filesystem::path& file);
+// Those of "key.path=value" arguments.
+Settings parse_overrides(const std::vector<std::string>& arguments);
+
+// Later settings win. An unknown key or a bad value is an InputError that names its place.
+void apply_settings(const Settings& settings, Config& config);
+
+// A file and its overrides, validated.
+Config load_config(const std::filesystem::path& file,
+                   const std::vector<std::string>& overrides = {});
+
+}  // namespace tapeformer

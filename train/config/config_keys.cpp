@@ -1,0 +1,346 @@
+#include "train/config/config_keys.h"
+
+#include <fmt/ranges.h>
+
+#include <cmath>
+
+#include "core/check.h"
+
+namespace tapeformer {
+namespace {
+
+// The names go in the order of the enum.
+template <typename Enum>
+Codec<Enum> choice(const std::vector<std::string>& names) {
+  const Codec<int> index = choice_index(names);
+  return {index.accepts, [=](const RawValue& raw) { return static_cast<Enum>(index.read(raw)); },
+          [=](const Enum& value) { return index.write(static_cast<int>(value)); }};
+}
+
+template <typename T>
+Codec<std::optional<T>> unless_null(const Codec<T>& inner) {
+  return {inner.accepts,
+          [=](const RawValue& raw) {
+            return raw.is_null() ? std::nullopt : std::optional<T>(inner.read(raw));
+          },
+          [=](const std::optional<T>& value) { return value ? inner.write(*value) : "null"; }};
+}
+
+// A list of `least` to `most` values. One alone needs no brackets.
+template <typename T>
+Codec<std::vector<T>> list(const Codec<T>& inner, size_t least = 1, size_t most = SIZE_MAX) {
+  std::string accepts = inner.accepts + (most == 1 ? "" : ", or a list of them");
+  if (least == most) accepts = fmt::format("a list of {}, each {}", least, inner.accepts);
+  return {accepts,
+          [=](const RawValue& raw) {
+            if (raw.items.size() < least || raw.items.size() > most) {
+              refuse("expected {}, but found {} value(s)", accepts, raw.items.size());
+            }
+            std::vector<T> values;
+            for (const std::string& item : raw.items) {
+              values.push_back(inner.read({{item}, false, raw.folder}));
+            }
+            return values;
+          },
+          [=](const std::vector<T>& values) -> std::string {
+            std::vector<std::string> items;
+            items.reserve(values.size());
+            for (const T& value : values) items.push_back(inner.write(value));
+            if (items.size() > 1) return fmt::format("[{}]", fmt::join(items, ", "));
+            return items.empty() ? "null" : items[0];
+          }};
+}
+
+Codec<std::array<double, 2>> pair_of(const Codec<double>& inner) {
+  const Codec<std::vector<double>> both = list(inner, 2, 2);
+  return {both.accepts,
+          [=](const RawValue& raw) {
+            return std::array{both.read(raw)[0], both.read(raw)[1]};
+          },
+          [=](const std::array<double, 2>& pair) {
+            return both.write({pair[0], pair[1]});
+          }};
+}
+
+Codec<std::string> tokenizer_choice() {
+  const std::string accepts = "char, byte, bpe, or the path of a tokenizer.json";
+  const auto built_in = [](const std::string& word) {
+    return word == "char" || word == "byte" || word == "bpe";
+  };
+  return {accepts,
+          [=](const RawValue& raw) {
+            const std::string& word = scalar_of(raw, accepts);
+            if (built_in(word)) return word;
+            if (word.find_first_of("./") == std::string::npos) {
+              refuse("expected {}, but found '{}'", accepts, word);
+            }
+            return path().read(raw).string();
+          },
+          [=](const std::string& word) { return built_in(word) ? word : text().write(word); }};
+}
+
+Codec<ObjectiveKind> objective_choice() {
+  return choice<ObjectiveKind>(
+      {"next_token", "prefix", "blank_infilling", "masked", "span_corruption", "pairs"});
+}
+
+class KeyList {
+ public:
+  // A key that a resumed run may change, and one that it may not.
+  template <typename Field, typename T>
+  void free(const char* name, Field& field, const Codec<T>& codec, const char* meaning) {
+    if constexpr (std::is_same_v<Field, std::optional<T>>) {
+      free(name, field, unless_null(codec), meaning);
+    } else {
+      keys.push_back({name, codec.accepts, meaning, false,
+                      [&field, read = codec.read](const RawValue& raw) { field = read(raw); },
+                      [&field, write = codec.write] { return write(field); }});
+    }
+  }
+  template <typename Field, typename T>
+  void fixed(const char* name, Field& field, const Codec<T>& codec, const char* meaning) {
+    free(name, field, codec, meaning);
+    keys.back().fixed = true;
+  }
+
+  std::vector<Key> keys;
+};
+
+Codec<double> positive() { return number(0, INFINITY, Ends::kOpenBelow); }
+Codec<double> not_negative() { return number(0, INFINITY); }
+Codec<double> under_one() { return number(0, 1, Ends::kOpenAbove); }
+Codec<int64_t> count(int64_t least = 1) { return integer(least, 1'000'000'000); }
+
+// clang-format off
+void add_model_keys(KeyList& key, ModelConfig& c) {
+  key.fixed("model.family", c.family, choice<Family>({"decoder", "prefix", "encoder", "encoder_decoder"}),
+      "Which tokens see which; see [families](families.md).");
+  key.fixed("model.layers", c.layers, integer(1, 10'000),
+      "Blocks in the stack. In an encoder-decoder, in each stack.");
+  key.fixed("model.encoder_layers", c.encoder_layers, integer(1, 10'000),
+      "Blocks in an encoder-decoder's encoder. Unset: `layers`.");
+  key.fixed("model.heads", c.heads, integer(1, 4096), "Query heads.");
+  key.fixed("model.kv_heads", c.kv_heads, integer(1, 4096),
+      "Key and value heads, for grouped-query attention. Unset: `heads`.");
+  key.fixed("model.head_size", c.head_size, integer(1, 4096),
+      "Columns in a head. Unset: `width / heads`.");
+  key.fixed("model.width", c.width, integer(1, 1 << 20), "Columns in the residual stream.");
+  key.fixed("model.ffn_width", c.ffn_width, integer(1, 1 << 22),
+      "The FFN's inner width. Unset: 4 `width`; if gated, 8/3 `width` rounded up to a multiple of 32.");
+  key.fixed("model.context", c.context, integer(1, 1 << 24), "The longest sequence, in tokens.");
+  key.fixed("model.vocab_size", c.vocab_size, integer(1, 1 << 24),
+      "For `info`, `bench` and `probe` without data. In training the tokenizer decides.");
+  key.fixed("model.block", c.block, text(),
+      "`standard`, or a block that your program registers; see [the library](library.md#your-own-block).");
+  key.fixed("model.norm_placement", c.norm_placement, choice<NormPlacement>({"pre", "post", "deepnorm", "sandwich", "output"}),
+      "Where the norms stand around each sub-layer; see [families](families.md#norm-placements).");
+  key.fixed("model.norm", c.norm, choice<NormKind>({"layernorm", "rmsnorm"}), "The kind of every norm.");
+  key.fixed("model.norm_eps", c.norm_eps, number(1e-30, 1), "Added to the variance in every norm.");
+  key.fixed("model.final_norm", c.final_norm, boolean(),
+      "A norm after the last block. Unset: true, except under `post` and `deepnorm`.");
+  key.fixed("model.residual", c.residual, choice<ResidualKind>({"add", "none", "mhc", "attention"}),
+      "How sub-layers read and write the stream; see [families](families.md#residual-streams).");
+  key.fixed("model.residual_streams", c.residual_streams, integer(2, 16),
+      "The streams of `mhc`.");
+  key.fixed("model.residual_block_size", c.residual_block_size, integer(1, 30'000),
+      "Under `attention`, the sub-layers that are summed into one source; 1 is the full form. Unset: an eighth of them, rounded up.");
+  key.fixed("model.experts", c.experts, integer(1, 1024),
+      "FFNs in each block, behind a router; see [families](families.md#experts). 1 is the dense FFN.");
+  key.fixed("model.active_experts", c.active_experts, integer(1, 1024),
+      "How many of them each token goes through. Unset: 2, where there are that many.");
+  key.fixed("model.shared_experts", c.shared_experts, integer(0, 1024),
+      "Further experts that every token goes through.");
+  key.fixed("model.activation", c.activation, choice<Activation>({"relu", "gelu", "gelu_tanh", "relu2", "swiglu", "geglu"}),
+      "The FFN's non-linearity. `gelu` is exact; `geglu` gates with the tanh form.");
+  key.fixed("model.positions", c.positions, choice<Positions>({"learned", "sinusoidal", "rope", "relative", "none"}),
+      "How order reaches the model. `relative` is T5's bias.");
+  key.fixed("model.span_positions", c.span_positions, boolean(),
+      "GLM's second position table, for the place within a blank.");
+  key.fixed("model.rope_base", c.rope_base, list(positive()),
+      "The base of RoPE's frequencies. A list goes by layer, and repeats.");
+  key.fixed("model.window", c.window, list(integer(0, 1 << 24)),
+      "A token sees only those fewer than this many places away; 0 for all. A list goes by layer, and repeats.");
+  key.fixed("model.qk_norm", c.qk_norm, choice<QueryKeyNorm>({"none", "head", "full"}),
+      "In self-attention, normalise queries and keys by head (Qwen3, Gemma 3) or whole (OLMo 2).");
+  key.fixed("model.attention_scale", c.attention_scale, positive(),
+      "Multiplies the attention scores. Unset: 1 / sqrt(`head_size`).");
+  key.fixed("model.embedding_scale", c.embedding_scale, positive(), "Multiplies the token embeddings.");
+  key.fixed("model.embedding_norm", c.embedding_norm, boolean(),
+      "A norm before the first block, as in BERT.");
+  key.fixed("model.token_types", c.token_types, integer(0, 4096),
+      "Rows in BERT's segment table. The commands use row 0.");
+  key.fixed("model.tie_embeddings", c.tie_embeddings, boolean(), "The head uses the embedding's matrix.");
+  key.fixed("model.head_transform", c.head_transform, boolean(),
+      "BERT's matrix, activation and norm before the head. Unset: true for an encoder.");
+  key.fixed("model.head_bias", c.head_bias, boolean(),
+      "A bias on the logits. Unset: true where `head_transform` and `bias` are.");
+  key.fixed("model.init", c.init, choice<InitScheme>({"gpt2", "normal", "xavier", "fan_in"}),
+      "How the weights start; see [families](families.md#inits).");
+  key.fixed("model.zero_init_outputs", c.zero_init_outputs, boolean(),
+      "Start each sub-layer's last matrix, and an untied head, at zero.");
+  key.fixed("model.bias", c.bias, boolean(), "Biases in the blocks' projections and in LayerNorm.");
+  key.free("model.dropout", c.dropout, under_one(), "On the embeddings and on each sub-layer's output.");
+}
+
+void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
+  key.free("data.path", c.path, list(path(), 0),
+      "Files or folders of text, JSONL or `.bin` tokens; see [data](data.md). Required for training.");
+  key.free("data.encoding", c.encoding, text(), "Any name that `iconv -l` lists.");
+  key.fixed("data.tokenizer", c.tokenizer, tokenizer_choice(),
+      "`char` covers both splits. `bpe` is byte-level, and trained on up to 12 MiB of the training split.");
+  key.fixed("data.vocab_size", c.vocab_size, integer(257, 1 << 24),
+      "The most tokens that `bpe` makes, special ones included.");
+  key.fixed("data.validation_fraction", c.validation_fraction, number(0, 1, Ends::kOpenBelow),
+      "The share of the characters, or pairs, that is held out at the end.");
+  key.free("data.validation_path", c.validation_path, list(path(), 0),
+      "Validation data in the form of `data.path`, in place of that share.");
+  key.free("data.text_field", c.text_field, text(),
+      "Read every file as JSONL, with the text in this field. Unset: `text`, in `.jsonl` files.");
+  key.free("data.source_field", c.source_field, text(), "For `pairs` in JSONL: the source, or prompt.");
+  key.free("data.target_field", c.target_field, text(), "For `pairs` in JSONL: the target, or answer.");
+  key.free("data.cache_folder", c.cache_folder, list(path(), 0, 1),
+      "Where the tokens of large data are kept. Unset: `~/.cache/tapeformer`.");
+  key.fixed("objective.kind", objective.kind, objective_choice(),
+      "What the model learns to predict. Unset: by family.");
+  key.fixed("objective.mask_rate", objective.mask_rate, number(0, 0.5, Ends::kOpenBelow),
+      "The share of tokens hidden by `masked`, `span_corruption` and `blank_infilling`.");
+  key.fixed("objective.mean_span", objective.mean_span, number(1, 100),
+      "The mean length of a hidden span.");
+  key.free("objective.label_smoothing", objective.label_smoothing, under_one(),
+      "The share of each target spread over all tokens, as in PyTorch. Training loss only.");
+  key.free("objective.z_loss", objective.z_loss, not_negative(),
+      "The weight of (log Z)^2. Training loss only.");
+}
+
+void add_optimizer_keys(KeyList& key, OptimizerConfig& c, ScheduleConfig& schedule) {
+  key.fixed("optimizer.name", c.name, choice<OptimizerKind>({"adam", "adamw", "muon", "sgd"}),
+      "`muon` takes the blocks' matrices, and leaves the rest to AdamW.");
+  key.free("optimizer.lr", c.lr, not_negative(), "The peak learning rate.");
+  key.free("optimizer.matrix_lr", c.matrix_lr, not_negative(),
+      "For the blocks' matrices. Unset: `lr`. Muon wants about 0.02.");
+  key.free("optimizer.embedding_lr", c.embedding_lr, not_negative(),
+      "For the token and position tables, and so for a tied head. Unset: `lr`.");
+  key.free("optimizer.head_lr", c.head_lr, not_negative(), "For the head's own matrices. Unset: `lr`.");
+  key.free("optimizer.betas", c.betas, pair_of(under_one()), "The decay of Adam's two moments.");
+  key.free("optimizer.eps", c.eps, number(1e-30, 1), "Added to Adam's denominator.");
+  key.free("optimizer.momentum", c.momentum, under_one(), "For `sgd` and `muon`.");
+  key.free("optimizer.weight_decay", c.weight_decay, not_negative(),
+      "On matrices and tables only. Decoupled in `adamw` and `muon`; an L2 term in `adam` and `sgd`.");
+  key.free("optimizer.clip_norm", c.clip_norm, not_negative(),
+      "The largest global gradient norm; 0 turns clipping off.");
+  key.free("schedule.warmup_steps", schedule.warmup_steps, count(0),
+      "Update t, counted from 1, uses `lr` t / `warmup_steps`.");
+  key.free("schedule.decay", schedule.decay, choice<Decay>({"constant", "cosine", "linear", "inverse_sqrt", "wsd"}),
+      "The rate after the warm-up. `wsd` stays flat, then falls linearly.");
+  key.free("schedule.final_lr_fraction", schedule.final_lr_fraction, number(0, 1),
+      "The share of the rate that `cosine`, `linear` and `wsd` end at.");
+  key.free("schedule.decay_fraction", schedule.decay_fraction, number(0, 1),
+      "The share of the run over which `wsd` falls.");
+}
+
+void add_train_keys(KeyList& key, TrainConfig& c) {
+  key.free("train.steps", c.steps, count(), "Updates in the run.");
+  key.free("train.batch_size", c.batch_size, integer(1, 1 << 20), "Sequences in each update.");
+  key.free("train.micro_batch_size", c.micro_batch_size, integer(1, 1 << 20),
+      "Sequences in memory at once. Unset: the whole batch.");
+  key.free("train.recompute", c.recompute, boolean(),
+      "Run each block again in backward: far less memory for about a third more time.");
+  key.fixed("train.freeze", c.freeze, list(text(), 0),
+      "Parameters that stay as they are: names, modules such as `decoder.blocks.0`, or patterns with `*`, `?` and `[0-3]`; see [runs](runs.md#freezing).");
+  key.free("train.eval_every", c.eval_every, count(0),
+      "Steps between evaluations; 0 leaves only the last, which scores the whole split.");
+  key.fixed("train.eval_windows", c.eval_windows, count(),
+      "How many fixed windows, or pairs, an evaluation during the run scores.");
+  key.free("train.checkpoint_every", c.checkpoint_every, count(0),
+      "Steps between saves; 0 saves only when the run stops. Unset: `eval_every`.");
+  key.free("train.log_every", c.log_every, count(), "Steps between lines of `metrics.jsonl`.");
+  key.free("train.precision", c.precision, choice<PrecisionChoice>({"auto", "f32", "bf16"}),
+      "The type of matrix operands. `auto` is bf16 where the processor has instructions for it; commands that write text take it as f32.");
+  key.free("train.threads", c.threads, integer(0, 1024),
+      "0 uses the cores that the affinity mask and a container's quota allow.");
+  key.free("train.device", c.device, choice<Device>({"cpu"}), "Where the kernels run.");
+}
+// clang-format on
+
+std::string section_of(const Key& key) {
+  const size_t dot = key.name.find('.');
+  return dot == std::string::npos ? "" : key.name.substr(0, dot);
+}
+
+}  // namespace
+
+std::vector<Key> keys_of(Config& config) {
+  KeyList key;
+  key.fixed("seed", config.seed, integer(0, INT64_MAX),
+            "Decides the initial weights, the batches and dropout.");
+  key.fixed(
+      "init_from", config.init_from, list(path(), 0, 1),
+      "A model to fine-tune. The architecture, weights and tokenizer come from it; "
+      "`model.dropout`, a `model.block` of your own and a shorter `model.context` still apply.");
+  add_model_keys(key, config.model);
+  add_data_keys(key, config.data, config.objective);
+  add_optimizer_keys(key, config.optimizer, config.schedule);
+  add_train_keys(key, config.train);
+  key.free("diagnostics.every", config.diagnostics.every, count(0),
+           "Steps between measurements of each layer; see [the lab](lab.md#diagnostics). 0 turns "
+           "them off.");
+  return std::move(key.keys);
+}
+
+std::string value_of(const Config& config, const std::string& key) {
+  Config copy = config;
+  for (const Key& candidate : keys_of(copy)) {
+    if (candidate.name == key) return candidate.write();
+  }
+  fail("there is no config key {}", key);
+}
+
+std::string name_of(ObjectiveKind kind) { return objective_choice().write(kind); }
+
+std::vector<Difference> differences(const Config& before, const Config& after) {
+  std::array copies = {before, after};
+  const std::vector<Key> old_keys = keys_of(copies[0]);
+  const std::vector<Key> new_keys = keys_of(copies[1]);
+  std::vector<Difference> found;
+  for (size_t i = 0; i < old_keys.size(); ++i) {
+    Difference entry{old_keys[i].name, old_keys[i].write(), new_keys[i].write(), old_keys[i].fixed};
+    if (entry.before != entry.after) found.push_back(std::move(entry));
+  }
+  return found;
+}
+
+std::string to_yaml(const Config& config) {
+  Config copy = config;
+  std::string yaml;
+  std::string section;
+  for (const Key& key : keys_of(copy)) {
+    if (section_of(key) != section) yaml += (section = section_of(key)) + ":\n";
+    yaml += fmt::format("{}{}: {}\n", section.empty() ? "" : "  ",
+                        key.name.substr(key.name.find('.') + 1), key.write());
+  }
+  return yaml;
+}
+
+std::string config_reference() {
+  std::string page =
+      "# Config reference\n\n"
+      "`tapeformer keys` prints this page from the program's own table.\n\n"
+      "A config is a YAML file. `extends: other.yaml` inherits from another, and `key.path=value`\n"
+      "on the command line overrides both. Paths in a file start from that file; paths on the\n"
+      "command line start from the working folder. `null` leaves a key unset. A resumed run\n"
+      "refuses a change to a key marked *, and applies and reports any other.\n";
+  Config defaults;
+  std::optional<std::string> section;
+  for (const Key& key : keys_of(defaults)) {
+    if (section_of(key) != section) {
+      section = section_of(key);
+      page += fmt::format("\n## {}\n\n| Key | Default | Values | Meaning |\n|---|---|---|---|\n",
+                          section->empty() ? "Top level" : *section);
+    }
+    page += fmt::format("| `{}`{} | `{}` | {} | {} |\n", key.name, key.fixed ? " \\*" : "",
+                        key.write(), key.accepts, key.meaning);
+  }
+  return page;
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,85 @@
+#include "train/engine/cost.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/check.h"
+#include "core/machine.h"
+#include "nn/stack.h"
+#include "train/tasks/loss.h"
+
+namespace tapeformer {
+namespace {
+
+constexpr double kGibibyte = 1 << 30;
+
+double real(int64_t count) { return static_cast<double>(count); }
+
+// The bytes of activations that the tape holds for each token at the end of the forward pass. It
+// holds none of the blocks before the first parameter that learns.
+double saved_bytes(const Config& config, const Transformer& model, double operand) {
+  const ModelConfig& shape = model.config();
+  const auto bytes = [&](const Cost& cost) {
+    return operand * cost.saved_operands + 4 * cost.saved_floats;
+  };
+  const double streams =
+      shape.residual == ResidualKind::kHyperConnections ? real(shape.residual_streams) : 1;
+  const double stream = 4 * streams * real(shape.width);
+  double total = bytes(model.cost());
+  double largest_block = 0;
+  for (const Stack* stack : model.stacks()) {
+    for (const Stack::Layer& layer : stack->layers()) {
+      const bool taped =
+          layer.module.offset() > 0 || !std::ranges::all_of(layer.parameters, &Parameter::frozen);
+      if (!taped || config.train.recompute) total -= bytes(layer.cost);
+      if (taped && config.train.recompute) total += stream;
+      largest_block = std::max(largest_block, bytes(layer.cost));
+    }
+  }
+  const double in_flight = operand * real(shape.inner_width()) + 4 * stream;
+  return total + in_flight + (config.train.recompute ? largest_block : 0);
+}
+
+}  // namespace
+
+double training_flops_per_token(const Transformer& model) {
+  return 6 * model.cost().multiply_adds / real(std::ssize(model.stacks()));
+}
+
+double training_tensor_bytes(const Config& config, const Transformer& model, DType precision) {
+  const ModelConfig& shape = model.config();
+  // Gradients, moments, and the copy that the diagnostics measure an update from.
+  const double copies = (config.optimizer.name == OptimizerKind::kSgd ? 2 : 3) +
+                        (config.diagnostics.every > 0 ? 1 : 0);
+  const double with_copy = precision == DType::kBF16 ? 6 : 4;  // f32, and bf16 beside it
+  const double weights = real(model.parameters().count()) * with_copy +
+                         real(model.parameters().count_trainable()) * 4 * copies;
+  const double tokens = real(config.train.micro_batch()) * real(shape.context);
+  const double logits =
+      std::min(tokens, real(head_chunk_rows(shape))) * real(*shape.vocab_size) * with_copy;
+  return weights + tokens * saved_bytes(config, model, real(size_of(precision))) + logits;
+}
+
+double training_memory_bytes(const Config& config, const Transformer& model, DType precision) {
+  constexpr double kProgram = 20 << 20;
+  const double examples = 8 * real(config.train.batch_size) * real(config.model.context);
+  return kProgram + training_tensor_bytes(config, model, precision) + examples;
+}
+
+void check_memory(const Config& config, const Transformer& model, DType precision) {
+  const double needed = training_memory_bytes(config, model, precision);
+  const double limit = real(memory_limit_bytes());
+  if (needed <= limit) return;
+  Config leanest = config;
+  leanest.train.micro_batch_size = 1;
+  leanest.train.recompute = true;
+  refuse("training this needs about {:.1f} GiB of memory, and this machine allows {:.1f} GiB. {}",
+         needed / kGibibyte, limit / kGibibyte,
+         training_memory_bytes(leanest, model, precision) <= limit
+             ? "Lower train.micro_batch_size, or set train.recompute: true; neither changes what "
+               "is learnt"
+             : "Even a train.micro_batch_size of 1 is too much: lower model.width, model.layers "
+               "or model.context");
+}
+
+}  // namespace tapeformer

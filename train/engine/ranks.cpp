@@ -1,0 +1,183 @@
+#include "train/engine/ranks.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <exception>
+#include <vector>
+
+#include "core/check.h"
+#include "core/machine.h"
+#include "train/io/progress.h"
+
+#ifdef TAPEFORMER_MPI
+#include <mpi.h>
+#endif
+
+namespace tapeformer {
+namespace {
+
+// Open MPI, Slurm with PMIx, and the launchers that speak PMI each set one of these.
+bool has_launcher() {
+  return std::ranges::any_of(std::array{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_SIZE"},
+                             [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
+}  // namespace
+
+#ifdef TAPEFORMER_MPI
+
+// MPI's own error handler ends the job on any failure, so no call's result is checked.
+namespace {
+
+// MPI counts in 32 bits, and large messages are no faster.
+template <typename Send>
+void in_messages(std::span<float> values, const Send& send) {
+  constexpr size_t kMostValues = 1 << 22;
+  for (size_t first = 0; first < values.size(); first += kMostValues) {
+    send(values.data() + first, static_cast<int>(std::min(kMostValues, values.size() - first)));
+  }
+}
+
+cpu_set_t cores_of(pid_t process) {
+  cpu_set_t cores{};
+  sched_getaffinity(process, sizeof cores, &cores);
+  return cores;
+}
+
+// A core that n ranks may run on counts 1/n for each.
+void share_the_host() {
+  MPI_Comm host = MPI_COMM_NULL;
+  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
+  Ranks here;
+  MPI_Comm_rank(host, &here.index);
+  MPI_Comm_size(host, &here.count);
+  const cpu_set_t own = cores_of(0);
+  std::vector<int> users(CPU_SETSIZE);
+  for (int core = 0; core < CPU_SETSIZE; ++core) users[core] = CPU_ISSET(core, &own) ? 1 : 0;
+  MPI_Allreduce(MPI_IN_PLACE, users.data(), CPU_SETSIZE, MPI_INT, MPI_SUM, host);
+  MPI_Comm_free(&host);
+
+  double share = 1e-6;
+  for (int core = 0; core < CPU_SETSIZE; ++core)
+    share += CPU_ISSET(core, &own) ? 1.0 / users[core] : 0;
+  const int quota = cpu_quota().value_or(CPU_SETSIZE);
+  limit_available_cores(std::max(1, std::min(static_cast<int>(share), quota / here.count)));
+
+  const cpu_set_t launchers = cores_of(getppid());
+  const int allowed = std::min(CPU_COUNT(&launchers), quota);
+  const auto bound = CPU_SETSIZE - std::ranges::count(users, 0);
+  if (here.leads() && bound < allowed) {
+    note(
+        fmt::format("warning: the launcher bound this host's ranks to {} of its {} cores. Give "
+                    "mpirun --bind-to none to use them all",
+                    bound, allowed));
+  }
+}
+
+}  // namespace
+
+void Ranks::broadcast(std::string& bytes) const {
+  if (count == 1) return;
+  bytes.resize(largest(leads() ? static_cast<int>(bytes.size()) : 0));
+  MPI_Bcast(bytes.data(), static_cast<int>(bytes.size()), MPI_CHAR, 0, MPI_COMM_WORLD);
+}
+
+void Ranks::broadcast(std::span<float> values) const {
+  if (count == 1) return;
+  in_messages(values,
+              [](float* data, int size) { MPI_Bcast(data, size, MPI_FLOAT, 0, MPI_COMM_WORLD); });
+}
+
+double Ranks::sum(double value) const {
+  if (count > 1) MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+  return value;
+}
+
+int Ranks::largest(int value) const {
+  if (count > 1) MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+  return value;
+}
+
+void Ranks::wait_for_all() const {
+  if (count == 1) return;
+  MPI_Request barrier = MPI_REQUEST_NULL;
+  MPI_Ibarrier(MPI_COMM_WORLD, &barrier);
+  for (int done = 0; done == 0; usleep(2000)) MPI_Test(&barrier, &done, MPI_STATUS_IGNORE);
+}
+
+struct PendingSums::Requests : std::vector<MPI_Request> {};
+
+void PendingSums::start(std::span<float> values) {
+  in_messages(values, [&](float* data, int size) {
+    MPI_Iallreduce(MPI_IN_PLACE, data, size, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD,
+                   &requests_->emplace_back());
+  });
+}
+
+void PendingSums::advance() {
+  int done = 0;
+  MPI_Testall(static_cast<int>(requests_->size()), requests_->data(), &done, MPI_STATUSES_IGNORE);
+}
+
+void PendingSums::finish() {
+  MPI_Waitall(static_cast<int>(requests_->size()), requests_->data(), MPI_STATUSES_IGNORE);
+  requests_->clear();
+}
+
+Job::Job() {
+  if (!has_launcher()) return;
+  // For a sum in place, Open MPI's default sends everything through one rank. This shares it out.
+  setenv("OMPI_MCA_coll_libnbc_iallreduce_algorithm", "rabenseifner", 0);
+  int provided = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+  MPI_Comm_rank(MPI_COMM_WORLD, &ranks_.index);
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks_.count);
+  share_the_host();
+}
+
+// Finalising waits for the other ranks. One that fails just exits, and the launcher ends the rest.
+Job::~Job() {
+  if (has_launcher() && std::uncaught_exceptions() == 0) MPI_Finalize();
+}
+
+std::string Job::library() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  const std::string all = text.data();
+  return all.substr(0, all.find_first_of(",\n"));
+}
+
+#else  // Every process is on its own.
+
+void Ranks::broadcast(std::string& /*bytes*/) const {}
+void Ranks::broadcast(std::span<float> /*values*/) const {}
+double Ranks::sum(double value) const { return value; }
+int Ranks::largest(int value) const { return value; }
+void Ranks::wait_for_all() const {}
+struct PendingSums::Requests {};
+void PendingSums::start(std::span<float> /*values*/) {}
+void PendingSums::advance() {}
+void PendingSums::finish() {}
+
+Job::Job() {
+  if (has_launcher()) {
+    refuse(
+        "this program was built without MPI, so each rank would do all the work. Install "
+        "libopenmpi-dev and build it again, or run it without a launcher");
+  }
+}
+
+Job::~Job() = default;
+std::string Job::library() { return "none"; }
+
+#endif
+
+PendingSums::PendingSums() : requests_(std::make_unique<Requests>()) {}
+PendingSums::~PendingSums() = default;
+
+}  // namespace tapeformer

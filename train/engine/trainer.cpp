@@ -1,0 +1,81 @@
+#include "train/engine/trainer.h"
+
+#include "autograd/tape.h"
+#include "core/random.h"
+#include "train/engine/gradient_sum.h"
+#include "train/tasks/loss.h"
+
+namespace tapeformer {
+
+Trainer::Trainer(const Config& config, Transformer& model)
+    : config_(config),
+      model_(model),
+      precision_(prepare_device(config)),
+      optimizer_(model.parameters(), config.optimizer) {}
+
+void Trainer::join(const Ranks& ranks) {
+  ranks_ = ranks;
+  ranks.broadcast(model_.parameters().values().mutable_floats());
+  for (const Tensor& moments : optimizer_.moments()) ranks.broadcast(moments.mutable_floats());
+  optimizer_.set_steps(ranks.largest(static_cast<int>(optimizer_.steps())));
+}
+
+StepResult Trainer::step(std::span<const Example> examples,
+                         const std::function<void()>& before_update, const Hooks* hooks) {
+  const Precision precision(precision_);
+  const int64_t step = optimizer_.steps() + 1;
+  const LossOptions options{static_cast<float>(config_.objective.label_smoothing),
+                            static_cast<float>(config_.objective.z_loss)};
+  // Every target weighs the same, whichever rank and micro-batch it falls to.
+  const auto targets = static_cast<double>(std::max<int64_t>(1, count_targets(examples)));
+  int64_t first = ranks_.first_of(std::ssize(examples));
+  int64_t end = ranks_.first_of(std::ssize(examples), 1);
+  // A rank without a row runs one at a weight of 0, and so sends zeros when the others send.
+  const double weight = first < end ? 1 : 0;
+  if (first == end) std::tie(first, end) = std::pair(0, 1);
+
+  std::optional<GradientSum> over_ranks;
+  if (ranks_.count > 1) over_ranks.emplace(model_.parameters());
+  Var loss(Tensor::zeros({}));
+  double balance_loss = 0;
+  for (int64_t rows = 0; first < end; first += rows) {
+    rows = std::min(config_.train.micro_batch(), end - first);
+    Batch batch = collate(examples.subspan(first, rows));
+    batch.input.dropout_keys = dropout_keys(step, first, rows);
+    Balance balance{static_cast<float>(weight / static_cast<double>(examples.size()))};
+    batch.input.balance = &balance;
+    batch.input.recompute = config_.train.recompute;
+    batch.input.hooks = hooks;
+    if (over_ranks && first + rows == end) {
+      batch.input.gradients_ready = [&](int64_t offset) { over_ranks->ready(offset); };
+    }
+    loss = loss + Var(backpropagate(model_, batch, options, static_cast<float>(weight / targets)));
+    for (const auto& layer : balance.losses) balance_loss += balance.weight * layer.second;
+  }
+  if (over_ranks) over_ranks->finish();
+
+  if (before_update) before_update();
+  const double factor = rate_factor(config_.schedule, step, config_.train.steps);
+  const Tensor gradient_norm = optimizer_.step(factor);
+
+  StepResult result{ranks_.sum(weight * loss.value().item()) / targets, gradient_norm.item(),
+                    factor * config_.optimizer.lr};
+  if (config_.model.experts > 1) result.balance_loss = ranks_.sum(balance_loss);
+  for (const Example& example : examples) {
+    result.tokens += std::ssize(example.tokens) + std::ssize(example.source);
+  }
+  return result;
+}
+
+// A row's key depends on its place in the whole batch, so micro-batching changes no mask.
+Tensor Trainer::dropout_keys(int64_t step, int64_t first_row, int64_t rows) const {
+  if (config_.model.dropout == 0) return {};
+  Ids keys;
+  for (int64_t row = first_row; row < first_row + rows; ++row) {
+    Random random = Random(config_.seed).fork("dropout").fork(step).fork(row);
+    for (int half = 0; half < 2; ++half) keys.push_back(static_cast<int32_t>(random.bits()));
+  }
+  return Tensor::from_ints({rows, 2}, keys);
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+
+#include "train/config/config.h"
+#include "train/data/batch.h"
+#include "train/engine/ranks.h"
+
+namespace tapeformer {
+
+struct StepResult {
+  double loss = 0;  // the mean over all the batch's targets
+  double gradient_norm = 0;
+  double lr = 0;
+  std::optional<double>
+      balance_loss;    // of a mixture of experts: its layers' sum, for the mean sequence
+  int64_t tokens = 0;  // that the model read, without padding
+};
+
+// Takes training steps on a model, which must have its weights and outlive the trainer.
+class Trainer {
+ public:
+  Trainer(const Config& config, Transformer& model);
+
+  // One update. Every rank is given the whole batch, and works on its share of the rows.
+  // If the gradient is not finite, the weights stay as they were.
+  // `before_update` is called while the parameters hold their gradients.
+  StepResult step(std::span<const Example> examples,
+                  const std::function<void()>& before_update = {}, const Hooks* hooks = nullptr);
+
+  // Takes the leader's weights and optimizer state, and shares each step from then on.
+  void join(const Ranks& ranks);
+
+  Optimizer& optimizer() { return optimizer_; }
+  DType precision() const { return precision_; }
+
+ private:
+  Tensor dropout_keys(int64_t step, int64_t first_row, int64_t rows) const;
+
+  Config config_;
+  Transformer& model_;
+  Ranks ranks_;
+  DType precision_;
+  Optimizer optimizer_;
+};
+
+}  // namespace tapeformer

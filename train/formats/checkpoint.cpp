@@ -1,0 +1,171 @@
+#include "train/formats/checkpoint.h"
+
+#include <cstring>
+
+#include "checkpoint.pb.h"
+#include "core/check.h"
+#include "train/config/config_file.h"
+#include "train/config/config_keys.h"
+#include "train/io/files.h"
+
+namespace tapeformer {
+namespace {
+
+constexpr std::string_view kMagic = "TAPEFORM";
+constexpr uint32_t kVersion = 1;
+constexpr int64_t kChunkElements = 4 << 20;
+constexpr int64_t kLargestRecord = 512 << 20;
+
+// Each record is its length, its bytes, and the CRC-32 of both.
+void write_record(AtomicFile& file, const std::string& bytes) {
+  const std::string length = bytes_of_number(static_cast<uint32_t>(bytes.size()));
+  file.write(length);
+  file.write(bytes);
+  file.write(bytes_of_number(checksum(bytes, checksum(length))));
+}
+
+// The file's version comes with its own checksum, so a flipped bit does not pass for a new format.
+std::string preamble(uint32_t version) {
+  const std::string bytes = std::string(kMagic) + bytes_of_number(version);
+  return bytes + bytes_of_number(checksum(bytes));
+}
+
+}  // namespace
+
+void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& header,
+                     const Parameters& parameters, const std::vector<Tensor>& moments,
+                     const std::filesystem::path& keep_old_as) {
+  AtomicFile file(path);
+  file.write(preamble(kVersion));
+  stored::Header message;
+  message.set_config_yaml(to_yaml(header.config));
+  if (header.tokenizer) message.set_tokenizer_json(header.tokenizer->json());
+  message.set_step(header.state.step);
+  if (header.state.best_val_loss) message.set_best_val_loss(*header.state.best_val_loss);
+  if (header.state.best_score) message.set_best_score(*header.state.best_score);
+  message.set_data_fingerprint(header.state.data_fingerprint);
+  if (!moments.empty()) {
+    message.mutable_initial_logits()->Add(header.state.initial_logits.begin(),
+                                          header.state.initial_logits.end());
+  }
+  message.set_moments(moments.size());
+  write_record(file, message.SerializeAsString());
+
+  for (size_t moment = 0; moment <= moments.size(); ++moment) {
+    const Tensor& flat = moment == 0 ? parameters.values() : moments[moment - 1];
+    for (const Parameter& parameter : parameters.all()) {
+      if (moment > 0 && parameter.frozen()) continue;
+      const Shape& shape = parameter.spec().shape;
+      stored::Chunk chunk;
+      chunk.set_name(parameter.spec().name);
+      chunk.set_moment(moment);
+      for (const int64_t size : shape) chunk.add_shape(size);
+      for (int64_t first = 0; first < shape.elements(); first += kChunkElements) {
+        const std::string_view data = bytes_of(flat.floats().subspan(
+            parameter.offset() + first, std::min(kChunkElements, shape.elements() - first)));
+        chunk.set_first_element(first);
+        chunk.set_data(data.data(), data.size());
+        write_record(file, chunk.SerializeAsString());
+      }
+    }
+  }
+  file.commit(keep_old_as);
+}
+
+CheckpointReader::CheckpointReader(const std::filesystem::path& path)
+    : name_(path.string()), file_(path, std::ios::binary) {
+  if (!file_) refuse("cannot read {}: {}", name_, std::strerror(errno));
+  size_ = static_cast<int64_t>(std::filesystem::file_size(path));
+  const std::string start = read_bytes(std::ssize(preamble(kVersion)));
+  const uint32_t version = number_from_bytes<uint32_t>(start.substr(kMagic.size()));
+  if (start != preamble(version)) damaged("it does not start as a checkpoint does");
+  if (version > kVersion) {
+    refuse("{} has checkpoint format {}, and this program reads up to {}. Upgrade tapeformer",
+           name_, version, kVersion);
+  }
+  stored::Header message;
+  if (!message.ParseFromString(read_record()) || message.step() < 0) {
+    damaged("its header cannot be read");
+  }
+  apply_settings(parse_settings(message.config_yaml(), name_, {}), header_.config);
+  header_.config.validate();
+  header_.config.origins.clear();
+  if (!message.tokenizer_json().empty()) {
+    header_.tokenizer.emplace(message.tokenizer_json(), name_);
+    if (header_.tokenizer->size() != header_.config.model.vocab_size) {
+      damaged("its tokenizer does not fit its model");
+    }
+  }
+  header_.state.step = message.step();
+  if (message.has_best_val_loss()) header_.state.best_val_loss = message.best_val_loss();
+  if (message.has_best_score()) header_.state.best_score = message.best_score();
+  header_.state.data_fingerprint = message.data_fingerprint();
+  header_.state.initial_logits.assign(message.initial_logits().begin(),
+                                      message.initial_logits().end());
+  moments_ = message.moments();
+  first_tensor_ = position_;
+}
+
+bool CheckpointReader::recognises(const std::filesystem::path& path) {
+  return starts_with(path, kMagic);
+}
+
+void CheckpointReader::read(Parameters& parameters, const std::vector<Tensor>& moments) {
+  if (!moments.empty() && moments.size() != moments_) {
+    refuse("{} lacks the optimizer's state, so training cannot resume from it. Use init_from",
+           name_);
+  }
+  file_.seekg(position_ = first_tensor_);
+  if (moments_ > 2 || parameters.count() > (size_ - position_) / 4) damaged("it is cut short");
+  parameters.allocate();
+  std::map<std::pair<std::string, size_t>, int64_t> filled;
+  stored::Chunk chunk;
+  while (position_ < size_) {
+    if (!chunk.ParseFromString(read_record())) damaged("a tensor cannot be read");
+    const Parameter parameter = parameters.find(chunk.name());
+    int64_t& done = filled[{chunk.name(), chunk.moment()}];
+    const int64_t count = std::ssize(chunk.data()) / 4;
+    if (!parameter || (chunk.moment() > 0 && parameter.frozen()) ||
+        !std::ranges::equal(chunk.shape(), parameter.spec().shape) ||
+        chunk.first_element() != done || done + count > parameter.spec().shape.elements()) {
+      damaged(fmt::format("its tensor {} does not fit the model", chunk.name()));
+    }
+    if (chunk.moment() <= moments.size()) {
+      const Tensor& flat = chunk.moment() == 0 ? parameters.values() : moments[chunk.moment() - 1];
+      std::memcpy(flat.mutable_floats().data() + parameter.offset() + done, chunk.data().data(),
+                  4 * count);
+    }
+    done += count;
+  }
+  for (const Parameter& parameter : parameters.all()) {
+    for (size_t moment = 0; moment <= (parameter.frozen() ? 0 : moments_); ++moment) {
+      if (filled[{parameter.spec().name, moment}] != parameter.spec().shape.elements()) {
+        damaged(fmt::format("it is cut short, and lacks {}", parameter.spec().name));
+      }
+    }
+  }
+}
+
+std::string CheckpointReader::read_bytes(int64_t count) {
+  if (count > size_ - position_ || count > kLargestRecord) damaged("it is cut short");
+  std::string bytes(count, '\0');
+  if (!file_.read(bytes.data(), count)) damaged(std::strerror(errno));
+  position_ += count;
+  return bytes;
+}
+
+std::string CheckpointReader::read_record() {
+  const int64_t start = position_;
+  const std::string length = read_bytes(4);
+  std::string bytes = read_bytes(number_from_bytes<uint32_t>(length));
+  if (number_from_bytes<uint32_t>(read_bytes(4)) != checksum(bytes, checksum(length))) {
+    damaged(fmt::format("the record at byte {} fails its checksum", start));
+  }
+  return bytes;
+}
+
+void CheckpointReader::damaged(const std::string& cause) const {
+  throw DamagedCheckpoint(fmt::format("{} is damaged or not a checkpoint: {}", name_, cause));
+}
+
+}  // namespace tapeformer

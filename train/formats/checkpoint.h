@@ -1,0 +1,60 @@
+#pragma once
+
+#include <fstream>
+#include <optional>
+
+#include "train/config/config.h"
+#include "train/tokenizers/tokenizer.h"
+
+namespace tapeformer {
+
+// How far a run has come. Randomness is a function of the step, so this is all its state.
+struct RunState {
+  int64_t step = 0;
+  std::optional<double> best_val_loss, best_score;
+  uint32_t data_fingerprint = 0;
+  std::vector<float> initial_logits;
+};
+
+struct CheckpointHeader {
+  Config config;
+  std::optional<Tokenizer> tokenizer;
+  RunState state;
+};
+
+// Replaces `path` atomically; the file that was there becomes `keep_old_as`, if that is given.
+// `moments` are laid out like the parameters, and may be none.
+void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& header,
+                     const Parameters& parameters, const std::vector<Tensor>& moments = {},
+                     const std::filesystem::path& keep_old_as = {});
+
+// A file that is cut short or fails a checksum, so that an earlier one may be tried.
+class DamagedCheckpoint : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+// Reads the header at once, and the tensors when asked.
+class CheckpointReader {
+ public:
+  explicit CheckpointReader(const std::filesystem::path& path);
+  // Whether the file starts as a checkpoint does.
+  static bool recognises(const std::filesystem::path& path);
+
+  const CheckpointHeader& header() const { return header_; }
+  // Allocates and fills the parameters, and the moments if any are given. Checks the whole file.
+  void read(Parameters& parameters, const std::vector<Tensor>& moments = {});
+
+ private:
+  std::string read_bytes(int64_t count);
+  std::string read_record();
+  [[noreturn]] void damaged(const std::string& cause) const;
+
+  std::string name_;
+  std::ifstream file_;
+  int64_t size_ = 0, position_ = 0, first_tensor_ = 0;
+  CheckpointHeader header_;
+  size_t moments_ = 0;
+};
+
+}  // namespace tapeformer

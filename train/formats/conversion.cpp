@@ -1,0 +1,216 @@
+#include "train/formats/conversion.h"
+
+#include <algorithm>
+
+#include "nn/stack.h"
+#include "train/config/config_keys.h"
+
+namespace tapeformer {
+namespace {
+
+// With each field at the value that it takes effect with, and a list entry for each layer.
+ModelConfig resolved(ModelConfig model) {
+  const Heads heads = model.head_layout();
+  model.kv_heads = heads.keys;
+  model.head_size = heads.size;
+  model.ffn_width = model.inner_width();
+  model.final_norm = model.has_final_norm();
+  model.head_bias = model.has_head_bias();
+  model.head_transform = model.has_head_transform();
+  if (model.source_layers() > 0) model.encoder_layers = model.source_layers();
+  const ModelConfig given = model;
+  model.window.clear();
+  model.rope_base.clear();
+  for (int64_t layer = 0; layer < std::max(model.layers, model.source_layers()); ++layer) {
+    const int64_t window = given.window[layer % given.window.size()];
+    model.window.push_back(window < model.context ? window : 0);
+    model.rope_base.push_back(
+        model.positions == Positions::kRope ? given.rope_base[layer % given.rope_base.size()] : 1);
+  }
+  return model;
+}
+
+// `model`, after all that `rewrite` can do to make it `native`.
+ModelConfig rewritten(ModelConfig model, const ModelConfig& native) {
+  model.init = native.init;
+  model.zero_init_outputs = native.zero_init_outputs;
+  model.dropout = native.dropout;
+  // These mean nothing without a model.residual or model.experts that is an obstacle itself.
+  model.residual_streams = native.residual_streams;
+  model.residual_block_size = native.residual_block_size;
+  model.active_experts = native.active_experts;
+  model.attention_scale = native.attention_scale;
+  model.embedding_scale = native.embedding_scale;
+  model.bias |= native.bias;
+  model.head_bias = *model.head_bias || *native.head_bias;
+  if (model.token_types == 0) model.token_types = native.token_types;
+  // The stream is carried as alpha x, which fixed sinusoids do not allow.
+  if (model.norm_placement == NormPlacement::kDeepNorm &&
+      native.norm_placement == NormPlacement::kPost && model.positions == Positions::kLearned) {
+    model.norm_placement = NormPlacement::kPost;
+  }
+  return model;
+}
+
+class Rescaler {
+ public:
+  explicit Rescaler(const Parameters& parameters) : parameters_(parameters) {}
+
+  // The first `rows` of a parameter, if the model has it.
+  void tensor(const std::string& name, double factor, int64_t rows = INT64_MAX) const {
+    const Parameter parameter = parameters_.find(name);
+    if (!parameter || factor == 1) return;
+    const Shape& shape = parameter.spec().shape;
+    const int64_t count = shape.with(0, std::min(rows, shape[0])).elements();
+    for (float& value : parameter.var().value().mutable_floats().first(count))
+      value = static_cast<float>(value * factor);
+  }
+  // Multiplies a layer's output.
+  void layer(const std::string& name, double factor, int64_t rows = INT64_MAX) const {
+    tensor(name + ".weight", factor, rows);
+    tensor(name + ".bias", factor, rows);
+  }
+
+ private:
+  const Parameters& parameters_;
+};
+
+std::string block_name(const std::string& stack, int64_t layer) {
+  return fmt::format("{}.blocks.{}.", stack, layer);
+}
+
+void move_attention_scale(const ModelConfig& from, const Transformer& to) {
+  const Rescaler scale(to.parameters());
+  const double factor = double{from.score_scale()} / to.config().score_scale();
+  for (const char* stack : {"encoder", "decoder"}) {
+    for (int64_t layer = 0; layer < std::max(from.layers, from.source_layers()); ++layer) {
+      const std::string block = block_name(stack, layer);
+      scale.layer(
+          block + (from.qk_norm == QueryKeyNorm::kNone ? "attention.qkv" : "attention.query_norm"),
+          factor, from.head_layout().query_width());
+      scale.layer(block + "cross_attention.query", factor);
+    }
+  }
+}
+
+// N(alpha x + F(x)) is Post-Norm on the stream alpha x: what writes the stream is multiplied by
+// alpha, and what reads it is divided. Returns the factor that this leaves to the token table.
+double move_alpha(const ModelConfig& from, const Transformer& to) {
+  if (from.norm_placement == to.config().norm_placement) return 1;
+  const Rescaler scale(to.parameters());
+  const std::string& stack = to.last_stack().name();
+  const double alpha = deepnorm_constants(from, Stack::kDecoder).first;
+  for (int64_t layer = 0; layer < from.layers; ++layer) {
+    const std::string block = block_name(stack, layer);
+    scale.tensor(block + "attention.qkv.weight", 1 / alpha);
+    scale.tensor(block + "ffn.up.weight", 1 / alpha);
+    scale.layer(block + "attention.norm", alpha);
+    if (layer + 1 < from.layers) scale.layer(block + "ffn.norm", alpha);
+  }
+  scale.layer(stack + (from.embedding_norm ? ".embedding_norm" : ".positions"), alpha);
+  return from.embedding_norm ? 1 : alpha;
+}
+
+// A tied head grows with the table, so the last norm shrinks to match.
+void scale_token_table(const Transformer& model, double factor) {
+  const ModelConfig& config = model.config();
+  const std::string& stack = model.last_stack().name();
+  std::string last_norm = config.has_final_norm()
+                              ? stack + ".final_norm"
+                              : block_name(stack, config.layers - 1) + "ffn.norm";
+  if (config.has_head_transform()) last_norm = "head.norm";
+  const Rescaler scale(model.parameters());
+  scale.layer("embedding", factor);
+  if (config.tie_embeddings) scale.layer(last_norm, 1 / factor);
+}
+
+}  // namespace
+
+ModelConfig read_model_config(const Target& target, Json json) {
+  // transformers 5 gathers RoPE's settings under one key, by kind of layer where there are kinds.
+  const Json rope = member(json, "rope_parameters");
+  for (const auto& [key, settings] :
+       {std::pair("rope_theta", rope),
+        {"rope_theta", member(rope, "full_attention")},
+        {"rope_local_base_freq", member(rope, "sliding_attention")}}) {
+    if (!member(settings, "rope_theta").is_null()) json[key] = settings["rope_theta"];
+    if (!member(settings, "partial_rotary_factor").is_null())
+      json["partial_rotary_factor"] = settings["partial_rotary_factor"];
+    if (const Json& type = member(settings, "rope_type"); !type.is_null() && type != "default")
+      json["rope_scaling"] = type;
+  }
+  ModelConfig model;
+  Fields fields(json, Fields::kRead);
+  fields.size("vocab_size", model.vocab_size);
+  target.describe(fields, model);
+  return model;
+}
+
+Match match(const Target& target, const ModelConfig& model) {
+  Match result{&target,
+               {{"model_type", target.model_type},
+                {"architectures", {target.model_class}},
+                {"vocab_size", *model.vocab_size}}};
+  ModelConfig written = resolved(model);
+  written.encoder_layers = written.encoder_layers.value_or(model.layers);
+  Fields fields(result.json, Fields::kWrite);
+  target.describe(fields, written);
+  result.native = resolved(read_model_config(target, result.json));
+  for (const Difference& difference : differences(
+           {.model = rewritten(resolved(model), result.native)}, {.model = result.native})) {
+    // Keys that only follow from another difference would bury it.
+    if (difference.key == "model.rope_base" && model.positions != result.native.positions) continue;
+    result.obstacles.push_back(fmt::format("{} is {}, where it needs {}", difference.key,
+                                           difference.before, difference.after));
+  }
+  return result;
+}
+
+std::unique_ptr<Transformer> rewrite(const Transformer& model, const ModelConfig& native) {
+  auto result = std::make_unique<Transformer>(native);
+  result->parameters().allocate();
+  for (const Parameter& parameter : model.parameters().all()) {
+    const Parameter copy = result->parameters().find(parameter.spec().name);
+    check(copy && copy.spec().shape == parameter.spec().shape, "the target has no place for {}",
+          parameter.spec().name);
+    std::ranges::copy(parameter.var().value().floats(),
+                      copy.var().value().mutable_floats().begin());
+  }
+  const ModelConfig& from = model.config();
+  move_attention_scale(from, *result);
+  scale_token_table(*result, move_alpha(from, *result) * static_cast<float>(from.embedding_scale) /
+                                 static_cast<float>(native.embedding_scale));
+  return result;
+}
+
+std::vector<TensorLink> link_tensors(const Target& target, const Transformer& model,
+                                     const Json& json) {
+  const ModelConfig& config = model.config();
+  std::vector<TensorLink> links;
+  int64_t linked = 0;
+  for (const TensorName& name : target.tensors(config, json)) {
+    const bool in_block = name.ours.find("{}") != std::string::npos;
+    for (int64_t layer = 0;
+         layer < (in_block ? std::max(config.layers, config.source_layers()) : 1); ++layer) {
+      const auto numbered = [&](const std::string& pattern) {
+        return fmt::format(fmt::runtime(pattern), layer);
+      };
+      const Parameter parameter = model.parameters().find(numbered(name.ours));
+      if (!parameter) continue;
+      const ParameterSpec& spec = parameter.spec();
+      int64_t first_row = 0;
+      for (int part = 0; part < name.part; ++part) first_row += spec.parts[part].rows;
+      links.push_back({numbered(name.hugging_face), numbered(name.gguf), name.form, parameter,
+                       spec.shape.with(0, first_row).elements(),
+                       name.part == TensorName::kWhole
+                           ? spec.shape
+                           : spec.shape.with(0, spec.parts[name.part].rows)});
+      linked += links.back().shape.elements();
+    }
+  }
+  check(linked == model.parameters().count(), "the tensors of {} do not cover this model",
+        target.model_type);
+  return links;
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,59 @@
+#include <algorithm>
+
+#include "train/formats/targets.h"
+
+namespace tapeformer {
+
+void Fields::size(const char* key, int64_t& field, std::optional<int64_t> fallback) {
+  if (!reading_) return write_only({{key, field}});
+  const Json& value = member(json_, key);
+  if (value.is_null() && !fallback) refuse("it lacks {}", key);
+  if (!value.is_null() && (!value.is_number_integer() || value < 1 || value > 1 << 24)) {
+    refuse("{} is {}, and not a size", key, value.dump());
+  }
+  field = value.is_null() ? *fallback : value.get<int64_t>();
+}
+
+void Fields::size(const char* key, std::optional<int64_t>& field, std::optional<int64_t> fallback) {
+  field = field.value_or(0);
+  size(key, *field, fallback);
+}
+
+void Fields::number(const char* key, double& field, double fallback) {
+  if (!reading_) return write_only({{key, field}});
+  const Json& value = member(json_, key);
+  if (!value.is_null() && !value.is_number())
+    refuse("{} is {}, and not a number", key, value.dump());
+  field = value.is_null() ? fallback : value.get<double>();
+}
+
+void Fields::flag(const char* key, bool& field, bool fallback) {
+  if (!reading_) return write_only({{key, field}});
+  const Json& value = member(json_, key);
+  if (!value.is_null() && !value.is_boolean())
+    refuse("{} is {}, and not true or false", key, value.dump());
+  field = value.is_null() ? fallback : value.get<bool>();
+}
+
+void Fields::activation(const char* key, Activation& field, const char* fallback,
+                        const Names& names) {
+  const Json value = member(json_, key).is_null() ? Json(fallback) : json_[key];
+  const auto found = std::ranges::find_if(names, [&](const auto& name) {
+    return reading_ ? value == name.first : field == name.second;
+  });
+  if (!reading_) return write_only({{key, found != names.end() ? Json(found->first) : value}});
+  if (found == names.end()) refuse("{}: {} is not supported", key, value.dump());
+  field = found->second;
+}
+
+void Fields::constant(const char* key, const Json& value, const std::optional<Json>& fallback) {
+  if (!reading_) return write_only({{key, value}});
+  const Json actual = member(json_, key).is_null() ? fallback.value_or(value) : json_[key];
+  if (actual != value) refuse("{}: {} is not supported, only {}", key, actual.dump(), value.dump());
+}
+
+void Fields::write_only(const Json& keys) {
+  if (!reading_) json_.update(keys);
+}
+
+}  // namespace tapeformer

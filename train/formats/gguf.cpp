@@ -1,0 +1,243 @@
+#include "train/formats/gguf.h"
+
+#include <algorithm>
+
+#include "train/config/config_keys.h"
+#include "train/io/files.h"
+#include "train/tokenizers/special_tokens.h"
+
+namespace tapeformer {
+namespace {
+
+constexpr int64_t kAlignment = 32;
+
+std::string gguf_string(std::string_view text) {
+  return bytes_of_number(uint64_t{text.size()}) + std::string(text);
+}
+
+// The key-value section. llama.cpp is strict about types: counts are u32 and reals f32.
+struct Metadata {
+  enum Type : uint32_t { kU32 = 4, kI32 = 5, kF32 = 6, kBool = 7, kString = 8, kArray = 9 };
+
+  void add(const std::string& key, Type type, const std::string& value) {
+    bytes += gguf_string(key) + bytes_of_number(type) + value;
+    ++entries;
+  }
+  void count(const std::string& key, int64_t value) {
+    add(key, kU32, bytes_of_number(static_cast<uint32_t>(value)));
+  }
+  void real(const std::string& key, double value) {
+    add(key, kF32, bytes_of_number(static_cast<float>(value)));
+  }
+  void text(const std::string& key, std::string_view value) {
+    add(key, kString, gguf_string(value));
+  }
+  void array(const std::string& key, Type type, uint64_t size, const std::string& elements) {
+    add(key, kArray, bytes_of_number(type) + bytes_of_number(size) + elements);
+  }
+
+  std::string bytes;
+  uint64_t entries = 0;
+};
+
+// llama.cpp makes the last layer of each period global. 0 if the windows have no such period.
+int64_t window_period(const ModelConfig& model) {
+  const int64_t period = std::ranges::find(model.window, 0) - model.window.begin() + 1;
+  for (int64_t layer = 0; layer < model.layers; ++layer) {
+    if ((model.window[layer] == 0) != (layer % period == period - 1)) return 0;
+  }
+  return period;
+}
+
+// llama.cpp's name for the way that a BPE splits its text, or null if it has none.
+const char* splitting_name(const TokenizerTables& tables) {
+  const auto llama3 = [](std::string_view digits) {
+    return fmt::format(
+        R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+        digits);
+  };
+  using Patterns = std::vector<std::string>;
+  if (tables.kind != TokenizerTables::kBytes || tables.add_prefix_space) return nullptr;
+  if (tables.patterns == Patterns{llama3("\\p{N}{1,3}")})
+    return tables.whole_words_first ? "llama-bpe" : "dbrx";
+  if (tables.whole_words_first) return nullptr;
+  if (tables.patterns == Patterns{std::string(kGpt2Pattern)}) return "gpt-2";
+  if (tables.patterns == Patterns{"\\p{N}", std::string(kGpt2Pattern)}) return "smollm";
+  return tables.patterns == Patterns{llama3("\\p{N}")} ? "qwen2" : nullptr;
+}
+
+bool is_plain(const TokenizerTables& tables) {
+  return tables.merges.pairs().empty() && tables.kind != TokenizerTables::kWordPiece &&
+         !tables.add_prefix_space;
+}
+
+void describe_model(Metadata& data, const std::string& architecture, const ModelConfig& model) {
+  const Heads heads = model.head_layout();
+  const std::string prefix = architecture + ".";
+  data.text("general.architecture", architecture);
+  for (const auto& [key, value] : {std::pair("vocab_size", *model.vocab_size),
+                                   {"context_length", model.context},
+                                   {"embedding_length", model.width},
+                                   {"feed_forward_length", model.inner_width()},
+                                   {"block_count", model.layers},
+                                   {"attention.head_count", heads.queries},
+                                   {"attention.head_count_kv", heads.keys},
+                                   {"attention.key_length", heads.size},
+                                   {"attention.value_length", heads.size}}) {
+    data.count(prefix + key, value);
+  }
+  data.real(prefix + (model.norm == NormKind::kRmsNorm ? "attention.layer_norm_rms_epsilon"
+                                                       : "attention.layer_norm_epsilon"),
+            model.norm_eps);
+  if (model.positions != Positions::kRope) return;
+  const int64_t period = window_period(model);
+  data.real(prefix + "rope.freq_base", model.rope_base[std::min(period, model.layers) - 1]);
+  if (period == 1) return;
+  data.count(prefix + "attention.sliding_window", model.window[0]);
+  data.count(prefix + "attention.sliding_window_pattern", period);
+  data.real(prefix + "rope.freq_base_swa", model.rope_base[0]);
+}
+
+// Characters and bytes use the "rwkv" kind, a plain longest match. It is the only kind that keeps
+// every byte and needs no end token.
+void describe_tokenizer(Metadata& data, const Tokenizer& tokenizer) {
+  constexpr int32_t kNormal = 1;
+  constexpr int32_t kControl = 3;
+  constexpr int32_t kUserDefined = 4;
+  const TokenizerTables& tables = tokenizer.tables();
+  const bool plain = is_plain(tables);
+  std::vector<int32_t> types(tokenizer.size(), kNormal);
+  for (const int32_t id : tables.added)
+    types[id] = tokenizer.is_special(id) ? kControl : kUserDefined;
+  std::string tokens;
+  for (int32_t id = 0; id < tokenizer.size(); ++id) {
+    const std::string& bytes = tokenizer.bytes_of(id);
+    std::string spelling = plain ? "" : to_byte_alphabet(bytes);
+    for (const char byte : plain ? bytes : "")
+      spelling += fmt::format("\\x{:02x}", static_cast<uint8_t>(byte));
+    tokens += gguf_string(types[id] == kNormal ? spelling : bytes);
+  }
+  data.text("tokenizer.ggml.model", plain ? "rwkv" : "gpt2");
+  data.array("tokenizer.ggml.tokens", Metadata::kString, tokenizer.size(), tokens);
+  data.array("tokenizer.ggml.token_type", Metadata::kI32, types.size(),
+             std::string(bytes_of(std::span(types))));
+  int32_t end = SpecialTokens(tokenizer).end;
+  if (!plain) {
+    std::string merges;
+    for (const auto& [left, right] : tables.merges.pairs()) {
+      merges += gguf_string(to_byte_alphabet(tokenizer.bytes_of(left)) + " " +
+                            to_byte_alphabet(tokenizer.bytes_of(right)));
+    }
+    data.array("tokenizer.ggml.merges", Metadata::kString, tables.merges.pairs().size(), merges);
+    data.text("tokenizer.ggml.pre", splitting_name(tables));
+    // Without an end token llama.cpp would stop at token 11. No UTF-8 text holds the byte 0xFF.
+    if (end == SpecialTokens::kAbsent && tables.ids.contains("\xFF")) end = tables.ids.at("\xFF");
+  }
+  if (!tables.after.empty()) end = tables.after[0];
+  for (const auto& [side, id, added] :
+       {std::tuple("bos", tables.before.empty() ? end : tables.before[0], !tables.before.empty()),
+        {"eos", end, !tables.after.empty()}}) {
+    if (id != SpecialTokens::kAbsent)
+      data.count(fmt::format("tokenizer.ggml.{}_token_id", side), id);
+    data.add(fmt::format("tokenizer.ggml.add_{}_token", side), Metadata::kBool,
+             bytes_of_number(added));
+  }
+}
+
+// llama.cpp's "llama" rotates the pairs (2i, 2i + 1) of a head, and not (i, i + size / 2).
+Tensor interleaved(const Tensor& rows, int64_t head_size) {
+  const Shape& shape = rows.shape();
+  const Var halves(
+      rows.reshaped({shape[0] / head_size, 2, head_size / 2, shape.with(0, 1).elements()}));
+  return transpose(halves, 1, 2).value().reshaped(shape);
+}
+
+// llama.cpp needs vectors and positions in f32, and Q8_0 needs whole blocks in each row.
+NumberFormat format_of(const TensorLink& link, NumberFormat asked) {
+  if (link.shape.rank() == 1 || link.gguf.starts_with("position_embd")) return NumberFormat::kF32;
+  return asked == NumberFormat::kQ8 && link.shape[1] % kQ8Block != 0 ? NumberFormat::kF16 : asked;
+}
+
+std::string padding(int64_t size) {
+  return std::string(kAlignment - 1 - (size + kAlignment - 1) % kAlignment, '\0');
+}
+
+}  // namespace
+
+void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer) {
+  const ModelConfig& model = match.native;
+  const std::string architecture = match.target->gguf_architecture;
+  const auto need = [&](bool holds, const std::string& key, const std::string& needed) {
+    if (!holds)
+      match.obstacles.push_back(
+          fmt::format("{} is {}, where it needs {}", key, value_of({.model = model}, key), needed));
+  };
+  if (architecture == "gpt2")
+    need(model.activation == Activation::kGeluTanh, "model.activation", "gelu_tanh");
+  if (architecture == "gemma3")
+    need(model.activation == Activation::kGeGlu, "model.activation", "geglu");
+  if (architecture != "gpt2" && architecture != "gemma3")
+    need(model.activation == Activation::kSwiGlu, "model.activation", "swiglu");
+  // At 62 layers llama.cpp takes a Gemma for the largest one, and scales its scores by this.
+  if (architecture == "olmo2" || (architecture == "gemma3" && model.layers == 62)) {
+    need(model.head_layout().query_width() == model.width, "model.head_size", "width / heads");
+  }
+  need(*model.head_size > 1, "model.head_size", "2 or more");
+  need(window_period(model) > 0, "model.window", "local layers and then a global one, repeating");
+  if (tokenizer == nullptr) return;
+  const TokenizerTables& tables = tokenizer->tables();
+  if ((!is_plain(tables) && splitting_name(tables) == nullptr) || tables.before.size() > 1 ||
+      tables.after.size() > 1) {
+    match.obstacles.emplace_back(
+        "data.tokenizer splits or frames text in a way that llama.cpp does not");
+  }
+}
+
+void write_gguf(const std::filesystem::path& path, const Match& match, const Transformer& model,
+                const Tokenizer* tokenizer, NumberFormat format) {
+  constexpr std::array<uint32_t, 4> kTensorTypes = {0, 1, 30, 8};  // as NumberFormat
+  constexpr std::array<uint32_t, 4> kFileTypes = {0, 1, 32, 7};
+  const std::string architecture = match.target->gguf_architecture;
+  Metadata data;
+  describe_model(data, architecture, model.config());
+  data.count("general.file_type", kFileTypes.at(static_cast<size_t>(format)));
+  if (tokenizer != nullptr) {
+    describe_tokenizer(data, *tokenizer);
+  } else {
+    data.text("tokenizer.ggml.model", "none");
+  }
+
+  std::vector<TensorLink> links = link_tensors(*match.target, model, match.json);
+  if (architecture == "olmo2" && model.config().tie_embeddings) {  // it has no tied form
+    links.push_back(*std::ranges::find(links, "token_embd.weight", &TensorLink::gguf));
+    links.back().gguf = "output.weight";
+  }
+  std::string header = "GGUF" + bytes_of_number(uint32_t{3}) +
+                       bytes_of_number(uint64_t{links.size()}) + bytes_of_number(data.entries) +
+                       data.bytes;
+  int64_t offset = 0;
+  for (const TensorLink& link : links) {
+    header += gguf_string(link.gguf) + bytes_of_number(link.shape.rank());
+    for (int axis = link.shape.rank() - 1; axis >= 0; --axis)
+      header += bytes_of_number(link.shape[axis]);
+    header += bytes_of_number(kTensorTypes.at(static_cast<size_t>(format_of(link, format)))) +
+              bytes_of_number(offset);
+    offset += encoded_size(link.shape.elements(), format_of(link, format));
+    offset += std::ssize(padding(offset));
+  }
+  AtomicFile file(path);
+  file.write(header + padding(std::ssize(header)));
+  for (const TensorLink& link : links) {
+    const bool rotated =
+        architecture == "llama" && (link.gguf.find(".attn_q.") != std::string::npos ||
+                                    link.gguf.find(".attn_k.") != std::string::npos);
+    const std::string bytes = encode_numbers(
+        rotated ? interleaved(link.values(), *model.config().head_size) : link.values(),
+        format_of(link, format), link.gguf);
+    file.write(bytes);
+    file.write(padding(std::ssize(bytes)));
+  }
+  file.commit();
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "train/formats/conversion.h"
+#include "train/formats/number_formats.h"
+#include "train/tokenizers/tokenizer.h"
+
+namespace tapeformer {
+
+// Adds what llama.cpp's version of the target, or of the tokenizer, cannot do. That may be null.
+void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer);
+
+// `model` has the config `match.native`.
+void write_gguf(const std::filesystem::path& path, const Match& match, const Transformer& model,
+                const Tokenizer* tokenizer, NumberFormat format);
+
+}  // namespace tapeformer

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "train/formats/number_formats.h"
+#include "train/models/stored_model.h"
+
+namespace tapeformer {
+
+struct Match;
+
+// Our own key in config.json: a decoder of prompts and answers would otherwise come back as a GPT.
+constexpr const char* kObjectiveKey = "tapeformer_objective";
+
+// Reads config.json, tokenizer.json and the tensors' names and shapes. Rows of the embedding that
+// only pad it past the tokenizer are dropped.
+ModelSource open_hugging_face(const std::filesystem::path& folder);
+
+// `model` has the config `match.native`. The folder exists, and is empty.
+void write_hugging_face(const std::filesystem::path& folder, const Match& match,
+                        const Transformer& model, const StoredModel& stored, NumberFormat format);
+
+}  // namespace tapeformer

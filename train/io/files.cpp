@@ -1,0 +1,116 @@
+#include "train/io/files.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+#include <zlib.h>
+
+#include <bit>
+#include <cstring>
+#include <vector>
+
+#include "core/check.h"
+
+namespace tapeformer {
+namespace {
+
+namespace fs = std::filesystem;
+
+static_assert(std::endian::native == std::endian::little);
+
+FileHandle open_file(const fs::path& path, const char* mode) {
+  return {std::fopen(path.c_str(), mode), std::fclose};
+}
+
+void check_write(bool succeeded, const fs::path& path) {
+  if (!succeeded) fail("cannot write {}: {}", path.string(), std::strerror(errno));
+}
+
+}  // namespace
+
+std::string read_file(const fs::path& path, int64_t limit) {
+  const FileHandle file = open_file(path, "rb");
+  std::string bytes;
+  std::vector<char> block(1 << 16);
+  while (file && std::feof(file.get()) == 0 && std::ferror(file.get()) == 0) {
+    bytes.append(block.data(), std::fread(block.data(), 1, block.size(), file.get()));
+    if (std::ssize(bytes) > limit) {
+      refuse("{} is over {} MiB, the limit for a file of its kind", path.string(), limit >> 20);
+    }
+  }
+  if (!file || std::ferror(file.get()) != 0) {
+    refuse("cannot read {}: {}", path.string(), std::strerror(errno));
+  }
+  return bytes;
+}
+
+SharedBytes map_file(const fs::path& path) {
+  const FileHandle file = open_file(path, "rb");
+  if (!file) refuse("cannot read {}: {}", path.string(), std::strerror(errno));
+  const size_t size = fs::file_size(path);
+  if (size == 0) return {};
+  void* address = mmap(nullptr, size, PROT_READ, MAP_SHARED, fileno(file.get()), 0);
+  if (address == MAP_FAILED) refuse("cannot map {}: {}", path.string(), std::strerror(errno));
+  return {{address, [size](void* mapped) { munmap(mapped, size); }},
+          {static_cast<const char*>(address), size}};
+}
+
+AtomicFile::AtomicFile(fs::path path)
+    : path_(std::move(path)),
+      temporary_(path_.string() + ".partial"),
+      file_(open_file(temporary_, "wb")) {
+  check_write(file_ != nullptr, path_);
+}
+
+AtomicFile::~AtomicFile() {
+  std::error_code ignored;
+  fs::remove(temporary_, ignored);
+}
+
+void AtomicFile::write(std::string_view bytes) {
+  if (bytes.empty()) return;
+  check_write(std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) == bytes.size(), path_);
+}
+
+void AtomicFile::commit(const fs::path& keep_old_as) {
+  check_write(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0, path_);
+  if (!keep_old_as.empty() && fs::exists(path_)) {
+    check_write(std::rename(path_.c_str(), keep_old_as.c_str()) == 0, keep_old_as);
+  }
+  check_write(std::rename(temporary_.c_str(), path_.c_str()) == 0, path_);
+}
+
+bool starts_with(const fs::path& path, std::string_view signature) {
+  if (!fs::is_regular_file(path)) return false;
+  const FileHandle file = open_file(path, "rb");
+  std::string start(signature.size(), '\0');
+  return file && std::fread(start.data(), 1, start.size(), file.get()) == start.size() &&
+         start == signature;
+}
+
+void check_replaceable(const fs::path& path, std::string_view signature, std::string_view kind) {
+  if (!fs::exists(path) || (fs::is_regular_file(path) && fs::is_empty(path)) ||
+      starts_with(path, signature))
+    return;
+  refuse("{} exists and is not {}, so it is left as it is. Choose another --out", path.string(),
+         kind);
+}
+
+void write_file(const fs::path& path, std::string_view bytes) {
+  AtomicFile file(path);
+  file.write(bytes);
+  file.commit();
+}
+
+void append_to_file(const fs::path& path, std::string_view bytes) {
+  const FileHandle file = open_file(path, "ab");
+  check_write(file && std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
+                  std::fflush(file.get()) == 0,
+              path);
+}
+
+uint32_t checksum(std::string_view bytes, uint32_t so_far) {
+  if (bytes.empty()) return so_far;  // zlib takes a null pointer as a request to start afresh
+  return crc32_z(so_far, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+}
+
+}  // namespace tapeformer

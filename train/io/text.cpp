@@ -1,0 +1,183 @@
+#include "train/io/text.h"
+
+#include <iconv.h>
+#include <utf8proc.h>
+#include <zlib.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/check.h"
+
+namespace tapeformer {
+namespace {
+
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
+
+constexpr size_t kTextBlock = 1 << 16;
+
+// The length of the character that `text` starts with, or a negative number if there is none.
+int64_t read_character(std::string_view text, int32_t& character) {
+  return utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text),
+                          &character);
+}
+
+bool could_become_a_character(std::string_view bytes) {
+  const auto length = static_cast<uint8_t>(utf8proc_utf8class[static_cast<uint8_t>(bytes[0])]);
+  return std::ssize(bytes) < length &&
+         std::none_of(bytes.begin() + 1, bytes.end(), starts_character);
+}
+
+}  // namespace
+
+TextReader::TextReader(const std::filesystem::path& path, std::string encoding)
+    : name_(path.string()), encoding_(std::move(encoding)) {
+  gzFile file = gzopen(path.c_str(), "rbe");  // which passes a plain file through
+  if (file == nullptr) refuse("cannot read {}: {}", name_, std::strerror(errno));
+  file_.reset(file, gzclose);
+  iconv_t decoder = iconv_open("UTF-8", encoding_.c_str());
+  if (reinterpret_cast<intptr_t>(decoder) == -1) {
+    refuse("data.encoding: '{}' is not an encoding. 'iconv -l' lists them", encoding_);
+  }
+  decoder_.reset(decoder, iconv_close);
+}
+
+bool TextReader::read_more(std::string& text) {
+  const bool is_first = offset_ == 0;
+  const size_t held = undecoded_.size();
+  read_block();
+  const bool ended = undecoded_.size() == held;
+  const std::string decoded = (std::exchange(holds_return_, false) ? "\r" : "") + decode(ended);
+  std::string_view rest = decoded;
+  // Without its byte-order mark, UTF-16 of Latin letters is also valid UTF-8.
+  if (is_first && rest.size() >= 16 && 3 * std::ranges::count(rest, '\0') > std::ssize(rest)) {
+    refuse(
+        "{}: over a third of it is NUL, first at offset {}, as in UTF-16. Set data.encoding to "
+        "utf-16le or utf-16be",
+        name_, rest.find('\0'));
+  }
+  if (is_first && rest.starts_with(kByteOrderMark)) rest.remove_prefix(kByteOrderMark.size());
+  holds_return_ = !ended && rest.ends_with('\r');
+  if (holds_return_) rest.remove_suffix(1);
+  for (size_t end = 0; (end = rest.find("\r\n")) != std::string::npos;
+       rest.remove_prefix(end + 1)) {
+    text += rest.substr(0, end);
+  }
+  text += rest;
+  return !ended || !rest.empty();
+}
+
+void TextReader::read_block() {
+  auto* file = static_cast<gzFile>(file_.get());
+  const size_t held = undecoded_.size();
+  undecoded_.resize(held + kTextBlock);
+  const int count = gzread(file, undecoded_.data() + held, kTextBlock);
+  int status = Z_OK;
+  const char* name_and_cause = gzerror(file, &status);
+  if (status != Z_OK) refuse("cannot read {}", name_and_cause);
+  undecoded_.resize(held + count);
+}
+
+// Half a character at the end of a block waits for the next.
+std::string TextReader::decode(bool ended) {
+  std::string text;
+  std::array<char, kTextBlock / 4> block;
+  char* in = undecoded_.data();
+  for (size_t in_left = undecoded_.size(); in_left > 0;) {
+    char* out = block.data();
+    size_t out_left = block.size();
+    const int error =
+        iconv(static_cast<iconv_t>(decoder_.get()), &in, &in_left, &out, &out_left) == SIZE_MAX
+            ? errno
+            : 0;
+    text.append(block.data(), out - block.data());
+    if (error == EINVAL && !ended) break;
+    if (error == 0 || error == E2BIG) continue;
+    refuse(
+        "{}: the byte 0x{:02X} at offset {} is not valid {}. Set data.encoding to the file's "
+        "encoding, such as windows-1251 or utf-16",
+        name_, static_cast<uint8_t>(*in), offset_ + (in - undecoded_.data()), encoding_);
+  }
+  offset_ += in - undecoded_.data();
+  undecoded_.erase(0, in - undecoded_.data());
+  return text;
+}
+
+std::string read_text(const std::filesystem::path& path, const std::string& encoding) {
+  TextReader reader(path, encoding);
+  std::string text;
+  while (reader.read_more(text)) {
+  }
+  return text;
+}
+
+std::vector<std::string> split_lines(std::string_view text) {
+  std::vector<std::string> lines;
+  while (!text.empty()) {
+    const std::string& line = lines.emplace_back(text.substr(0, text.find('\n')));
+    text.remove_prefix(std::min(text.size(), line.size() + 1));
+  }
+  return lines;
+}
+
+char32_t take_character(std::string_view& text) {
+  int32_t character = 0;
+  const int64_t length = read_character(text, character);
+  if (length <= 0) {
+    refuse("the text is not valid UTF-8 at the byte 0x{:02X}", static_cast<uint8_t>(text[0]));
+  }
+  text.remove_prefix(length);
+  return character;
+}
+
+std::string to_utf8(char32_t character) {
+  std::array<uint8_t, 4> bytes{};
+  const auto length = utf8proc_encode_char(static_cast<int32_t>(character), bytes.data());
+  return {bytes.begin(), bytes.begin() + length};
+}
+
+void Alphabet::add(std::string_view text) {
+  char* const seen = seen_.data();
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<uint8_t>(text[i]);
+    if (byte < 0x80) seen[byte] = 1;
+    if (byte < 0xC0) continue;
+    std::string_view rest = text.substr(i);
+    seen[take_character(rest)] = 1;
+  }
+}
+
+std::string Alphabet::text() const {
+  std::string all;
+  for (char32_t character = 0; character < seen_.size(); ++character) {
+    if (seen_[character] != 0) all += to_utf8(character);
+  }
+  return all;
+}
+
+std::string Utf8Stream::feed(std::string_view bytes) {
+  waiting_ += bytes;
+  std::string text;
+  std::string_view rest = waiting_;
+  while (!rest.empty() && !could_become_a_character(rest)) {
+    int32_t character = 0;
+    const int64_t length = read_character(rest, character);
+    text += length > 0 ? rest.substr(0, length) : kReplacement;
+    rest.remove_prefix(std::max<int64_t>(1, length));
+  }
+  waiting_ = std::string(rest);
+  return text;
+}
+
+std::string Utf8Stream::finish() {
+  return std::string(std::exchange(waiting_, {}).empty() ? "" : kReplacement);
+}
+
+std::string valid_utf8(std::string_view bytes) {
+  Utf8Stream stream;
+  const std::string text = stream.feed(bytes);
+  return text + stream.finish();
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,59 @@
+#pragma once
+
+// Each figure is described as data, and drawn as SVG. A value that is not finite leaves a gap.
+
+#include <cmath>
+#include <optional>
+
+#include "train/lab/plot/svg.h"
+
+namespace tapeformer {
+
+struct LineChart {
+  struct Point {
+    double x, y;
+    double low = NAN, high = NAN;  // a band around the line
+  };
+  struct Series {
+    std::string name;
+    std::vector<Point> points;
+  };
+
+  std::string title, x_label, y_label;
+  std::vector<Series> series;
+  bool logarithmic_x = false;
+  bool logarithmic_y = false;       // only where the values span enough for that
+  std::optional<Scale> y_scale;     // to share with other charts; by default it fits the data
+  std::optional<Series> reference;  // a dashed grey line
+};
+std::string draw(const LineChart& chart);
+
+struct HeatMap {
+  std::string title, x_label, y_label;
+  std::vector<std::string> columns, rows;   // labels; as many are shown as fit
+  std::vector<std::vector<double>> values;  // by row, from the top
+  Scale scale;
+  bool labels_are_tokens = false;  // show every label, the columns' upright
+};
+std::string draw(const HeatMap& map);
+
+struct OutcomeGrid {
+  enum Mark { kTrained, kStalled, kDiverged, kOther };
+  struct Cell {
+    std::vector<Mark> runs;
+    double loss = NAN;
+  };
+
+  std::string title, x_label, y_label;
+  std::vector<std::string> columns, rows;
+  std::vector<std::vector<Cell>> cells;  // by row
+};
+std::string draw(const OutcomeGrid& grid);
+
+struct BarChart {
+  std::string title, x_label;
+  std::vector<std::pair<std::string, double>> bars;
+};
+std::string draw(const BarChart& chart);
+
+}  // namespace tapeformer

@@ -1,0 +1,135 @@
+#include "train/lab/plot/page.h"
+
+#include <fmt/ranges.h>
+
+#include <cmath>
+
+#include "train/io/files.h"
+#include "train/lab/plot/svg.h"
+
+namespace tapeformer {
+namespace {
+
+constexpr std::string_view kHead = R"(<!doctype html>
+<html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<style>
+body { font: 16px/1.5 Helvetica, Arial, sans-serif; color: #222; background: #fff;
+       max-width: 960px; margin: 0 auto; padding: 8px 12px 48px; overflow-wrap: break-word }
+h1 { font-size: 1.6em; line-height: 1.2 }
+h2 { font-size: 1.2em; margin-top: 1.8em; border-bottom: 1px solid #ddd }
+p, ul { max-width: 46em }
+ul { padding-left: 1.2em }
+figure { display: inline-block; vertical-align: top; width: 460px; max-width: 100%; margin: 8px 12px 8px 0 }
+figure svg { display: block; width: 100%; height: auto }
+figure button { font-size: 13px; color: #0060a0; background: none; border: 0; padding: 4px 8px; cursor: pointer }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
+th, td { padding: 3px 10px; text-align: left; white-space: pre; border-bottom: 1px solid #e2e2e2 }
+summary { cursor: pointer; padding: 6px 0 }
+@media print { button { display: none } figure { break-inside: avoid } }
+</style>
+)";
+
+constexpr std::string_view kScript = R"(<script>
+for (const button of document.querySelectorAll("figure button")) button.onclick = () => {
+  const svg = new XMLSerializer().serializeToString(button.previousElementSibling);
+  const link = document.createElement("a");
+  link.href = URL.createObjectURL(new Blob([svg], {type: "image/svg+xml"}));
+  link.download = button.value + ".svg";
+  link.click();
+};
+</script></html>
+)";
+
+std::string csv_cell(const std::string& cell) {
+  const bool is_number = cell.find_first_not_of("0123456789.e", 1) == std::string::npos;
+  const bool is_formula =
+      cell.find_first_of("=@\t\r") == 0 || (cell.find_first_of("+-") == 0 && !is_number);
+  if (!is_formula && cell.find_first_of(",\"\n\r") == std::string::npos) return cell;
+  std::string quoted = is_formula ? "\"'" : "\"";
+  for (const char letter : cell) quoted.append(letter == '"' ? 2 : 1, letter);
+  return quoted + '"';
+}
+
+}  // namespace
+
+std::string format_text_table(const Table& table) {
+  std::vector<size_t> widths(table.front().size());
+  for (const auto& row : table) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const auto& row : table) {
+    for (size_t i = 0; i + 1 < row.size(); ++i) text += fmt::format("{:<{}}  ", row[i], widths[i]);
+    text += row.back() + "\n";
+  }
+  return text;
+}
+
+std::string format_csv(const Table& table) {
+  std::string text;
+  for (std::vector<std::string> row : table) {
+    for (std::string& cell : row) cell = csv_cell(cell);
+    text += fmt::format("{}\n", fmt::join(row, ","));
+  }
+  return text;
+}
+
+void Page::heading(const std::string& text) { body_ += "<h2>" + escaped(text) + "</h2>\n"; }
+
+void Page::paragraph(const std::string& text) { body_ += "<p>" + escaped(text) + "</p>\n"; }
+
+void Page::list(const std::vector<std::string>& items) {
+  body_ += "<ul>\n";
+  for (const std::string& item : items) body_ += "<li>" + escaped(item) + "</li>\n";
+  body_ += "</ul>\n";
+}
+
+void Page::table(const Table& table, const std::vector<std::vector<double>>& shades) {
+  body_ += "<div class=\"scroll\"><table>\n";
+  for (size_t row = 0; row < table.size(); ++row) {
+    body_ += "<tr>";
+    for (size_t column = 0; column < table[row].size(); ++column) {
+      std::string style;
+      if (!shades.empty() && std::isfinite(shades[row][column])) {
+        style = fmt::format(R"( style="background:{};color:{}")", scale_colour(shades[row][column]),
+                            shades[row][column] < 0.5 ? "#fff" : "#000");
+      }
+      body_ += fmt::format("<{0}{1}>{2}</{0}>", row == 0 ? "th" : "td", style,
+                           escaped(table[row][column]));
+    }
+    body_ += "</tr>\n";
+  }
+  body_ += "</table></div>\n";
+}
+
+void Page::figure(const std::string& name, const std::string& svg) {
+  body_ += fmt::format("<figure>{}<button value=\"{}\">Save as SVG</button></figure>", svg,
+                       escaped(name));
+  if (!in_fold_) figures_.emplace_back(name, svg);
+}
+
+void Page::begin_fold(const std::string& summary, bool open) {
+  body_ += fmt::format("<details{}><summary>{}</summary>\n", open ? " open" : "", escaped(summary));
+  in_fold_ = true;
+}
+
+void Page::end_fold() {
+  body_ += "</details>\n";
+  in_fold_ = false;
+}
+
+void Page::save(const std::filesystem::path& file) const {
+  check_replaceable(file, kHead.substr(0, kHead.find('\n')), "a report");
+  write_file(file, fmt::format("{0}<title>{1}</title>\n<h1>{1}</h1>\n{2}{3}", kHead,
+                               escaped(title_), body_, kScript));
+}
+
+void Page::save_figures(const std::filesystem::path& folder) const {
+  std::filesystem::create_directories(folder);
+  for (const auto& [name, svg] : figures_) write_file(folder / (name + ".svg"), svg + "\n");
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "train/formats/number_formats.h"
+#include "train/models/stored_model.h"
+
+namespace tapeformer {
+
+// Of "hf", "gguf" and "onnx", those that can hold this model exactly. The tokenizer may be null.
+std::vector<std::string> export_formats(const ModelConfig& model, const Tokenizer* tokenizer);
+
+// Writes the model whole or not at all, and notes what it wrote. Where the format cannot hold the
+// model, throws an InputError that names the keys in the way and the formats that can.
+void export_model(const StoredModel& stored, const std::string& format,
+                  const std::filesystem::path& out, NumberFormat numbers);
+
+}  // namespace tapeformer

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "nn/transformer.h"
+#include "train/config/config.h"
+#include "train/tokenizers/tokenizer.h"
+
+namespace tapeformer {
+
+// What the reader of a format finds.
+struct ModelSource {
+  Config config;
+  std::optional<Tokenizer> tokenizer;
+  std::string why_no_tokenizer = "none is stored with it";
+  std::function<void(Transformer&)> read_weights;
+  uint32_t data_fingerprint = 0;  // of what it was trained on
+};
+
+// What the commands call MODEL: a run folder (its best.ckpt, else its last.ckpt), a checkpoint or a
+// Hugging Face folder.
+// Opening it reads the config and the tokenizer. The weights wait until they are asked for.
+class StoredModel {
+ public:
+  // The stored train.device, train.threads and train.precision belong to the machine that trained
+  // the model, and are dropped. `overrides` may set those three, and data.encoding.
+  explicit StoredModel(const std::filesystem::path& path,
+                       const std::vector<std::string>& overrides = {});
+
+  // Whether `path` is one, as opposed to a config.
+  static bool is_at(const std::filesystem::path& path);
+
+  const Config& config() const { return source_.config; }
+  uint32_t data_fingerprint() const { return source_.data_fingerprint; }
+  // Of the files that a command is given: UTF-8 unless overridden, whatever the training text was.
+  std::string input_encoding() const {
+    return config().origins.contains("data.encoding") ? config().data.encoding
+                                                      : DataConfig().encoding;
+  }
+  bool has_tokenizer() const { return source_.tokenizer.has_value(); }
+  // Throws an InputError if the model has none.
+  const Tokenizer& tokenizer() const;
+
+  // Applies train.threads and reads the weights.
+  std::unique_ptr<Transformer> load() const;
+
+ private:
+  ModelSource source_;
+};
+
+// For init_from: gives `config` the architecture of `source`, and keeps its own dropout and, if it
+// sets one, its shorter context. Notes the keys that this overrules.
+void adopt_architecture(const Config& source, Config& config);
+
+// Copies each parameter by name, and notes those that only one side has. Where a table is shorter
+// or longer, the rows in common are copied.
+void copy_weights(const Parameters& from, const Parameters& to);
+
+}  // namespace tapeformer

@@ -1,0 +1,211 @@
+#include "train/runs/run_folder.h"
+
+#include <sys/file.h>
+
+#include <charconv>
+#include <cmath>
+#include <cstring>
+
+#include "train/io/json.h"
+#include "train/io/text.h"
+
+namespace tapeformer {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kStatusNames = {"completed", "interrupted", "diverged"};
+
+std::optional<double> number_in(const Json& object, const char* key) {
+  const Json& value = member(object, key);
+  return value.is_number() ? std::optional(value.get<double>()) : std::nullopt;
+}
+
+std::vector<double> numbers_in(const Json& list) {
+  std::vector<double> numbers;
+  for (const Json& value : list) numbers.push_back(value.is_number() ? value.get<double>() : NAN);
+  return numbers;
+}
+
+// The whole lines of a log. A run that was killed may have left half of one at the end.
+std::vector<std::pair<std::string, Json>> read_log(const fs::path& file) {
+  std::vector<std::pair<std::string, Json>> records;
+  if (!fs::exists(file)) return records;
+  const std::string text = read_file(file);
+  for (const std::string& line : split_lines(text.substr(0, text.rfind('\n') + 1))) {
+    Json record = Json::parse(line, nullptr, false);
+    if (member(record, "step").is_number_integer()) records.emplace_back(line, std::move(record));
+  }
+  return records;
+}
+
+int64_t highest_run_number(const std::string& name) {
+  int64_t highest = 0;
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator("runs", absent)) {
+    const std::string folder = entry.path().filename().string();
+    if (!folder.starts_with(name + "-")) continue;
+    int32_t number = 0;
+    const char* end = folder.data() + folder.size();
+    if (std::from_chars(folder.data() + name.size() + 1, end, number).ptr == end) {
+      highest = std::max<int64_t>(highest, number);
+    }
+  }
+  return highest;
+}
+
+fs::path numbered(const std::string& name, int64_t number) {
+  return fs::path("runs") / fmt::format("{}-{}", name, number);
+}
+
+bool make_folder(const fs::path& folder) {
+  std::error_code error;
+  const bool made = fs::create_directories(folder, error);
+  if (error) refuse("cannot make the folder {}: {}", folder.string(), error.message());
+  return made;
+}
+
+}  // namespace
+
+const char* name_of(RunStatus status) { return kStatusNames.at(static_cast<size_t>(status)); }
+
+std::vector<Metrics> read_metrics(const fs::path& folder) {
+  std::vector<Metrics> all;
+  for (const auto& entry : read_log(folder / "metrics.jsonl")) {
+    const Json& record = entry.second;
+    const auto number = [&](const char* key) { return number_in(record, key).value_or(NAN); };
+    Metrics& line = all.emplace_back(Metrics{record.at("step"), number("loss"), number("lr"),
+                                             number("grad_norm"), number("tokens_per_s")});
+    if (record.contains("val_loss")) line.val_loss = number("val_loss");
+  }
+  return all;
+}
+
+std::vector<Diagnostics> read_diagnostics(const fs::path& folder) {
+  std::vector<Diagnostics> all;
+  for (const auto& [line, record] : read_log(folder / "diagnostics.jsonl")) {
+    Diagnostics& entry = all.emplace_back(
+        Diagnostics{.step = record.at("step"),
+                    .log_z = number_in(record, "log_z").value_or(NAN),
+                    .output_change = number_in(record, "output_change").value_or(NAN)});
+    for (size_t measure = 0; measure < kLayerMeasures; ++measure) {
+      entry.layers[measure] = numbers_in(member(record, kMeasureNames[measure].key));
+    }
+    for (const Json& layer : member(record, "expert_load"))
+      entry.expert_load.push_back(numbers_in(layer));
+  }
+  return all;
+}
+
+std::optional<Summary> read_summary(const fs::path& folder) {
+  if (!fs::exists(folder / "summary.json")) return std::nullopt;
+  const Json record = Json::parse(read_file(folder / "summary.json"), nullptr, false);
+  for (size_t status = 0; status < kStatusNames.size(); ++status) {
+    if (member(record, "status") != kStatusNames[status]) continue;
+    return Summary{static_cast<RunStatus>(status),
+                   std::llround(number_in(record, "steps").value_or(0)),
+                   std::llround(number_in(record, "parameters").value_or(0)),
+                   number_in(record, "wall_s").value_or(0),
+                   number_in(record, "best_val_loss"),
+                   number_in(record, "val_loss"),
+                   number_in(record, "frequency_loss")};
+  }
+  return std::nullopt;
+}
+
+// The kernel drops the lock when the process ends, however it ends.
+FolderLock::FolderLock(const fs::path& folder) : handle_(nullptr, std::fclose) {
+  make_folder(folder);
+  handle_.reset(std::fopen(folder.c_str(), "re"));
+  if (!handle_) refuse("cannot open the folder {}: {}", folder.string(), std::strerror(errno));
+  if (flock(fileno(handle_.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    refuse("another tapeformer is running in {}. Wait for it, or choose another --out",
+           folder.string());
+  }
+}
+
+RunFolder::RunFolder(const fs::path& path, bool resume) : path_(path), lock_(path) {
+  const bool holds_run = fs::exists(path / "metrics.jsonl") || fs::exists(last()) ||
+                         fs::exists(previous()) || fs::exists(best());
+  if (holds_run && !resume) {
+    refuse("{} already holds a run. Continue it with --resume, or choose another --out",
+           path.string());
+  }
+  for (const char* name : {"config.yaml", "diagnostics.jsonl", "summary.json", "report.html"}) {
+    if (!holds_run && fs::exists(path / name)) {
+      refuse("{} has a {} that a run would overwrite. Choose another --out", path.string(), name);
+    }
+  }
+}
+
+fs::path RunFolder::fresh(const std::string& name) {
+  for (int64_t number = highest_run_number(name) + 1;; ++number) {
+    if (make_folder(numbered(name, number))) return numbered(name, number);
+  }
+}
+
+std::optional<fs::path> RunFolder::latest(const std::string& name) {
+  const int64_t number = highest_run_number(name);
+  return number > 0 ? std::optional(numbered(name, number)) : std::nullopt;
+}
+
+void RunFolder::start(const std::string& config_yaml, int64_t step) {
+  for (const char* name : {"metrics.jsonl", "diagnostics.jsonl"}) {
+    std::string kept;
+    for (const auto& [line, record] : read_log(path_ / name)) {
+      if (record.at("step") <= step) kept += line + "\n";
+    }
+    write_file(path_ / name, kept);
+  }
+  write_file(path_ / "config.yaml",
+             config_yaml);             // after metrics.jsonl, which marks a run's folder
+  fs::remove(path_ / "summary.json");  // it is about an earlier stop
+  events_.emplace(path_, step + 1);
+}
+
+void RunFolder::log(const Metrics& metrics) const {
+  std::vector<std::pair<std::string, double>> scalars = {
+      {"loss", metrics.loss},
+      {"lr", metrics.lr},
+      {"grad_norm", metrics.grad_norm},
+      {"tokens_per_s", std::round(metrics.tokens_per_s)}};
+  if (metrics.balance_loss) scalars.emplace_back("balance_loss", *metrics.balance_loss);
+  if (metrics.val_loss) scalars.emplace_back("val_loss", *metrics.val_loss);
+  OrderedJson line = {{"step", metrics.step}};
+  for (const auto& [key, value] : scalars) line[key] = value;
+  append_to_file(path_ / "metrics.jsonl", line.dump() + "\n");
+  events_->write(metrics.step, scalars);
+}
+
+void RunFolder::log(const Diagnostics& diagnostics) const {
+  constexpr size_t kMostLayersPlotted = 64;  // TensorBoard draws a chart for each
+  std::vector<std::pair<std::string, double>> scalars = {
+      {"log_z", diagnostics.log_z}, {"output_change", diagnostics.output_change}};
+  OrderedJson line = {{"step", diagnostics.step}};
+  for (const auto& [key, value] : scalars) line[key] = value;
+  for (size_t measure = 0; measure < kLayerMeasures; ++measure) {
+    const std::vector<double>& values = diagnostics.layers[measure];
+    line[kMeasureNames[measure].key] = values;
+    for (size_t layer = 0; layer < values.size();
+         layer += (values.size() - 1) / kMostLayersPlotted + 1) {
+      scalars.emplace_back(fmt::format("{}/layer_{}", kMeasureNames[measure].key, layer + 1),
+                           values[layer]);
+    }
+  }
+  if (!diagnostics.expert_load.empty()) line["expert_load"] = diagnostics.expert_load;
+  append_to_file(path_ / "diagnostics.jsonl", line.dump() + "\n");
+  events_->write(diagnostics.step, scalars);
+}
+
+void RunFolder::write_summary(const Summary& summary) const {
+  const OrderedJson record = {{"status", name_of(summary.status)},
+                              {"steps", summary.steps},
+                              {"parameters", summary.parameters},
+                              {"wall_s", std::round(summary.wall_s * 1000) / 1000},
+                              {"best_val_loss", summary.best_val_loss.value_or(NAN)},
+                              {"val_loss", summary.val_loss.value_or(NAN)},
+                              {"frequency_loss", summary.frequency_loss.value_or(NAN)}};
+  write_file(path_ / "summary.json", record.dump(2) + "\n");
+}
+
+}  // namespace tapeformer

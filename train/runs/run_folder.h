@@ -1,0 +1,70 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "train/engine/diagnostics.h"
+#include "train/io/files.h"
+#include "train/io/tensorboard.h"
+
+namespace tapeformer {
+
+// One line of metrics.jsonl. A value that is not finite is stored as null, and read as NaN.
+struct Metrics {
+  int64_t step = 0;
+  double loss = 0, lr = 0, grad_norm = 0, tokens_per_s = 0;
+  std::optional<double> val_loss, balance_loss;
+};
+
+enum class RunStatus { kCompleted, kInterrupted, kDiverged };
+const char* name_of(RunStatus status);
+
+// summary.json
+struct Summary {
+  RunStatus status = RunStatus::kInterrupted;
+  int64_t steps = 0, parameters = 0;
+  double wall_s = 0;
+  std::optional<double> best_val_loss, val_loss, frequency_loss;
+};
+
+std::vector<Metrics> read_metrics(const std::filesystem::path& folder);
+std::vector<Diagnostics> read_diagnostics(const std::filesystem::path& folder);
+std::optional<Summary> read_summary(const std::filesystem::path& folder);
+
+// Makes a folder, and keeps every other process from locking it while this one lives.
+class FolderLock {
+ public:
+  explicit FolderLock(const std::filesystem::path& folder);
+
+ private:
+  FileHandle handle_;
+};
+
+// The files of a run, for the one process that writes them.
+class RunFolder {
+ public:
+  // Refuses a folder that is in use or, unless `resume`, one that holds a run.
+  RunFolder(const std::filesystem::path& path, bool resume);
+
+  // runs/<name>-<n>, with the first n that is unused, or with the highest that is used.
+  static std::filesystem::path fresh(const std::string& name);
+  static std::optional<std::filesystem::path> latest(const std::string& name);
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path last() const { return path_ / "last.ckpt"; }
+  std::filesystem::path previous() const { return path_ / "previous.ckpt"; }
+  std::filesystem::path best() const { return path_ / "best.ckpt"; }
+
+  // Writes config.yaml, and drops what was logged after `step`, which is about to be run again.
+  void start(const std::string& config_yaml, int64_t step);
+  void log(const Metrics& metrics) const;
+  void log(const Diagnostics& diagnostics) const;
+  void write_summary(const Summary& summary) const;
+
+ private:
+  std::filesystem::path path_;
+  FolderLock lock_;
+  std::optional<EventFile> events_;
+};
+
+}  // namespace tapeformer

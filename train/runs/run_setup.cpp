@@ -1,0 +1,161 @@
+#include "train/runs/run_setup.h"
+
+#include <fmt/ranges.h>
+
+#include "core/backend.h"
+#include "core/check.h"
+#include "train/config/config_file.h"
+#include "train/config/config_keys.h"
+#include "train/engine/cost.h"
+#include "train/io/progress.h"
+#include "train/models/factory.h"
+#include "train/models/stored_model.h"
+
+namespace tapeformer {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Everything but the weights and the trainer.
+RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer& tokenizer) {
+  RunSetup run{config, tokenizer, {.data_fingerprint = corpus.fingerprint()}};
+  if (config.model.vocab_size.value_or(tokenizer.size()) != tokenizer.size()) {
+    note(fmt::format("model.vocab_size becomes {}, the size of the tokenizer", tokenizer.size()));
+  }
+  run.config.model.vocab_size = tokenizer.size();
+  run.model = make_model(run.config);
+  check_memory(run.config, *run.model, prepare_device(config));
+  run.training = make_dataset(corpus.training, run.config, tokenizer);
+  run.validation = make_dataset(corpus.validation, run.config, tokenizer);
+  return run;
+}
+
+// Refuses what a resumed run cannot change, and returns the other differences.
+std::vector<Difference> compare_with_saved(Config config, const CheckpointHeader& saved,
+                                           uint32_t data_fingerprint, const fs::path& file) {
+  config.model.vocab_size = saved.config.model.vocab_size;
+  std::vector<Difference> changes = differences(saved.config, config);
+  std::vector<std::string> obstacles;
+  for (const Difference& change : changes) {
+    if (!change.fixed) continue;
+    obstacles.push_back(
+        fmt::format("{} was {} and is now {}", change.key, change.before, change.after));
+  }
+  if (obstacles.empty() && data_fingerprint != saved.state.data_fingerprint) {
+    obstacles.emplace_back("the text in data.path or data.validation_path has changed");
+  }
+  if (!obstacles.empty()) {
+    refuse(
+        "cannot resume from {}: {}. Restore that, or start a new run, with init_from to keep "
+        "the weights",
+        file.string(), fmt::join(obstacles, "; "));
+  }
+  return changes;
+}
+
+RunSetup resume_from(Config config, const fs::path& file) {
+  CheckpointReader reader(file);
+  const CheckpointHeader& saved = reader.header();
+  if (!saved.tokenizer) refuse("{} has no tokenizer, so it is not of a run", file.string());
+  if (!config.init_from.empty()) adopt_architecture(saved.config, config);
+  const Corpus corpus = read_corpus(config);
+  const std::vector<Difference> changes =
+      compare_with_saved(config, saved, corpus.fingerprint(), file);
+  if (config.train.steps < saved.state.step) {
+    config.refuse_keys({"train.steps"},
+                       fmt::format("train.steps is {}, but {} is at step {} already",
+                                   config.train.steps, file.string(), saved.state.step));
+  }
+  RunSetup run = declare_run(config, corpus, *saved.tokenizer);
+  run.state = saved.state;
+  run.model->parameters().allocate();
+  run.trainer = std::make_unique<Trainer>(run.config, *run.model);
+  reader.read(run.model->parameters(), run.trainer->optimizer().moments());
+  run.trainer->optimizer().set_steps(run.state.step);
+  note(fmt::format("resuming at step {} from {}", run.state.step, file.string()));
+  for (const Difference& change : changes) {
+    note(fmt::format("  {} changes from {} to {}", change.key, change.before, change.after));
+  }
+  return run;
+}
+
+}  // namespace
+
+RunSetup set_up_run(const Config& config) {
+  Config own = config;
+  std::optional<StoredModel> source;
+  if (!config.init_from.empty()) {
+    source.emplace(config.init_from.front());
+    adopt_architecture(source->config(), own);
+  }
+  own.validate();
+  const Corpus corpus = read_corpus(own);
+  RunSetup run =
+      declare_run(own, corpus,
+                  source ? with_tokens_for(own, source->tokenizer()) : make_tokenizer(own, corpus));
+  run.model->parameters().initialize(config.seed);
+  if (source) copy_weights(source->load()->parameters(), run.model->parameters());
+  backend().pool.release_free_blocks();
+  run.trainer = std::make_unique<Trainer>(run.config, *run.model);
+  return run;
+}
+
+RunSetup resume_run(const Config& config, const RunFolder& folder) {
+  std::vector<std::string> damage;
+  for (const fs::path& file : {folder.last(), folder.previous()}) {
+    if (!fs::exists(file)) continue;
+    try {
+      RunSetup run = resume_from(config, file);
+      if (!damage.empty()) {
+        // Left in place, it would replace the good checkpoint at the next save.
+        fs::rename(folder.last(), folder.last().string() + ".damaged");
+        note(fmt::format("  because {}. It is kept as last.ckpt.damaged", damage.front()));
+      }
+      return run;
+    } catch (const DamagedCheckpoint& error) {
+      damage.emplace_back(error.what());
+    }
+  }
+  if (!damage.empty()) refuse("cannot resume: {}", fmt::join(damage, "; "));
+
+  RunSetup run = set_up_run(config);
+  if (fs::exists(folder.best())) {
+    // The run ended before its first full save. Only that same run may start over in its folder.
+    const CheckpointHeader best = CheckpointReader(folder.best()).header();
+    compare_with_saved(run.config, best, run.state.data_fingerprint, folder.best());
+    run.state.best_val_loss = best.state.best_val_loss;
+    run.state.best_score = best.state.best_score;
+  } else if (const fs::path file = folder.path() / "config.yaml"; fs::exists(file)) {
+    compare_with_saved(run.config, {load_config(file), {}, run.state}, run.state.data_fingerprint,
+                       file);
+  }
+  note(fmt::format("{} has no checkpoint to resume from, so this starts at step 0",
+                   folder.path().string()));
+  return run;
+}
+
+void share_run(RunSetup& run, const Ranks& ranks) {
+  if (ranks.count == 1) return;
+  ranks.wait_for_all();  // the leader may be tokenizing, and needs the cores
+  std::array<std::string, 3> parts;
+  if (ranks.leads()) {
+    parts = {to_yaml(run.config), run.tokenizer->json(),
+             bytes_of_number(run.state.data_fingerprint)};
+  }
+  for (std::string& part : parts) ranks.broadcast(part);
+  if (!ranks.leads()) {
+    Config config;
+    apply_settings(parse_settings(parts[0], "rank 0's config", {}), config);
+    const Corpus corpus = read_corpus(config);
+    if (bytes_of_number(corpus.fingerprint()) != parts[2]) {
+      refuse("the text in data.path on rank {} is not the same as on rank 0", ranks.index);
+    }
+    run = declare_run(config, corpus, Tokenizer(parts[1], "rank 0's tokenizer"));
+    run.model->parameters().allocate();
+    run.trainer = std::make_unique<Trainer>(run.config, *run.model);
+  }
+  run.trainer->join(ranks);
+  run.state.step = run.trainer->optimizer().steps();
+}
+
+}  // namespace tapeformer
