@@ -197,6 +197,8 @@ struct Kernels {
 
   void (*softmax)(const Tensor& x, const Tensor& y);
   void (*softmax_backward)(const Tensor& y, const Tensor& dy, const Destination& dx);
+  // For each row of f32 x, the first column that holds its largest value. `columns` is i32.
+  void (*argmax)(const Tensor& x, const Tensor& columns);
   void (*cross_entropy)(const kernel::CrossEntropy&, const Tensor& losses);
   void (*cross_entropy_backward)(const kernel::CrossEntropy&, const Tensor& dlosses,
                                  const Destination& dlogits);
@@ -249,6 +251,7 @@ void for_each_kernel(const Visit& visit) {
   TAPEFORMER_VISIT(matmul);
   TAPEFORMER_VISIT(softmax);
   TAPEFORMER_VISIT(softmax_backward);
+  TAPEFORMER_VISIT(argmax);
   TAPEFORMER_VISIT(cross_entropy);
   TAPEFORMER_VISIT(cross_entropy_backward);
   TAPEFORMER_VISIT(norm);

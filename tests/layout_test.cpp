@@ -9,6 +9,7 @@
 #include "train/io/files.h"
 #include "train/io/text.h"
 #include "train/lab/sweep_file.h"
+#include "train/tasks/task.h"
 
 namespace tapeformer {
 namespace {
@@ -78,7 +79,7 @@ TEST(Layout, EveryShippedConfigLoads) {
     const std::vector<SweepCell> cells =
         is_sweep ? read_sweep(file, {}).cells : std::vector<SweepCell>{{"", {}, load_config(file)}};
     for (const SweepCell& cell : cells) {
-      EXPECT_NO_THROW(cell.config.validate()) << file;
+      EXPECT_NO_THROW(task_kind(cell.config)) << file;
     }
   }
   EXPECT_GT(seen, 15);

@@ -17,12 +17,16 @@ struct RowScale {
   float largest, total;
 };
 
-HWY_INLINE RowScale scale_of(const Cursor& row, int64_t length) {
+HWY_INLINE float largest_of(const Cursor& row, int64_t length) {
   Vec largest = splat(-kInfinity);
   for_chunks(length, [&](auto at) HWY_ATTR {
     largest = hn::Max(largest, at.valid(at.load(row), -kInfinity));
   });
-  const float shift = max_of(largest);
+  return max_of(largest);
+}
+
+HWY_INLINE RowScale scale_of(const Cursor& row, int64_t length) {
+  const float shift = largest_of(row, length);
   Vec total = splat(0);
   for_chunks(length, [&](auto at) HWY_ATTR {
     total = total + at.valid(exponential(at.load(row) - splat(shift)));
@@ -57,6 +61,18 @@ void softmax_backward(const Tensor& y, const Tensor& dy, const Destination& dx) 
       dot = splat(sum_of(dot));
       for_chunks(length,
                  [&](auto at) HWY_ATTR { at.store(at.load(p) * (at.load(dp) - dot), out); });
+    }
+  });
+}
+
+void argmax(const Tensor& x, const Tensor& columns) {
+  const int64_t length = x.columns();
+  parallel_for(x.rows(), 2 * length, [&](Range range) HWY_ATTR {
+    for (int64_t row = range.begin; row < range.end; ++row) {
+      const float* values = address_of(x) + row * length;
+      const float largest = largest_of(Cursor(x) + row * length, length);
+      address_of<int32_t>(columns)[row] =
+          static_cast<int32_t>(std::find(values, values + length - 1, largest) - values);
     }
   });
 }
@@ -117,6 +133,7 @@ void cross_entropy_backward(const kernel::CrossEntropy& call, const Tensor& dlos
 void install(Kernels& table) {
   table.softmax = softmax;
   table.softmax_backward = softmax_backward;
+  table.argmax = argmax;
   table.cross_entropy = cross_entropy;
   table.cross_entropy_backward = cross_entropy_backward;
 }

@@ -1,6 +1,7 @@
 #include "tests/support.h"
 #include "train/config/config_file.h"
 #include "train/config/config_keys.h"
+#include "train/tasks/task.h"
 
 namespace tapeformer {
 namespace {
@@ -11,7 +12,7 @@ class ConfigFile : public FolderTest {
     return load_config(write("c.yaml", yaml), overrides);
   }
   std::string refusal(const std::string& yaml, const Strings& overrides = {}) const {
-    return message_of([&] { load(yaml, overrides); });
+    return message_of([&] { task_kind(load(yaml, overrides)); });
   }
 };
 
@@ -78,6 +79,7 @@ TEST_F(ConfigFile, AMistakeIsNamedWithItsFileLineKeyAndCause) {
       {"model: {positions: rope, head_size: 7}",
        "rope rotates pairs of columns, but the head size is 7"},
       {"model: {kv_heads: 3}", "model.kv_heads (3) must divide"},
+      {"\nobjective: {kind: pair}", "c.yaml:2: objective.kind: expected one of next_token,"},
       {"objective: {kind: masked}", "masked does not suit the mask of model.family: decoder"},
       {"model: {family: prefix}\nobjective: {kind: blank_infilling}",
        "model.span_positions: true"}};

@@ -9,6 +9,7 @@
 #include "train/data/source.h"
 #include "train/io/json.h"
 #include "train/io/text.h"
+#include "train/tasks/task.h"
 
 namespace tapeformer {
 namespace {
@@ -22,8 +23,8 @@ class LargeData : public FolderTest {
   // All the ids of data.path, as training would read them.
   Ids ids_of(const std::string& data, const Tokenizer& tokenizer = Tokenizer::bytes()) const {
     const Config config = config_for(data);
-    const auto windows =
-        make_dataset(open_data(config.data.path, config), config, tokenizer, Need::kAnyTarget);
+    const auto windows = make_task(config, tokenizer)
+                             ->dataset(open_data(config.data.path, config), Need::kAnyTarget);
     Ids ids = {windows->at(0).tokens[0]};
     for (int64_t i = 0; i < windows->size(); ++i) {
       const Ids targets = windows->at(i).targets;

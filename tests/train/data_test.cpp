@@ -3,9 +3,9 @@
 
 #include "tests/support.h"
 #include "train/config/config_file.h"
-#include "train/data/corpus.h"
 #include "train/io/json.h"
 #include "train/io/text.h"
+#include "train/tasks/text_task.h"
 
 namespace tapeformer {
 namespace {
@@ -106,13 +106,14 @@ class Data : public FolderTest {
                                  Split Corpus::*part = &Corpus::training) const {
     const Config settings = config(yaml);
     const Corpus corpus = read_corpus(settings);
-    return make_dataset(corpus.*part, settings, make_tokenizer(settings, corpus));
+    return make_task(settings, make_tokenizer(settings, corpus))->dataset(corpus.*part);
   }
   // Each as "source>target", shortest first.
   Strings pairs(const std::string& path) const {
     const Config settings = config("objective: {kind: pairs}\ndata: {path: " + path + "}");
     const Tokenizer tokenizer = with_tokens_for(settings, Tokenizer::bytes());
-    const auto data = make_dataset(open_data(settings.data.path, settings), settings, tokenizer);
+    const auto data =
+        make_task(settings, tokenizer)->dataset(open_data(settings.data.path, settings));
     Strings texts;
     for (int64_t i = 0; i < data->size(); ++i) {
       Ids ids = data->at(i).tokens;
@@ -204,10 +205,11 @@ TEST_F(Data, AnEpochHasEveryPairThatFitsInBatchesOfLikeLength) {
 
 class Objectives : public Data {
  protected:
-  Objective make(const std::string& yaml) {
+  const TextTask& make(const std::string& yaml) {
     const Config settings = config(yaml);
     tokenizer = with_tokens_for(settings, Tokenizer::bytes());
-    return {settings, tokenizer};
+    task = make_task(settings, tokenizer);
+    return dynamic_cast<const TextTask&>(*task);
   }
   static Ids counting(int64_t length) {
     Ids ids(length);
@@ -215,10 +217,11 @@ class Objectives : public Data {
     return ids;
   }
   Tokenizer tokenizer = Tokenizer::bytes();
+  std::shared_ptr<const Task> task;
 };
 
 TEST_F(Objectives, MaskedChooses15PercentAndNeverASpecialToken) {
-  const Objective objective = make("model: {family: encoder, context: 140}");
+  const TextTask& objective = make("model: {family: encoder, context: 140}");
   const int32_t mask = SpecialTokens(tokenizer).mask;
   Ids text = counting(100);
   text.insert(text.end(), 40, mask);
@@ -239,14 +242,18 @@ TEST_F(Objectives, MaskedChooses15PercentAndNeverASpecialToken) {
 }
 
 TEST_F(Objectives, SpanCorruptionHasT5sSizesAndLosesNothing) {
-  const auto sizes = [](int64_t tokens) {
-    const SpanCorruptionSizes s = span_corruption_sizes(tokens, {});
-    return std::array{s.noise, s.spans, s.source, s.target};
+  // The hidden tokens, their spans, and the lengths of the source and the target.
+  const auto sizes = [&](int64_t tokens) {
+    const Example example =
+        make("model: {family: encoder_decoder}").from_text(Ids(tokens), Random(1));
+    const int64_t noise = std::ranges::count(example.targets, 0);
+    const int64_t target = std::ssize(example.targets);
+    return std::array{noise, target - noise - 1, std::ssize(example.source), target};
   };
   EXPECT_THAT(sizes(568), ElementsAre(85, 28, 512, 114));
   EXPECT_THAT(sizes(141), ElementsAre(21, 7, 128, 29));
   EXPECT_EQ(make("model: {family: encoder_decoder, context: 512}").window(), 568);
-  const Objective objective = make("model: {family: encoder_decoder, context: 128}");
+  const TextTask& objective = make("model: {family: encoder_decoder, context: 128}");
   EXPECT_EQ(objective.window(), 141);
   for (int length = 2; length <= 141; ++length) {
     const Example example = objective.from_text(counting(length), Random(length));
@@ -265,12 +272,12 @@ TEST_F(Objectives, SpanCorruptionHasT5sSizesAndLosesNothing) {
 }
 
 TEST_F(Objectives, BlankInfillingPutsEachSpanAtItsMask) {
-  const Objective objective = make("model: {family: prefix, span_positions: true, context: 64}");
+  const TextTask& objective = make("model: {family: prefix, span_positions: true, context: 64}");
   const SpecialTokens special(tokenizer);
   for (int seed = 0; seed < 200; ++seed) {
     const Ids text = counting(2 + seed % (objective.window() - 1));
     const Example example = objective.from_text(text, Random(seed));
-    ASSERT_TRUE(objective.fits(example));
+    ASSERT_LE(example.tokens.size(), 64U);
     ASSERT_GE(count_targets({&example, 1}), 2);
     Ids restored;
     for (int32_t place = 0; place < example.prefix; ++place) {
@@ -289,12 +296,16 @@ TEST_F(Objectives, BlankInfillingPutsEachSpanAtItsMask) {
 }
 
 TEST_F(Objectives, OneStackScoresOnlyTheAnswerOrTheSuffix) {
-  const Example pair = make("objective: {kind: pairs}").from_pair({1, 2}, {3});
-  const SpecialTokens special(tokenizer);
+  write("a.jsonl", R"({"source": "\u0001\u0002", "target": "\u0003"})");
+  const Config settings = config("objective: {kind: pairs}\ndata: {path: a.jsonl}");
+  const auto pairs = make_task(settings, with_tokens_for(settings, tokenizer));
+  const Example pair = pairs->dataset(open_data(settings.data.path, settings))->at(0);
+  const SpecialTokens& special = pairs->special();
+  EXPECT_THAT(pairs->prompt({1, 2}).tokens, ElementsAre(1, 2, special.separator));
   EXPECT_THAT(pair.tokens, ElementsAre(1, 2, special.separator, 3));
   EXPECT_THAT(pair.targets, ElementsAre(kNoTarget, kNoTarget, 3, special.end));
   EXPECT_EQ(pair.prefix, 3);
-  const Objective objective = make("model: {family: prefix, context: 4}");
+  const TextTask& objective = make("model: {family: prefix, context: 4}");
   std::set<int32_t> prefixes;
   for (int seed = 0; seed < 50; ++seed) {
     const Example example = objective.from_text(counting(5), Random(seed));

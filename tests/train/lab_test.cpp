@@ -79,7 +79,7 @@ TEST_F(Lab, DiagnosticsHaveTheValuesThatAKnownModelGives) {
   EXPECT_NEAR(seen.layers[kLargestLogit][0], 0, 1e-6);
   EXPECT_NEAR(seen.layers[kStreamRms][0], 1, 1e-4);
   EXPECT_NEAR(seen.layers[kBranchRatio][1], 0, 1e-4);
-  EXPECT_NEAR(seen.log_z, std::log(run.tokenizer->size()), 1e-4);
+  EXPECT_NEAR(seen.log_z, std::log(run.task->tokenizer().size()), 1e-4);
 }
 
 TEST_F(Lab, UnderPlainSgdTheUpdateIsTheRateTimesTheGradient) {

@@ -9,7 +9,6 @@
 #include "train/models/stored_model.h"
 #include "train/runs/run.h"
 #include "train/runs/run_setup.h"
-#include "train/tasks/loss.h"
 
 namespace tapeformer {
 namespace {
@@ -81,7 +80,9 @@ class RandomConfig : public FolderTest, public ::testing::WithParamInterface<int
     for (uint64_t attempt = 0;; ++attempt) {
       settings = random_settings(Random(GetParam()).fork(attempt));
       settings.insert(settings.end(), task.begin(), task.end());
-      if (message_of([&] { config = load_config(file, settings); }) == "nothing was thrown") break;
+      if (message_of([&] { task_kind(config = load_config(file, settings)); }) ==
+          "nothing was thrown")
+        break;
     }
   }
 
@@ -131,11 +132,15 @@ TEST_P(RandomConfig, GradientCacheAndPadding) {
   }
 
   batch.input.dropout_keys = Tensor::from_ints({2, 2}, {1, 2, 3, 4});
-  backpropagate(model, batch, {}, 1);
+  const auto backpropagate = [&] {
+    Tape tape;
+    tape.backward(run.task->loss(model, batch));
+  };
+  backpropagate();
   const Tensor kept = model.parameters().gradients().clone();
   model.parameters().clear_gradients();
   batch.input.recompute = true;
-  backpropagate(model, batch, {}, 1);
+  backpropagate();
   const Var change = Var(kept) - Var(model.parameters().gradients());
   EXPECT_LT(sum(change * change).value().item(), 1e-10 * sum(Var(kept) * Var(kept)).value().item());
 

@@ -9,7 +9,7 @@
 #include "train/models/stored_model.h"
 #include "train/runs/run.h"
 #include "train/runs/run_setup.h"
-#include "train/tasks/loss.h"
+#include "train/tasks/token_loss.h"
 
 namespace tapeformer {
 namespace {
@@ -174,13 +174,14 @@ TEST_F(Training, TheHeadInChunksGivesTheGradientOfTheWhole) {
   }
   ASSERT_LT(head_chunk_rows(model.config()), 300);
   const Batch batch = collate({&example, 1});
-  const float chunked = backpropagate(model, batch, {}, 1).item();
+  Tape tape;
+  const Var chunked = token_loss(model, batch, {});
+  tape.backward(chunked);
   const Tensor gradients = model.parameters().gradients().clone();
   model.parameters().clear_gradients();
-  Tape tape;
   const Var whole = sum(cross_entropy(model(batch.input), Tensor::from_ints({300}, batch.targets)));
   tape.backward(whole);
-  EXPECT_NEAR(chunked, whole.value().item(), 1e-2);
+  EXPECT_NEAR(chunked.value().item(), whole.value().item(), 1e-2);
   EXPECT_LT(largest_difference(gradients, model.parameters().gradients()), 1e-4);
 }
 
@@ -229,8 +230,26 @@ TEST_F(Training, FrequencyLossScoresValidationByTrainingCounts) {
   const RunSetup run =
       set_up_run(config({"model.context=2", "data.path=" + write("t", "aaaab").string(),
                          "data.validation_path=" + write("v", "aabc").string()}));
-  EXPECT_NEAR(frequency_loss(*run.training, *run.validation, 3), -std::log(0.75 * 0.25 * 0.25) / 3,
-              1e-12);
+  EXPECT_NEAR(run.task->frequency_loss(*run.training, *run.validation),
+              -std::log(0.75 * 0.25 * 0.25) / 3, 1e-12);
+}
+
+TEST_F(Training, AccuracyAndExactMatchAreThoseOfTheLikeliestTokens) {
+  const std::string pairs = "[" + write("s", "a\nb\nc\nd\n").string() + "," +
+                            write("t", "xy\nyx\nxx\nyy\n").string() + "]";
+  const std::string held =
+      "[" + at("s").string() + "," + write("v", "xy\nyx\nxx\nyx\n").string() + "]";
+  const Summary summary =
+      run("a", {"objective.kind=pairs", "data.path=" + pairs, "data.validation_path=" + held,
+                "train.steps=150", "model.init=xavier"});
+  // It learns its four pairs, and one token of the twelve in validation differs from those.
+  EXPECT_EQ(summary.val_metrics, (TaskMetrics{{"accuracy", 11.0 / 12}, {"exact_match", 0.75}}));
+  EXPECT_EQ(read_metrics(at("a")).back().val_metrics, summary.val_metrics);
+  EXPECT_THAT(shell("tapeformer eval a/last.ckpt --json").out, HasSubstr(R"("exact_match":0.75)"));
+  // All logits are equal here, which makes only the first token of the vocabulary a right guess.
+  EXPECT_LT(run("b", {"model.tie_embeddings=false", "model.zero_init_outputs=true"}, 0)
+                .val_metrics.at("accuracy"),
+            0.1);
 }
 
 TEST_F(Training, TheTokenizerDecidesTheVocabularySoNoRowIsPadding) {
@@ -256,8 +275,8 @@ TEST_F(Training, AVersion1CheckpointOpensWholeAndResumes) {
   const fs::path fixture = fs::path(SOURCE_FOLDER) / "tests/fixtures/version1.ckpt";
   const StoredModel stored(fixture);
   const Split text = open_data({write("five.txt", sample_text(5))}, stored.config());
-  const auto data = make_dataset(text, stored.config(), stored.tokenizer());
-  EXPECT_NEAR(evaluate(*stored.load(), *data, stored.tokenizer()).loss(), 1.904345, 1e-4);
+  const auto data = stored.task()->dataset(text);
+  EXPECT_NEAR(evaluate(*stored.load(), *stored.task(), *data).loss.value(), 1.904345, 1e-4);
   fs::create_directory(at("a"));
   fs::copy_file(fixture, at("a/last.ckpt"));
   EXPECT_THAT(

@@ -80,7 +80,7 @@ struct Bench {
     Transformer& model = *made;
     check_memory(config, model, prepare_device(config));
     model.parameters().initialize(config.seed);
-    Trainer trainer(config, model);
+    Trainer trainer(config, model, make_task(config, Tokenizer::bytes()));  // no text is read
     trainer.join(ranks);
     std::vector<double> times;
     double total = 0;

@@ -5,7 +5,6 @@
 #include <sstream>
 
 #include "train/config/config_file.h"
-#include "train/data/corpus.h"
 #include "train/models/stored_model.h"
 
 namespace tapeformer::cli {
@@ -28,6 +27,7 @@ Config load_sized_config(const Target& target) {
   Config config = load_config(target.path, target.overrides);
   if (!config.init_from.empty())
     adopt_architecture(StoredModel(config.init_from[0]).config(), config);
+  task_kind(config);
   if (config.model.vocab_size) return config;
   if (config.data.path.empty()) refuse("{}: set data.path, or model.vocab_size", target.path);
   config.model.vocab_size = make_tokenizer(config, read_corpus(config)).size();

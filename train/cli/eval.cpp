@@ -2,7 +2,6 @@
 
 #include "autograd/tape.h"
 #include "train/cli/command.h"
-#include "train/data/corpus.h"
 #include "train/engine/evaluation.h"
 #include "train/io/json.h"
 #include "train/models/stored_model.h"
@@ -45,14 +44,15 @@ struct Eval {
       if (file) files.emplace_back(*file);
     }
     const Precision precision(prepare_device(config));
-    const auto dataset = make_dataset(data ? open_data(files, config) : validation_split(stored),
-                                      config, stored.tokenizer(), Need::kAnyTarget);
-    const Score score = evaluate(*stored.load(), *dataset, stored.tokenizer());
-    const double bits = score.nats / std::numbers::ln2 / static_cast<double>(score.bytes);
-    const OrderedJson result = {{"loss", score.loss()},
-                                {"perplexity", std::exp(score.loss())},
-                                {"bits_per_byte", bits},
-                                {"tokens", score.tokens}};
+    const std::shared_ptr<const Task> task = stored.task();
+    const auto dataset =
+        task->dataset(data ? open_data(files, config) : validation_split(stored), Need::kAnyTarget);
+    const Score score = evaluate(*stored.load(), *task, *dataset);
+    OrderedJson result = {{"loss", score.loss.value()},
+                          {"perplexity", std::exp(score.loss.value())},
+                          {"bits_per_byte", score.loss.total / std::numbers::ln2 / score.bytes},
+                          {"tokens", std::llround(score.loss.count)}};
+    for (const auto& [name, metric] : score.metrics) result[name] = metric.value();
     print(format_result(result, json));
     return 0;
   }

@@ -37,7 +37,8 @@ void print_llama_command(const StoredModel& stored, const std::string& file) {
   const ModelConfig& model = stored.config().model;
   const Tokenizer& tokenizer = stored.tokenizer();
   const std::string prompt = example_prompt(tokenizer);
-  const int64_t room = model.context - std::ssize(tokenizer.framed(tokenizer.encode(prompt)));
+  const int64_t room =
+      model.context - std::ssize(stored.task()->prompt(tokenizer.encode(prompt)).tokens);
   if (model.positions == Positions::kLearned && model.context < kSmallestLlamaContext) {
     note(
         fmt::format("warning: this model has {0} learned positions, but llama.cpp rounds its "

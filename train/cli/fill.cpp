@@ -23,7 +23,7 @@ struct Fill {
     for (const auto& candidates :
          TextModel(StoredModel(model.path, model.overrides)).fill(prompt, top)) {
       print(fmt::format("[MASK] {}\n", ++blank));
-      for (const TextModel::Candidate& candidate : candidates) {
+      for (const Candidate& candidate : candidates) {
         print(fmt::format("  {:5.1f}%  {}\n", 100 * candidate.probability,
                           Json(candidate.text).dump()));
       }

@@ -24,8 +24,11 @@ struct Sample {
   }
 
   int run() const {
-    TextModel(StoredModel(model.path, model.overrides))
-        .sample(prompt, tokens, sampling, Random(seed).fork("sample"), print);
+    const TextModel writer(StoredModel(model.path, model.overrides));
+    // The prompt goes out with the first piece, so that a refused one prints nothing.
+    std::string before = prompt + (writer.task().answers() ? "\n" : "");
+    writer.sample(prompt, tokens, sampling, Random(seed).fork("sample"),
+                  [&](const std::string& piece) { print(std::exchange(before, "") + piece); });
     print("\n");
     return 0;
   }

@@ -5,26 +5,8 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "train/config/config_keys.h"
 
 namespace tapeformer {
-namespace {
-
-// The objectives that a family's masks allow. The first is its default.
-std::vector<ObjectiveKind> objectives_of(Family family) {
-  using enum ObjectiveKind;
-  if (family == Family::kDecoder) return {kNextToken, kPairs};
-  if (family == Family::kPrefix) return {kPrefix, kBlankInfilling, kPairs};
-  if (family == Family::kEncoder) return {kMasked};
-  return {kSpanCorruption, kPairs};
-}
-
-}  // namespace
-
-ObjectiveKind Config::objective_kind() const {
-  if (objective.kind) return *objective.kind;
-  return model.span_positions ? ObjectiveKind::kBlankInfilling : objectives_of(model.family)[0];
-}
 
 void Config::refuse_keys(const std::vector<std::string>& keys, const std::string& message) const {
   std::vector<std::string> places;
@@ -42,29 +24,6 @@ void Config::validate() const {
     model.validate();
   } catch (const ConfigError& error) {
     refuse_keys(error.keys(), error.what());
-  }
-  const ObjectiveKind kind = objective_kind();
-  const std::vector<ObjectiveKind> allowed = objectives_of(model.family);
-  if (std::ranges::count(allowed, kind) == 0) {
-    std::vector<std::string> names;
-    names.reserve(allowed.size());
-    for (const ObjectiveKind other : allowed) names.push_back(name_of(other));
-    refuse_keys(
-        {"objective.kind", "model.family"},
-        fmt::format("objective.kind: {} does not suit the mask of model.family: {}, which "
-                    "trains with {}",
-                    name_of(kind), value_of(*this, "model.family"), fmt::join(names, " or ")));
-  }
-  if (model.span_positions != (kind == ObjectiveKind::kBlankInfilling)) {
-    refuse_keys({"objective.kind", "model.span_positions"},
-                "objective.kind: blank_infilling and model.span_positions: true go together. "
-                "Set both, or neither");
-  }
-  const int64_t shortest = kind == ObjectiveKind::kNextToken ? 1 : 4;
-  if (model.context < shortest) {
-    refuse_keys({"model.context"}, fmt::format("objective.kind: {} needs a model.context of at "
-                                               "least {}",
-                                               name_of(kind), shortest));
   }
 }
 

@@ -27,10 +27,8 @@ struct DataConfig {
   Paths cache_folder;  // one, or none
 };
 
-enum class ObjectiveKind { kNextToken, kPrefix, kBlankInfilling, kMasked, kSpanCorruption, kPairs };
-
 struct ObjectiveConfig {
-  std::optional<ObjectiveKind> kind;
+  std::optional<std::string> kind;  // the name of a task, which tasks/ checks
   double mask_rate = 0.15;
   double mean_span = 3;
   double label_smoothing = 0;
@@ -77,8 +75,7 @@ struct Config {
   // For each key that was set, where: "file:line" or "command line".
   std::map<std::string, std::string> origins;
 
-  ObjectiveKind objective_kind() const;
-  // Throws an InputError, which names the places, if the keys make no sense together.
+  // Throws an InputError, which names the places, if the model's keys make no sense together.
   void validate() const;
   // Throws an InputError with `message`, after the places where these keys were set.
   [[noreturn]] void refuse_keys(const std::vector<std::string>& keys,

@@ -79,11 +79,6 @@ Codec<std::string> tokenizer_choice() {
           [=](const std::string& word) { return built_in(word) ? word : text().write(word); }};
 }
 
-Codec<ObjectiveKind> objective_choice() {
-  return choice<ObjectiveKind>(
-      {"next_token", "prefix", "blank_infilling", "masked", "span_corruption", "pairs"});
-}
-
 class KeyList {
  public:
   // A key that a resumed run may change, and one that it may not.
@@ -200,8 +195,8 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.free("data.target_field", c.target_field, text(), "For `pairs` in JSONL: the target, or answer.");
   key.free("data.cache_folder", c.cache_folder, list(path(), 0, 1),
       "Where the tokens of large data are kept. Unset: `~/.cache/tapeformer`.");
-  key.fixed("objective.kind", objective.kind, objective_choice(),
-      "What the model learns to predict. Unset: by family.");
+  key.fixed("objective.kind", objective.kind, keyword(),
+      "What the model learns to predict: one of the [objectives](families.md). Unset: by family.");
   key.fixed("objective.mask_rate", objective.mask_rate, number(0, 0.5, Ends::kOpenBelow),
       "The share of tokens hidden by `masked`, `span_corruption` and `blank_infilling`.");
   key.fixed("objective.mean_span", objective.mean_span, number(1, 100),
@@ -294,8 +289,6 @@ std::string value_of(const Config& config, const std::string& key) {
   }
   fail("there is no config key {}", key);
 }
-
-std::string name_of(ObjectiveKind kind) { return objective_choice().write(kind); }
 
 std::vector<Difference> differences(const Config& before, const Config& after) {
   std::array copies = {before, after};

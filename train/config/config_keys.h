@@ -17,7 +17,6 @@ struct Key {
 std::vector<Key> keys_of(Config& config);
 
 std::string value_of(const Config& config, const std::string& key);
-std::string name_of(ObjectiveKind kind);
 
 struct Difference {
   std::string key, before, after;

@@ -126,6 +126,17 @@ Codec<std::string> text() {
   return {"text", [](const RawValue& raw) { return scalar_of(raw, "text"); }, quoted};
 }
 
+Codec<std::string> keyword() {
+  return {"a name",
+          [](const RawValue& raw) {
+            std::string word = lower_case(scalar_of(raw, "a name"));
+            std::ranges::replace_if(
+                word, [](uint8_t c) { return std::isalnum(c) == 0; }, '_');
+            return word;
+          },
+          [](const std::string& word) { return word; }};
+}
+
 Codec<std::filesystem::path> path() {
   return {"a path",
           [](const RawValue& raw) {

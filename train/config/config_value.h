@@ -37,6 +37,7 @@ Codec<double> number(double least, double most, Ends ends = Ends::kClosed);
 
 Codec<bool> boolean();
 Codec<std::string> text();
+Codec<std::string> keyword();         // made lower case, with _ for all but letters and digits
 Codec<std::filesystem::path> path();  // made absolute
 // The index of one of `names`.
 Codec<int> choice_index(const std::vector<std::string>& names);

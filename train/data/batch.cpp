@@ -5,17 +5,23 @@
 namespace tapeformer {
 namespace {
 
-// [examples, longest], or undefined if every row is empty.
-Tensor padded(std::span<const Example> examples, Ids Example::*field, int32_t filler) {
+// [examples, longest]
+Ids padded_ids(std::span<const Example> examples, Ids Example::*field, int32_t filler) {
   size_t longest = 0;
   for (const Example& example : examples) longest = std::max(longest, (example.*field).size());
-  if (longest == 0) return {};
   Ids ids;
   for (const Example& example : examples) {
     ids.insert(ids.end(), (example.*field).begin(), (example.*field).end());
     ids.insert(ids.end(), longest - (example.*field).size(), filler);
   }
-  return Tensor::from_ints({std::ssize(examples), static_cast<int64_t>(longest)}, ids);
+  return ids;
+}
+
+// The same as a tensor, which is undefined if every row is empty.
+Tensor padded(std::span<const Example> examples, Ids Example::*field, int32_t filler) {
+  const Ids ids = padded_ids(examples, field, filler);
+  if (ids.empty()) return {};
+  return Tensor::from_ints({std::ssize(examples), std::ssize(ids) / std::ssize(examples)}, ids);
 }
 
 template <typename Measure>
@@ -39,10 +45,14 @@ Batch collate(std::span<const Example> examples) {
   batch.input.source.ids = padded(examples, &Example::source, 0);
   batch.input.source.lengths =
       each(examples, [](const Example& example) { return example.source.size(); });
-  if (const Tensor targets = padded(examples, &Example::targets, kNoTarget)) {
-    batch.targets.assign(targets.ints().begin(), targets.ints().end());
-  }
+  batch.targets = padded_ids(examples, &Example::targets, kNoTarget);
   return batch;
+}
+
+Ids joined(std::initializer_list<Ids> parts) {
+  Ids all;
+  for (const Ids& part : parts) all.insert(all.end(), part.begin(), part.end());
+  return all;
 }
 
 int64_t count_targets(std::span<const Example> examples) {

@@ -33,8 +33,6 @@ Paths list_files(const Paths& paths) {
   return files;
 }
 
-bool holds_ids(const fs::path& file) { return file.extension() == ".bin"; }
-
 // For token files, `char` has no text to take an alphabet from, so each token is its own number.
 Tokenizer own_alphabet(const Corpus& corpus) {
   const Source::Survey& training = corpus.training.source->survey();
@@ -46,21 +44,10 @@ Tokenizer own_alphabet(const Corpus& corpus) {
 
 }  // namespace
 
-Split open_data(const Paths& paths, const Config& config) {
+Split open_data(const Paths& paths, const Config& config, OpenSource open) {
   const Paths files = list_files(paths);
   Split all{paths.front().string() + (paths.size() > 1 ? " and the rest" : "")};
-  if (config.objective_kind() == ObjectiveKind::kPairs) {
-    all.source = open_pairs(paths, files, config.data);
-  } else if (std::ranges::none_of(files, holds_ids)) {
-    all.source = open_text(paths, files, config.data);
-  } else if (const auto text = std::ranges::find_if_not(files, holds_ids); text != files.end()) {
-    refuse(
-        "{} is among .bin token files. Name those alone, as in data.path=train.bin "
-        "data.validation_path=val.bin",
-        text->string());
-  } else {
-    all.source = open_token_files(paths, files, config.data);
-  }
+  all.source = open(paths, files, config.data);
   all.end = all.source->survey().units;
   if (all.end == 0) {
     refuse(
@@ -81,7 +68,7 @@ uint32_t Corpus::fingerprint() const {
   return sum;
 }
 
-Corpus read_corpus(const Config& config) {
+Corpus read_corpus(const Config& config, OpenSource open) {
   const DataConfig& data = config.data;
   if (data.path.empty())
     refuse("data.path is not set. Give it as data.path=FILE, or in the config");
@@ -94,39 +81,32 @@ Corpus read_corpus(const Config& config) {
                                      path.string()));
     }
   }
-  Corpus corpus{open_data(data.path, config)};
+  Corpus corpus{open_data(data.path, config, open)};
   if (data.validation_path.empty()) {
     // Characters, unlike tokens, give every tokenizer the same validation text.
     corpus.validation = corpus.training;
     corpus.training.end = corpus.validation.begin = static_cast<int64_t>(
         (1 - data.validation_fraction) * static_cast<double>(corpus.training.end));
   } else {
-    corpus.validation = open_data(data.validation_path, config);
+    corpus.validation = open_data(data.validation_path, config, open);
   }
   corpus.training.name.insert(0, "the training split of ");
   corpus.validation.name.insert(0, "the validation split of ");
   return corpus;
 }
 
-Tokenizer make_tokenizer(const Config& config, const Corpus& corpus) {
+Tokenizer plain_tokenizer(const Config& config, const Corpus& corpus, int64_t specials) {
   const std::string& kind = config.data.tokenizer;
-  if (kind == "char") return with_tokens_for(config, own_alphabet(corpus));
-  if (kind == "byte") return with_tokens_for(config, Tokenizer::bytes());
-  if (kind != "bpe") return with_tokens_for(config, Tokenizer::from_file(kind));
-  const int64_t specials = with_tokens_for(config, Tokenizer::bytes()).size() - 256;
+  if (kind == "char") return own_alphabet(corpus);
+  if (kind == "byte") return Tokenizer::bytes();
+  if (kind != "bpe") return Tokenizer::from_file(kind);
   if (config.data.vocab_size < 256 + specials) {
     config.refuse_keys({"data.vocab_size"},
                        fmt::format("data.vocab_size must be at least {}: the 256 bytes and this "
                                    "objective's {} special tokens",
                                    256 + specials, specials));
   }
-  return with_tokens_for(config, corpus.training.source->learn_bpe(
-                                     corpus.training.end, config.data.vocab_size - specials));
-}
-
-std::unique_ptr<Dataset> make_dataset(const Split& split, const Config& config,
-                                      const Tokenizer& tokenizer, Need need) {
-  return split.source->dataset(split, Objective(config, tokenizer), need);
+  return corpus.training.source->learn_bpe(corpus.training.end, config.data.vocab_size - specials);
 }
 
 }  // namespace tapeformer

@@ -5,8 +5,8 @@
 
 namespace tapeformer {
 
-// All of these files and folders, in the form that they and the config's objective call for.
-Split open_data(const Paths& paths, const Config& config);
+// All of these files and folders.
+Split open_data(const Paths& paths, const Config& config, OpenSource open);
 
 struct Corpus {
   Split training, validation;
@@ -15,12 +15,9 @@ struct Corpus {
   uint32_t fingerprint() const;
 };
 
-Corpus read_corpus(const Config& config);
+Corpus read_corpus(const Config& config, OpenSource open);
 
-// The tokenizer that data.tokenizer names, with the objective's special tokens.
-Tokenizer make_tokenizer(const Config& config, const Corpus& corpus);
-
-std::unique_ptr<Dataset> make_dataset(const Split& split, const Config& config,
-                                      const Tokenizer& tokenizer, Need need = Need::kFullWindow);
+// The tokenizer that data.tokenizer names. A new BPE leaves room for `specials` more tokens.
+Tokenizer plain_tokenizer(const Config& config, const Corpus& corpus, int64_t specials);
 
 }  // namespace tapeformer

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "core/check.h"
-#include "train/io/progress.h"
 
 namespace tapeformer {
 namespace {
@@ -12,9 +11,9 @@ namespace {
 // Running text. Training draws windows from anywhere in it.
 class TextDataset : public Dataset {
  public:
-  TextDataset(std::string name, Tokens tokens, Objective objective, Need need)
-      : name_(std::move(name)), tokens_(std::move(tokens)), objective_(std::move(objective)) {
-    const int64_t needed = need == Need::kFullWindow ? objective_.window() : 2;
+  TextDataset(std::string name, Tokens tokens, Windows windows, Need need)
+      : name_(std::move(name)), tokens_(std::move(tokens)), windows_(std::move(windows)) {
+    const int64_t needed = need == Need::kFullWindow ? windows_.length : 2;
     if (tokens_.size() < needed) {
       refuse("{} has {} tokens, and needs at least {}. Add text{}", name_, tokens_.size(), needed,
              need == Need::kFullWindow ? ", lower model.context, or change data.validation_fraction"
@@ -23,10 +22,10 @@ class TextDataset : public Dataset {
   }
 
   // The last window may be short, but has two tokens at least.
-  int64_t size() const override { return (tokens_.size() - 2) / objective_.stride() + 1; }
+  int64_t size() const override { return (tokens_.size() - 2) / windows_.stride + 1; }
 
   Example at(int64_t index) const override {
-    return window_at(index * objective_.stride(), objective_.window(),
+    return window_at(index * windows_.stride, windows_.length,
                      Random(0).fork("evaluation").fork(index));
   }
 
@@ -34,7 +33,7 @@ class TextDataset : public Dataset {
     std::vector<Example> examples;
     for (int64_t row = 0; row < batch_size; ++row) {
       Random random = Random(seed).fork("batch").fork(step).fork(row);
-      const int64_t length = objective_.draw_window(random);
+      const int64_t length = windows_.draw_length(random);
       const int64_t first = random.below(tokens_.size() - length + 1);
       examples.push_back(window_at(first, length, random));
     }
@@ -45,39 +44,24 @@ class TextDataset : public Dataset {
   Example window_at(int64_t first, int64_t length, Random random) const {
     const Ids ids = tokens_.read(first, std::min(tokens_.size(), first + length));
     for (const int32_t id : ids) {
-      if (id >= 0 && id < objective_.tokenizer().size()) continue;
+      if (id >= 0 && id < windows_.vocabulary) continue;
       refuse(
           "the cached tokens of {} are damaged. Delete the token cache (data.cache_folder, by "
           "default ~/.cache/tapeformer)",
           name_);
     }
-    return objective_.from_text(ids, random);
+    return windows_.example(ids, random);
   }
 
   std::string name_;
   Tokens tokens_;
-  Objective objective_;
+  Windows windows_;
 };
 
-// Pairs. Training passes over them in epochs, in batches of like length, so little is padding.
-class PairDataset : public Dataset {
+// Each batch holds examples of like length, so little of it is padding.
+class ListDataset : public Dataset {
  public:
-  PairDataset(const std::string& name, const std::vector<Ids>& sides, const Objective& objective) {
-    const size_t pairs = sides.size() / 2;
-    for (size_t i = 0; i < pairs; ++i) {
-      Example example = objective.from_pair(sides[2 * i], sides[2 * i + 1]);
-      if (objective.fits(example)) examples_.push_back(std::move(example));
-    }
-    if (examples_.empty()) {
-      refuse(
-          "{} has {} pairs, and needs at least 1 that fits model.context. Add pairs, raise "
-          "model.context, or change data.validation_fraction",
-          name, pairs);
-    }
-    if (examples_.size() < pairs) {
-      note(fmt::format("left out {} of the {} pairs in {}, as longer than model.context",
-                       pairs - examples_.size(), pairs, name));
-    }
+  explicit ListDataset(std::vector<Example> examples) : examples_(std::move(examples)) {
     std::ranges::stable_sort(examples_, {}, length_of);
   }
 
@@ -102,7 +86,7 @@ class PairDataset : public Dataset {
     return std::max(example.tokens.size(), example.source.size());
   }
 
-  // A few pairs come twice, to fill the last batch.
+  // A few examples come twice, to fill the last batch.
   void plan(Random random, int64_t batches, int64_t batch_size) const {
     order_.resize(size());
     std::iota(order_.begin(), order_.end(), 0);
@@ -122,14 +106,18 @@ class PairDataset : public Dataset {
 
 }  // namespace
 
-std::unique_ptr<Dataset> text_dataset(const std::string& name, Tokens tokens,
-                                      const Objective& objective, Need need) {
-  return std::make_unique<TextDataset>(name, std::move(tokens), objective, need);
+Example Dataset::spread(int64_t index, int64_t most) const {
+  const double spacing = static_cast<double>(size()) / static_cast<double>(std::min(most, size()));
+  return at(static_cast<int64_t>(static_cast<double>(index) * spacing));
 }
 
-std::unique_ptr<Dataset> pair_dataset(const std::string& name, const std::vector<Ids>& sides,
-                                      const Objective& objective) {
-  return std::make_unique<PairDataset>(name, sides, objective);
+std::unique_ptr<Dataset> text_dataset(const std::string& name, Tokens tokens, Windows windows,
+                                      Need need) {
+  return std::make_unique<TextDataset>(name, std::move(tokens), std::move(windows), need);
+}
+
+std::unique_ptr<Dataset> list_dataset(std::vector<Example> examples) {
+  return std::make_unique<ListDataset>(std::move(examples));
 }
 
 }  // namespace tapeformer

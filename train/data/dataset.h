@@ -2,8 +2,9 @@
 
 #include <memory>
 
+#include "core/random.h"
+#include "train/data/batch.h"
 #include "train/data/tokens.h"
-#include "train/tasks/objectives.h"
 
 namespace tapeformer {
 
@@ -15,6 +16,8 @@ class Dataset {
   // Consecutive examples that cover the split once. Their masks are the same in every run.
   virtual int64_t size() const = 0;
   virtual Example at(int64_t index) const = 0;
+  // One of up to `most` of them that are spread evenly over the split.
+  Example spread(int64_t index, int64_t most) const;
 
   // The examples of an update. They depend on the arguments alone, so there is no state to save.
   virtual std::vector<Example> draw(uint64_t seed, int64_t step, int64_t batch_size) const = 0;
@@ -25,12 +28,20 @@ enum class Need {
   kAnyTarget,   // as scoring a short file does
 };
 
-// Running text. Throws an InputError, which starts with `name`, if there is too little.
-std::unique_ptr<Dataset> text_dataset(const std::string& name, Tokens tokens,
-                                      const Objective& objective, Need need);
+// How running text becomes examples.
+struct Windows {
+  int64_t length = 0;                                  // the tokens of text in a full example
+  int64_t stride = 0;                                  // how far apart consecutive examples start
+  int64_t vocabulary = 0;                              // every id is below this
+  std::function<int64_t(Random&)> draw_length;         // of one window in training
+  std::function<Example(const Ids&, Random)> example;  // from 2 to `length` tokens
+};
 
-// Sources and targets, in turn. Warns of the pairs that it leaves out.
-std::unique_ptr<Dataset> pair_dataset(const std::string& name, const std::vector<Ids>& sides,
-                                      const Objective& objective);
+// Running text. Throws an InputError, which starts with `name`, if there is too little.
+std::unique_ptr<Dataset> text_dataset(const std::string& name, Tokens tokens, Windows windows,
+                                      Need need);
+
+// A list of examples, of which there must be at least one. Training passes over them in epochs.
+std::unique_ptr<Dataset> list_dataset(std::vector<Example> examples);
 
 }  // namespace tapeformer

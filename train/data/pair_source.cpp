@@ -44,7 +44,7 @@ Sides read_aligned_pairs(const Paths& files, const DataConfig& config) {
   return sides;
 }
 
-class PairSource : public Source {
+class PairSource : public TextRows {
  public:
   explicit PairSource(Sides sides) : sides_(std::move(sides)) {
     Alphabet alphabet;
@@ -61,18 +61,8 @@ class PairSource : public Source {
     return Tokenizer::bpe(train_bpe({sides_.begin(), sides_.begin() + 2 * end}, size));
   }
 
-  std::unique_ptr<Dataset> dataset(const Split& split, const Objective& objective,
-                                   Need /*need*/) const override {
-    const Tokenizer::Encode encode = objective.tokenizer().encoder();
-    std::vector<Ids> encoded;
-    for (int64_t i = 2 * split.begin; i < 2 * split.end; ++i) {
-      try {
-        encoded.push_back(encode(sides_[i]));
-      } catch (const InputError& error) {
-        refuse("{}, pair {}: {}", split.name, i / 2 + 1, error.what());
-      }
-    }
-    return pair_dataset(split.name, encoded, objective);
+  std::span<const std::string> row(int64_t index) const override {
+    return std::span(sides_).subspan(2 * index, 2);
   }
 
  private:

@@ -1,8 +1,25 @@
 #include "train/data/source.h"
 
+#include <algorithm>
+
 #include "train/io/json.h"
 
 namespace tapeformer {
+
+std::shared_ptr<Source> open_running_text(const Paths& paths, const Paths& files,
+                                          const DataConfig& config) {
+  const auto holds_ids = [](const std::filesystem::path& file) {
+    return file.extension() == ".bin";
+  };
+  if (std::ranges::none_of(files, holds_ids)) return open_text(paths, files, config);
+  if (const auto text = std::ranges::find_if_not(files, holds_ids); text != files.end()) {
+    refuse(
+        "{} is among .bin token files. Name those alone, as in data.path=train.bin "
+        "data.validation_path=val.bin",
+        text->string());
+  }
+  return open_token_files(paths, files, config);
+}
 
 std::string Source::Survey::json() const {
   return Json::array({units, bytes, fingerprint, alphabet, id_bound}).dump();

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "train/data/dataset.h"
+#include "train/config/config.h"
+#include "train/data/tokens.h"
 
 namespace tapeformer {
 
@@ -32,17 +33,36 @@ class Source {
   const Survey& survey() const { return survey_; }
   // A BPE of up to `size` tokens, learnt from the units before `end`.
   virtual Tokenizer learn_bpe(int64_t end, int64_t size) const = 0;
-  virtual std::unique_ptr<Dataset> dataset(const Split& split, const Objective& objective,
-                                           Need need) const = 0;
 
  protected:
   Survey survey_;
 };
 
+// Documents, or ids, that follow each other as one long text.
+class RunningText : public Source {
+ public:
+  // With `between` from each document to the next.
+  virtual Tokens tokens(const Split& split, const Tokenizer& tokenizer,
+                        const Ids& between) const = 0;
+};
+
+// Rows of a few texts each, such as a source and a target.
+class TextRows : public Source {
+ public:
+  virtual std::span<const std::string> row(int64_t index) const = 0;
+};
+
 // `paths` are as the config gives them, and `files` what they stand for.
+using OpenSource = std::shared_ptr<Source> (*)(const Paths& paths, const Paths& files,
+                                               const DataConfig& config);
+
+// These give RunningText. The first picks one of the other two by the files' names.
+std::shared_ptr<Source> open_running_text(const Paths& paths, const Paths& files,
+                                          const DataConfig& config);
 std::shared_ptr<Source> open_text(const Paths& paths, const Paths& files, const DataConfig& config);
 std::shared_ptr<Source> open_token_files(const Paths& paths, const Paths& files,
                                          const DataConfig& config);
+// TextRows of a source and a target.
 std::shared_ptr<Source> open_pairs(const Paths& paths, const Paths& files,
                                    const DataConfig& config);
 

@@ -1,5 +1,7 @@
 // Running text of any size. Each pass streams it, and the cache keeps what the passes make.
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -102,15 +104,15 @@ Ids encode_piece(const Piece& piece, const Tokenizer::Encode& encode) {
 }
 
 // One thread reads the next round of text while the others encode this one.
-void tokenize(TextPass pass, const Tokenizer& tokenizer, const DataCache::Write& write) {
-  const int32_t end = SpecialTokens(tokenizer).end;
+void tokenize(TextPass pass, const Tokenizer& tokenizer, const Ids& between,
+              const DataCache::Write& write) {
   const int64_t width = Tokens::width_for(tokenizer);
   std::vector<Tokenizer::Encode> encoders(thread_count());
   for (Tokenizer::Encode& encode : encoders) encode = tokenizer.encoder();
 
   const size_t round = 8 + 2 * encoders.size();
   std::vector<std::vector<Piece>> ahead = pass.next_tasks(round);
-  if (!ahead.empty()) ahead[0][0].starts_document = false;  // no end token goes before the first
+  if (!ahead.empty()) ahead[0][0].starts_document = false;  // nothing goes before the first
   while (!ahead.empty()) {
     const std::vector<std::vector<Piece>> tasks = std::exchange(ahead, {});
     std::vector<std::string> results(tasks.size());
@@ -120,8 +122,7 @@ void tokenize(TextPass pass, const Tokenizer& tokenizer, const DataCache::Write&
         return;
       }
       for (const Piece& piece : tasks[task - 1]) {
-        if (piece.starts_document && end != SpecialTokens::kAbsent)
-          Tokens::pack({end}, width, results[task - 1]);
+        if (piece.starts_document) Tokens::pack(between, width, results[task - 1]);
         Tokens::pack(encode_piece(piece, encoders[thread]), width, results[task - 1]);
       }
     });
@@ -129,7 +130,7 @@ void tokenize(TextPass pass, const Tokenizer& tokenizer, const DataCache::Write&
   }
 }
 
-class TextSource : public Source {
+class TextSource : public RunningText {
  public:
   TextSource(const Paths& paths, const Paths& files, const DataConfig& config)
       : files_(files), config_(config), cache_(paths, files, config) {
@@ -149,18 +150,17 @@ class TextSource : public Source {
     return {std::string(json.view), "the token cache"};
   }
 
-  std::unique_ptr<Dataset> dataset(const Split& split, const Objective& objective,
-                                   Need need) const override {
-    const Tokenizer& tokenizer = objective.tokenizer();
+  Tokens tokens(const Split& split, const Tokenizer& tokenizer, const Ids& between) const override {
     Tokens tokens(Tokens::width_for(tokenizer));
     tokens.append(cache_.get(
-        recipe(fmt::format("tokens {} {} {}", split.begin, split.end, tokenizer.json())),
+        recipe(fmt::format("tokens {} {} {} {}", split.begin, split.end, fmt::join(between, ","),
+                           tokenizer.json())),
         [&](const DataCache::Write& write) {
           const char* activity =
               split.begin == 0 ? "tokenizing" : "tokenizing the validation split";
-          tokenize({files_, config_, activity, split.begin, split.end}, tokenizer, write);
+          tokenize({files_, config_, activity, split.begin, split.end}, tokenizer, between, write);
         }));
-    return text_dataset(split.name, std::move(tokens), objective, need);
+    return tokens;
   }
 
  private:

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kIdBytes = sizeof(uint16_t);
 
-class TokenSource : public Source {
+class TokenSource : public RunningText {
  public:
   TokenSource(const Paths& paths, const Paths& files, const DataConfig& config)
       : name_(paths.front()) {
@@ -32,13 +32,13 @@ class TokenSource : public Source {
         name_);
   }
 
-  std::unique_ptr<Dataset> dataset(const Split& split, const Objective& objective,
-                                   Need need) const override {
-    if (survey_.id_bound > objective.tokenizer().size()) {
+  Tokens tokens(const Split& split, const Tokenizer& tokenizer,
+                const Ids& /*between*/) const override {
+    if (survey_.id_bound > tokenizer.size()) {
       refuse(
           "{} has the id {}, but the tokenizer has {} tokens. Set data.tokenizer to the "
           "tokenizer.json that made it",
-          name_, survey_.id_bound - 1, objective.tokenizer().size());
+          name_, survey_.id_bound - 1, tokenizer.size());
     }
     Tokens tokens(kIdBytes);
     int64_t passed = 0;
@@ -50,7 +50,7 @@ class TokenSource : public Source {
           {file.owner, file.view.substr(0, byte_of(split.end)).substr(byte_of(split.begin))});
       passed += std::ssize(file.view);
     }
-    return text_dataset(split.name, std::move(tokens), objective, need);
+    return tokens;
   }
 
  private:

@@ -2,84 +2,39 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
-
 #include "train/io/progress.h"
-#include "train/tasks/loss.h"
 
 namespace tapeformer {
-namespace {
-
-// Calls visit(example, is last) on all of `data`, or on `most` examples spread evenly over it.
-template <typename Visit>
-void for_examples(const Dataset& data, int64_t most, const Visit& visit) {
-  const int64_t count = std::min(most, data.size());
-  const double spacing = static_cast<double>(data.size()) / static_cast<double>(count);
-  for (int64_t i = 0; i < count; ++i) {
-    visit(data.at(static_cast<int64_t>(static_cast<double>(i) * spacing)), i + 1 == count);
-  }
-}
-
-template <typename Visit>
-void for_targets(const Example& example, const Visit& visit) {
-  for (const int32_t target : example.targets) {
-    if (target != kNoTarget) visit(target);
-  }
-}
-
-}  // namespace
 
 // The batches are sized here, so the score cannot depend on how training cuts its own.
-Score evaluate(const Transformer& model, const Dataset& data, const Tokenizer& tokenizer,
-               int64_t most, const Ranks& ranks) {
+Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
+               const EvaluationOptions& options) {
   constexpr size_t kTokensPerBatch = 512;
-  Score score;
+  const Ranks& ranks = options.ranks;
+  const int64_t count = std::min(options.most, data.size());
+  Score score = task.score(model, {});
   std::vector<Example> batch;
-  int64_t done = 0;
-  int64_t batches = 0;
   const Stopwatch watch;
-  for_examples(data, most, [&](Example example, bool last) {
-    for_targets(example, [&](int32_t target) {
-      ++score.tokens;
-      if (!tokenizer.is_special(target)) score.bytes += std::ssize(tokenizer.bytes_of(target));
-    });
+  for (int64_t done = 0, batches = 0; done < count;) {
+    const Example& example = batch.emplace_back(data.spread(done++, count));
     const size_t length = std::max(example.tokens.size(), example.source.size());
-    batch.push_back(std::move(example));
-    ++done;
-    if (!last && batch.size() * length < kTokensPerBatch) return;
-    if (batches++ % ranks.count == ranks.index)
-      score.nats += batch_loss(model, collate(batch)).item();
-    batch.clear();
-    if (watch.seconds() > 1) {
-      show_status(fmt::format("evaluating {}/{}", done, std::min(most, data.size())));
+    if (done < count && batch.size() * length < kTokensPerBatch) continue;
+    if (batches++ % ranks.count == ranks.index) {
+      const Score part = task.score(model, batch, options.hooks);
+      score.loss += part.loss;
+      score.bytes += part.bytes;
+      for (const auto& [name, metric] : part.metrics) score.metrics[name] += metric;
     }
-  });
-  score.nats = ranks.sum(score.nats);
+    batch.clear();
+    if (watch.seconds() > 1) show_status(fmt::format("evaluating {}/{}", done, count));
+  }
+  const auto over_ranks = [&](Fraction& own) {
+    own = {ranks.sum(own.total), ranks.sum(own.count)};
+  };
+  over_ranks(score.loss);
+  for (auto& entry : score.metrics) over_ranks(entry.second);
+  score.bytes = ranks.sum(score.bytes);
   return score;
-}
-
-double frequency_loss(const Dataset& training, const Dataset& validation, int64_t vocabulary) {
-  constexpr int64_t kMostTokens = 8'000'000;
-  const int64_t most = 1 + kMostTokens / std::ssize(training.at(0).tokens);
-  std::vector<double> counts(vocabulary);
-  double total = 0;
-  for_examples(training, most, [&](const Example& example, bool) {
-    for_targets(example, [&](int32_t target) {
-      ++counts[target];
-      ++total;
-    });
-  });
-  // A token that training never has counts as seen once.
-  std::vector<double> nats = counts;
-  for (double& value : nats) value = std::log(std::max(1.0, total) / std::max(1.0, value));
-  Score score;
-  for_examples(validation, INT64_MAX, [&](const Example& example, bool) {
-    for_targets(example, [&](int32_t target) {
-      score.nats += nats[target];
-      ++score.tokens;
-    });
-  });
-  return score.loss();
 }
 
 }  // namespace tapeformer

@@ -3,13 +3,13 @@
 #include "autograd/tape.h"
 #include "core/random.h"
 #include "train/engine/gradient_sum.h"
-#include "train/tasks/loss.h"
 
 namespace tapeformer {
 
-Trainer::Trainer(const Config& config, Transformer& model)
+Trainer::Trainer(const Config& config, Transformer& model, std::shared_ptr<const Task> task)
     : config_(config),
       model_(model),
+      task_(std::move(task)),
       precision_(prepare_device(config)),
       optimizer_(model.parameters(), config.optimizer) {}
 
@@ -24,8 +24,6 @@ StepResult Trainer::step(std::span<const Example> examples,
                          const std::function<void()>& before_update, const Hooks* hooks) {
   const Precision precision(precision_);
   const int64_t step = optimizer_.steps() + 1;
-  const LossOptions options{static_cast<float>(config_.objective.label_smoothing),
-                            static_cast<float>(config_.objective.z_loss)};
   // Every target weighs the same, whichever rank and micro-batch it falls to.
   const auto targets = static_cast<double>(std::max<int64_t>(1, count_targets(examples)));
   int64_t first = ranks_.first_of(std::ssize(examples));
@@ -49,7 +47,11 @@ StepResult Trainer::step(std::span<const Example> examples,
     if (over_ranks && first + rows == end) {
       batch.input.gradients_ready = [&](int64_t offset) { over_ranks->ready(offset); };
     }
-    loss = loss + Var(backpropagate(model_, batch, options, static_cast<float>(weight / targets)));
+    batch.weight = static_cast<float>(weight / targets);
+    Tape tape;
+    const Var batch_loss = task_->loss(model_, batch);
+    if (batch_loss.needs_gradient()) tape.backward(batch_loss, Tensor::full({}, batch.weight));
+    loss = loss + Var(batch_loss.value());
     for (const auto& layer : balance.losses) balance_loss += balance.weight * layer.second;
   }
   if (over_ranks) over_ranks->finish();

@@ -2,9 +2,8 @@
 
 #include <functional>
 
-#include "train/config/config.h"
-#include "train/data/batch.h"
 #include "train/engine/ranks.h"
+#include "train/tasks/task.h"
 
 namespace tapeformer {
 
@@ -20,7 +19,7 @@ struct StepResult {
 // Takes training steps on a model, which must have its weights and outlive the trainer.
 class Trainer {
  public:
-  Trainer(const Config& config, Transformer& model);
+  Trainer(const Config& config, Transformer& model, std::shared_ptr<const Task> task);
 
   // One update. Every rank is given the whole batch, and works on its share of the rows.
   // If the gradient is not finite, the weights stay as they were.
@@ -39,6 +38,7 @@ class Trainer {
 
   Config config_;
   Transformer& model_;
+  std::shared_ptr<const Task> task_;
   Ranks ranks_;
   DType precision_;
   Optimizer optimizer_;

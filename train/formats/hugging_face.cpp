@@ -12,7 +12,7 @@
 #include "train/formats/conversion.h"
 #include "train/formats/safetensors.h"
 #include "train/io/files.h"
-#include "train/tokenizers/special_tokens.h"
+#include "train/tasks/task.h"
 
 namespace tapeformer {
 namespace {
@@ -90,7 +90,7 @@ Config config_of(const Json& json, const fs::path& file) {
     for (Setting& setting : settings) setting.origin = "as a config here";
     apply_settings(settings, config);
     config.origins.clear();
-    config.validate();
+    task_kind(config);
   } catch (const std::exception& error) {
     refuse("{}: {}", file.string(), error.what());
   }
@@ -122,7 +122,7 @@ void read_tokenizer(const fs::path& folder, ModelSource& source) {
     config.data.tokenizer = fs::absolute(folder / "tokenizer.json");
     const bool translates = config.model.family == Family::kEncoderDecoder &&
                             SpecialTokens(tokenizer).sentinels.empty();
-    if (translates && !config.objective.kind) config.objective.kind = ObjectiveKind::kPairs;
+    if (translates && !config.objective.kind) config.objective.kind = "pairs";
   } catch (const InputError& error) {
     source.why_no_tokenizer = error.what();
   }
@@ -176,7 +176,7 @@ ModelSource open_hugging_face(const fs::path& folder) {
 }
 
 void write_hugging_face(const fs::path& folder, const Match& match, const Transformer& model,
-                        const StoredModel& stored, NumberFormat format) {
+                        const ModelSource& source, NumberFormat format) {
   const ModelConfig& config = model.config();
   std::vector<LazyTensor> tensors;
   for (const TensorLink& link : link_tensors(*match.target, model, match.json)) {
@@ -199,18 +199,18 @@ void write_hugging_face(const fs::path& folder, const Match& match, const Transf
        {"pad_token_id", nullptr},
        {"dtype", std::array{"float32", "float16", "bfloat16"}.at(static_cast<size_t>(format))},
        {kObjectiveKey,
-        {{"kind", name_of(stored.config().objective_kind())},
-         {"mask_rate", value_of(stored.config(), "objective.mask_rate")},
-         {"mean_span", value_of(stored.config(), "objective.mean_span")}}}});
+        {{"kind", task_kind(source.config).name},
+         {"mask_rate", value_of(source.config, "objective.mask_rate")},
+         {"mean_span", value_of(source.config, "objective.mean_span")}}}});
   if (config.family == Family::kEncoderDecoder)
     json["decoder_start_token_id"] = json["pad_token_id"] = 0;
-  if (stored.has_tokenizer()) {
-    const SpecialTokens special(stored.tokenizer());
+  if (source.tokenizer) {
+    const SpecialTokens special(*source.tokenizer);
     if (special.end != SpecialTokens::kAbsent) json["eos_token_id"] = special.end;
     if (special.start != SpecialTokens::kAbsent) json["pad_token_id"] = special.start;
     if (config.family == Family::kEncoderDecoder)
       json["decoder_start_token_id"] = json["pad_token_id"];
-    write_tokenizer(folder, stored.tokenizer(), config.context);
+    write_tokenizer(folder, *source.tokenizer, config.context);
   }
   write_file(folder / "config.json", json.dump(2) + "\n");
 }

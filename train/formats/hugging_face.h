@@ -1,7 +1,7 @@
 #pragma once
 
+#include "train/formats/model_source.h"
 #include "train/formats/number_formats.h"
-#include "train/models/stored_model.h"
 
 namespace tapeformer {
 
@@ -16,6 +16,6 @@ ModelSource open_hugging_face(const std::filesystem::path& folder);
 
 // `model` has the config `match.native`. The folder exists, and is empty.
 void write_hugging_face(const std::filesystem::path& folder, const Match& match,
-                        const Transformer& model, const StoredModel& stored, NumberFormat format);
+                        const Transformer& model, const ModelSource& source, NumberFormat format);
 
 }  // namespace tapeformer

@@ -8,7 +8,6 @@
 #include "nn/stack.h"
 #include "train/data/batch.h"
 #include "train/engine/measures.h"
-#include "train/models/text_model.h"
 
 namespace tapeformer {
 namespace {
@@ -162,31 +161,13 @@ std::string why_no_sum(const ModelConfig& model) {
   return model.has_head_transform() ? "the head has a non-linearity of its own" : "";
 }
 
-Example example_for(const StoredModel& stored, const std::string& prompt) {
-  const SpecialTokens special(stored.tokenizer());
-  const ObjectiveKind kind = stored.config().objective_kind();
-  Example example{.tokens = kind == ObjectiveKind::kMasked
-                                ? masked_prompt_ids(stored.tokenizer(), prompt)
-                                : prompt_ids(stored.tokenizer(), prompt)};
-  if (stored.config().model.family == Family::kEncoderDecoder) {
-    example.source = std::exchange(example.tokens, {special.start});
-  } else if (kind == ObjectiveKind::kPairs) {
-    example.tokens.push_back(special.separator);
-  }
-  example.prefix = static_cast<int32_t>(example.tokens.size());
-  return example;
-}
-
 }  // namespace
 
 Inspection inspect(const StoredModel& stored, const std::string& prompt,
                    const std::optional<std::string>& answer) {
-  const Example example = example_for(stored, prompt);
-  Inspection result{example.tokens, example.source};
-  result.place =
-      std::min(std::ssize(example.tokens) - 1,
-               std::ranges::find(example.tokens, SpecialTokens(stored.tokenizer()).mask) -
-                   example.tokens.begin());
+  const Task::Question question = stored.task()->question(prompt);
+  const Example& example = question.example;
+  Inspection result{example.tokens, example.source, question.place};
   result.first_place = std::max<int64_t>(0, result.place + 1 - kLensPlaces);
   const std::unique_ptr<Transformer> model = stored.load();
   const Trace trace(*model, collate({&example, 1}).input);

@@ -11,12 +11,13 @@
 #include "core/check.h"
 #include "core/machine.h"
 #include "train/config/config_keys.h"
-#include "train/data/corpus.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
 #include "train/lab/report.h"
+#include "train/models/stored_model.h"
 #include "train/runs/run.h"
 #include "train/runs/signals.h"
+#include "train/tasks/task.h"
 
 namespace tapeformer {
 namespace {
@@ -39,10 +40,15 @@ std::vector<std::string> data_stamps(const SweepPlan& plan) {
   for (const SweepCell& cell : plan.cells) {
     std::string& stamp = stamps.emplace_back();
     try {
-      if (cell.config.init_from.empty()) cell.config.validate();
-      const std::string data =
-          to_yaml({.data = cell.config.data, .objective = {cell.config.objective_kind()}});
-      if (!fingerprints.contains(data)) fingerprints[data] = read_corpus(cell.config).fingerprint();
+      // With init_from, the family and so the objective are those of the model that it names.
+      Config config = cell.config;
+      if (!config.init_from.empty()) {
+        const Silence cells_will_say_it(true);
+        adopt_architecture(StoredModel(config.init_from[0]).config(), config);
+      }
+      const std::string& task = task_kind(config).name;
+      const std::string data = to_yaml({.data = config.data, .objective = {task}});
+      if (!fingerprints.contains(data)) fingerprints[data] = read_corpus(config).fingerprint();
       stamp = fmt::format("# data {:08x}\n", fingerprints[data]);
     } catch (const InputError& cause) {
       error = cause.what();

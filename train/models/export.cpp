@@ -100,7 +100,7 @@ void export_model(const StoredModel& stored, const std::string& format, const fs
 
   const Staging staging(place);
   const fs::path file = staging.folder() / place.filename();
-  if (format == "hf") write_hugging_face(staging.folder(), found, *model, stored, numbers);
+  if (format == "hf") write_hugging_face(staging.folder(), found, *model, stored.source(), numbers);
   if (format == "gguf") write_gguf(file, found, *model, tokenizer, numbers);
   const std::string tokenizer_file = place.stem().string() + ".tokenizer.json";
   if (format == "onnx") write_onnx(file, *model, numbers);

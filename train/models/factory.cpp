@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "train/config/config_value.h"
+#include "train/tasks/task.h"
 
 namespace tapeformer {
 namespace {
@@ -41,7 +42,7 @@ void apply_freeze(const Config& config, Parameters& parameters) {
 
 std::unique_ptr<Transformer> make_model(const Config& config) {
   try {
-    auto model = std::make_unique<Transformer>(config.model);
+    auto model = std::make_unique<Transformer>(config.model, task_kind(config).head);
     apply_freeze(config, model->parameters());
     return model;
   } catch (const ConfigError& error) {

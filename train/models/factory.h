@@ -7,8 +7,8 @@
 
 namespace tapeformer {
 
-// The model of a config, with train.freeze applied. Its parameters are declared, and take no memory
-// until they are initialised or read.
+// The model of a config: its blocks, its task's head, and train.freeze applied. Its parameters are
+// declared, and take no memory until they are initialised or read.
 std::unique_ptr<Transformer> make_model(const Config& config);
 
 }  // namespace tapeformer

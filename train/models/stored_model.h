@@ -1,22 +1,11 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 
-#include "nn/transformer.h"
-#include "train/config/config.h"
-#include "train/tokenizers/tokenizer.h"
+#include "train/formats/model_source.h"
+#include "train/tasks/task.h"
 
 namespace tapeformer {
-
-// What the reader of a format finds.
-struct ModelSource {
-  Config config;
-  std::optional<Tokenizer> tokenizer;
-  std::string why_no_tokenizer = "none is stored with it";
-  std::function<void(Transformer&)> read_weights;
-  uint32_t data_fingerprint = 0;  // of what it was trained on
-};
 
 // What the commands call MODEL: a run folder (its best.ckpt, else its last.ckpt), a checkpoint or a
 // Hugging Face folder.
@@ -31,6 +20,7 @@ class StoredModel {
   // Whether `path` is one, as opposed to a config.
   static bool is_at(const std::filesystem::path& path);
 
+  const ModelSource& source() const { return source_; }
   const Config& config() const { return source_.config; }
   uint32_t data_fingerprint() const { return source_.data_fingerprint; }
   // Of the files that a command is given: UTF-8 unless overridden, whatever the training text was.
@@ -39,8 +29,9 @@ class StoredModel {
                                                       : DataConfig().encoding;
   }
   bool has_tokenizer() const { return source_.tokenizer.has_value(); }
-  // Throws an InputError if the model has none.
+  // These throw an InputError if the model has none.
   const Tokenizer& tokenizer() const;
+  std::shared_ptr<const Task> task() const { return make_task(config(), tokenizer()); }
 
   // Applies train.threads and reads the weights.
   std::unique_ptr<Transformer> load() const;

@@ -17,6 +17,12 @@ namespace {
 
 bool is_due(int64_t step, int64_t interval) { return interval > 0 && step % interval == 0; }
 
+TaskMetrics values_of(const Score& score) {
+  TaskMetrics values;
+  for (const auto& [name, metric] : score.metrics) values[name] = metric.value();
+  return values;
+}
+
 // The training loop: what happens between one step and the next. Every rank runs it and comes to
 // the same decisions. Only the leader has a folder.
 class Loop {
@@ -39,7 +45,7 @@ class Loop {
       finite = step();
     }
     // A resumed run may be at its last step already, and must still end with its evaluation.
-    if (first_step_ == settings_.steps) finite = std::isfinite(validate());
+    if (first_step_ == settings_.steps) finite = std::isfinite(validate().loss.value());
     if (finite && saved_step_ != run_.state.step) finite = save_last();
     if (!finite) summary_.status = RunStatus::kDiverged;
     if (finite && run_.state.step == settings_.steps) summary_.status = RunStatus::kCompleted;
@@ -52,11 +58,10 @@ class Loop {
                          run_.state.step));
       }
       signals.reset();
-      summary_.val_loss = score(INT64_MAX);
+      report(score(INT64_MAX));
     }
     if (folder_ == nullptr) return {{}, summary_, signal};
-    summary_.frequency_loss =
-        frequency_loss(*run_.training, *run_.validation, run_.tokenizer->size());
+    summary_.frequency_loss = run_.task->frequency_loss(*run_.training, *run_.validation);
     write_summary();
     const RunRecord record = RunRecord::read(folder_->path());
     report_page("Run: " + record.name, Study::of({record})).save(folder_->path() / "report.html");
@@ -101,7 +106,9 @@ class Loop {
     metrics.balance_loss = result.balance_loss;
     bool finite = std::isfinite(result.loss) && std::isfinite(result.gradient_norm);
     if (finite && (step == settings_.steps || is_due(step, settings_.eval_every))) {
-      metrics.val_loss = validate();
+      const Score score = validate();
+      metrics.val_loss = score.loss.value();
+      metrics.val_metrics = values_of(score);
       finite = std::isfinite(*metrics.val_loss);
     }
     if (!finite || metrics.val_loss || step == 1 || is_due(step, settings_.log_every)) {
@@ -129,28 +136,34 @@ class Loop {
     return sample_logits(*run_.model, run_.validation->at(0));
   }
 
-  double score(int64_t windows) const {
+  Score score(int64_t windows) const {
     const Precision precision(run_.trainer->precision());
-    return evaluate(*run_.model, *run_.validation, *run_.tokenizer, windows, options_.ranks).loss();
+    return evaluate(*run_.model, *run_.task, *run_.validation, {windows, options_.ranks});
+  }
+
+  void report(const Score& score) {
+    summary_.val_loss = score.loss.value();
+    summary_.val_metrics = values_of(score);
   }
 
   // The last step reports the whole split, but competes for best.ckpt on the same windows as the
   // others, since an easier or harder sample would otherwise decide.
-  double validate() {
+  Score validate() {
     RunState& state = run_.state;
-    const double on_windows = score(settings_.eval_windows);
-    double loss = on_windows;
+    Score result = score(settings_.eval_windows);
+    const double on_windows = result.loss.value();
     if (state.step == settings_.steps) {
-      if (settings_.eval_windows < run_.validation->size()) loss = score(INT64_MAX);
-      summary_.val_loss = loss;
+      if (settings_.eval_windows < run_.validation->size()) result = score(INT64_MAX);
+      report(result);
     }
+    const double loss = result.loss.value();
     if (folder_ != nullptr && std::isfinite(loss) &&
         on_windows < state.best_score.value_or(INFINITY)) {
       state.best_score = on_windows;
       state.best_val_loss = loss;
       save_checkpoint(folder_->best(), header(), run_.model->parameters());
     }
-    return loss;
+    return result;
   }
 
   // An update can overflow though its gradient was finite. That must not replace a good save.
@@ -169,7 +182,7 @@ class Loop {
     return true;
   }
 
-  CheckpointHeader header() const { return {run_.config, run_.tokenizer, run_.state}; }
+  CheckpointHeader header() const { return {run_.config, run_.task->tokenizer(), run_.state}; }
 
   void show(const Metrics& metrics) const {
     const double per_step = in_loop_.seconds() / static_cast<double>(metrics.step - first_step_);

@@ -27,6 +27,15 @@ std::vector<double> numbers_in(const Json& list) {
   return numbers;
 }
 
+TaskMetrics task_metrics_in(const Json& record) {
+  TaskMetrics metrics;
+  for (const auto& entry : record.items()) {
+    if (entry.key().starts_with("val_") && entry.key() != "val_loss")
+      metrics[entry.key().substr(4)] = number_in(record, entry.key().c_str()).value_or(NAN);
+  }
+  return metrics;
+}
+
 // The whole lines of a log. A run that was killed may have left half of one at the end.
 std::vector<std::pair<std::string, Json>> read_log(const fs::path& file) {
   std::vector<std::pair<std::string, Json>> records;
@@ -77,6 +86,7 @@ std::vector<Metrics> read_metrics(const fs::path& folder) {
     Metrics& line = all.emplace_back(Metrics{record.at("step"), number("loss"), number("lr"),
                                              number("grad_norm"), number("tokens_per_s")});
     if (record.contains("val_loss")) line.val_loss = number("val_loss");
+    line.val_metrics = task_metrics_in(record);
   }
   return all;
 }
@@ -108,7 +118,8 @@ std::optional<Summary> read_summary(const fs::path& folder) {
                    number_in(record, "wall_s").value_or(0),
                    number_in(record, "best_val_loss"),
                    number_in(record, "val_loss"),
-                   number_in(record, "frequency_loss")};
+                   number_in(record, "frequency_loss"),
+                   task_metrics_in(record)};
   }
   return std::nullopt;
 }
@@ -171,6 +182,7 @@ void RunFolder::log(const Metrics& metrics) const {
       {"tokens_per_s", std::round(metrics.tokens_per_s)}};
   if (metrics.balance_loss) scalars.emplace_back("balance_loss", *metrics.balance_loss);
   if (metrics.val_loss) scalars.emplace_back("val_loss", *metrics.val_loss);
+  for (const auto& [name, value] : metrics.val_metrics) scalars.emplace_back("val_" + name, value);
   OrderedJson line = {{"step", metrics.step}};
   for (const auto& [key, value] : scalars) line[key] = value;
   append_to_file(path_ / "metrics.jsonl", line.dump() + "\n");
@@ -198,13 +210,14 @@ void RunFolder::log(const Diagnostics& diagnostics) const {
 }
 
 void RunFolder::write_summary(const Summary& summary) const {
-  const OrderedJson record = {{"status", name_of(summary.status)},
-                              {"steps", summary.steps},
-                              {"parameters", summary.parameters},
-                              {"wall_s", std::round(summary.wall_s * 1000) / 1000},
-                              {"best_val_loss", summary.best_val_loss.value_or(NAN)},
-                              {"val_loss", summary.val_loss.value_or(NAN)},
-                              {"frequency_loss", summary.frequency_loss.value_or(NAN)}};
+  OrderedJson record = {{"status", name_of(summary.status)},
+                        {"steps", summary.steps},
+                        {"parameters", summary.parameters},
+                        {"wall_s", std::round(summary.wall_s * 1000) / 1000},
+                        {"best_val_loss", summary.best_val_loss.value_or(NAN)},
+                        {"val_loss", summary.val_loss.value_or(NAN)},
+                        {"frequency_loss", summary.frequency_loss.value_or(NAN)}};
+  for (const auto& [name, value] : summary.val_metrics) record["val_" + name] = value;
   write_file(path_ / "summary.json", record.dump(2) + "\n");
 }
 

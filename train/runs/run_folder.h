@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -9,11 +10,15 @@
 
 namespace tapeformer {
 
+// A task's own measures by name, such as "accuracy". In the files their names start with val_.
+using TaskMetrics = std::map<std::string, double>;
+
 // One line of metrics.jsonl. A value that is not finite is stored as null, and read as NaN.
 struct Metrics {
   int64_t step = 0;
   double loss = 0, lr = 0, grad_norm = 0, tokens_per_s = 0;
   std::optional<double> val_loss, balance_loss;
+  TaskMetrics val_metrics;
 };
 
 enum class RunStatus { kCompleted, kInterrupted, kDiverged };
@@ -25,6 +30,7 @@ struct Summary {
   int64_t steps = 0, parameters = 0;
   double wall_s = 0;
   std::optional<double> best_val_loss, val_loss, frequency_loss;
+  TaskMetrics val_metrics;
 };
 
 std::vector<Metrics> read_metrics(const std::filesystem::path& folder);

@@ -18,15 +18,16 @@ namespace fs = std::filesystem;
 
 // Everything but the weights and the trainer.
 RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer& tokenizer) {
-  RunSetup run{config, tokenizer, {.data_fingerprint = corpus.fingerprint()}};
+  RunSetup run{config, nullptr, {.data_fingerprint = corpus.fingerprint()}};
   if (config.model.vocab_size.value_or(tokenizer.size()) != tokenizer.size()) {
     note(fmt::format("model.vocab_size becomes {}, the size of the tokenizer", tokenizer.size()));
   }
   run.config.model.vocab_size = tokenizer.size();
   run.model = make_model(run.config);
   check_memory(run.config, *run.model, prepare_device(config));
-  run.training = make_dataset(corpus.training, run.config, tokenizer);
-  run.validation = make_dataset(corpus.validation, run.config, tokenizer);
+  run.task = make_task(run.config, tokenizer);
+  run.training = run.task->dataset(corpus.training);
+  run.validation = run.task->dataset(corpus.validation);
   return run;
 }
 
@@ -69,7 +70,7 @@ RunSetup resume_from(Config config, const fs::path& file) {
   RunSetup run = declare_run(config, corpus, *saved.tokenizer);
   run.state = saved.state;
   run.model->parameters().allocate();
-  run.trainer = std::make_unique<Trainer>(run.config, *run.model);
+  run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
   reader.read(run.model->parameters(), run.trainer->optimizer().moments());
   run.trainer->optimizer().set_steps(run.state.step);
   note(fmt::format("resuming at step {} from {}", run.state.step, file.string()));
@@ -88,7 +89,6 @@ RunSetup set_up_run(const Config& config) {
     source.emplace(config.init_from.front());
     adopt_architecture(source->config(), own);
   }
-  own.validate();
   const Corpus corpus = read_corpus(own);
   RunSetup run =
       declare_run(own, corpus,
@@ -96,7 +96,7 @@ RunSetup set_up_run(const Config& config) {
   run.model->parameters().initialize(config.seed);
   if (source) copy_weights(source->load()->parameters(), run.model->parameters());
   backend().pool.release_free_blocks();
-  run.trainer = std::make_unique<Trainer>(run.config, *run.model);
+  run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
   return run;
 }
 
@@ -139,7 +139,7 @@ void share_run(RunSetup& run, const Ranks& ranks) {
   ranks.wait_for_all();  // the leader may be tokenizing, and needs the cores
   std::array<std::string, 3> parts;
   if (ranks.leads()) {
-    parts = {to_yaml(run.config), run.tokenizer->json(),
+    parts = {to_yaml(run.config), run.task->tokenizer().json(),
              bytes_of_number(run.state.data_fingerprint)};
   }
   for (std::string& part : parts) ranks.broadcast(part);
@@ -152,7 +152,7 @@ void share_run(RunSetup& run, const Ranks& ranks) {
     }
     run = declare_run(config, corpus, Tokenizer(parts[1], "rank 0's tokenizer"));
     run.model->parameters().allocate();
-    run.trainer = std::make_unique<Trainer>(run.config, *run.model);
+    run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
   }
   run.trainer->join(ranks);
   run.state.step = run.trainer->optimizer().steps();

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "train/data/corpus.h"
 #include "train/engine/trainer.h"
 #include "train/formats/checkpoint.h"
 #include "train/runs/run_folder.h"
@@ -10,7 +9,7 @@ namespace tapeformer {
 // All that a run needs for its next step.
 struct RunSetup {
   Config config;  // with the vocabulary and an adopted architecture filled in
-  std::optional<Tokenizer> tokenizer;
+  std::shared_ptr<const Task> task;
   RunState state;
   std::unique_ptr<Dataset> training, validation;
   std::unique_ptr<Transformer> model;

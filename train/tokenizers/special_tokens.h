@@ -1,6 +1,5 @@
 #pragma once
 
-#include "train/config/config.h"
 #include "train/tokenizers/tokenizer.h"
 
 namespace tapeformer {
@@ -8,6 +7,15 @@ namespace tapeformer {
 // The ids that objectives give a meaning. One that the tokenizer lacks is kAbsent.
 struct SpecialTokens {
   static constexpr int32_t kAbsent = -1;
+
+  // What each is called where it has to be added.
+  static constexpr const char* kEnd = "<|endoftext|>";
+  static constexpr const char* kStart = "<pad>";
+  static constexpr const char* kSeparator = "<sep>";
+  static constexpr const char* kMask = "[MASK]";
+  static constexpr const char* kSpanStart = "<sop>";
+  static constexpr const char* kSpanEnd = "<eop>";
+  static std::string sentinel_name(size_t index);
 
   explicit SpecialTokens(const Tokenizer& tokenizer);
 
@@ -19,7 +27,8 @@ struct SpecialTokens {
   Ids sentinels;                 // T5's <extra_id_0>, <extra_id_1>, ...
 };
 
-// `tokenizer` with the special tokens that the objective needs and it lacks.
-Tokenizer with_tokens_for(const Config& config, const Tokenizer& tokenizer);
+// `tokenizer` with those of these special tokens that it lacks. One that has an end token or a mask
+// under another name keeps that.
+Tokenizer with_tokens(const Tokenizer& tokenizer, std::vector<std::string> names);
 
 }  // namespace tapeformer

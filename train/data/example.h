@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace tapeformer {
+
+// One sequence for the model, and what it should predict. To predict the next token of "a b c",
+// `tokens` are the ids of "a b" and `targets` those of "b c".
+struct Example {
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> targets;  // one for each token; kNoTarget where nothing is scored
+  std::vector<int32_t> source;   // what an encoder-decoder's encoder reads
+  int32_t prefix = 0;            // in a prefix LM, how many leading tokens all see each other
+  std::vector<int32_t> positions,
+      span_positions;  // GLM's two position ids for each token, or empty
+};
+
+}  // namespace tapeformer

@@ -1,0 +1,128 @@
+#include "train/tasks/task.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/check.h"
+#include "train/tasks/token_loss.h"
+#include "train/tasks/writing.h"
+
+namespace tapeformer {
+namespace {
+
+// Calls visit(target) on each target of up to `most` examples, spread evenly over the data.
+template <typename Visit>
+void for_targets(const Dataset& data, int64_t most, const Visit& visit) {
+  for (int64_t i = 0; i < std::min(most, data.size()); ++i) {
+    for (const int32_t target : data.spread(i, most).targets) {
+      if (target != kNoTarget) visit(target);
+    }
+  }
+}
+
+}  // namespace
+
+Task::Task(const Config& config, const Tokenizer& tokenizer)
+    : config_(config), tokenizer_(tokenizer), special_(tokenizer) {}
+
+std::unique_ptr<Dataset> Task::dataset(const Split& split, Need need) const {
+  if (with_tokens_for(config_, tokenizer_).size() != tokenizer_.size()) {
+    refuse("this model's tokenizer lacks the special tokens of objective.kind: {}",
+           task_kind(config_).name);
+  }
+  return examples_of(split, need);
+}
+
+Var Task::loss(const Transformer& model, const Batch& batch) const {
+  return token_loss(model, batch,
+                    {static_cast<float>(config_.objective.label_smoothing),
+                     static_cast<float>(config_.objective.z_loss)});
+}
+
+Score Task::score(const Transformer& model, std::span<const Example> examples,
+                  const Hooks* hooks) const {
+  Score score{.metrics = {{"accuracy", {}}}};
+  if (answers()) score.metrics["exact_match"] = {};
+  if (examples.empty()) return score;
+  Batch batch = collate(examples);
+  batch.input.hooks = hooks;
+  const TokenPredictions predicted = predict_tokens(model, batch);
+  score.loss = {predicted.nats, static_cast<double>(count_targets(examples))};
+  auto guess = predicted.likeliest.begin();
+  for (const Example& example : examples) {
+    Fraction right;
+    for (const int32_t target : example.targets) {
+      if (target == kNoTarget) continue;
+      right += {*guess++ == target ? 1.0 : 0.0, 1};
+      if (!tokenizer_.is_special(target))
+        score.bytes += static_cast<double>(tokenizer_.bytes_of(target).size());
+    }
+    score.metrics["accuracy"] += right;
+    // If every token is the likeliest after the right ones before it, greedy decoding gives them
+    // all.
+    if (answers()) score.metrics["exact_match"] += {right.total == right.count ? 1.0 : 0.0, 1};
+  }
+  return score;
+}
+
+// Each target is predicted by how often it is one in up to 8 million tokens of the training split.
+double Task::frequency_loss(const Dataset& training, const Dataset& validation,
+                            int64_t most) const {
+  constexpr int64_t kMostTokens = 8'000'000;
+  std::vector<double> counts(tokenizer_.size());
+  double total = 0;
+  for_targets(training, 1 + kMostTokens / std::ssize(training.at(0).tokens), [&](int32_t target) {
+    ++counts[target];
+    ++total;
+  });
+  // A token that training never has counts as seen once.
+  std::vector<double> nats = counts;
+  for (double& value : nats) value = std::log(std::max(1.0, total) / std::max(1.0, value));
+  Fraction loss;
+  for_targets(validation, most, [&](int32_t target) { loss += {nats[target], 1}; });
+  return loss.value();
+}
+
+Ids Task::framed(const Ids& text) const {
+  return has_two_stacks() ? joined({text, {special_.end}}) : tokenizer_.framed(text);
+}
+
+Prompt Task::prompt(const Ids& text) const {
+  if (has_two_stacks()) return {{special_.start}, framed(text)};
+  if (const Ids ids = framed(text); !ids.empty()) return {ids};
+  // With no text at all, a token that usually comes before one.
+  if (special_.end != SpecialTokens::kAbsent) return {{special_.end}};
+  const auto newline = tokenizer_.tables().ids.find("\n");
+  return {{newline != tokenizer_.tables().ids.end() ? newline->second : 0}};
+}
+
+Task::Question Task::at_end_of(const Prompt& prompt) {
+  const auto last = static_cast<int32_t>(prompt.tokens.size() - 1);
+  Example example{
+      .tokens = prompt.tokens, .source = prompt.source, .prefix = prompt.blank ? last : last + 1};
+  for (int32_t i = 0; prompt.blank && i <= last; ++i) {
+    example.positions.push_back(i < last ? i : static_cast<int32_t>(*prompt.blank));
+    example.span_positions.push_back(i < last ? 0 : 1);
+  }
+  return {example, last};
+}
+
+Task::Question Task::question(const std::string& text) const {
+  return at_end_of(prompt(tokenizer_.encode(text)));
+}
+
+void Task::write(const Transformer& model, const Ids& text, int64_t count, const Choose& choose,
+                 const OnToken& on_token, const Hooks* hooks) const {
+  write_span(model, prompt(text),
+             {.ends = tokenizer_.tables().special, .most = count, .hooks = hooks}, choose,
+             on_token);
+}
+
+std::vector<std::vector<Candidate>> Task::fill(const Transformer& /*model*/,
+                                               const std::string& /*text*/,
+                                               int64_t /*count*/) const {
+  refuse("this model was trained with objective.kind: {}, which has no blanks. Use {}",
+         task_kind(config_).name, answers() ? "translate" : "sample");
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,134 @@
+#pragma once
+
+// An objective. It alone knows which tokens go around a text, what is predicted, and how that is
+// scored. Training, evaluation, sampling, inspection and export all ask it.
+
+#include <map>
+#include <memory>
+
+#include "nn/generation.h"
+#include "train/data/corpus.h"
+#include "train/data/dataset.h"
+#include "train/tokenizers/special_tokens.h"
+
+namespace tapeformer {
+
+// A mean that is gathered over batches and ranks.
+struct Fraction {
+  double total = 0, count = 0;
+
+  double value() const { return total / std::max(1.0, count); }
+  void operator+=(const Fraction& more) {
+    total += more.total;
+    count += more.count;
+  }
+};
+
+struct Score {
+  Fraction loss;                            // plain cross-entropy in nats, over the targets
+  double bytes = 0;                         // of the text that those targets stand for
+  std::map<std::string, Fraction> metrics;  // such as "accuracy"
+};
+
+// One way to fill a blank.
+struct Candidate {
+  std::string text;
+  double probability;
+};
+
+// The defaults are those of a model that predicts tokens and continues a text.
+class Task : public std::enable_shared_from_this<Task> {
+ public:
+  using Choose = std::function<int32_t(std::span<const float> logits)>;
+  using OnToken = std::function<void(int32_t token)>;
+
+  Task(const Config& config, const Tokenizer& tokenizer);
+  virtual ~Task() = default;
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+  const SpecialTokens& special() const { return special_; }
+
+  // ---- Training and evaluation
+
+  std::unique_ptr<Dataset> dataset(const Split& split, Need need = Need::kFullWindow) const;
+  // The sum of the batch's training losses. The caller runs backward from it with a gradient of
+  // `batch.weight`, so a task may do part of that backward pass early, to save memory.
+  virtual Var loss(const Transformer& model, const Batch& batch) const;
+  // With no examples, the metrics' names and zeros.
+  virtual Score score(const Transformer& model, std::span<const Example> examples,
+                      const Hooks* hooks = nullptr) const;
+  // The loss of a model that has learnt nothing from its input, on up to `most` examples.
+  virtual double frequency_loss(const Dataset& training, const Dataset& validation,
+                                int64_t most = INT64_MAX) const;
+
+  // ---- Using a trained model
+
+  // A whole text, as the first stack reads it.
+  Ids framed(const Ids& text) const;
+  // What the model reads in order to continue or answer `text`.
+  virtual Prompt prompt(const Ids& text) const;
+  // Whether what it writes is an answer that stands apart from the prompt.
+  virtual bool answers() const { return false; }
+
+  // What the model reads for one prediction about `text`, and the place where it makes it.
+  struct Question {
+    Example example;
+    int64_t place = 0;
+  };
+  virtual Question question(const std::string& text) const;
+
+  // Writes up to `count` tokens after `text`.
+  virtual void write(const Transformer& model, const Ids& text, int64_t count, const Choose& choose,
+                     const OnToken& on_token, const Hooks* hooks = nullptr) const;
+  // Up to `count` candidates for each [MASK] in `text`.
+  virtual std::vector<std::vector<Candidate>> fill(const Transformer& model,
+                                                   const std::string& text, int64_t count) const;
+
+ protected:
+  bool has_two_stacks() const { return config_.model.family == Family::kEncoderDecoder; }
+  // The question at the last token of a prompt.
+  static Question at_end_of(const Prompt& prompt);
+
+  const Config config_;
+  const Tokenizer tokenizer_;
+  const SpecialTokens special_;
+
+ private:
+  virtual std::unique_ptr<Dataset> examples_of(const Split& split, Need need) const = 0;
+};
+
+// What is known of an objective before there is a tokenizer.
+struct TaskKind {
+  std::string name;              // as in objective.kind
+  std::vector<Family> families;  // whose attention masks suit it
+  std::shared_ptr<const Task> (*make)(const Config&, const Tokenizer&) = nullptr;
+  // The special tokens that it needs, in the order that they are added.
+  std::function<std::vector<std::string>(const Config&)> tokens;
+  OpenSource open = open_running_text;
+  HeadMaker head = vocabulary_head;
+  int64_t shortest_context = 4;
+  bool span_positions = false;  // what model.span_positions must be
+};
+
+template <typename Derived>
+std::shared_ptr<const Task> construct(const Config& config, const Tokenizer& tokenizer) {
+  return std::make_shared<Derived>(config, tokenizer);
+}
+
+// That of objective.kind, or else the family's first. Throws an InputError if it does not suit the
+// model.
+const TaskKind& task_kind(const Config& config);
+
+std::shared_ptr<const Task> make_task(const Config& config, const Tokenizer& tokenizer);
+
+// The data, opened as the config's objective reads it.
+Split open_data(const Paths& paths, const Config& config);
+Corpus read_corpus(const Config& config);
+
+// `tokenizer`, or the one that data.tokenizer names, with the objective's special tokens.
+Tokenizer with_tokens_for(const Config& config, const Tokenizer& tokenizer);
+Tokenizer make_tokenizer(const Config& config, const Corpus& corpus);
+
+}  // namespace tapeformer

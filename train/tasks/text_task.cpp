@@ -1,0 +1,106 @@
+#include "train/tasks/text_task.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/check.h"
+#include "train/tasks/writing.h"
+
+namespace tapeformer {
+
+std::unique_ptr<Dataset> TextTask::examples_of(const Split& split, Need need) const {
+  constexpr double kShortShare = 0.25;
+  const Ids between = special_.end != SpecialTokens::kAbsent ? Ids{special_.end} : Ids();
+  const auto draw_length = [full = window(), some_short = has_short_windows()](Random& random) {
+    return some_short && random.uniform() < kShortShare ? 2 + random.below(full - 1) : full;
+  };
+  const auto self = std::static_pointer_cast<const TextTask>(shared_from_this());
+  return text_dataset(
+      split.name,
+      dynamic_cast<const RunningText&>(*split.source).tokens(split, tokenizer_, between),
+      {window(), stride(), tokenizer_.size(), draw_length,
+       std::bind_front(&TextTask::from_text, self)},
+      need);
+}
+
+Prompt SpanTask::checked_prompt(const std::vector<Ids>& pieces,
+                                const std::vector<Ids>& spans) const {
+  Prompt prompt = blank_prompt(pieces, spans);
+  const int64_t length = std::ssize(has_two_stacks() ? prompt.source : prompt.tokens);
+  if (length > config_.model.context) {
+    refuse("the prompt takes {} tokens, but model.context is {}", length, config_.model.context);
+  }
+  return prompt;
+}
+
+// About the first blank, or else one at the end.
+Task::Question SpanTask::question(const std::string& text) const {
+  const std::vector<Ids> pieces = pieces_around_blanks(tokenizer_, text);
+  return at_end_of(pieces.size() > 1 ? checked_prompt(pieces, {}) : prompt(pieces[0]));
+}
+
+// A text is continued by filling a blank at its end, again and again.
+void SpanTask::write(const Transformer& model, const Ids& text, int64_t count, const Choose& choose,
+                     const OnToken& on_token, const Hooks* hooks) const {
+  for (Ids all = text; count > 0;) {
+    const int64_t kept = std::min(std::ssize(all), config_.model.context / 3);
+    const Ids span = write_span(model, prompt({all.end() - kept, all.end()}),
+                                {tokenizer_.tables().special, 1, count, hooks}, choose, on_token)
+                         .ids;
+    extend(all, span);
+    count -= std::ssize(span);
+  }
+}
+
+// One candidate for each blank: the greedy span.
+std::vector<std::vector<Candidate>> SpanTask::fill(const Transformer& model,
+                                                   const std::string& text,
+                                                   int64_t /*count*/) const {
+  constexpr int64_t kLongestSpan = 40;
+  const std::vector<Ids> pieces = pieces_to_fill(tokenizer_, text);
+  std::vector<std::vector<Candidate>> blanks;
+  for (std::vector<Ids> spans; spans.size() + 1 < pieces.size();) {
+    const Span span = write_span(model, checked_prompt(pieces, spans),
+                                 {tokenizer_.tables().special, 1, kLongestSpan}, greedy);
+    blanks.push_back({{tokenizer_.decode(span.ids), span.probability}});
+    spans.push_back(span.ids);
+  }
+  return blanks;
+}
+
+Example shifted(const Ids& text, int64_t prefix) {
+  Example example{.tokens = {text.begin(), text.end() - 1},
+                  .targets = {text.begin() + 1, text.end()},
+                  .prefix = static_cast<int32_t>(prefix)};
+  std::fill_n(example.targets.begin(), prefix - 1, kNoTarget);
+  return example;
+}
+
+Example teacher_forced(const Ids& source, const Ids& target, const SpecialTokens& special) {
+  return {.tokens = joined({{special.start}, target}),
+          .targets = joined({target, {special.end}}),
+          .source = joined({source, {special.end}})};
+}
+
+int64_t share_of(int64_t count, double rate) {
+  return std::llrint(static_cast<double>(count) * rate);
+}
+
+std::vector<int64_t> random_partition(int64_t total, int64_t parts, Random& random) {
+  std::vector<char> cut_after(total - 1);
+  std::fill_n(cut_after.begin(), parts - 1, 1);
+  random.shuffle(std::span(cut_after));
+  std::vector<int64_t> lengths = {1};
+  for (const char cut : cut_after) {
+    if (cut != 0) lengths.push_back(0);
+    ++lengths.back();
+  }
+  return lengths;
+}
+
+void extend(Ids& ids, const Ids& text, int64_t begin, int64_t length) {
+  ids.insert(ids.end(), text.begin() + begin,
+             length < 0 ? text.end() : text.begin() + begin + length);
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,64 @@
+#include "train/tasks/writing.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/check.h"
+
+namespace tapeformer {
+
+Span write_span(const Transformer& model, Prompt prompt, const SpanLimits& limits,
+                const Task::Choose& choose, const Task::OnToken& on_token) {
+  int64_t most = limits.most;
+  if (prompt.blank || !prompt.source.empty()) {
+    most = std::min(most, model.config().context - std::ssize(prompt.tokens) + 1);
+  }
+  Generator generator(model, std::move(prompt), limits.hooks);
+  Span span;
+  while (std::ssize(span.ids) < most) {
+    const std::span<const float> all = generator.logits();
+    std::vector<float> logits(all.begin(), all.end());
+    for (const int32_t id : limits.ends) {
+      if (std::ssize(span.ids) < limits.least) logits[id] = -INFINITY;
+    }
+    const int32_t token = choose(logits);
+    if (!on_token) span.probability *= probabilities_of(all)[token];
+    if (std::ranges::count(limits.ends, token) > 0) break;
+    if (on_token) on_token(token);
+    span.ids.push_back(token);
+    generator.append(token);
+  }
+  return span;
+}
+
+std::vector<float> probabilities_of(std::span<const float> logits) {
+  const Tensor row = Tensor::from_floats({std::ssize(logits)}, {logits.begin(), logits.end()});
+  return softmax(Var(row)).value().to_vector();
+}
+
+int32_t greedy(std::span<const float> logits) {
+  Random unused(0);
+  return sample_token(logits, {.temperature = 0}, unused);
+}
+
+// A BPE token holds the space before its word, so a blank does too.
+std::vector<Ids> pieces_around_blanks(const Tokenizer& tokenizer, std::string_view text) {
+  constexpr std::string_view kBlank = SpecialTokens::kMask;
+  const bool tokens_hold_spaces = !tokenizer.tables().merges.pairs().empty();
+  std::vector<Ids> pieces;
+  for (size_t blank = text.find(kBlank); blank != std::string::npos; blank = text.find(kBlank)) {
+    const bool drop_space = tokens_hold_spaces && text.substr(0, blank).ends_with(' ');
+    pieces.push_back(tokenizer.encode(text.substr(0, blank - (drop_space ? 1 : 0))));
+    text.remove_prefix(blank + kBlank.size());
+  }
+  pieces.push_back(tokenizer.encode(text));
+  return pieces;
+}
+
+std::vector<Ids> pieces_to_fill(const Tokenizer& tokenizer, std::string_view text) {
+  std::vector<Ids> pieces = pieces_around_blanks(tokenizer, text);
+  if (pieces.size() == 1) refuse("the prompt has no {} to fill", SpecialTokens::kMask);
+  return pieces;
+}
+
+}  // namespace tapeformer
