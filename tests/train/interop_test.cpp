@@ -86,7 +86,7 @@ TEST_F(Exported, TheLlamaCommandStaysWithinThePositions) {
   EXPECT_THAT(outcome.err, HasSubstr("16 learned positions"));
 }
 
-TEST(Export, AnyKeyThatATargetDoesNotKnowRulesItOut) {
+TEST(Export, AnyKeyThatAnArchitectureDoesNotKnowRulesItOut) {
   EXPECT_THAT(export_formats({.vocab_size = 9}, nullptr), ElementsAre("hf", "gguf", "onnx"));
   EXPECT_THAT(export_formats({.vocab_size = 9, .activation = Activation::kGelu}, nullptr),
               ElementsAre("hf", "onnx"));

@@ -60,22 +60,22 @@ Table table_of(const OrderedJson& profile) {
 }
 
 struct Bench {
-  Target target;
+  Positionals given;
   double seconds = 5;
   bool profile = false, json = false;
 
   Command describe() {
     return {"bench", "Time the trainer on random tokens", "configs/bench/tiny.yaml train.threads=1",
-            target.as_config({{"--seconds", &seconds, "Time at least this long, and three steps"},
-                              {"--profile", &profile, "Also give the time and GFLOP/s of each op"},
-                              {"--json", &json, "Print JSON"}})};
+            given.as_config({{"--seconds", &seconds, "Time at least this long, and three steps"},
+                             {"--profile", &profile, "Also give the time and GFLOP/s of each op"},
+                             {"--json", &json, "Print JSON"}})};
   }
 
   int run() const {
     constexpr int64_t kWarmUpSteps = 2;
     const Job job;
     const Ranks& ranks = job.ranks();
-    const Config config = load_sized_config(target);
+    const Config config = load_sized_config(given);
     const std::unique_ptr<Transformer> made = make_model(config);
     Transformer& model = *made;
     check_memory(config, model, prepare_device(config));

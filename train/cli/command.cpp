@@ -9,13 +9,13 @@
 
 namespace tapeformer::cli {
 
-std::vector<Option> Target::as_config(std::vector<Option> more) {
+std::vector<Option> Positionals::as_config(std::vector<Option> more) {
   more.insert(more.begin(), {{"CONFIG", &path, "A YAML file, or the name of a shipped one", true},
                              {"SET", &overrides, "Any number of key.path=value overrides"}});
   return more;
 }
 
-std::vector<Option> Target::as_model(std::vector<Option> more) {
+std::vector<Option> Positionals::as_model(std::vector<Option> more) {
   more.insert(more.begin(),
               {{"MODEL", &path, "A run folder, a checkpoint or a Hugging Face folder", true},
                {"SET", &overrides,
@@ -23,13 +23,13 @@ std::vector<Option> Target::as_model(std::vector<Option> more) {
   return more;
 }
 
-Config load_sized_config(const Target& target) {
-  Config config = load_config(target.path, target.overrides);
+Config load_sized_config(const Positionals& given) {
+  Config config = load_config(given.path, given.overrides);
   if (!config.init_from.empty())
     adopt_architecture(StoredModel(config.init_from[0]).config(), config);
   task_kind(config);
   if (config.model.vocab_size) return config;
-  if (config.data.path.empty()) refuse("{}: set data.path, or model.vocab_size", target.path);
+  if (config.data.path.empty()) refuse("{}: set data.path, or model.vocab_size", given.path);
   config.model.vocab_size = make_tokenizer(config, read_corpus(config)).size();
   return config;
 }

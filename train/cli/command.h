@@ -47,7 +47,7 @@ Command make_command() {
 }
 
 // The two positionals that most commands start with.
-struct Target {
+struct Positionals {
   std::string path;
   Strings overrides;
 
@@ -56,7 +56,7 @@ struct Target {
 };
 
 // A config with its vocabulary: model.vocab_size if that is set, or else that of its data.
-Config load_sized_config(const Target& target);
+Config load_sized_config(const Positionals& given);
 
 // Writes to standard output at once, and throws if that fails.
 void print(std::string_view text);

@@ -7,7 +7,7 @@ namespace tapeformer::cli {
 namespace {
 
 struct Embed {
-  Target model;
+  Positionals model;
   std::string input, out;
 
   Command describe() {

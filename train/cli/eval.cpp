@@ -22,7 +22,7 @@ Split validation_split(const StoredModel& stored) {
 }
 
 struct Eval {
-  Target model;
+  Positionals model;
   std::optional<std::string> data, target;
   bool json = false;
 

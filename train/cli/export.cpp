@@ -51,7 +51,7 @@ void print_llama_command(const StoredModel& stored, const std::string& file) {
 }
 
 struct Export {
-  Target model;
+  Positionals model;
   std::string format, out;
   std::string dtype = "f32";
 

@@ -6,7 +6,7 @@ namespace tapeformer::cli {
 namespace {
 
 struct Fill {
-  Target model;
+  Positionals model;
   std::string prompt;
   int64_t top = 5;
 

@@ -38,11 +38,11 @@ OrderedJson parameters_json(const Transformer& model) {
 }
 
 struct Info {
-  Target target;
+  Positionals given;
   bool json = false, parameters = false;
 
   Command describe() {
-    std::vector<Option> options = target.as_config(
+    std::vector<Option> options = given.as_config(
         {{"--parameters", &parameters, "List each parameter's name and shape instead"},
          {"--json", &json, "Print JSON"}});
     options.front().help = "A YAML file, or a MODEL";
@@ -52,8 +52,8 @@ struct Info {
 
   int run() const {
     std::optional<StoredModel> stored;
-    if (StoredModel::is_at(target.path)) stored.emplace(target.path, target.overrides);
-    const Config config = stored ? stored->config() : load_sized_config(target);
+    if (StoredModel::is_at(given.path)) stored.emplace(given.path, given.overrides);
+    const Config config = stored ? stored->config() : load_sized_config(given);
     const Tokenizer* tokenizer = stored && stored->has_tokenizer() ? &stored->tokenizer() : nullptr;
     if (stored && tokenizer == nullptr)
       note("this model has no tokenizer that can be used, so it works from ids only");

@@ -6,7 +6,7 @@ namespace tapeformer::cli {
 namespace {
 
 struct Inspect {
-  Target model;
+  Positionals model;
   std::string prompt, out;
   std::optional<std::string> answer;
   bool json = false;

@@ -26,7 +26,7 @@ Ids sequence_of(const Task& task, const std::string& text) {
 }
 
 struct Logits {
-  Target model;
+  Positionals model;
   std::optional<std::string> prompt, ids, decoder_ids;
   int64_t prefix_length = INT64_MAX;
   std::string out;

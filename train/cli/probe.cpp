@@ -28,7 +28,7 @@ OrderedJson to_json(const ProbeResult& result) {
 }
 
 struct Probe {
-  Target target;
+  Positionals given;
   std::string depths = "2,8,32";
   std::string placements = "pre,post";
   int64_t seeds = 8;
@@ -39,15 +39,15 @@ struct Probe {
     return {
         "probe", "Measure signal and gradient in untrained stacks",
         "configs/experiments/signal.yaml --depths 2,8,32,64 --placements pre,post --out probe.html",
-        target.as_config({{"--depths", &depths, "Numbers of layers; by default 2,8,32"},
-                          {"--placements", &placements, "Norm placements; by default pre,post"},
-                          {"--seeds", &seeds, "How many to average over", false, 1, 10'000},
-                          {"--out", &out, "Also write the plots to this HTML file"},
-                          {"--json", &json, "Print JSON"}})};
+        given.as_config({{"--depths", &depths, "Numbers of layers; by default 2,8,32"},
+                         {"--placements", &placements, "Norm placements; by default pre,post"},
+                         {"--seeds", &seeds, "How many to average over", false, 1, 10'000},
+                         {"--out", &out, "Also write the plots to this HTML file"},
+                         {"--json", &json, "Print JSON"}})};
   }
 
   int run() const {
-    const Config base = load_sized_config(target);
+    const Config base = load_sized_config(given);
     prepare_device(base);
     std::vector<Config> configs;
     for (const std::string& depth : split_list(depths)) {

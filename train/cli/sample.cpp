@@ -5,7 +5,7 @@ namespace tapeformer::cli {
 namespace {
 
 struct Sample {
-  Target model;
+  Positionals model;
   std::string prompt;
   int64_t tokens = 500;
   SamplingOptions sampling{.temperature = 0.8};

@@ -6,7 +6,7 @@ namespace tapeformer::cli {
 namespace {
 
 struct Sweep {
-  Target file;
+  Positionals file;
   std::string out;
 
   Command describe() {

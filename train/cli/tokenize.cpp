@@ -8,7 +8,7 @@ namespace tapeformer::cli {
 namespace {
 
 struct Tokenize {
-  Target model;
+  Positionals model;
   std::string file;
 
   Command describe() {

@@ -7,7 +7,7 @@ namespace tapeformer::cli {
 namespace {
 
 struct Train {
-  Target config;
+  Positionals config;
   std::string out;
   bool resume = false;
   int64_t stop_after = INT64_MAX;

@@ -6,7 +6,7 @@ namespace tapeformer::cli {
 namespace {
 
 struct Translate {
-  Target model;
+  Positionals model;
   std::string input;
   int64_t beam = 4;
 

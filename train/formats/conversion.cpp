@@ -126,7 +126,7 @@ void scale_token_table(const Transformer& model, double factor) {
 
 }  // namespace
 
-ModelConfig read_model_config(const Target& target, Json json) {
+ModelConfig read_model_config(const Architecture& architecture, Json json) {
   // transformers 5 gathers RoPE's settings under one key, by kind of layer where there are kinds.
   const Json rope = member(json, "rope_parameters");
   for (const auto& [key, settings] :
@@ -142,20 +142,20 @@ ModelConfig read_model_config(const Target& target, Json json) {
   ModelConfig model;
   Fields fields(json, Fields::kRead);
   fields.size("vocab_size", model.vocab_size);
-  target.describe(fields, model);
+  architecture.describe(fields, model);
   return model;
 }
 
-Match match(const Target& target, const ModelConfig& model) {
-  Match result{&target,
-               {{"model_type", target.model_type},
-                {"architectures", {target.model_class}},
+Match match(const Architecture& architecture, const ModelConfig& model) {
+  Match result{&architecture,
+               {{"model_type", architecture.model_type},
+                {"architectures", {architecture.model_class}},
                 {"vocab_size", *model.vocab_size}}};
   ModelConfig written = resolved(model);
   written.encoder_layers = written.encoder_layers.value_or(model.layers);
   Fields fields(result.json, Fields::kWrite);
-  target.describe(fields, written);
-  result.native = resolved(read_model_config(target, result.json));
+  architecture.describe(fields, written);
+  result.native = resolved(read_model_config(architecture, result.json));
   for (const Difference& difference : differences(
            {.model = rewritten(resolved(model), result.native)}, {.model = result.native})) {
     // Keys that only follow from another difference would bury it.
@@ -171,8 +171,8 @@ std::unique_ptr<Transformer> rewrite(const Transformer& model, const ModelConfig
   result->parameters().allocate();
   for (const Parameter& parameter : model.parameters().all()) {
     const Parameter copy = result->parameters().find(parameter.spec().name);
-    check(copy && copy.spec().shape == parameter.spec().shape, "the target has no place for {}",
-          parameter.spec().name);
+    check(copy && copy.spec().shape == parameter.spec().shape,
+          "the architecture has no place for {}", parameter.spec().name);
     std::ranges::copy(parameter.var().value().floats(),
                       copy.var().value().mutable_floats().begin());
   }
@@ -183,12 +183,12 @@ std::unique_ptr<Transformer> rewrite(const Transformer& model, const ModelConfig
   return result;
 }
 
-std::vector<TensorLink> link_tensors(const Target& target, const Transformer& model,
+std::vector<TensorLink> link_tensors(const Architecture& architecture, const Transformer& model,
                                      const Json& json) {
   const ModelConfig& config = model.config();
   std::vector<TensorLink> links;
   int64_t linked = 0;
-  for (const TensorName& name : target.tensors(config, json)) {
+  for (const TensorName& name : architecture.tensors(config, json)) {
     const bool in_block = name.ours.find("{}") != std::string::npos;
     for (int64_t layer = 0;
          layer < (in_block ? std::max(config.layers, config.source_layers()) : 1); ++layer) {
@@ -209,7 +209,7 @@ std::vector<TensorLink> link_tensors(const Target& target, const Transformer& mo
     }
   }
   check(linked == model.parameters().count(), "the tensors of {} do not cover this model",
-        target.model_type);
+        architecture.model_type);
   return links;
 }
 

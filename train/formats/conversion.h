@@ -1,27 +1,27 @@
 #pragma once
 
-// Between a model here and the same model as a target holds it.
+// Between a model here and the same model as an architecture holds it.
 
 #include <memory>
 
 #include "nn/transformer.h"
-#include "train/formats/targets.h"
+#include "train/formats/architectures/architecture.h"
 
 namespace tapeformer {
 
-// The model that a target builds from a config.json.
-ModelConfig read_model_config(const Target& target, Json json);
+// The model that an architecture builds from a config.json.
+ModelConfig read_model_config(const Architecture& architecture, Json json);
 
-// How well a target fits a model.
+// How well an architecture fits a model.
 struct Match {
-  const Target* target;
+  const Architecture* architecture;
   Json json;           // its config.json
   ModelConfig native;  // what that describes, with every field resolved
   // The differences that no change of the weights makes up for, such as "model.norm is rmsnorm,
-  // where it needs layernorm". The target can hold the model if there are none.
+  // where it needs layernorm". The architecture can hold the model if there are none.
   std::vector<std::string> obstacles;
 };
-Match match(const Target& target, const ModelConfig& model);
+Match match(const Architecture& architecture, const ModelConfig& model);
 
 // A model of the config `native` that computes the same logits. Missing biases become zeros, and
 // DeepNorm's alpha and the attention and embedding scales move into the weights.
@@ -30,7 +30,7 @@ std::unique_ptr<Transformer> rewrite(const Transformer& model, const ModelConfig
 // One stored tensor: a run of one parameter's rows.
 struct TensorLink {
   std::string hugging_face, gguf;
-  TensorName::Form form;
+  StoredForm form;
   Parameter parameter;
   int64_t first_element;
   Shape shape;
@@ -38,7 +38,7 @@ struct TensorLink {
   Tensor values() const { return parameter.var().value().view(first_element, shape); }
 };
 // They cover every parameter of `model`, which need not be allocated yet.
-std::vector<TensorLink> link_tensors(const Target& target, const Transformer& model,
+std::vector<TensorLink> link_tensors(const Architecture& architecture, const Transformer& model,
                                      const Json& json);
 
 }  // namespace tapeformer

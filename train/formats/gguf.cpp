@@ -144,7 +144,7 @@ void describe_tokenizer(Metadata& data, const Tokenizer& tokenizer) {
   }
 }
 
-// llama.cpp's "llama" rotates the pairs (2i, 2i + 1) of a head, and not (i, i + size / 2).
+// Moves the rows (i, i + size / 2) of each head to (2i, 2i + 1).
 Tensor interleaved(const Tensor& rows, int64_t head_size) {
   const Shape& shape = rows.shape();
   const Var halves(
@@ -166,20 +166,15 @@ std::string padding(int64_t size) {
 
 void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer) {
   const ModelConfig& model = match.native;
-  const std::string architecture = match.target->gguf_architecture;
+  const GgufForm& form = *match.architecture->gguf;
   const auto need = [&](bool holds, const std::string& key, const std::string& needed) {
     if (!holds)
       match.obstacles.push_back(
           fmt::format("{} is {}, where it needs {}", key, value_of({.model = model}, key), needed));
   };
-  if (architecture == "gpt2")
-    need(model.activation == Activation::kGeluTanh, "model.activation", "gelu_tanh");
-  if (architecture == "gemma3")
-    need(model.activation == Activation::kGeGlu, "model.activation", "geglu");
-  if (architecture != "gpt2" && architecture != "gemma3")
-    need(model.activation == Activation::kSwiGlu, "model.activation", "swiglu");
-  // At 62 layers llama.cpp takes a Gemma for the largest one, and scales its scores by this.
-  if (architecture == "olmo2" || (architecture == "gemma3" && model.layers == 62)) {
+  need(model.activation == form.activation, "model.activation",
+       value_of({.model = {.activation = form.activation}}, "model.activation"));
+  if (form.derives_head_size(model)) {
     need(model.head_layout().query_width() == model.width, "model.head_size", "width / heads");
   }
   need(*model.head_size > 1, "model.head_size", "2 or more");
@@ -197,9 +192,9 @@ void write_gguf(const std::filesystem::path& path, const Match& match, const Tra
                 const Tokenizer* tokenizer, NumberFormat format) {
   constexpr std::array<uint32_t, 4> kTensorTypes = {0, 1, 30, 8};  // as NumberFormat
   constexpr std::array<uint32_t, 4> kFileTypes = {0, 1, 32, 7};
-  const std::string architecture = match.target->gguf_architecture;
+  const GgufForm& form = *match.architecture->gguf;
   Metadata data;
-  describe_model(data, architecture, model.config());
+  describe_model(data, form.name, model.config());
   data.count("general.file_type", kFileTypes.at(static_cast<size_t>(format)));
   if (tokenizer != nullptr) {
     describe_tokenizer(data, *tokenizer);
@@ -207,8 +202,8 @@ void write_gguf(const std::filesystem::path& path, const Match& match, const Tra
     data.text("tokenizer.ggml.model", "none");
   }
 
-  std::vector<TensorLink> links = link_tensors(*match.target, model, match.json);
-  if (architecture == "olmo2" && model.config().tie_embeddings) {  // it has no tied form
+  std::vector<TensorLink> links = link_tensors(*match.architecture, model, match.json);
+  if (form.needs_own_head && model.config().tie_embeddings) {
     links.push_back(*std::ranges::find(links, "token_embd.weight", &TensorLink::gguf));
     links.back().gguf = "output.weight";
   }
@@ -229,7 +224,7 @@ void write_gguf(const std::filesystem::path& path, const Match& match, const Tra
   file.write(header + padding(std::ssize(header)));
   for (const TensorLink& link : links) {
     const bool rotated =
-        architecture == "llama" && (link.gguf.find(".attn_q.") != std::string::npos ||
+        form.rotates_neighbours && (link.gguf.find(".attn_q.") != std::string::npos ||
                                     link.gguf.find(".attn_k.") != std::string::npos);
     const std::string bytes = encode_numbers(
         rotated ? interleaved(link.values(), *model.config().head_size) : link.values(),

@@ -6,7 +6,8 @@
 
 namespace tapeformer {
 
-// Adds what llama.cpp's version of the target, or of the tokenizer, cannot do. That may be null.
+// Adds what llama.cpp's version of the architecture, or of the tokenizer, cannot do. That may be
+// null.
 void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer);
 
 // `model` has the config `match.native`.

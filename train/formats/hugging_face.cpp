@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "core/backend.h"
-#include "nn/positions.h"
 #include "train/config/config_file.h"
 #include "train/config/config_keys.h"
 #include "train/formats/conversion.h"
@@ -22,29 +21,7 @@ using StoredTensors = std::map<std::string, StoredTensor>;
 
 constexpr int64_t kLargestConfig = 1 << 20;
 
-Shape stored_shape(const TensorLink& link) {
-  const Shape& shape = link.shape;
-  if (link.form == TensorName::kTransposed) return {shape[1], shape[0]};
-  if (link.form == TensorName::kAfterTwoRows) return shape.with(0, shape[0] + 2);
-  return link.form == TensorName::kOneRow ? Shape{1, shape[0]} : shape;
-}
-
-float root_width(const Var& gain) { return std::sqrt(static_cast<float>(gain.shape()[0])); }
-
-Var to_stored_form(const Var& x, TensorName::Form form) {
-  if (form == TensorName::kTransposed) return transpose(x);
-  if (form == TensorName::kLessOne) return x - 1;
-  if (form == TensorName::kAfterTwoRows)
-    return concat({Var(Tensor::zeros(x.shape().with(0, 2))), x}, 0);
-  return form == TensorName::kTimesRootWidth ? x * root_width(x) : x;
-}
-
-Var from_stored_form(const Var& x, TensorName::Form form) {
-  if (form == TensorName::kTransposed) return transpose(x);
-  if (form == TensorName::kLessOne) return x + 1;
-  if (form == TensorName::kAfterTwoRows) return slice(x, 0, 2, x.shape()[0]);
-  return form == TensorName::kTimesRootWidth ? x / root_width(x) : x;
-}
+Shape stored_shape(const TensorLink& link) { return link.form.shape(link.shape); }
 
 // A bare base model leaves out the first part of each name, and old files say gamma and beta.
 const StoredTensor* find_tensor(const StoredTensors& tensors, const std::string& name) {
@@ -68,11 +45,11 @@ const StoredTensor& tensor_for(const TensorLink& link, const StoredTensors& tens
   return *tensor;
 }
 
-const Target& target_of(const Json& json) {
+const Architecture& architecture_of(const Json& json) {
   std::vector<std::string> known;
-  for (const Target& target : targets()) {
-    if (member(json, "model_type") == target.model_type) return target;
-    known.emplace_back(target.model_type);
+  for (const Architecture& architecture : architectures()) {
+    if (member(json, "model_type") == architecture.model_type) return architecture;
+    known.emplace_back(architecture.model_type);
   }
   refuse("model_type: {} is not supported. These are: {}", member(json, "model_type").dump(),
          fmt::join(known, ", "));
@@ -82,8 +59,8 @@ const Target& target_of(const Json& json) {
 Config config_of(const Json& json, const fs::path& file) {
   Config config;
   try {
-    Settings settings = parse_settings(to_yaml({.model = read_model_config(target_of(json), json)}),
-                                       "its settings", {});
+    Settings settings = parse_settings(
+        to_yaml({.model = read_model_config(architecture_of(json), json)}), "its settings", {});
     for (const auto& entry : member(json, kObjectiveKey).items()) {
       settings.push_back({"objective." + entry.key(), {{entry.value().get<std::string>()}}});
     }
@@ -98,11 +75,11 @@ Config config_of(const Json& json, const fs::path& file) {
 }
 
 // transformers keeps a stored head that differs from the embedding, whatever the config says.
-bool has_own_head(const Target& target, const Transformer& model, const Json& json,
+bool has_own_head(const Architecture& architecture, const Transformer& model, const Json& json,
                   const StoredTensors& tensors, const fs::path& folder) {
   const auto head = tensors.find("lm_head.weight");
   if (head == tensors.end()) return false;
-  const std::vector<TensorLink> links = link_tensors(target, model, json);
+  const std::vector<TensorLink> links = link_tensors(architecture, model, json);
   const auto table = std::ranges::find_if(links, [](const TensorLink& link) {
     return link.parameter.spec().name == "embedding.weight";
   });
@@ -150,23 +127,23 @@ ModelSource open_hugging_face(const fs::path& folder) {
   const Json json = parse_json(read_file(file, kLargestConfig), file.string());
   ModelSource source{config_of(json, file)};
   ModelConfig& config = source.config.model;
-  const Target& target = target_of(json);
+  const Architecture& architecture = architecture_of(json);
   const StoredTensors tensors = list_safetensors(folder);
   if (config.tie_embeddings)
-    config.tie_embeddings = !has_own_head(target, Transformer(config), json, tensors, folder);
+    config.tie_embeddings = !has_own_head(architecture, Transformer(config), json, tensors, folder);
 
   const Transformer stored(config);
   std::vector<StoredTensor> in_order;
-  for (const TensorLink& link : link_tensors(target, stored, json))
+  for (const TensorLink& link : link_tensors(architecture, stored, json))
     in_order.push_back(tensor_for(link, tensors, folder));
   read_tokenizer(folder, source);
   if (source.tokenizer) config.vocab_size = source.tokenizer->size();
 
-  source.read_weights = [&target, json, in_order](Transformer& model) {
+  source.read_weights = [&architecture, json, in_order](Transformer& model) {
     model.parameters().allocate();
     auto tensor = in_order.begin();
-    for (const TensorLink& link : link_tensors(target, model, json)) {
-      const Var values = from_stored_form(Var(tensor++->read()), link.form);
+    for (const TensorLink& link : link_tensors(architecture, model, json)) {
+      const Var values = link.form.read(Var(tensor++->read()));
       std::copy_n(values.value().floats().begin(), link.shape.elements(),
                   link.values().mutable_floats().begin());
     }
@@ -179,16 +156,12 @@ void write_hugging_face(const fs::path& folder, const Match& match, const Transf
                         const ModelSource& source, NumberFormat format) {
   const ModelConfig& config = model.config();
   std::vector<LazyTensor> tensors;
-  for (const TensorLink& link : link_tensors(*match.target, model, match.json)) {
+  for (const TensorLink& link : link_tensors(*match.architecture, model, match.json)) {
     tensors.push_back({link.hugging_face, stored_shape(link),
-                       [link] { return to_stored_form(Var(link.values()), link.form).value(); }});
+                       [link] { return link.form.write(Var(link.values())).value(); }});
   }
-  for (const char* stack : {"encoder", "decoder"}) {
-    if (config.positions != Positions::kSinusoidal) break;
-    tensors.push_back({fmt::format("model.{}.embed_positions.weight", stack),
-                       {config.context, config.width},
-                       [&] { return sinusoid_table(config.context, config.width); }});
-  }
+  if (const auto fixed = match.architecture->fixed_tensors)
+    std::ranges::move(fixed(config), std::back_inserter(tensors));
   write_safetensors(folder / "model.safetensors", tensors, format);
 
   // Left out, the token ids would default to those of the type's published model.

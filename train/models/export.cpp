@@ -16,12 +16,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The target with the fewest obstacles, of the model's own family if there is one.
+// The architecture with the fewest obstacles, of the model's own family if there is one.
 Match best_match(const std::string& format, const ModelConfig& model, const Tokenizer* tokenizer) {
   std::vector<Match> matches;
-  for (const Target& target : targets()) {
-    if (format == "gguf" && target.gguf_architecture == nullptr) continue;
-    matches.push_back(match(target, model));
+  for (const Architecture& architecture : architectures()) {
+    if (format == "gguf" && !architecture.gguf) continue;
+    matches.push_back(match(architecture, model));
     if (format == "gguf") add_gguf_obstacles(matches.back(), tokenizer);
   }
   return *std::ranges::min_element(matches, {}, [&](const Match& candidate) {
@@ -89,7 +89,7 @@ void export_model(const StoredModel& stored, const std::string& format, const fs
   const Match found = best_match(format, stored.config().model, tokenizer);
   if (format != "onnx" && !found.obstacles.empty()) {
     refuse("{} cannot hold this model. The nearest type is {}, but {}. It can be exported as {}",
-           format, found.target->model_type, fmt::join(found.obstacles, "; "),
+           format, found.architecture->model_type, fmt::join(found.obstacles, "; "),
            fmt::join(export_formats(stored.config().model, tokenizer), " or "));
   }
   fs::path place = fs::absolute(out).lexically_normal();
@@ -111,7 +111,8 @@ void export_model(const StoredModel& stored, const std::string& format, const fs
   }
   staging.move_to(format == "hf" ? place : place.parent_path());
   if (format != "onnx")
-    note(fmt::format("wrote {}, as the model type {}", out.string(), found.target->model_type));
+    note(fmt::format("wrote {}, as the model type {}", out.string(),
+                     found.architecture->model_type));
   if (format == "onnx")
     note(fmt::format("wrote {}{}", out.string(),
                      tokenizer != nullptr ? ", and " + tokenizer_file + " beside it" : ""));

@@ -1,7 +1,5 @@
 #pragma once
 
-// The Hugging Face model types, each described once. Import and export both read these.
-
 #include "nn/config.h"
 #include "train/io/json.h"
 
@@ -34,35 +32,10 @@ class Fields {
   bool reading_;
 };
 
-// Where one parameter, or one part of it, is stored. "{}" stands for the layer's index.
-struct TensorName {
-  enum Form {
-    kPlain,
-    kTransposed,    // GPT-2's Conv1D
-    kLessOne,       // Gemma's norms multiply by 1 + w
-    kAfterTwoRows,  // OPT's positions
-    kOneRow,
-    kTimesRootWidth,  // T5 divides by sqrt(width) before a tied head
-  };
-  static constexpr int kWhole = -1;
+// transformers' names for the activations that have no gate.
+const Fields::Names& plain_activations();
 
-  std::string ours, hugging_face, gguf;
-  int part = kWhole;
-  Form form = kPlain;
-};
-
-struct Target {
-  const char* model_type;
-  const char* model_class;
-  const char* gguf_architecture;  // or null
-  // Writes config.json from a resolved config, or reads it into a default one. What does not
-  // survive that round trip, the target cannot express: there is no other list of constraints.
-  void (*describe)(Fields& fields, ModelConfig& model);
-  // A name that the model has no parameter for is passed over.
-  std::vector<TensorName> (*tensors)(const ModelConfig& model, const Json& json);
-};
-
-// In order of preference.
-const std::vector<Target>& targets();
+// The four sizes, under the names that most model types give them.
+void describe_sizes(Fields& f, ModelConfig& m);
 
 }  // namespace tapeformer

@@ -1,6 +1,6 @@
-#include <algorithm>
+#include "train/formats/architectures/fields.h"
 
-#include "train/formats/targets.h"
+#include <algorithm>
 
 namespace tapeformer {
 
@@ -54,6 +54,23 @@ void Fields::constant(const char* key, const Json& value, const std::optional<Js
 
 void Fields::write_only(const Json& keys) {
   if (!reading_) json_.update(keys);
+}
+
+const Fields::Names& plain_activations() {
+  using enum Activation;
+  static const Fields::Names names = {{"relu", kRelu},
+                                      {"gelu", kGelu},
+                                      {"gelu_new", kGeluTanh},
+                                      {"gelu_pytorch_tanh", kGeluTanh},
+                                      {"relu2", kReluSquared}};
+  return names;
+}
+
+void describe_sizes(Fields& f, ModelConfig& m) {
+  f.size("num_hidden_layers", m.layers);
+  f.size("num_attention_heads", m.heads);
+  f.size("hidden_size", m.width);
+  f.size("max_position_embeddings", m.context, 2048);
 }
 
 }  // namespace tapeformer

@@ -1,0 +1,29 @@
+#include "train/formats/architectures/architecture.h"
+
+namespace tapeformer {
+
+// Each line names a file of this folder, which defines `Architecture <name>_architecture()`.
+const std::vector<Architecture>& architectures() {
+  static const std::vector<Architecture> all = [] {
+    std::vector<Architecture> list;
+#define TAPEFORMER_ARCHITECTURE(name)        \
+  extern Architecture name##_architecture(); \
+  list.push_back(name##_architecture())
+    TAPEFORMER_ARCHITECTURE(gpt2);
+    TAPEFORMER_ARCHITECTURE(opt);
+    TAPEFORMER_ARCHITECTURE(openai_gpt);
+    TAPEFORMER_ARCHITECTURE(llama);
+    TAPEFORMER_ARCHITECTURE(qwen3);
+    TAPEFORMER_ARCHITECTURE(gemma3);
+    TAPEFORMER_ARCHITECTURE(olmo2);
+    TAPEFORMER_ARCHITECTURE(bert);
+    TAPEFORMER_ARCHITECTURE(t5);
+    TAPEFORMER_ARCHITECTURE(marian);
+    TAPEFORMER_ARCHITECTURE(pegasus);
+#undef TAPEFORMER_ARCHITECTURE
+    return list;
+  }();
+  return all;
+}
+
+}  // namespace tapeformer

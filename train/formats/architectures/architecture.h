@@ -1,0 +1,108 @@
+#pragma once
+
+// A published architecture: a Hugging Face model type, and llama.cpp's version of it. Each has one
+// file in this folder, which import and export both read.
+
+#include "autograd/ops.h"
+#include "train/formats/architectures/fields.h"
+#include "train/formats/safetensors.h"
+
+namespace tapeformer {
+
+// How a tensor in a Hugging Face file differs from our parameter. By default, not at all.
+struct StoredForm {
+  Shape (*shape)(const Shape& ours) = [](const Shape& ours) { return ours; };
+  Var (*write)(const Var& ours) = [](const Var& ours) { return ours; };
+  Var (*read)(const Var& stored) = [](const Var& stored) { return stored; };
+};
+
+// Where one parameter, or one part of it, is stored. "{}" stands for the layer's index.
+struct TensorName {
+  static constexpr int kWhole = -1;
+
+  std::string ours, hugging_face, gguf;
+  int part = kWhole;
+  StoredForm form;
+};
+using TensorNames = std::vector<TensorName>;
+
+// Lists the tensors of layers, by their names within one block.
+class Listing {
+ public:
+  Listing& in(const std::string& ours, const std::string& theirs, const std::string& gguf = "") {
+    prefix_ = {ours, theirs, gguf};
+    return *this;
+  }
+  Listing& in_blocks(const std::string& stack, const std::string& theirs) {
+    return in(stack + ".blocks.{}.", theirs + ".{}.", "blk.{}.");
+  }
+  // A layer's weight and its bias.
+  Listing& add(const std::string& ours, const std::string& theirs, const std::string& gguf = "",
+               int part = TensorName::kWhole, const StoredForm& form = {}) {
+    for (const std::string suffix : {".weight", ".bias"}) {
+      names.push_back({fmt::format("{}{}{}", prefix_.ours, ours, suffix),
+                       fmt::format("{}{}{}", prefix_.hugging_face, theirs, suffix),
+                       fmt::format("{}{}{}", prefix_.gguf, gguf, suffix), part,
+                       suffix == ".weight" ? form : StoredForm()});
+    }
+    return *this;
+  }
+  // The parts of a packed projection.
+  Listing& add_parts(const std::string& ours, const std::string& parent,
+                     const std::vector<std::string>& theirs,
+                     const std::vector<std::string>& gguf = {"", "", ""}) {
+    for (int part = 0; part < std::ssize(theirs); ++part)
+      add(ours, parent + theirs[part], gguf[part], part);
+    return *this;
+  }
+
+  TensorNames names;
+
+ private:
+  TensorName prefix_;
+};
+
+// What llama.cpp's graph for an architecture fixes or lacks.
+struct GgufForm {
+  const char* name;
+  Activation activation;
+  // Whether it takes the head size to be width / heads.
+  bool (*derives_head_size)(const ModelConfig&) = [](const ModelConfig&) { return false; };
+  bool rotates_neighbours =
+      false;                    // RoPE pairs the columns (2i, 2i + 1), and not (i, i + size / 2)
+  bool needs_own_head = false;  // it has no form with tied embeddings
+};
+
+struct Architecture {
+  const char* model_type;
+  const char* model_class;
+  // Writes config.json from a resolved config, or reads it into a default one. The architecture can
+  // express just what survives that round trip, so there is no other list of its constraints.
+  void (*describe)(Fields& fields, ModelConfig& model);
+  // A name that the model has no parameter for is passed over.
+  TensorNames (*tensors)(const ModelConfig& model, const Json& json);
+  std::optional<GgufForm> gguf;
+  // Tensors that transformers stores and we compute, such as a table of sinusoids.
+  std::vector<LazyTensor> (*fixed_tensors)(const ModelConfig& model) = nullptr;
+};
+
+// In order of preference, where several can hold one model.
+const std::vector<Architecture>& architectures();
+
+// What related architectures share. Each is in the file that its name starts with.
+void gpt2_describe_shared(Fields& f, ModelConfig& m);
+TensorNames gpt2_tensors_with(const std::string& token_table, const std::string& position_table);
+void pegasus_describe(Fields& f, ModelConfig& m);
+void pegasus_list_stack(Listing& list, const std::string& stack);
+Architecture pegasus_architecture();
+struct LlamaDefaults {  // transformers', for the keys that a config.json leaves out
+  const char* activation_key = "hidden_act";
+  const char* activation = "silu";
+  double norm_eps = 1e-6;
+  bool tied = false;
+  std::optional<int64_t> head_size;
+};
+void llama_describe_shared(Fields& f, ModelConfig& m, const LlamaDefaults& defaults);
+TensorNames llama_tensors(const ModelConfig& model, const Json& json);
+
+}  // namespace tapeformer

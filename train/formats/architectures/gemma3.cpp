@@ -1,0 +1,75 @@
+// Gemma 3: Llama with norms on both sides of each sub-layer, and layers of local attention.
+
+#include <algorithm>
+#include <cmath>
+
+#include "train/formats/architectures/architecture.h"
+
+namespace tapeformer {
+namespace {
+
+// Each layer is local or global. There is one window, and one RoPE base for each kind.
+void describe_gemma_layers(Fields& f, ModelConfig& m) {
+  int64_t window = std::max<int64_t>(1, std::ranges::max(m.window));
+  std::array<double, 2> bases = {m.rope_base[0], m.rope_base[0]};  // global, local
+  Json types = Json::array();
+  for (size_t layer = 0; layer < m.window.size(); ++layer) {
+    bases[m.window[layer] > 0 ? 1 : 0] = m.rope_base[layer];
+    types.push_back(m.window[layer] > 0 ? "sliding_attention" : "full_attention");
+  }
+  f.write_only({{"layer_types", types}});
+  f.size("sliding_window", window, 4096);
+  f.number("rope_theta", bases[0], 1e6);
+  f.number("rope_local_base_freq", bases[1], 1e4);
+  if (!f.reading()) return;
+  int64_t period = 0;
+  f.size("sliding_window_pattern", period, 6);
+  types = member(f.json(), "layer_types");
+  m.window.clear();
+  m.rope_base.clear();
+  for (int64_t layer = 0;
+       layer < (types.is_array() ? std::ssize(types) : std::min(period, m.layers)); ++layer) {
+    const bool local = types.is_array() ? types[layer] == "sliding_attention" : layer + 1 < period;
+    m.window.push_back(local ? window : 0);
+    m.rope_base.push_back(bases[local ? 1 : 0]);
+  }
+}
+
+void describe_gemma3(Fields& f, ModelConfig& m) {
+  m.norm_placement = NormPlacement::kSandwich;
+  m.qk_norm = QueryKeyNorm::kHead;
+  llama_describe_shared(f, m, {"hidden_activation", "gelu_pytorch_tanh", 1e-6, true, 256});
+  describe_gemma_layers(f, m);
+  int64_t scalar = *m.head_size;
+  f.size("query_pre_attn_scalar", scalar, 256);
+  m.attention_scale = 1 / std::sqrt(scalar);
+  m.embedding_scale = std::sqrt(m.width);
+  f.constant("attention_bias", false);
+  f.constant("final_logit_softcapping", nullptr);
+  f.constant("attn_logit_softcapping", nullptr);
+  f.constant("use_bidirectional_attention", false);
+}
+
+// Its norms multiply by 1 + w.
+TensorNames gemma3_tensors(const ModelConfig& m, const Json& json) {
+  TensorNames names = llama_tensors(m, json);
+  for (TensorName& name : names) {
+    if (!name.ours.ends_with("norm.weight")) continue;
+    name.form.write = [](const Var& gain) { return gain - 1; };
+    name.form.read = [](const Var& w) { return w + 1; };
+    if (name.ours.ends_with(".ffn.norm.weight"))
+      name.hugging_face = "model.layers.{}.pre_feedforward_layernorm.weight";
+  }
+  return names;
+}
+
+}  // namespace
+
+Architecture gemma3_architecture() {
+  // At 62 layers llama.cpp takes it for the largest Gemma, and scales its scores by width / heads.
+  const auto is_largest = [](const ModelConfig& m) { return m.layers == 62; };
+  return {"gemma3_text", "Gemma3ForCausalLM", describe_gemma3, gemma3_tensors,
+          GgufForm{"gemma3", Activation::kGeGlu, is_largest}};
+}
+
+}  // namespace tapeformer
