@@ -7,16 +7,17 @@ tapeformer_sources(tapeformer_tests ${sources})
 target_link_libraries(tapeformer_tests PRIVATE tapeformer_train GTest::gmock GTest::gtest_main
                       fmt::fmt nlohmann_json::nlohmann_json)
 set(public_headers "")
-foreach(layer core autograd optim nn)
+foreach(layer core autograd optim nn train)
   string(APPEND public_headers "$<JOIN:$<TARGET_PROPERTY:tapeformer_${layer},HEADER_SET>,\n>\n")
 endforeach()
 file(GENERATE OUTPUT public_headers.txt CONTENT "${public_headers}")
 target_compile_definitions(tapeformer_tests PRIVATE SOURCE_FOLDER="${PROJECT_SOURCE_DIR}"
                            PROGRAM="$<TARGET_FILE:tapeformer>"
+                           PARALLEL_PROGRAM="$<TARGET_FILE:parallel>"
                            PUBLIC_HEADER_LIST="${CMAKE_CURRENT_BINARY_DIR}/public_headers.txt")
 # Compiling the tests takes longer than running them.
 target_compile_options(tapeformer_tests PRIVATE -O0)
-add_dependencies(tapeformer_tests tapeformer)
+add_dependencies(tapeformer_tests tapeformer parallel)
 
 include(GoogleTest)
 # Idle threads sleep, so that tests can run side by side on a few cores.
@@ -24,7 +25,8 @@ gtest_discover_tests(tapeformer_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60
                      PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive TIMEOUT 600)
 
 # Small programs that the Python tests and benchmarks run.
-foreach(source interop/shaken_model.cpp interop/training_trace.cpp bench/bare_matmul.cpp)
+foreach(source interop/shaken_model.cpp interop/training_trace.cpp interop/ablated_head.cpp
+               bench/bare_matmul.cpp)
   cmake_path(GET source STEM helper)
   add_executable(${helper} ${source})
   target_link_libraries(${helper} PRIVATE tapeformer_train fmt::fmt nlohmann_json::nlohmann_json)
@@ -32,6 +34,7 @@ foreach(source interop/shaken_model.cpp interop/training_trace.cpp bench/bare_ma
 endforeach()
 
 add_subdirectory(examples)
+add_subdirectory(examples/parallel_block)
 
 # The fuzz preset links this with libFuzzer. Other builds only compile it, to keep it current.
 if(CMAKE_CXX_FLAGS MATCHES fuzzer-no-link)

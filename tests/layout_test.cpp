@@ -51,6 +51,39 @@ TEST(Layout, IncludesPointOneWay) {
   EXPECT_GT(seen, 100);
 }
 
+// Each part of train/ may include itself and those before it.
+TEST(Layout, IncludesPointOneWayWithinTrain) {
+  const Strings order = {"io",           "config",         "tokenizers", "data", "tasks",
+                         "formats",      "models",         "engine",     "runs", "lab",
+                         "tapeformer.h", "tapeformer.cpp", "cli"};
+  const auto rank_of = [&](const fs::path& within) {
+    return std::ranges::find(order, within.begin()->string()) - order.begin();
+  };
+  for (const fs::directory_entry& file : fs::recursive_directory_iterator(root() / "train")) {
+    if (!file.is_regular_file() || file.path().filename() == "CMakeLists.txt") continue;
+    const auto own = rank_of(fs::relative(file, root() / "train"));
+    ASSERT_LT(own, std::ssize(order)) << file << " is in none of the folders";
+    for (const std::string& name : includes_of(file)) {
+      if (!name.starts_with("\"train/")) continue;
+      EXPECT_LE(rank_of(name.substr(7)), own) << file << ": " << name;
+    }
+  }
+}
+
+// So that a new objective is one file in tasks/ and one line in kinds.cpp.
+TEST(Layout, OnlyTheImporterNamesAnObjectiveOutsideItsOwnFile) {
+  Strings files;
+  for (const fs::directory_entry& file : fs::recursive_directory_iterator(root() / "train")) {
+    for (const std::string name :
+         {"next_token", "blank_infilling", "masked", "span_corruption", "pairs"}) {
+      if (file.is_regular_file() && file.path().stem() != name &&
+          read_file(file).find('"' + name + '"') != std::string::npos)
+        files.push_back(file.path().filename());
+    }
+  }
+  EXPECT_THAT(files, ElementsAre("hugging_face.cpp"));
+}
+
 TEST(Layout, PublicHeadersShowOnlyEachOtherAndTheStandardLibrary) {
   const Strings headers = split_lines(read_file(PUBLIC_HEADER_LIST));
   EXPECT_GT(headers.size(), 10U);

@@ -10,6 +10,7 @@
 
 #include "autograd/parameters.h"
 #include "core/error.h"
+#include "train/io/progress.h"
 
 namespace tapeformer {
 
@@ -39,6 +40,12 @@ void shake(const Parameters& parameters, uint64_t seed, float deviation = 0.2F);
 
 // Made-up sentences with enough structure to learn from.
 std::string sample_text(int sentences = 300, uint64_t seed = 1);
+
+// Keeps the notes that are made in its scope.
+struct Notes : Listener {
+  void on_note(const std::string& line) override { text += line + "\n"; }
+  std::string text;
+};
 
 struct Outcome {
   int status;

@@ -11,14 +11,24 @@ find_package(ZLIB REQUIRED)
 find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
 find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
 
-# Configs, data and the run loop are the program's own, so this layer has no public headers.
 add_library(tapeformer_train STATIC)
+add_library(tapeformer::train ALIAS tapeformer_train)
+set_target_properties(tapeformer_train PROPERTIES EXPORT_NAME train)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX /train/cli/)
+list(FILTER sources EXCLUDE REGEX /cli/main.cpp$)
 tapeformer_sources(tapeformer_train ${sources})
+target_sources(tapeformer_train PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR}
+               FILES tapeformer.h data/example.h)
 target_link_libraries(tapeformer_train PUBLIC tapeformer_nn tapeformer_optim PRIVATE fmt::fmt
-  protobuf::libprotobuf-lite nlohmann_json::nlohmann_json ${YAML_CPP_LIBRARIES} Iconv::Iconv
-  ZLIB::ZLIB ${PCRE2_LIBRARY} ${UTF8PROC_LIBRARY})
+  protobuf::libprotobuf-lite ${YAML_CPP_LIBRARIES} Iconv::Iconv ZLIB::ZLIB ${PCRE2_LIBRARY}
+  ${UTF8PROC_LIBRARY} $<BUILD_INTERFACE:CLI11::CLI11> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+target_compile_definitions(tapeformer_train PRIVATE TAPEFORMER_VERSION="${PROJECT_VERSION}"
+  TAPEFORMER_LIBRARIES="Highway ${hwy_VERSION}, Protocol Buffers ${Protobuf_VERSION}, yaml-cpp ${yaml-cpp_VERSION}"
+  INTERFACE $<INSTALL_INTERFACE:TAPEFORMER_CONFIGS="$<INSTALL_PREFIX>/share/tapeformer/configs">)
+if(NOT PROJECT_IS_TOP_LEVEL)
+  target_compile_definitions(tapeformer_train INTERFACE
+                             $<BUILD_INTERFACE:TAPEFORMER_CONFIGS="${PROJECT_SOURCE_DIR}/configs">)
+endif()
 # GCC 12 sees an overlap that is not there in std::string's operator+.
 target_compile_options(tapeformer_train PRIVATE $<$<CONFIG:Release>:-O2>
                        $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
@@ -44,16 +54,34 @@ foreach(proto ${protos})
   set_source_files_properties(${generated}/${stem}.pb.cc PROPERTIES COMPILE_OPTIONS -w)
 endforeach()
 
-file(GLOB commands CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(tapeformer)
-tapeformer_sources(tapeformer ${commands})
+# The commands do little work themselves, and their parser is slow to optimise.
+set_source_files_properties(cli/program.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+add_executable(tapeformer cli/main.cpp)
 set_target_properties(tapeformer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                       INSTALL_RPATH_USE_LINK_PATH ON)
-target_link_libraries(tapeformer PRIVATE tapeformer_train CLI11::CLI11 fmt::fmt
-                      nlohmann_json::nlohmann_json)
-target_compile_definitions(tapeformer PRIVATE TAPEFORMER_VERSION="${PROJECT_VERSION}"
-  TAPEFORMER_LIBRARIES="Highway ${hwy_VERSION}, Protocol Buffers ${Protobuf_VERSION}, yaml-cpp ${yaml-cpp_VERSION}")
-target_compile_options(tapeformer PRIVATE $<$<CONFIG:Release>:-O1>)
+target_link_libraries(tapeformer PRIVATE tapeformer_train)
+
+# The component `train` of the CMake package. A project that does not ask for it needs none of this.
+install(TARGETS tapeformer_train EXPORT tapeformer_train
+        FILE_SET HEADERS DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/tapeformer)
+install(EXPORT tapeformer_train NAMESPACE tapeformer:: FILE train-targets.cmake
+        DESTINATION ${package_folder})
+file(CONFIGURE OUTPUT train.cmake @ONLY CONTENT [[
+find_package(Protobuf CONFIG QUIET HINTS "@Protobuf_DIR@" NO_SYSTEM_ENVIRONMENT_PATH)
+if(NOT Protobuf_FOUND)
+  set(Protobuf_LITE_LIBRARY "@Protobuf_LITE_LIBRARY_RELEASE@" CACHE FILEPATH "")
+  find_dependency(Protobuf MODULE)
+endif()
+find_dependency(yaml-cpp HINTS "@yaml-cpp_DIR@")
+find_dependency(Iconv)
+find_dependency(ZLIB)
+if("@MPI_FOUND@")
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_dependency(MPI COMPONENTS CXX)
+endif()
+include(${CMAKE_CURRENT_LIST_DIR}/train-targets.cmake)
+]])
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/train.cmake DESTINATION ${package_folder})
 
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/configs ${PROJECT_BINARY_DIR}/configs SYMBOLIC)
 install(TARGETS tapeformer)

@@ -189,11 +189,11 @@ TEST_F(Data, AnEpochHasEveryPairThatFitsInBatchesOfLikeLength) {
   std::string lines;
   for (size_t length = 1; length <= 14; ++length) lines += std::string(length, 'a') + "\n";
   write("a", lines);
-  ::testing::internal::CaptureStderr();
+  Notes notes;
   const auto data = split(
       "model: {family: encoder_decoder, context: 13}\nobjective: {kind: pairs}\n"
       "data: {path: [a, a], validation_path: [a, a]}");
-  EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("left out 2 of the 14 pairs"));
+  EXPECT_THAT(notes.text, HasSubstr("left out 2 of the 14 pairs"));
   std::set<size_t> seen;
   for (int step = 5; step <= 8; ++step) {
     const std::vector<Example> batch = data->draw(1, step, 3);

@@ -23,10 +23,10 @@ class Training : public FolderTest {
   }
   // Returns what it says.
   std::string resume(const std::string& folder, const Strings& overrides = {}) const {
-    ::testing::internal::CaptureStderr();
+    Notes notes;
     const std::string error =
         message_of([&] { train(config(overrides), {.folder = at(folder), .resume = true}); });
-    return ::testing::internal::GetCapturedStderr() + error;
+    return notes.text + error;
   }
   Tensor weights(const std::string& file) const {
     return StoredModel(at(file)).load()->parameters().values();

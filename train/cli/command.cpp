@@ -40,6 +40,10 @@ void print(std::string_view text) {
   }
 }
 
+void print_unless_closed(std::string_view text) try { print(text); } catch (const Error&) {
+  if (errno != EPIPE && errno != EIO) throw;
+}
+
 Strings split_list(std::string text) {
   std::ranges::replace_if(
       text, [](char c) { return c == ',' || c == '[' || c == ']'; }, ' ');

@@ -1,6 +1,6 @@
 #pragma once
 
-// A command, described as data. Only main.cpp knows the parser, which is slow to compile.
+// A command, described as data. Only program.cpp knows the parser, which is slow to compile.
 
 #include <cmath>
 #include <functional>
@@ -60,6 +60,8 @@ Config load_sized_config(const Positionals& given);
 
 // Writes to standard output at once, and throws if that fails.
 void print(std::string_view text);
+// The same, for the last words of a command that has done its work, whose reader may have gone.
+void print_unless_closed(std::string_view text);
 
 // "1,2,3", with or without brackets and spaces.
 Strings split_list(std::string text);
@@ -76,6 +78,7 @@ Command fill_command();
 Command embed_command();
 Command probe_command();
 Command sweep_command();
+Command cell_command();  // what a sweep's workers run; --help does not list it
 Command report_command();
 Command inspect_command();
 Command export_command();

@@ -1,6 +1,6 @@
 #include "train/lab/sweep.h"
 #include "train/cli/command.h"
-#include "train/io/progress.h"
+#include "train/cli/terminal.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -20,26 +20,46 @@ struct Sweep {
 
   int run() const {
     const Job job;
+    const StopSignals signals;
     const auto ended =
-        run_sweep(read_sweep(file.path, file.overrides), out,
-                  "Sweep: " + std::filesystem::path(file.path).stem().string(), job.ranks());
+        run_sweep(read_sweep(file.path, file.overrides),
+                  {.folder = out,
+                   .title = "Sweep: " + std::filesystem::path(file.path).stem().string(),
+                   .worker = {"/proc/self/exe", "cell"},
+                   .ranks = job.ranks()});
+    const int signal = job.ranks().largest(StopSignals::received());
     if (!ended) return 0;
     const SweepResult& result = *ended;
-    note(
-        fmt::format("{}the report is {}",
-                    result.signal != 0 ? "stopped; run the same command to continue. So far, " : "",
-                    (std::filesystem::path(out) / "report.html").string()));
-    print(format_text_table(result.study.table()));
+    note(fmt::format("{}the report is {}",
+                     result.stopped ? "stopped; run the same command to continue. So far, " : "",
+                     (std::filesystem::path(out) / "report.html").string()));
+    print_unless_closed(format_text_table(result.study.table()));
     for (const auto& [arm, value] : result.study.learning_rate_sensitivity()) {
-      print(fmt::format("learning-rate sensitivity of {}: {:.3f}\n", arm, value));
+      print_unless_closed(fmt::format("learning-rate sensitivity of {}: {:.3f}\n", arm, value));
     }
-    if (result.signal != 0) return kSignalled + result.signal;
+    if (result.stopped) return kSignalled + signal;
     return result.failed > 0 ? kFailed : 0;
+  }
+};
+
+struct Cell {
+  std::string folder;
+  Strings origins;
+
+  Command describe() {
+    return {"cell", "", "", {{"DIR", &folder, "", true}, {"ORIGIN", &origins}}};
+  }
+
+  int run() const {
+    const StopSignals signals;
+    run_cell(folder, origins);
+    return 0;
   }
 };
 
 }  // namespace
 
+Command cell_command() { return make_command<Cell>(); }
 Command sweep_command() { return make_command<Sweep>(); }
 
 }  // namespace tapeformer::cli

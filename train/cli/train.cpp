@@ -1,6 +1,8 @@
 #include "train/cli/command.h"
+#include "train/cli/terminal.h"
 #include "train/config/config_file.h"
-#include "train/io/progress.h"
+#include "train/lab/report.h"
+#include "train/runs/commentary.h"
 #include "train/runs/run.h"
 
 namespace tapeformer::cli {
@@ -24,6 +26,9 @@ struct Train {
 
   int run() const {
     const Job job;
+    const StopSignals signals;
+    Commentary commentary(job.ranks().count);
+    ReportWriter report;
     // The other ranks take their config from the leader, so a mistake in it is reported once.
     const RunResult result =
         train(job.ranks().leads() ? load_config(config.path, config.overrides) : Config(),
@@ -31,25 +36,13 @@ struct Train {
                .name = std::filesystem::path(config.path).stem(),
                .resume = resume,
                .stop_after = stop_after,
-               .ranks = job.ranks()});
+               .ranks = job.ranks(),
+               .observers = {&report, &commentary}});
+    const int signal = job.ranks().largest(StopSignals::received());
     if (!job.ranks().leads()) return 0;
-    const Summary& summary = result.summary;
-    if (summary.status == RunStatus::kDiverged) {
-      note(
-          fmt::format("diverged at step {}: the loss, a gradient or a weight is not finite. No "
-                      "checkpoint was replaced. Try a lower optimizer.lr or a longer "
-                      "schedule.warmup_steps",
-                      summary.steps));
-    } else {
-      note(fmt::format(
-          "{} at step {} after {}: val_loss {:.4f}, where token frequencies score {:.4f}{}",
-          name_of(summary.status), summary.steps, format_duration(summary.wall_s),
-          summary.val_loss.value_or(NAN), summary.frequency_loss.value_or(NAN),
-          summary.status == RunStatus::kCompleted ? "" : ". Continue with --resume"));
-    }
-    print(result.folder.string() + "\n");
-    if (summary.status == RunStatus::kDiverged) return kDiverged;
-    return result.signal != 0 ? kSignalled + result.signal : 0;
+    print_unless_closed(result.folder.string() + "\n");
+    if (result.summary.status == RunStatus::kDiverged) return kDiverged;
+    return signal != 0 && result.summary.status != RunStatus::kCompleted ? kSignalled + signal : 0;
   }
 };
 

@@ -153,14 +153,19 @@ Settings parse_settings(const std::string& yaml, const std::string& name, const 
   return flattener.settings;
 }
 
+Paths& config_folders() {
+  static const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path();
+  static Paths folders = {prefix / "../share/tapeformer/configs",
+                          prefix / "configs"};  // installed, or as built
+  return folders;
+}
+
 fs::path find_config(const fs::path& name, const fs::path& folder) {
   fs::path given = (folder / name).lexically_normal();
   if (std::error_code ignored; fs::exists(given, ignored) && !fs::is_directory(given)) return given;
-  const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path();
-  for (const char* shipped :
-       {"../share/tapeformer/configs", "configs"}) {  // installed, or as built
+  for (const fs::path& shipped : config_folders()) {
     for (const char* extension : {"", ".yaml"}) {
-      fs::path file = (prefix / shipped / name) += extension;
+      fs::path file = (shipped / name) += extension;
       if (name.is_relative() && is_file(file)) return fs::canonical(file);
     }
   }

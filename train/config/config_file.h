@@ -16,6 +16,8 @@ using Settings = std::vector<Setting>;
 // The settings of a YAML document, flattened to dotted keys. `name` stands for it in errors.
 Settings parse_settings(const std::string& yaml, const std::string& name,
                         const std::filesystem::path& folder);
+// Where shipped configs are looked for: beside the program, and wherever a front end adds.
+Paths& config_folders();
 // The file `name` in `folder`. If there is none, a shipped config such as "quickstart" may be
 // meant.
 std::filesystem::path find_config(const std::filesystem::path& name,

@@ -34,13 +34,20 @@ class TextPass {
 
   int64_t position() const { return position_; }
 
+  // Shows the progress, and throws if a stop was asked for. Only a thread with a Listener does
+  // either.
+  void tick() const {
+    check_for_stop();
+    show_progress();
+  }
+
   std::optional<Piece> next() {
     std::optional<Piece> piece;
     while (position_ < end_ && (piece = reader_.next())) {
       std::string& text = piece->text;
       const int64_t first = position_;
       position_ += std::ranges::count_if(text, [](char byte) { return starts_character(byte); });
-      if (position_ >> 20 != first >> 20) show_progress();
+      if (position_ >> 20 != first >> 20) tick();
       if (position_ <= begin_) continue;
       if (position_ > end_) text.resize(bytes_in(text, end_ - first));
       const std::string_view before =
@@ -127,6 +134,7 @@ void tokenize(TextPass pass, const Tokenizer& tokenizer, const Ids& between,
       }
     });
     for (const std::string& bytes : results) write(bytes);
+    pass.tick();
   }
 }
 

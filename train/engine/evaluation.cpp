@@ -19,6 +19,8 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
     const Example& example = batch.emplace_back(data.spread(done++, count));
     const size_t length = std::max(example.tokens.size(), example.source.size());
     if (done < count && batch.size() * length < kTokensPerBatch) continue;
+    if (batches % ranks.count == 0 && ranks.largest(stop_requests()) > options.stops_so_far)
+      throw Stopped();
     if (batches++ % ranks.count == ranks.index) {
       const Score part = task.score(model, batch, options.hooks);
       score.loss += part.loss;

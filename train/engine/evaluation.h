@@ -9,6 +9,7 @@ struct EvaluationOptions {
   int64_t most = INT64_MAX;  // examples, spread evenly over the data
   Ranks ranks;               // they take the batches in turn
   const Hooks* hooks = nullptr;
+  int stops_so_far = 0;  // one more request to stop makes it throw Stopped, on every rank
 };
 
 // Scores `data` in the current Precision.

@@ -3,6 +3,7 @@
 #include "autograd/tape.h"
 #include "core/random.h"
 #include "train/engine/gradient_sum.h"
+#include "train/io/progress.h"
 
 namespace tapeformer {
 
@@ -37,6 +38,10 @@ StepResult Trainer::step(std::span<const Example> examples,
   Var loss(Tensor::zeros({}));
   double balance_loss = 0;
   for (int64_t rows = 0; first < end; first += rows) {
+    if (rows > 0 && !over_ranks && stop_requests() > 0) {
+      model_.parameters().clear_gradients();
+      throw Stopped();
+    }
     rows = std::min(config_.train.micro_batch(), end - first);
     Batch batch = collate(examples.subspan(first, rows));
     batch.input.dropout_keys = dropout_keys(step, first, rows);

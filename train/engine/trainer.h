@@ -22,7 +22,8 @@ class Trainer {
   Trainer(const Config& config, Transformer& model, std::shared_ptr<const Task> task);
 
   // One update. Every rank is given the whole batch, and works on its share of the rows.
-  // If the gradient is not finite, the weights stay as they were.
+  // If the gradient is not finite, the weights stay as they were. So they do if a stop is asked for
+  // between two micro-batches of a lone process, which throws Stopped.
   // `before_update` is called while the parameters hold their gradients.
   StepResult step(std::span<const Example> examples,
                   const std::function<void()>& before_update = {}, const Hooks* hooks = nullptr);

@@ -11,7 +11,6 @@
 namespace tapeformer {
 namespace {
 
-constexpr std::string_view kMagic = "TAPEFORM";
 constexpr uint32_t kVersion = 1;
 constexpr int64_t kChunkElements = 4 << 20;
 constexpr int64_t kLargestRecord = 512 << 20;
@@ -26,7 +25,7 @@ void write_record(AtomicFile& file, const std::string& bytes) {
 
 // The file's version comes with its own checksum, so a flipped bit does not pass for a new format.
 std::string preamble(uint32_t version) {
-  const std::string bytes = std::string(kMagic) + bytes_of_number(version);
+  const std::string bytes = std::string(kCheckpointMagic) + bytes_of_number(version);
   return bytes + bytes_of_number(checksum(bytes));
 }
 
@@ -48,6 +47,7 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
     message.mutable_initial_logits()->Add(header.state.initial_logits.begin(),
                                           header.state.initial_logits.end());
   }
+  message.set_evaluation_due(header.state.evaluation_due);
   message.set_moments(moments.size());
   write_record(file, message.SerializeAsString());
 
@@ -77,7 +77,7 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path)
   if (!file_) refuse("cannot read {}: {}", name_, std::strerror(errno));
   size_ = static_cast<int64_t>(std::filesystem::file_size(path));
   const std::string start = read_bytes(std::ssize(preamble(kVersion)));
-  const uint32_t version = number_from_bytes<uint32_t>(start.substr(kMagic.size()));
+  const uint32_t version = number_from_bytes<uint32_t>(start.substr(kCheckpointMagic.size()));
   if (start != preamble(version)) damaged("it does not start as a checkpoint does");
   if (version > kVersion) {
     refuse("{} has checkpoint format {}, and this program reads up to {}. Upgrade tapeformer",
@@ -102,12 +102,13 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path)
   header_.state.data_fingerprint = message.data_fingerprint();
   header_.state.initial_logits.assign(message.initial_logits().begin(),
                                       message.initial_logits().end());
+  header_.state.evaluation_due = message.evaluation_due();
   moments_ = message.moments();
   first_tensor_ = position_;
 }
 
 bool CheckpointReader::recognises(const std::filesystem::path& path) {
-  return starts_with(path, kMagic);
+  return starts_with(path, kCheckpointMagic);
 }
 
 void CheckpointReader::read(Parameters& parameters, const std::vector<Tensor>& moments) {
@@ -125,20 +126,21 @@ void CheckpointReader::read(Parameters& parameters, const std::vector<Tensor>& m
     const Parameter parameter = parameters.find(chunk.name());
     int64_t& done = filled[{chunk.name(), chunk.moment()}];
     const int64_t count = std::ssize(chunk.data()) / 4;
-    if (!parameter || (chunk.moment() > 0 && parameter.frozen()) ||
-        !std::ranges::equal(chunk.shape(), parameter.spec().shape) ||
+    if (!parameter || !std::ranges::equal(chunk.shape(), parameter.spec().shape) ||
         chunk.first_element() != done || done + count > parameter.spec().shape.elements()) {
       damaged(fmt::format("its tensor {} does not fit the model", chunk.name()));
     }
-    if (chunk.moment() <= moments.size()) {
+    if (chunk.moment() == 0 || (chunk.moment() <= moments.size() && !parameter.frozen())) {
       const Tensor& flat = chunk.moment() == 0 ? parameters.values() : moments[chunk.moment() - 1];
       std::memcpy(flat.mutable_floats().data() + parameter.offset() + done, chunk.data().data(),
                   4 * count);
     }
     done += count;
   }
+  // Only a model that is frozen as the run was can tell which moments there must be.
+  const size_t expected = moments.empty() && !header_.config.train.freeze.empty() ? 0 : moments_;
   for (const Parameter& parameter : parameters.all()) {
-    for (size_t moment = 0; moment <= (parameter.frozen() ? 0 : moments_); ++moment) {
+    for (size_t moment = 0; moment <= (parameter.frozen() ? 0 : expected); ++moment) {
       if (filled[{parameter.spec().name, moment}] != parameter.spec().shape.elements()) {
         damaged(fmt::format("it is cut short, and lacks {}", parameter.spec().name));
       }

@@ -8,12 +8,15 @@
 
 namespace tapeformer {
 
+constexpr std::string_view kCheckpointMagic = "TAPEFORM";
+
 // How far a run has come. Randomness is a function of the step, so this is all its state.
 struct RunState {
   int64_t step = 0;
   std::optional<double> best_val_loss, best_score;
   uint32_t data_fingerprint = 0;
   std::vector<float> initial_logits;
+  bool evaluation_due = false;  // a stop cut short this step's evaluation
 };
 
 struct CheckpointHeader {

@@ -108,6 +108,14 @@ void append_to_file(const fs::path& path, std::string_view bytes) {
               path);
 }
 
+void replace_end_of_file(const fs::path& path, int64_t count, std::string_view bytes) {
+  const FileHandle file = open_file(path, "r+b");
+  check_write(file && std::fseek(file.get(), -count, SEEK_END) == 0 &&
+                  std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
+                  std::fflush(file.get()) == 0,
+              path);
+}
+
 uint32_t checksum(std::string_view bytes, uint32_t so_far) {
   if (bytes.empty()) return so_far;  // zlib takes a null pointer as a request to start afresh
   return crc32_z(so_far, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());

@@ -52,6 +52,8 @@ void check_replaceable(const std::filesystem::path& path, std::string_view signa
 
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 void append_to_file(const std::filesystem::path& path, std::string_view bytes);
+// Writes `bytes` over the file's last `count` bytes, and on past its end.
+void replace_end_of_file(const std::filesystem::path& path, int64_t count, std::string_view bytes);
 
 // The memory of these values. Every format here is little-endian, as the supported processors are.
 template <typename T>

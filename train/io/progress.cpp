@@ -1,8 +1,6 @@
 #include "train/io/progress.h"
 
 #include <fmt/ranges.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 #include <cmath>
 #include <utility>
@@ -10,38 +8,44 @@
 namespace tapeformer {
 namespace {
 
-constexpr std::string_view kClearLine = "\r\x1b[K";
-
-bool status_is_drawn = false;
-bool is_silent = false;
-Stopwatch since_last_line;
-
-// A closed pipe or a full disk behind standard error is no reason to stop training.
-void write_error_stream(const std::string& text) {
-  if (!is_silent) std::fwrite(text.data(), 1, text.size(), stderr);
-  since_last_line = {};
-}
+thread_local Listener* listener = nullptr;
 
 }  // namespace
 
+Listener::Listener() : outer_(std::exchange(listener, this)) {}
+Listener::~Listener() { listener = outer_; }
+
+void Listener::on_note(const std::string& line) {
+  if (outer_ != nullptr) outer_->on_note(line);
+}
+
+void Listener::on_status(const std::string& line) {
+  if (outer_ != nullptr) outer_->on_status(line);
+}
+
+int Listener::stop_requests() { return outer_ != nullptr ? outer_->stop_requests() : 0; }
+
 void note(const std::string& line) {
-  write_error_stream(
-      fmt::format("{}{}\n", std::exchange(status_is_drawn, false) ? kClearLine : "", line));
+  if (listener != nullptr) listener->on_note(line);
 }
 
 void show_status(const std::string& line) {
-  static const bool terminal = isatty(STDERR_FILENO) != 0;
-  if (since_last_line.seconds() < (terminal ? 0.1 : 10)) return;
-  if (!terminal) return note(line);
-  winsize window{};  // a line that wraps cannot be redrawn
-  ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
-  write_error_stream(
-      fmt::format("{}{}", kClearLine, line.substr(0, window.ws_col > 0 ? window.ws_col - 1 : 79)));
-  status_is_drawn = true;
+  if (listener != nullptr) listener->on_status(line);
 }
 
-Silence::Silence(bool wanted) : was_silent_(std::exchange(is_silent, wanted)) {}
-Silence::~Silence() { is_silent = was_silent_; }
+int stop_requests() { return listener != nullptr ? listener->stop_requests() : 0; }
+
+void check_for_stop() {
+  if (stop_requests() > 0) throw Stopped();
+}
+
+void Silence::on_note(const std::string& line) {
+  if (!wanted_) Listener::on_note(line);
+}
+
+void Silence::on_status(const std::string& line) {
+  if (!wanted_) Listener::on_status(line);
+}
 
 std::string format_duration(double seconds) {
   const int64_t whole = std::llround(seconds);

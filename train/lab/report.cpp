@@ -340,4 +340,9 @@ Page report_page(const std::string& title, const Study& study) {
   return Report(title, study).build();
 }
 
+void ReportWriter::ended(const RunResult& result) {
+  const RunRecord record = RunRecord::read(result.folder);
+  report_page("Run: " + record.name, Study::of({record})).save(result.folder / "report.html");
+}
+
 }  // namespace tapeformer

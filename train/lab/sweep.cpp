@@ -1,10 +1,13 @@
 #include "train/lab/sweep.h"
 
+#include <fcntl.h>
+#include <spawn.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstring>
 #include <deque>
 
@@ -15,8 +18,7 @@
 #include "train/io/text.h"
 #include "train/lab/report.h"
 #include "train/models/stored_model.h"
-#include "train/runs/run.h"
-#include "train/runs/signals.h"
+#include "train/runs/commentary.h"
 #include "train/tasks/task.h"
 
 namespace tapeformer {
@@ -75,65 +77,62 @@ void check_same_request(const SweepCell& cell, const std::string& stamp, const f
   }
 }
 
-[[noreturn]] void run_cell(const SweepCell& cell, const fs::path& run) {
-  prctl(PR_SET_PDEATHSIG, SIGKILL);  // a sweep that is killed leaves nothing running
-  std::signal(SIGINT, SIG_IGN);      // the sweep gets it too, and passes on a SIGTERM
-  std::signal(SIGTERM, SIG_DFL);
-  int status = EXIT_SUCCESS;
-  try {
-    check(std::freopen((run / "log.txt").c_str(), "a", stderr) != nullptr, "cannot open log.txt");
-    Config config = cell.config;
-    config.train.threads = threads_of(cell);
-    train(config, {.folder = run, .resume = true, .score_after_signal = false});
-  } catch (const std::exception& error) {
-    note(std::string("error: ") + error.what());
-    status = EXIT_FAILURE;
-  }
-  std::fflush(stderr);
-  _exit(status);
+// Starts `command`, with its standard error appended to `log`.
+pid_t spawn(std::vector<std::string> command, const fs::path& log) {
+  std::vector<char*> arguments;
+  arguments.reserve(command.size() + 1);
+  for (std::string& word : command) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(),
+                                   O_WRONLY | O_CREAT | O_APPEND, 0666);
+  pid_t process = 0;
+  const int error =
+      posix_spawn(&process, arguments[0], &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  check(error == 0, "cannot start {}: {}", command[0], std::strerror(error));
+  return process;
 }
 
 class Sweep {
  public:
-  Sweep(const SweepPlan& plan, std::vector<std::string> stamps, fs::path folder, const Ranks& ranks)
+  Sweep(const SweepPlan& plan, std::vector<std::string> stamps, const SweepOptions& options)
       : plan_(plan),
         stamps_(std::move(stamps)),
-        folder_(std::move(folder)),
-        ranks_(ranks),
+        folder_(options.folder),
+        ranks_(options.ranks),
+        worker_(options.worker),
         failed_(plan.cells.size()) {
     int unfinished = 0;
     for (size_t i = 0; i < plan.cells.size(); ++i) {
       check_same_request(plan.cells[i], stamps_[i], folder_of(i));
       const RunStatus status = read_summary(folder_of(i)).value_or(Summary()).status;
-      if (status == RunStatus::kInterrupted && unfinished++ % ranks.count == ranks.index)
+      if (status == RunStatus::kInterrupted && unfinished++ % ranks_.count == ranks_.index)
         waiting_.push_back(i);
     }
     to_run_ = waiting_.size();
-    ranks.wait_for_all();  // no cell may end while another rank is still counting
+    ranks_.wait_for_all();  // no cell may end while another rank is still counting
   }
 
-  int run() {
-    const StopSignals signals;
+  // Returns whether it was stopped.
+  bool run() {
     note(fmt::format("{}{} of {} cells to run, on {} core(s), into {}",
                      ranks_.count > 1 ? fmt::format("rank {}: ", ranks_.index) : "", to_run_,
                      plan_.cells.size(), available_cores(), folder_.string()));
     bool stopping = false;
     while (!running_.empty() || (!waiting_.empty() && !stopping)) {
-      if (StopSignals::received() != 0 && !std::exchange(stopping, true)) {
+      if (stop_requests() > 0 && !std::exchange(stopping, true)) {
         for (const auto& [process, index] : running_) kill(process, SIGTERM);
       }
       while (!stopping && !waiting_.empty() && has_room_for(waiting_.front())) start_next();
-      int status = 0;
-      if (const pid_t process = waitpid(-1, &status, WNOHANG); running_.contains(process)) {
-        finish(running_.extract(process).mapped(), status);
-      } else {
-        usleep(10'000);
-        show_progress();
-      }
+      if (finish_one()) continue;
+      usleep(10'000);
+      show_progress();
     }
     ranks_.wait_for_all();
     for (auto&& failed : failed_) failed = ranks_.largest(failed ? 1 : 0) != 0;
-    return ranks_.largest(StopSignals::received());
+    return ranks_.largest(stop_requests()) > 0;
   }
 
   RunRecord record(size_t index) const {
@@ -160,14 +159,26 @@ class Sweep {
     waiting_.pop_front();
     fs::create_directories(folder_of(index));
     write_file(folder_of(index) / kRequest, stamps_[index] + to_yaml(plan_.cells[index].config));
-    const pid_t process = fork();
-    check(process >= 0, "cannot start a process: {}", std::strerror(errno));
-    if (process == 0) run_cell(plan_.cells[index], folder_of(index));
-    running_[process] = index;
+    std::vector<std::string> command = worker_;
+    command.push_back(fs::absolute(folder_of(index)));
+    for (const auto& [key, origin] : plan_.cells[index].config.origins)
+      command.push_back(key + "=" + origin);
+    running_[spawn(command, folder_of(index) / "log.txt")] = index;
+  }
+
+  // Only its own processes are waited for, since the caller may have others.
+  bool finish_one() {
+    for (const auto& entry : running_) {
+      int status = 0;
+      if (waitpid(entry.first, &status, WNOHANG) == 0) continue;
+      finish(running_.extract(entry.first).mapped(), status);
+      return true;
+    }
+    return false;
   }
 
   void finish(size_t index, int status) {
-    failed_[index] = status != 0 && StopSignals::received() == 0;
+    failed_[index] = status != 0 && stop_requests() == 0;
     const RunRecord run = record(index);
     std::string detail =
         std::isfinite(run.val_loss()) ? fmt::format(", val_loss {:.3f}", run.val_loss()) : "";
@@ -197,6 +208,7 @@ class Sweep {
   const std::vector<std::string> stamps_;
   const fs::path folder_;
   const Ranks ranks_;
+  const std::vector<std::string> worker_;
   std::vector<bool> failed_;
   std::deque<size_t> waiting_;
   std::map<pid_t, size_t> running_;
@@ -207,15 +219,30 @@ class Sweep {
 
 }  // namespace
 
-std::optional<SweepResult> run_sweep(const SweepPlan& plan, const fs::path& folder,
-                                     const std::string& title, const Ranks& ranks) {
+void run_cell(const fs::path& folder, const std::vector<std::string>& origins) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);  // a sweep that is killed leaves nothing running
+  Config config;
+  apply_settings(read_settings(folder / kRequest), config);
+  config.origins.clear();
+  for (const std::string& entry : origins) {
+    config.origins[entry.substr(0, entry.find('='))] = entry.substr(entry.find('=') + 1);
+  }
+  config.train.threads = threads_of({.config = config});
+  ReportWriter report;
+  Commentary commentary;
+  train(config, {.folder = folder, .resume = true, .observers = {&report, &commentary}});
+}
+
+std::optional<SweepResult> run_sweep(const SweepPlan& plan, const SweepOptions& options) {
+  const fs::path& folder = options.folder;
+  const Ranks& ranks = options.ranks;
   const std::vector<std::string> stamps = data_stamps(plan);
   std::optional<FolderLock> lock;
   if (ranks.leads()) lock.emplace(folder);
   if (fs::exists(folder / "metrics.jsonl"))
     refuse("{} holds a single run. Choose another --out", folder.string());
-  Sweep sweep(plan, stamps, folder, ranks);
-  const int signal = sweep.run();
+  Sweep sweep(plan, stamps, options);
+  const bool stopped = sweep.run();
   if (!ranks.leads()) return std::nullopt;
 
   std::vector<RunRecord> runs;
@@ -229,8 +256,8 @@ std::optional<SweepResult> run_sweep(const SweepPlan& plan, const fs::path& fold
   }
   write_file(folder / "results.csv", format_csv(results));
   const int64_t failed = std::ranges::count(runs, true, &RunRecord::failed);
-  SweepResult result{{plan.axes, std::move(runs)}, failed, signal};
-  const Page page = report_page(title, result.study);
+  SweepResult result{{plan.axes, std::move(runs)}, failed, stopped};
+  const Page page = report_page(options.title, result.study);
   page.save(folder / "report.html");
   page.save_figures(folder / "figures");
   return result;

@@ -8,14 +8,23 @@ namespace tapeformer {
 struct SweepResult {
   Study study;
   int64_t failed = 0;
-  int signal = 0;  // that stopped the sweep
+  bool stopped = false;
 };
 
-// Runs the cells that `folder` does not hold finished, each in a process of its own, and writes
-// results.csv, report.html and figures/. The caller must not have used the kernels: their threads
-// would not survive the fork. The ranks share the folder and take the cells in turn, and only the
-// leader has a result.
-std::optional<SweepResult> run_sweep(const SweepPlan& plan, const std::filesystem::path& folder,
-                                     const std::string& title, const Ranks& ranks = {});
+struct SweepOptions {
+  std::filesystem::path folder;
+  std::string title;
+  // A program and its first arguments. Given the rest, it must pass them to run_cell. It is a new
+  // process, so it has to register any blocks again.
+  std::vector<std::string> worker;
+  Ranks ranks;  // they share the folder and take the cells in turn
+};
+
+// Runs the cells that the folder does not hold finished, each in a process of its own, and writes
+// results.csv, report.html and figures/. Only the leader has a result.
+std::optional<SweepResult> run_sweep(const SweepPlan& plan, const SweepOptions& options);
+
+// A worker's job. Each of `origins` is "key=where it was set".
+void run_cell(const std::filesystem::path& folder, const std::vector<std::string>& origins);
 
 }  // namespace tapeformer

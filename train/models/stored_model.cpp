@@ -9,6 +9,7 @@
 #include "train/config/config_keys.h"
 #include "train/formats/checkpoint.h"
 #include "train/formats/hugging_face.h"
+#include "train/io/files.h"
 #include "train/io/progress.h"
 #include "train/models/factory.h"
 
@@ -61,19 +62,28 @@ bool StoredModel::is_at(const fs::path& path) {
   return fs::is_directory(path) || CheckpointReader::recognises(path);
 }
 
-const Tokenizer& StoredModel::tokenizer() const {
-  if (!has_tokenizer()) {
+void save_model(const fs::path& file, const ModelSource& source, const Transformer& model) {
+  check_replaceable(file, kCheckpointMagic, "a checkpoint");
+  save_checkpoint(file,
+                  {source.config, source.tokenizer, {.data_fingerprint = source.data_fingerprint}},
+                  model.parameters());
+}
+
+const Tokenizer& tokenizer_of(const ModelSource& source) {
+  if (!source.tokenizer) {
     refuse(
         "this model works from ids only, as in 'logits --ids', since it has no tokenizer that can "
         "be used: {}",
-        source_.why_no_tokenizer);
+        source.why_no_tokenizer);
   }
-  return *source_.tokenizer;
+  return *source.tokenizer;
 }
 
 std::unique_ptr<Transformer> StoredModel::load() const {
   prepare_device(config());
-  auto model = make_model(config());
+  Config unfrozen = config();
+  unfrozen.train.freeze.clear();
+  auto model = make_model(unfrozen);
   source_.read_weights(*model);
   return model;
 }

@@ -7,6 +7,13 @@
 
 namespace tapeformer {
 
+// Throws an InputError if there is none.
+const Tokenizer& tokenizer_of(const ModelSource& source);
+
+// Writes `model`, with what `source` says of it, as a checkpoint that no run can resume from.
+void save_model(const std::filesystem::path& file, const ModelSource& source,
+                const Transformer& model);
+
 // What the commands call MODEL: a run folder (its best.ckpt, else its last.ckpt), a checkpoint or a
 // Hugging Face folder.
 // Opening it reads the config and the tokenizer. The weights wait until they are asked for.
@@ -30,7 +37,7 @@ class StoredModel {
   }
   bool has_tokenizer() const { return source_.tokenizer.has_value(); }
   // These throw an InputError if the model has none.
-  const Tokenizer& tokenizer() const;
+  const Tokenizer& tokenizer() const { return tokenizer_of(source_); }
   std::shared_ptr<const Task> task() const { return make_task(config(), tokenizer()); }
 
   // Applies train.threads and reads the weights.

@@ -119,7 +119,8 @@ std::optional<Summary> read_summary(const fs::path& folder) {
                    number_in(record, "best_val_loss"),
                    number_in(record, "val_loss"),
                    number_in(record, "frequency_loss"),
-                   task_metrics_in(record)};
+                   task_metrics_in(record),
+                   number_in(record, "scored_share").value_or(1)};
   }
   return std::nullopt;
 }
@@ -168,25 +169,39 @@ void RunFolder::start(const std::string& config_yaml, int64_t step) {
     }
     write_file(path_ / name, kept);
   }
+  const std::vector<Metrics> logged = read_metrics(path_);
+  if (!logged.empty() && !logged.back().val_loss) open_line_ = logged.back().step;
   write_file(path_ / "config.yaml",
              config_yaml);             // after metrics.jsonl, which marks a run's folder
   fs::remove(path_ / "summary.json");  // it is about an earlier stop
   events_.emplace(path_, step + 1);
 }
 
-void RunFolder::log(const Metrics& metrics) const {
+void RunFolder::log(const Metrics& metrics) {
+  open_line_ = metrics.step;
   std::vector<std::pair<std::string, double>> scalars = {
       {"loss", metrics.loss},
       {"lr", metrics.lr},
       {"grad_norm", metrics.grad_norm},
       {"tokens_per_s", std::round(metrics.tokens_per_s)}};
   if (metrics.balance_loss) scalars.emplace_back("balance_loss", *metrics.balance_loss);
-  if (metrics.val_loss) scalars.emplace_back("val_loss", *metrics.val_loss);
-  for (const auto& [name, value] : metrics.val_metrics) scalars.emplace_back("val_" + name, value);
   OrderedJson line = {{"step", metrics.step}};
   for (const auto& [key, value] : scalars) line[key] = value;
   append_to_file(path_ / "metrics.jsonl", line.dump() + "\n");
   events_->write(metrics.step, scalars);
+}
+
+// The line grows in place, by one write over its closing brace.
+void RunFolder::log_score(int64_t step, double loss, const TaskMetrics& metrics) const {
+  constexpr std::string_view kLineEnd = "}\n";
+  std::vector<std::pair<std::string, double>> scalars = {{"val_loss", loss}};
+  for (const auto& [name, value] : metrics) scalars.emplace_back("val_" + name, value);
+  OrderedJson more;
+  for (const auto& [key, value] : scalars) more[key] = value;
+  if (open_line_ == step)
+    replace_end_of_file(path_ / "metrics.jsonl", kLineEnd.size(),
+                        "," + more.dump().substr(1) + "\n");
+  events_->write(step, scalars);
 }
 
 void RunFolder::log(const Diagnostics& diagnostics) const {
@@ -218,6 +233,7 @@ void RunFolder::write_summary(const Summary& summary) const {
                         {"val_loss", summary.val_loss.value_or(NAN)},
                         {"frequency_loss", summary.frequency_loss.value_or(NAN)}};
   for (const auto& [name, value] : summary.val_metrics) record["val_" + name] = value;
+  if (summary.scored_share < 1) record["scored_share"] = summary.scored_share;
   write_file(path_ / "summary.json", record.dump(2) + "\n");
 }
 

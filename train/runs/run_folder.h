@@ -31,6 +31,7 @@ struct Summary {
   double wall_s = 0;
   std::optional<double> best_val_loss, val_loss, frequency_loss;
   TaskMetrics val_metrics;
+  double scored_share = 1;  // of the validation split; a run that stops early may score a sample
 };
 
 std::vector<Metrics> read_metrics(const std::filesystem::path& folder);
@@ -63,7 +64,9 @@ class RunFolder {
 
   // Writes config.yaml, and drops what was logged after `step`, which is about to be run again.
   void start(const std::string& config_yaml, int64_t step);
-  void log(const Metrics& metrics) const;
+  void log(const Metrics& metrics);
+  // Adds the validation scores to the line of `step`, which is the last one.
+  void log_score(int64_t step, double loss, const TaskMetrics& metrics) const;
   void log(const Diagnostics& diagnostics) const;
   void write_summary(const Summary& summary) const;
 
@@ -71,6 +74,7 @@ class RunFolder {
   std::filesystem::path path_;
   FolderLock lock_;
   std::optional<EventFile> events_;
+  int64_t open_line_ = -1;  // the step of the last line of metrics.jsonl, if that has no score
 };
 
 }  // namespace tapeformer

@@ -54,12 +54,12 @@ std::vector<Difference> compare_with_saved(Config config, const CheckpointHeader
   return changes;
 }
 
-RunSetup resume_from(Config config, const fs::path& file) {
+RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   CheckpointReader reader(file);
   const CheckpointHeader& saved = reader.header();
   if (!saved.tokenizer) refuse("{} has no tokenizer, so it is not of a run", file.string());
   if (!config.init_from.empty()) adopt_architecture(saved.config, config);
-  const Corpus corpus = read_corpus(config);
+  const Corpus corpus = given != nullptr ? *given : read_corpus(config);
   const std::vector<Difference> changes =
       compare_with_saved(config, saved, corpus.fingerprint(), file);
   if (config.train.steps < saved.state.step) {
@@ -80,19 +80,31 @@ RunSetup resume_from(Config config, const fs::path& file) {
   return run;
 }
 
+// best.ckpt can be newer than the checkpoint that a run resumes from, so it has the score to beat.
+void keep_the_best(const RunFolder& folder, RunState& state) {
+  if (!fs::exists(folder.best())) return;
+  try {
+    const RunState best = CheckpointReader(folder.best()).header().state;
+    state.best_score = best.best_score;
+    state.best_val_loss = best.best_val_loss;
+  } catch (const DamagedCheckpoint& error) {
+    note(fmt::format("{}. The next evaluation replaces it", error.what()));
+    state.best_score = state.best_val_loss = std::nullopt;
+  }
+}
+
 }  // namespace
 
-RunSetup set_up_run(const Config& config) {
+RunSetup set_up_run(const Config& config, const Corpus* corpus) {
   Config own = config;
   std::optional<StoredModel> source;
   if (!config.init_from.empty()) {
     source.emplace(config.init_from.front());
     adopt_architecture(source->config(), own);
   }
-  const Corpus corpus = read_corpus(own);
-  RunSetup run =
-      declare_run(own, corpus,
-                  source ? with_tokens_for(own, source->tokenizer()) : make_tokenizer(own, corpus));
+  const Corpus data = corpus != nullptr ? *corpus : read_corpus(own);
+  RunSetup run = declare_run(
+      own, data, source ? with_tokens_for(own, source->tokenizer()) : make_tokenizer(own, data));
   run.model->parameters().initialize(config.seed);
   if (source) copy_weights(source->load()->parameters(), run.model->parameters());
   backend().pool.release_free_blocks();
@@ -100,12 +112,13 @@ RunSetup set_up_run(const Config& config) {
   return run;
 }
 
-RunSetup resume_run(const Config& config, const RunFolder& folder) {
+RunSetup resume_run(const Config& config, const RunFolder& folder, const Corpus* corpus) {
   std::vector<std::string> damage;
   for (const fs::path& file : {folder.last(), folder.previous()}) {
     if (!fs::exists(file)) continue;
     try {
-      RunSetup run = resume_from(config, file);
+      RunSetup run = resume_from(config, file, corpus);
+      keep_the_best(folder, run.state);
       if (!damage.empty()) {
         // Left in place, it would replace the good checkpoint at the next save.
         fs::rename(folder.last(), folder.last().string() + ".damaged");
@@ -118,13 +131,12 @@ RunSetup resume_run(const Config& config, const RunFolder& folder) {
   }
   if (!damage.empty()) refuse("cannot resume: {}", fmt::join(damage, "; "));
 
-  RunSetup run = set_up_run(config);
+  RunSetup run = set_up_run(config, corpus);
   if (fs::exists(folder.best())) {
     // The run ended before its first full save. Only that same run may start over in its folder.
     const CheckpointHeader best = CheckpointReader(folder.best()).header();
     compare_with_saved(run.config, best, run.state.data_fingerprint, folder.best());
-    run.state.best_val_loss = best.state.best_val_loss;
-    run.state.best_score = best.state.best_score;
+    keep_the_best(folder, run.state);
   } else if (const fs::path file = folder.path() / "config.yaml"; fs::exists(file)) {
     compare_with_saved(run.config, {load_config(file), {}, run.state}, run.state.data_fingerprint,
                        file);
@@ -156,6 +168,7 @@ void share_run(RunSetup& run, const Ranks& ranks) {
   }
   run.trainer->join(ranks);
   run.state.step = run.trainer->optimizer().steps();
+  run.state.evaluation_due = ranks.largest(run.state.evaluation_due ? 1 : 0) != 0;
 }
 
 }  // namespace tapeformer

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/check.h"
+#include "train/data/example_source.h"
 #include "train/tasks/token_loss.h"
 #include "train/tasks/writing.h"
 
@@ -26,6 +27,8 @@ Task::Task(const Config& config, const Tokenizer& tokenizer)
     : config_(config), tokenizer_(tokenizer), special_(tokenizer) {}
 
 std::unique_ptr<Dataset> Task::dataset(const Split& split, Need need) const {
+  if (const auto* own = dynamic_cast<const ExampleSource*>(split.source.get()))
+    return own->dataset(split.name, config_.model);
   if (with_tokens_for(config_, tokenizer_).size() != tokenizer_.size()) {
     refuse("this model's tokenizer lacks the special tokens of objective.kind: {}",
            task_kind(config_).name);

@@ -1,0 +1,167 @@
+// The trainer as another C++ program uses it.
+
+#include <fmt/format.h>
+
+#include <csignal>
+
+#include "core/random.h"
+#include "tests/support.h"
+#include "train/io/json.h"
+#include "train/tapeformer.h"
+
+namespace tapeformer {
+namespace {
+
+class Library : public FolderTest {
+ protected:
+  Library() { write_tiny_config(); }
+
+  // To learn: each token's target is the token before it.
+  Training echo_task(const std::string& out) {
+    Training training{.config = at("tiny.yaml"),
+                      .settings = {"train.steps=200", "train.eval_every=0"},
+                      .out = at(out)};
+    Random random(1);
+    for (int i = 0; i < 220; ++i) {
+      Example& example =
+          (i < 200 ? training.examples : training.validation_examples).emplace_back();
+      for (int place = 0; place < 6; ++place) {
+        example.targets.push_back(place == 0 ? kNoTarget : example.tokens.back());
+        example.tokens.push_back(static_cast<int32_t>(random.below(5)));
+      }
+    }
+    training.settings.emplace_back("model.init=xavier");
+    training.on_message = [this](const std::string& line) { messages += line + "\n"; };
+    return training;
+  }
+
+  static Tensor logits(const Model& model, const std::vector<int32_t>& ids) {
+    return model.transformer()({{Tensor::from_ints({1, std::ssize(ids)}, ids)}}).value();
+  }
+
+  std::string messages;
+};
+
+TEST_F(Library, TrainsOnOwnExamplesQuietlyAndResumesAfterItsCallbackStopsIt) {
+  ::testing::internal::CaptureStderr();
+  const TrainingResult whole = train_model(echo_task("whole"));
+  EXPECT_EQ(::testing::internal::GetCapturedStderr(), "");
+  EXPECT_THAT(messages, HasSubstr("completed at step 200"));
+  EXPECT_LT(whole.val_loss, 0.3);
+  EXPECT_TRUE(fs::exists(at("whole/report.html")));
+
+  Training training = echo_task("a");
+  training.on_step = [](int64_t step, double) {
+    struct sigaction action {};
+    sigaction(SIGTERM, nullptr, &action);
+    EXPECT_EQ(action.sa_handler, SIG_DFL);
+    return step != 7;
+  };
+  EXPECT_EQ(train_model(training).steps, 7);
+  training.resume = true;
+  EXPECT_EQ(train_model(training).status, "completed");
+  EXPECT_TRUE(read("a/last.ckpt") == read("whole/last.ckpt"));
+  training.examples[3].tokens[0] ^= 1;
+  EXPECT_THAT(message_of([&] { train_model(training); }), HasSubstr("has changed"));
+}
+
+TEST_F(Library, ABadExampleIsNamed) {
+  Training training = echo_task("a");
+  training.examples[3].targets.pop_back();
+  EXPECT_THAT(message_of([&] { train_model(training); }),
+              HasSubstr("examples[3]: it needs tokens, and one target"));
+  training.examples[3] = {{-2}, {1}};
+  EXPECT_THAT(message_of([&] { train_model(training); }), HasSubstr("outside the vocabulary of 5"));
+  training.validation_examples.clear();
+  EXPECT_THAT(message_of([&] { train_model(training); }),
+              HasSubstr("validation_examples is empty"));
+}
+
+TEST_F(Library, HooksActInTrainingAndInEvaluation) {
+  Hooks hooks;
+  hooks.edit("*.attention.output", [](const Site&, const Var& x) { return 0 * x; });
+  Training training = echo_task("a");
+  training.hooks = &hooks;
+  EXPECT_GT(train_model(training).val_loss, 1.5);  // with no attention it can only guess: ln 5
+}
+
+TEST_F(Library, SavesAndLoadsAModelWithItsTokenizer) {
+  const Model fresh({.layers = 1, .heads = 1, .width = 8, .vocab_size = 9});
+  fresh.save(at("a.ckpt"));
+  EXPECT_EQ(largest_difference(logits(Model::load(at("a.ckpt")), {1, 8}), logits(fresh, {1, 8})),
+            0);
+  EXPECT_THAT(message_of([&] { fresh.save(at("text.txt")); }), HasSubstr("left as it is"));
+
+  ASSERT_EQ(shell("tapeformer train tiny.yaml train.freeze=embedding --out run").status, 0);
+  const Model trained = Model::load(at("run/last.ckpt"));
+  shake(trained.transformer().parameters(), 1);
+  trained.save(at("a.ckpt"));
+  const Model again = Model::load(at("a.ckpt"));
+  EXPECT_EQ(again.decode(again.encode("The cat")), "The cat");
+  EXPECT_EQ(largest_difference(logits(again, {1, 2}), logits(trained, {1, 2})), 0);
+  EXPECT_EQ(shell("tapeformer sample a.ckpt").status, 0);
+}
+
+// The standard block, and a new matrix that starts at zero.
+class Adapted : public Module {
+ public:
+  Adapted(const Module& parent, std::string_view name, const ModelConfig& config,
+          const BlockOptions& options)
+      : Module(parent, name),
+        block_(*this, "", config, options),
+        adapter_(*this, "adapter", config.width, {{config.width, 0}}, {}) {}
+
+  Stream operator()(Stream x, const Pass& pass) const {
+    x = block_(std::move(x), pass);
+    return x.plus(adapter_(x.value()));
+  }
+
+ private:
+  Block block_;
+  Linear adapter_;
+};
+
+TEST_F(Library, InitFromGivesANewBlockItsNewParameters) {
+  register_block<Adapted>("adapted");
+  ASSERT_EQ(shell("tapeformer train tiny.yaml --out base").status, 0);
+  Training training{
+      at("tiny.yaml"),
+      {"init_from=" + at("base/last.ckpt").string(), "model.block=adapted",
+       "train.freeze=[embedding, '*.positions', '*.final_norm', '*.attention', '*.ffn']"},
+      at("a")};
+  training.on_message = [&](const std::string& line) { messages += line; };
+  const double before = Json::parse(read("base/summary.json"))["val_loss"];
+  EXPECT_LT(train_model(training).val_loss, before);
+  EXPECT_THAT(messages, AllOf(HasSubstr("start from their init: decoder.blocks.0.adapter.weight"),
+                              HasSubstr("training 544 of ")));
+}
+
+TEST_F(Library, ARegisteredBlockGetsEveryCommandAndIsMissedWithoutIt) {
+  const auto succeed = [&](const std::string& arguments) {
+    const Outcome outcome = shell(fmt::format("{} {}", PARALLEL_PROGRAM, arguments));
+    EXPECT_EQ(outcome.status, 0) << arguments << "\n" << outcome.err;
+    return outcome.out;
+  };
+  const std::string train = "train tiny.yaml model.block=parallel train.recompute=true --out ";
+  succeed(train + "whole");
+  succeed(train + "a --stop-after 7");
+  succeed(train + "a --resume");
+  EXPECT_TRUE(read("a/last.ckpt") == read("whole/last.ckpt"));
+  EXPECT_THAT(read("a/diagnostics.jsonl"), Not(HasSubstr("null")));
+  EXPECT_EQ(succeed("sample a --prompt The --tokens 9").size(), 13U);
+  EXPECT_THAT(succeed("probe tiny.yaml model.block=parallel --placements pre --json"),
+              Not(HasSubstr("null")));
+  succeed("inspect a --prompt The --out a.html");
+  succeed("export a --format onnx --out a.onnx");
+  write("s.yaml", "base: tiny.yaml\ngrid: {model.block: [standard, parallel]}");
+  EXPECT_THAT(succeed("sweep s.yaml --out s"), ::testing::ContainsRegex("parallel .* 1 trained"));
+
+  const Outcome without = shell("tapeformer sample a");
+  EXPECT_EQ(without.status, 2);
+  EXPECT_THAT(without.err,
+              HasSubstr("model.block is 'parallel', but this program has no block of that name"));
+  EXPECT_EQ(shell("tapeformer report a whole --out b.html").status, 0);
+}
+
+}  // namespace
+}  // namespace tapeformer

@@ -1,0 +1,25 @@
+#pragma once
+
+// Examples that a program has made itself.
+
+#include "train/data/corpus.h"
+#include "train/data/dataset.h"
+
+namespace tapeformer {
+
+class ExampleSource : public Source {
+ public:
+  ExampleSource(std::vector<Example> examples, int64_t least_vocabulary);
+
+  Tokenizer learn_bpe(int64_t end, int64_t size) const override;
+  // Throws an InputError that names the first example which the model cannot read.
+  std::unique_ptr<Dataset> dataset(const std::string& name, const ModelConfig& model) const;
+
+ private:
+  std::vector<Example> examples_;
+};
+
+Corpus corpus_of(const std::vector<Example>& training, const std::vector<Example>& validation,
+                 int64_t least_vocabulary);
+
+}  // namespace tapeformer

@@ -1,0 +1,60 @@
+#include "train/runs/commentary.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+namespace tapeformer {
+
+void Commentary::started(const RunSetup& run, const std::filesystem::path& folder) {
+  first_step_ = run.state.step;
+  steps_ = run.config.train.steps;
+  since_start_ = {};
+  const int64_t all = run.model->parameters().count();
+  const int64_t trainable = run.model->parameters().count_trainable();
+  note(fmt::format("training {}{} parameters in {} on {}{} thread(s), into {}",
+                   trainable < all ? with_commas(trainable) + " of " : "", with_commas(all),
+                   name_of(run.trainer->precision()),
+                   ranks_ > 1 ? fmt::format("{} ranks of ", ranks_) : "", thread_count(),
+                   folder.string()));
+  if (constexpr int64_t kLongToScore = 10'000'000;
+      run.validation->size() * std::ssize(run.validation->at(0).tokens) > kLongToScore) {
+    note(
+        "the validation split has over 10 million tokens, and the last step scores them all. A "
+        "lower data.validation_fraction is quicker");
+  }
+}
+
+void Commentary::stepped(const Metrics& metrics) {
+  const double per_step = since_start_.seconds() / static_cast<double>(metrics.step - first_step_);
+  const std::string line =
+      fmt::format("step {:>{}}/{}  loss {:.3f}  {} tokens/s  {} left", metrics.step,
+                  std::to_string(steps_).size(), steps_, metrics.loss,
+                  with_commas(std::llround(metrics.tokens_per_s)),
+                  format_duration(per_step * static_cast<double>(steps_ - metrics.step)));
+  if (!metrics.val_loss) return show_status(line);
+  note(fmt::format("{}  val_loss {:.3f}", line, *metrics.val_loss));
+}
+
+void Commentary::ended(const RunResult& result) {
+  const Summary& summary = result.summary;
+  if (summary.status == RunStatus::kDiverged) {
+    return note(
+        fmt::format("diverged at step {}: the loss, a gradient or a weight is not finite. No "
+                    "checkpoint was replaced. Try a lower optimizer.lr or a longer "
+                    "schedule.warmup_steps",
+                    summary.steps));
+  }
+  std::string line = fmt::format("{} at step {} after {}", name_of(summary.status), summary.steps,
+                                 format_duration(summary.wall_s));
+  if (summary.val_loss) {
+    line += fmt::format(": val_loss {:.4f}", *summary.val_loss);
+    if (summary.scored_share < 1)
+      line += fmt::format(" on {:.2g}% of the split", 100 * summary.scored_share);
+    line +=
+        fmt::format(", where token frequencies score {:.4f}", summary.frequency_loss.value_or(NAN));
+  }
+  note(line + (summary.status == RunStatus::kCompleted ? "" : ". Continue with --resume"));
+}
+
+}  // namespace tapeformer

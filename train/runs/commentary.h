@@ -1,0 +1,23 @@
+#pragma once
+
+#include "train/io/progress.h"
+#include "train/runs/run.h"
+
+namespace tapeformer {
+
+// Says how a run is going, in notes and status lines.
+class Commentary : public RunObserver {
+ public:
+  explicit Commentary(int ranks = 1) : ranks_(ranks) {}
+
+  void started(const RunSetup& run, const std::filesystem::path& folder) override;
+  void stepped(const Metrics& metrics) override;
+  void ended(const RunResult& result) override;
+
+ private:
+  int ranks_;
+  int64_t first_step_ = 0, steps_ = 0;
+  Stopwatch since_start_;
+};
+
+}  // namespace tapeformer

@@ -1,0 +1,103 @@
+#include "train/tapeformer.h"
+
+#include <cmath>
+#include <cstdio>
+
+#include "core/check.h"
+#include "train/config/config_file.h"
+#include "train/data/example_source.h"
+#include "train/lab/report.h"
+#include "train/models/factory.h"
+#include "train/models/stored_model.h"
+#include "train/runs/commentary.h"
+
+namespace tapeformer {
+namespace {
+
+// Hands a run's messages and steps to the caller's functions, and their wish to stop to the run.
+class Callbacks : public Listener, public RunObserver {
+ public:
+  explicit Callbacks(const Training& training) : training_(training) {}
+
+  void on_note(const std::string& line) override {
+    if (training_.on_message) return training_.on_message(line);
+    std::fputs((line + "\n").c_str(), stderr);
+  }
+  int stop_requests() override { return stops_ ? 1 : 0; }
+  void stepped(const Metrics& metrics) override {
+    stops_ = training_.on_step && !training_.on_step(metrics.step, metrics.loss);
+  }
+
+ private:
+  const Training& training_;
+  bool stops_ = false;
+};
+
+}  // namespace
+
+struct Model::State {
+  ModelSource source;
+  std::unique_ptr<Transformer> transformer;
+};
+
+Model::Model(const ModelConfig& config, uint64_t seed) : state_(std::make_shared<State>()) {
+  state_->source.config.model = config;
+  state_->transformer = make_model(state_->source.config);
+  state_->transformer->parameters().initialize(seed);
+}
+
+Model Model::load(const std::filesystem::path& path) {
+  const StoredModel stored(path);
+  return Model(std::make_shared<State>(State{stored.source(), stored.load()}));
+}
+
+void Model::save(const std::filesystem::path& file) const {
+  save_model(file, state_->source, *state_->transformer);
+}
+
+Transformer& Model::transformer() const { return *state_->transformer; }
+
+std::vector<int32_t> Model::encode(const std::string& text) const {
+  const Tokenizer& tokenizer = tokenizer_of(state_->source);
+  return make_task(state_->source.config, tokenizer)->framed(tokenizer.encode(text));
+}
+
+std::string Model::decode(const std::vector<int32_t>& ids) const {
+  const Tokenizer& tokenizer = tokenizer_of(state_->source);
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= tokenizer.size())
+      refuse("the id {} is not one of the {} tokens", id, tokenizer.size());
+  }
+  return tokenizer.decode(ids);
+}
+
+TrainingResult train_model(const Training& training) {
+  Callbacks callbacks(training);
+  Config config;
+  if (!training.config.empty()) apply_settings(read_settings(training.config), config);
+  apply_settings(parse_overrides(training.settings), config);
+  std::optional<Corpus> corpus;
+  if (!training.examples.empty() || !training.validation_examples.empty()) {
+    config.data.path = config.data.validation_path = {};
+    corpus = corpus_of(training.examples, training.validation_examples,
+                       config.model.vocab_size.value_or(0));
+  }
+  ReportWriter report;
+  Commentary commentary;
+  const RunResult result =
+      train(config, {.folder = training.out,
+                     .name = training.config.empty() ? "run" : training.config.stem(),
+                     .resume = training.resume,
+                     .observers = {&report, &commentary, &callbacks},
+                     .hooks = training.hooks,
+                     .corpus = corpus ? &*corpus : nullptr});
+  const Summary& summary = result.summary;
+  return {result.folder, name_of(summary.status), summary.steps, summary.val_loss.value_or(NAN)};
+}
+
+bool add_config_folder(const std::filesystem::path& folder) {
+  config_folders().push_back(folder);
+  return true;
+}
+
+}  // namespace tapeformer
