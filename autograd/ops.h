@@ -57,7 +57,7 @@ Var embedding(const Var& table, const Tensor& ids, float scale = 1);
 // f(x + bias)
 Var activation(Activation kind, const Var& x, const Var& bias = {});
 
-// Normalises the last axis.
+// LayerNorm or RMSNorm over the last axis.
 Var norm(const Var& x, const Var& gain, const Var& bias, const NormOptions& options = {});
 
 struct SumAndNorm {
@@ -67,8 +67,8 @@ struct SumAndNorm {
 SumAndNorm add_norm(const Var& stream, const Var& branch, const Var& gain, const Var& bias,
                     const NormOptions& options = {});
 
-// Normalises the queries and the keys in a packed row, each in runs as wide as its gain: one head,
-// or all of them. The values pass through.
+// QK-norm on packed [..., queries | keys | values]. A gain of one head's size normalises each head
+// apart, and a wider one all heads together. The values are unchanged.
 Var query_key_norm(const Var& packed, const Heads& heads, const Var& query_gain,
                    const Var& key_gain, const NormOptions& options = {});
 
@@ -82,18 +82,19 @@ Var rope(const Var& packed, const RopeOptions& options);
 Var attention(const Var& queries, const Var& keys_values, const AttentionOptions& options,
               const Var& relative_bias = {});
 
-// Zeroes a share of x[sequences, ...] and scales up the rest. The mask depends only on `site` and
-// on each sequence's own row of `keys`, i32 [sequences, 2], whatever else is in the batch.
+// Zeroes a share of x[sequences, ...] and scales up the rest. `keys`, i32 [sequences, 2], holds
+// each sequence's random seed, and `site` tells the layers apart. The mask depends on those alone.
 Var dropout(const Var& x, float rate, const Tensor& keys, uint32_t site = 0);
 
 // The loss of each row of logits[..., classes], in nats; 0 where the i32 target is kNoTarget.
 Var cross_entropy(const Var& logits, const Tensor& targets, const LossOptions& options = {});
 
-// Makes backward descend `weight` times this scalar too, as if it had been added to the loss.
+// An auxiliary loss: backward acts as if `weight` times this scalar had been added to the main one.
 void add_loss(const Var& loss, float weight);
 
-// function(inputs), which keeps no activations and runs again during backward. It must give the
-// same results both times, and hold by value whatever it uses that may be gone by then.
+// Activation checkpointing: function(inputs), keeping none of its activations. It runs again during
+// backward, so it must give the same results both times, and capture by value what may be gone by
+// then.
 std::vector<Var> recompute(const std::function<std::vector<Var>(const std::vector<Var>&)>& function,
                            std::vector<Var> inputs);
 

@@ -13,14 +13,15 @@ namespace tapeformer {
 struct Init {
   enum Kind { kConstant, kNormal, kUniform };
   Kind kind = kConstant;
-  float scale = 0;  // the value, the deviation, or the bound on either side of 0
+  float scale = 0;  // the constant, the standard deviation, or the bound on either side of 0
 };
 
-// Optimizers give each group its own learning rate. Only vectors escape weight decay.
+// Optimizers give each group its own learning rate. Weight decay applies to all but kVector.
 enum class ParameterGroup { kMatrix, kEmbedding, kHead, kVector };
 
 struct ParameterSpec {
-  // A run of rows that is a matrix in its own right, as Q, K and V are in one packed weight.
+  // Consecutive rows that are initialised and optimized as a separate matrix, as Q, K and V are
+  // within one packed weight.
   struct Part {
     int64_t rows;
     Init init;
@@ -30,7 +31,7 @@ struct ParameterSpec {
   Shape shape;
   ParameterGroup group = ParameterGroup::kMatrix;
   std::vector<Part> parts;  // their rows add up to shape[0]
-  bool sparse = false;      // a step may pass it by, and then its gradient is zero
+  bool sparse = false;      // a step need not use it; its gradient is then zero, and not an error
 };
 
 // A handle to a declared parameter, usable as a Var once its set is allocated. A default handle is

@@ -10,16 +10,18 @@
 
 namespace tapeformer {
 
-// What a backward closure works with. Indices follow the op's inputs and outputs.
+// The argument of an op's backward closure: the gradients of its outputs, and the places for those
+// of its inputs. Indices follow the op's inputs and outputs.
 class Gradients {
  public:
   // The gradient of an output. With several outputs, one that nothing used has an undefined one.
   const Tensor& output(size_t index = 0) const { return outputs_.at(index); }
 
   bool wanted(size_t input) const { return inputs_.at(input) != nullptr; }
-  // Adds a finished gradient to an input's, if that is wanted.
+  // Adds a tensor to an input's gradient, if that input needs one.
   void add(size_t input, const Tensor& gradient) const;
-  // Or: the buffer to write it into, in full and in the mode given. Undefined if it is not wanted.
+  // Instead of `add`, for a kernel: the buffer of that gradient. Write all of it, adding to what is
+  // there if its `add` is set. Undefined if the input needs no gradient.
   Destination input(size_t index) const;
 
  private:
@@ -43,7 +45,8 @@ struct Op {
 Var apply_op(const Op& op, Tensor output, Backward backward);
 std::vector<Var> apply_op(const Op& op, std::vector<Tensor> outputs, Backward backward);
 
-// Calls `action` when backward has undone every later op. With no tape open, it does nothing.
+// Calls `action` during backward, once the ops that come after this call have their gradients.
+// With no tape open, it does nothing.
 void on_backward(std::function<void()> action);
 
 // While a tape is open on a thread, ops append their backward closures to it. Tapes nest.
@@ -102,7 +105,8 @@ class Recorder {
   Recorder* outer_;
 };
 
-// Sets, for its scope, the type in which `linear` multiplies and returns. It is f32 by default.
+// Mixed precision. For its scope, `linear` multiplies operands of this type and returns that type.
+// The default is f32.
 class Precision {
  public:
   explicit Precision(DType operands);

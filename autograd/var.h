@@ -9,13 +9,14 @@ namespace tapeformer {
 
 class GradientSlot;
 
-// A tensor, and a handle to the slot where its gradient gathers. A constant has no slot. Slots
-// never point back at inputs: the order of the tape is all the graph there is.
+// A tensor that takes part in automatic differentiation. Unless it is a constant, it has a slot in
+// which its gradient accumulates. It holds no link to its inputs: the tape records the ops in
+// order.
 class Var {
  public:
   Var() = default;
   explicit Var(Tensor constant) : value_(std::move(constant)) {}
-  // A value to differentiate by. Its gradient adds up over backward passes until it is cleared.
+  // A value whose gradient is wanted. That accumulates over backward passes until it is cleared.
   static Var leaf(Tensor value);
 
   explicit operator bool() const { return static_cast<bool>(value_); }

@@ -24,7 +24,7 @@ struct NormOptions {
   DType dtype = DType::kF32;  // of the normalised output
 };
 
-// How a packed row [queries | keys | values] divides into heads.
+// How the columns of a packed QKV projection, [queries | keys | values], divide into heads.
 struct Heads {
   int64_t queries = 1;
   int64_t keys = 1;  // each key and value head serves queries / keys query heads
@@ -35,7 +35,7 @@ struct Heads {
   int64_t packed_width() const { return query_width() + 2 * key_width(); }
 };
 
-// Which keys a query sees. It is always one run of neighbours, so that the rest can be skipped.
+// Which keys a query attends to. They are always consecutive, so the kernel can skip the rest.
 struct AttentionMask {
   bool causal = false;      // only the keys at or before the query ...
   Tensor prefix_lengths;    // ... or among this many leading ones. i32 [batch], optional
@@ -62,7 +62,7 @@ constexpr int32_t kNoTarget = -1;
 
 struct LossOptions {
   float label_smoothing = 0;  // the share of the target that is spread over all classes
-  float z_loss = 0;           // the weight of (log Z)^2
+  float z_loss = 0;           // the weight of (log Z)^2, where Z is the softmax's denominator
 };
 
 }  // namespace tapeformer

@@ -59,7 +59,7 @@ class Tensor {
   DType dtype_ = DType::kF32;
 };
 
-// Where a result goes. Overwriting never reads the tensor, so nothing is zeroed beforehand.
+// Where a kernel writes a result, and whether it adds to what is there or overwrites it.
 struct Destination {
   Tensor tensor;
   bool add = false;

@@ -62,9 +62,9 @@ struct ModelConfig {
   std::string block = "standard";  // or a name given to register_block
 
   Heads head_layout() const;
-  int64_t inner_width() const;
+  int64_t inner_width() const;    // of the FFN
   int64_t source_layers() const;  // of an encoder-decoder's encoder; otherwise 0
-  float score_scale() const;
+  float score_scale() const;      // what attention multiplies q.k by
   int64_t sublayers_per_source(int64_t in_stack) const {
     return residual_block_size.value_or((in_stack + 7) / 8);
   }
@@ -78,7 +78,7 @@ struct ModelConfig {
   void validate() const;
 };
 
-// A refusal of some settings. Their keys let the config reader say where they were written.
+// Invalid settings. With their keys, the config reader can name the file and line that set them.
 class ConfigError : public InputError {
  public:
   ConfigError(std::vector<std::string> keys, const std::string& message)

@@ -21,13 +21,13 @@ int32_t sample_token(std::span<const float> logits, const SamplingOptions& optio
 struct Prompt {
   std::vector<int32_t> tokens;  // at least one
   std::vector<int32_t> source;  // for an encoder-decoder
-  // For GLM: the index of the blank to fill. The last of `tokens` then opens its span.
+  // For GLM: the index of the [MASK] to fill. The last of `tokens` is then the start-of-span token.
   std::optional<int64_t> blank;
 };
 
 // Feeds a model a token at a time through a KV cache. A prefix model sees the prompt as its prefix.
-// Past the context it reads the last `context` tokens; their positions all move at each step, so
-// from there on every token costs a full pass.
+// Past the context it reads the last `context` tokens. Their positions then change at each step, so
+// the cache cannot be reused and every token costs a full forward pass.
 class Generator {
  public:
   // The model, and any hooks, must outlive the generator.

@@ -7,13 +7,13 @@
 
 namespace tapeformer {
 
-// The keys and values of the positions that a decoder has read, so that it reads each only once.
+// The attention keys and values of the tokens so far, so that generation computes each only once.
 class KvCache {
  public:
   explicit KvCache(int64_t capacity) : capacity_(capacity) {}
 
   int64_t length() const { return length_; }
-  // Replaces the batch by these rows of it, which may repeat: a beam search's survivors.
+  // Keeps these rows of the batch, in this order and with any repeats, as a beam search needs.
   void select_rows(const std::vector<int32_t>& rows);
 
  private:

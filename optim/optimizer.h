@@ -11,8 +11,8 @@
 namespace tapeformer {
 
 enum class OptimizerKind {
-  kAdam,   // weight decay is an L2 term in the gradient
-  kAdamW,  // weight decay shrinks the weights directly
+  kAdam,   // weight decay is an L2 penalty, added to the gradient
+  kAdamW,  // weight decay is decoupled: it shrinks the weights directly
   kMuon,   // for the group kMatrix, with AdamW for the rest
   kSgd,    // with momentum; weight decay as in Adam
 };
@@ -25,7 +25,7 @@ struct OptimizerConfig {
   double eps = 1e-8;
   double momentum = 0.9;  // of SGD and Muon
   double weight_decay = 0.1;
-  double clip_norm = 1;  // 0 turns it off
+  double clip_norm = 1;  // the largest global gradient norm; 0 for no clipping
 };
 
 // Updates the trainable ones among a set of allocated parameters, which must outlive it.

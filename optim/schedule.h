@@ -20,8 +20,8 @@ struct ScheduleConfig {
 };
 
 // What the learning rate is multiplied by at `update`, counted from 1, in a run of `steps`.
-// A decay starts from the full rate, and would reach its final fraction just after the last
-// update. So no update has a rate of zero.
+// A decay starts from the peak learning rate, and would reach its final fraction one update after
+// the last. So no update has a learning rate of zero.
 double rate_factor(const ScheduleConfig& schedule, int64_t update, int64_t steps);
 
 }  // namespace tapeformer

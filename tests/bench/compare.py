@@ -79,7 +79,7 @@ def main() -> None:
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {', '.join(unknown)}")
     rows = [compare(workload, args) for workload in args.workloads]
-    print("| Workload | Step, ms | GFLOP/s | Of oneDNN's bare rate | PyTorch, ms | Times as fast | Of its memory |")
+    print("| Workload | Step, ms | GFLOP/s | Of oneDNN's GEMM rate | PyTorch, ms | Times as fast | Of its memory |")
     print("|---" * 7 + "|", *rows, sep="\n")
 
 

@@ -118,8 +118,8 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
   key.fixed("model.kv_heads", c.kv_heads, integer(1, 4096),
       "Key and value heads, for grouped-query attention. Unset: `heads`.");
   key.fixed("model.head_size", c.head_size, integer(1, 4096),
-      "Columns in a head. Unset: `width / heads`.");
-  key.fixed("model.width", c.width, integer(1, 1 << 20), "Columns in the residual stream.");
+      "The size of an attention head. Unset: `width / heads`.");
+  key.fixed("model.width", c.width, integer(1, 1 << 20), "The size of each token's vector (d_model).");
   key.fixed("model.ffn_width", c.ffn_width, integer(1, 1 << 22),
       "The FFN's inner width. Unset: 4 `width`; if gated, 8/3 `width` rounded up to a multiple of 32.");
   key.fixed("model.context", c.context, integer(1, 1 << 24), "The longest sequence, in tokens.");
@@ -204,7 +204,7 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.free("objective.label_smoothing", objective.label_smoothing, under_one(),
       "The share of each target spread over all tokens, as in PyTorch. Training loss only.");
   key.free("objective.z_loss", objective.z_loss, not_negative(),
-      "The weight of (log Z)^2. Training loss only.");
+      "The weight of (log Z)^2, where Z is the softmax's denominator. Training loss only.");
 }
 
 void add_optimizer_keys(KeyList& key, OptimizerConfig& c, ScheduleConfig& schedule) {
@@ -212,10 +212,10 @@ void add_optimizer_keys(KeyList& key, OptimizerConfig& c, ScheduleConfig& schedu
       "`muon` takes the blocks' matrices, and leaves the rest to AdamW.");
   key.free("optimizer.lr", c.lr, not_negative(), "The peak learning rate.");
   key.free("optimizer.matrix_lr", c.matrix_lr, not_negative(),
-      "For the blocks' matrices. Unset: `lr`. Muon wants about 0.02.");
+      "The learning rate of the blocks' matrices. Unset: `lr`. Muon wants about 0.02.");
   key.free("optimizer.embedding_lr", c.embedding_lr, not_negative(),
-      "For the token and position tables, and so for a tied head. Unset: `lr`.");
-  key.free("optimizer.head_lr", c.head_lr, not_negative(), "For the head's own matrices. Unset: `lr`.");
+      "The learning rate of the token and position embeddings, and so of a tied head. Unset: `lr`.");
+  key.free("optimizer.head_lr", c.head_lr, not_negative(), "The learning rate of the head's own matrices. Unset: `lr`.");
   key.free("optimizer.betas", c.betas, pair_of(under_one()), "The decay of Adam's two moments.");
   key.free("optimizer.eps", c.eps, number(1e-30, 1), "Added to Adam's denominator.");
   key.free("optimizer.momentum", c.momentum, under_one(), "For `sgd` and `muon`.");
@@ -226,9 +226,9 @@ void add_optimizer_keys(KeyList& key, OptimizerConfig& c, ScheduleConfig& schedu
   key.free("schedule.warmup_steps", schedule.warmup_steps, count(0),
       "Update t, counted from 1, uses `lr` t / `warmup_steps`.");
   key.free("schedule.decay", schedule.decay, choice<Decay>({"constant", "cosine", "linear", "inverse_sqrt", "wsd"}),
-      "The rate after the warm-up. `wsd` stays flat, then falls linearly.");
+      "The learning rate after the warm-up. `wsd` stays flat, then falls linearly.");
   key.free("schedule.final_lr_fraction", schedule.final_lr_fraction, number(0, 1),
-      "The share of the rate that `cosine`, `linear` and `wsd` end at.");
+      "The share of the peak learning rate that `cosine`, `linear` and `wsd` end at.");
   key.free("schedule.decay_fraction", schedule.decay_fraction, number(0, 1),
       "The share of the run over which `wsd` falls.");
 }
@@ -239,7 +239,7 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
   key.free("train.micro_batch_size", c.micro_batch_size, integer(1, 1 << 20),
       "Sequences in memory at once. Unset: the whole batch.");
   key.free("train.recompute", c.recompute, boolean(),
-      "Run each block again in backward: far less memory for about a third more time.");
+      "Activation checkpointing: far less memory for about a third more time.");
   key.fixed("train.freeze", c.freeze, list(text(), 0),
       "Parameters that stay as they are: names, modules such as `decoder.blocks.0`, or patterns with `*`, `?` and `[0-3]`; see [runs](runs.md#freezing).");
   key.free("train.eval_every", c.eval_every, count(0),
