@@ -25,6 +25,9 @@ struct DataConfig {
   std::optional<std::string> text_field;
   std::string source_field = "source", target_field = "target";
   Paths cache_folder;  // one, or none
+  // No key sets this. A run that began with checkpoint format 1 goes on reading its data, and
+  // laying out its sequences, as it did then.
+  bool as_format_1 = false;
 };
 
 struct ObjectiveConfig {

@@ -11,7 +11,7 @@
 namespace tapeformer {
 namespace {
 
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kVersion = 2;
 constexpr int64_t kChunkElements = 4 << 20;
 constexpr int64_t kLargestRecord = 512 << 20;
 
@@ -48,6 +48,7 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
                                           header.state.initial_logits.end());
   }
   message.set_evaluation_due(header.state.evaluation_due);
+  message.set_data_as_format_1(header.config.data.as_format_1);
   message.set_moments(moments.size());
   write_record(file, message.SerializeAsString());
 
@@ -90,6 +91,7 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path)
   apply_settings(parse_settings(message.config_yaml(), name_, {}), header_.config);
   header_.config.validate();
   header_.config.origins.clear();
+  header_.config.data.as_format_1 = version == 1 || message.data_as_format_1();
   if (!message.tokenizer_json().empty()) {
     header_.tokenizer.emplace(message.tokenizer_json(), name_);
     if (header_.tokenizer->size() != header_.config.model.vocab_size) {

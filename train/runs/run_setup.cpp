@@ -59,6 +59,7 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   const CheckpointHeader& saved = reader.header();
   if (!saved.tokenizer) refuse("{} has no tokenizer, so it is not of a run", file.string());
   if (!config.init_from.empty()) adopt_architecture(saved.config, config);
+  config.data.as_format_1 = saved.config.data.as_format_1;
   const Corpus corpus = given != nullptr ? *given : read_corpus(config);
   const std::vector<Difference> changes =
       compare_with_saved(config, saved, corpus.fingerprint(), file);
@@ -155,9 +156,11 @@ void share_run(RunSetup& run, const Ranks& ranks) {
              bytes_of_number(run.state.data_fingerprint)};
   }
   for (std::string& part : parts) ranks.broadcast(part);
+  const bool as_format_1 = ranks.largest(run.config.data.as_format_1 ? 1 : 0) != 0;
   if (!ranks.leads()) {
     Config config;
     apply_settings(parse_settings(parts[0], "rank 0's config", {}), config);
+    config.data.as_format_1 = as_format_1;
     const Corpus corpus = read_corpus(config);
     if (bytes_of_number(corpus.fingerprint()) != parts[2]) {
       refuse("the text in data.path on rank {} is not the same as on rank 0", ranks.index);

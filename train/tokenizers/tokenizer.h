@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -36,6 +37,9 @@ struct TokenizerTables {
   Ids before, after;               // what frames one sequence, such as a start token
 };
 
+// The ids that a model's files declare for each role, such as "eos".
+using TokenRoles = std::map<std::string, Ids>;
+
 // Text to ids and back. Every kind is described by a Hugging Face tokenizer.json, which is also
 // what checkpoints store and exports write. Copies share their tables.
 class Tokenizer {
@@ -55,6 +59,14 @@ class Tokenizer {
 
   // With `end` after each sequence, unless it frames its sequences already.
   Tokenizer closed_with(int32_t end) const;
+
+  // tokenizer.json does not say which token ends a text, so that comes from the files beside it.
+  Tokenizer with_roles(TokenRoles roles) const {
+    Tokenizer result = *this;
+    result.roles_ = std::move(roles);
+    return result;
+  }
+  const TokenRoles& roles() const { return roles_; }
 
   const std::string& json() const { return *json_; }
   const TokenizerTables& tables() const { return *tables_; }
@@ -76,6 +88,7 @@ class Tokenizer {
  private:
   std::shared_ptr<const std::string> json_;
   std::shared_ptr<const TokenizerTables> tables_;
+  TokenRoles roles_;
 };
 
 // GPT-2's printable stand-ins for bytes, which tokenizer.json and GGUF spell tokens in.

@@ -296,7 +296,7 @@ Tokenizer Tokenizer::closed_with(int32_t end) const {
       {"single", {part("Sequence", "A"), close}},
       {"pair", {part("Sequence", "A"), close, part("Sequence", "B"), close}},
       {"special_tokens", {{name, {{"id", name}, {"ids", {end}}, {"tokens", {name}}}}}}};
-  return {document.dump(), "the tokenizer"};
+  return Tokenizer(document.dump(), "the tokenizer").with_roles(roles_);
 }
 
 Tokenizer Tokenizer::with_special_tokens(const std::vector<std::string>& names) const {
@@ -315,7 +315,7 @@ Tokenizer Tokenizer::with_special_tokens(const std::vector<std::string>& names) 
                                         {"rstrip", false},
                                         {"normalized", false}});
   }
-  return {document.dump(), "the tokenizer"};
+  return Tokenizer(document.dump(), "the tokenizer").with_roles(roles_);
 }
 
 }  // namespace tapeformer
