@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "train/config/config_file.h"
-#include "train/models/stored_model.h"
+#include "train/models/fine_tuning.h"
 
 namespace tapeformer::cli {
 
@@ -25,8 +25,7 @@ std::vector<Option> Positionals::as_model(std::vector<Option> more) {
 
 Config load_sized_config(const Positionals& given) {
   Config config = load_config(given.path, given.overrides);
-  if (!config.init_from.empty())
-    adopt_architecture(StoredModel(config.init_from[0]).config(), config);
+  if (!config.init_from.empty()) adopt_architecture(StoredModel(config.init_from[0]), config);
   task_kind(config);
   if (config.model.vocab_size) return config;
   if (config.data.path.empty()) refuse("{}: set data.path, or model.vocab_size", given.path);

@@ -37,6 +37,7 @@ struct Eval {
   int run() const {
     const StoredModel stored(model.path, model.overrides);
     Config config = stored.config();
+    config.model.context = stored.training_context();
     config.data.encoding = stored.input_encoding();
     if (target && !data) refuse("--target goes with --data");
     Paths files;
@@ -44,7 +45,7 @@ struct Eval {
       if (file) files.emplace_back(*file);
     }
     const Precision precision(prepare_device(config));
-    const std::shared_ptr<const Task> task = stored.task();
+    const std::shared_ptr<const Task> task = make_task(config, stored.tokenizer());
     const auto dataset =
         task->dataset(data ? open_data(files, config) : validation_split(stored), Need::kAnyTarget);
     const Score score = evaluate(*stored.load(), *task, *dataset);

@@ -1,5 +1,6 @@
 #include "train/models/export.h"
 #include "train/cli/command.h"
+#include "train/cli/terminal.h"
 #include "train/config/config_value.h"
 #include "train/io/progress.h"
 
@@ -36,9 +37,10 @@ void print_llama_command(const StoredModel& stored, const std::string& file) {
   constexpr int64_t kSmallestLlamaContext = 256;
   const ModelConfig& model = stored.config().model;
   const Tokenizer& tokenizer = stored.tokenizer();
-  const std::string prompt = example_prompt(tokenizer);
-  const int64_t room =
-      model.context - std::ssize(stored.task()->prompt(tokenizer.encode(prompt)).tokens);
+  std::string prompt = example_prompt(tokenizer);
+  const Ids ids = stored.task()->prompt(tokenizer.encode(prompt)).tokens;
+  if (stored.task()->answers()) prompt += tokenizer.bytes_of(ids.back());
+  const int64_t room = model.context - std::ssize(ids);
   if (model.positions == Positions::kLearned && model.context < kSmallestLlamaContext) {
     note(
         fmt::format("warning: this model has {0} learned positions, but llama.cpp rounds its "
@@ -53,7 +55,7 @@ void print_llama_command(const StoredModel& stored, const std::string& file) {
 struct Export {
   Positionals model;
   std::string format, out;
-  std::string dtype = "f32";
+  std::optional<std::string> dtype;
 
   Command describe() {
     return {
@@ -67,9 +69,12 @@ struct Export {
   int run() const {
     const Strings formats = {"hf", "gguf", "onnx"};
     const std::string& name = formats[chosen("--format", format, formats)];
-    const auto numbers =
-        static_cast<NumberFormat>(chosen("--dtype", dtype, {"f32", "f16", "bf16", "q8_0"}));
+    std::optional<NumberFormat> numbers;
+    if (dtype)
+      numbers =
+          static_cast<NumberFormat>(chosen("--dtype", *dtype, {"f32", "f16", "bf16", "q8_0"}));
     const StoredModel stored(model.path, model.overrides);
+    const StopSignals signals;
     export_model(stored, name, out, numbers);
     if (name == "gguf" && stored.has_tokenizer()) print_llama_command(stored, out);
     return 0;

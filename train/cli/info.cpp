@@ -1,6 +1,7 @@
 #include "nn/stack.h"
 #include "train/cli/command.h"
 #include "train/config/config_file.h"
+#include "train/config/config_keys.h"
 #include "train/engine/cost.h"
 #include "train/io/json.h"
 #include "train/io/progress.h"
@@ -63,7 +64,8 @@ struct Info {
       print(format_result(parameters_json(model), json));
       return 0;
     }
-    const double memory = training_memory_bytes(config, model, prepare_device(config));
+    const DType precision = prepare_device(config);
+    const double memory = training_memory_bytes(config, model, precision);
     const OrderedJson result = {{"parameters",
                                  {{"total", model.parameters().count()},
                                   {"active", std::llround(model.cost().parameters)},
@@ -72,6 +74,11 @@ struct Info {
                                 {"vocab_size", *config.model.vocab_size},
                                 {"flops_per_token", std::llround(training_flops_per_token(model))},
                                 {"memory_mib", std::llround(memory / (1 << 20))},
+                                {"memory_for",
+                                 {{"micro_batch_size", config.train.micro_batch()},
+                                  {"context", config.model.context},
+                                  {"precision", name_of(precision)},
+                                  {"optimizer", value_of(config, "optimizer.name")}}},
                                 {"export_formats", export_formats(config.model, tokenizer)}};
     print(format_result(result, json));
     return 0;

@@ -1,5 +1,6 @@
 #include "train/formats/checkpoint.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "checkpoint.pb.h"
@@ -29,11 +30,70 @@ std::string preamble(uint32_t version) {
   return bytes + bytes_of_number(checksum(bytes));
 }
 
+using TensorMessages = google::protobuf::RepeatedPtrField<stored::RawTensor>;
+
+void pack(const std::vector<RawTensor>& tensors, TensorMessages& messages) {
+  for (const RawTensor& tensor : tensors) {
+    stored::RawTensor& message = *messages.Add();
+    message.set_name(tensor.name);
+    message.set_dtype(tensor.dtype);
+    message.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+    message.set_data(std::string(tensor.bytes.view));
+  }
+}
+
+std::vector<RawTensor> unpack(const TensorMessages& messages) {
+  std::vector<RawTensor> tensors;
+  for (const stored::RawTensor& message : messages) {
+    const Shape shape(std::vector<int64_t>(message.shape().begin(), message.shape().end()));
+    const auto bytes = std::make_shared<std::string>(message.data());
+    tensors.push_back({message.name(), message.dtype(), shape, {bytes, *bytes}});
+  }
+  return tensors;
+}
+
+void pack(const Description& description, stored::Description& message) {
+  for (const auto& [name, contents] : description.files) {
+    stored::Description::File& file = *message.add_files();
+    file.set_name(name);
+    file.set_contents(contents);
+  }
+  pack(description.unused_tensors, *message.mutable_unused_tensors());
+  message.set_context(description.context);
+  pack(description.later_positions, *message.mutable_later_positions());
+}
+
+// An export writes these files, so a name must be one that an import would have read.
+Description unpack(const stored::Description& message) {
+  Description description{.context = message.context()};
+  check(description.context >= 0 && description.context <= 1 << 24, "its context is out of range");
+  for (const stored::Description::File& file : message.files()) {
+    const std::filesystem::path name = file.name();
+    check(!name.empty() && std::ranges::count(model_files(), name.begin()->string()) > 0 &&
+              std::count(name.begin(), name.end(), "..") == 0,
+          "it lists the file {}", file.name());
+    description.files[file.name()] = file.contents();
+  }
+  description.unused_tensors = unpack(message.unused_tensors());
+  description.later_positions = unpack(message.later_positions());
+  return description;
+}
+
 }  // namespace
+
+void check_storable(const Description& description) {
+  if (description.bytes() <= kLargestRecord / 2) return;
+  refuse(
+      "this model comes with {} MiB of files and of tensors that are not used here, and a "
+      "checkpoint "
+      "can keep {} MiB. Save it again without those tensors",
+      description.bytes() >> 20, kLargestRecord >> 21);
+}
 
 void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& header,
                      const Parameters& parameters, const std::vector<Tensor>& moments,
                      const std::filesystem::path& keep_old_as) {
+  check_storable(header.description);
   AtomicFile file(path);
   file.write(preamble(kVersion));
   stored::Header message;
@@ -49,6 +109,7 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
   }
   message.set_evaluation_due(header.state.evaluation_due);
   message.set_data_as_format_1(header.config.data.as_format_1);
+  pack(header.description, *message.mutable_description());
   message.set_moments(moments.size());
   write_record(file, message.SerializeAsString());
 
@@ -92,8 +153,13 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path)
   header_.config.validate();
   header_.config.origins.clear();
   header_.config.data.as_format_1 = version == 1 || message.data_as_format_1();
+  try {
+    header_.description = unpack(message.description());
+  } catch (const Error& error) {
+    damaged(error.what());
+  }
   if (!message.tokenizer_json().empty()) {
-    header_.tokenizer.emplace(message.tokenizer_json(), name_);
+    header_.tokenizer = with_declared_roles({message.tokenizer_json(), name_}, header_.description);
     if (header_.tokenizer->size() != header_.config.model.vocab_size) {
       damaged("its tokenizer does not fit its model");
     }
@@ -119,17 +185,21 @@ void CheckpointReader::read(Parameters& parameters, const std::vector<Tensor>& m
            name_);
   }
   file_.seekg(position_ = first_tensor_);
-  if (moments_ > 2 || parameters.count() > (size_ - position_) / 4) damaged("it is cut short");
+  if (moments_ > 2 || parameters.count() > size_ / 4) damaged("it is cut short");
   parameters.allocate();
   std::map<std::pair<std::string, size_t>, int64_t> filled;
+  const auto stored_shape = [&](const Parameter& parameter) {
+    const Shape& shape = parameter.spec().shape;
+    return later_rows(parameter).empty() ? shape : shape.with(0, header_.config.model.context);
+  };
   stored::Chunk chunk;
   while (position_ < size_) {
     if (!chunk.ParseFromString(read_record())) damaged("a tensor cannot be read");
     const Parameter parameter = parameters.find(chunk.name());
     int64_t& done = filled[{chunk.name(), chunk.moment()}];
     const int64_t count = std::ssize(chunk.data()) / 4;
-    if (!parameter || !std::ranges::equal(chunk.shape(), parameter.spec().shape) ||
-        chunk.first_element() != done || done + count > parameter.spec().shape.elements()) {
+    if (!parameter || !std::ranges::equal(chunk.shape(), stored_shape(parameter)) ||
+        chunk.first_element() != done || done + count > stored_shape(parameter).elements()) {
       damaged(fmt::format("its tensor {} does not fit the model", chunk.name()));
     }
     if (chunk.moment() == 0 || (chunk.moment() <= moments.size() && !parameter.frozen())) {
@@ -142,12 +212,28 @@ void CheckpointReader::read(Parameters& parameters, const std::vector<Tensor>& m
   // Only a model that is frozen as the run was can tell which moments there must be.
   const size_t expected = moments.empty() && !header_.config.train.freeze.empty() ? 0 : moments_;
   for (const Parameter& parameter : parameters.all()) {
+    const std::string_view later = later_rows(parameter);
+    later.copy(reinterpret_cast<char*>(
+                   parameter.var().value().mutable_floats().last(later.size() / 4).data()),
+               later.size());
     for (size_t moment = 0; moment <= (parameter.frozen() ? 0 : expected); ++moment) {
-      if (filled[{parameter.spec().name, moment}] != parameter.spec().shape.elements()) {
+      if (filled[{parameter.spec().name, moment}] != stored_shape(parameter).elements()) {
         damaged(fmt::format("it is cut short, and lacks {}", parameter.spec().name));
       }
     }
   }
+}
+
+std::string_view CheckpointReader::later_rows(const Parameter& parameter) const {
+  const Shape& shape = parameter.spec().shape;
+  const int64_t later = header_.description.context - header_.config.model.context;
+  for (const RawTensor& rows : header_.description.later_positions) {
+    if (rows.name != parameter.spec().name || shape[0] != header_.description.context) continue;
+    if (later <= 0 || std::ssize(rows.bytes.view) != 4 * shape.with(0, later).elements())
+      damaged(fmt::format("the later rows of {} do not fit the model", rows.name));
+    return rows.bytes.view;
+  }
+  return {};
 }
 
 std::string CheckpointReader::read_bytes(int64_t count) {

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "train/config/config.h"
-#include "train/tokenizers/tokenizer.h"
+#include "train/formats/description.h"
 
 namespace tapeformer {
 
@@ -23,7 +23,11 @@ struct CheckpointHeader {
   Config config;
   std::optional<Tokenizer> tokenizer;
   RunState state;
+  Description description;
 };
+
+// Throws an InputError if a checkpoint could not hold it.
+void check_storable(const Description& description);
 
 // Replaces `path` atomically; the file that was there becomes `keep_old_as`, if that is given.
 // `moments` are laid out like the parameters, and may be none.
@@ -46,11 +50,14 @@ class CheckpointReader {
 
   const CheckpointHeader& header() const { return header_; }
   // Allocates and fills the parameters, and the moments if any are given. Checks the whole file.
+  // The model may have the training window as its context, or the description's true one.
   void read(Parameters& parameters, const std::vector<Tensor>& moments = {});
 
  private:
   std::string read_bytes(int64_t count);
   std::string read_record();
+  // The rows that the description holds for a table of the true context. Empty for any other.
+  std::string_view later_rows(const Parameter& parameter) const;
   [[noreturn]] void damaged(const std::string& cause) const;
 
   std::string name_;

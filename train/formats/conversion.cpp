@@ -141,6 +141,8 @@ ModelConfig read_model_config(const Architecture& architecture, Json json) {
   }
   ModelConfig model;
   Fields fields(json, Fields::kRead);
+  if (!member(json, "quantization_config").is_null())
+    refuse("quantization_config: quantized weights are not supported");
   fields.size("vocab_size", model.vocab_size);
   architecture.describe(fields, model);
   return model;

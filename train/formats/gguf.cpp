@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "train/config/config_keys.h"
-#include "train/io/files.h"
+#include "train/formats/hugging_face_files.h"
+#include "train/io/progress.h"
 #include "train/tokenizers/special_tokens.h"
 
 namespace tapeformer {
@@ -39,15 +40,6 @@ struct Metadata {
   std::string bytes;
   uint64_t entries = 0;
 };
-
-// llama.cpp makes the last layer of each period global. 0 if the windows have no such period.
-int64_t window_period(const ModelConfig& model) {
-  const int64_t period = std::ranges::find(model.window, 0) - model.window.begin() + 1;
-  for (int64_t layer = 0; layer < model.layers; ++layer) {
-    if ((model.window[layer] == 0) != (layer % period == period - 1)) return 0;
-  }
-  return period;
-}
 
 // llama.cpp's name for the way that a BPE splits its text, or null if it has none.
 const char* splitting_name(const TokenizerTables& tables) {
@@ -121,7 +113,8 @@ void describe_tokenizer(Metadata& data, const Tokenizer& tokenizer) {
   data.array("tokenizer.ggml.tokens", Metadata::kString, tokenizer.size(), tokens);
   data.array("tokenizer.ggml.token_type", Metadata::kI32, types.size(),
              std::string(bytes_of(std::span(types))));
-  int32_t end = SpecialTokens(tokenizer).end;
+  const SpecialTokens special(tokenizer);
+  int32_t end = special.end;
   if (!plain) {
     std::string merges;
     for (const auto& [left, right] : tables.merges.pairs()) {
@@ -134,14 +127,54 @@ void describe_tokenizer(Metadata& data, const Tokenizer& tokenizer) {
     if (end == SpecialTokens::kAbsent && tables.ids.contains("\xFF")) end = tables.ids.at("\xFF");
   }
   if (!tables.after.empty()) end = tables.after[0];
+  // llama.cpp stops at up to three tokens.
+  Ids more = special.ends;
+  std::erase(more, end);
+  for (size_t i = 0; i < std::min<size_t>(2, more.size()); ++i)
+    data.count(fmt::format("tokenizer.ggml.{}_token_id", i == 0 ? "eot" : "eom"), more[i]);
+  if (more.size() > 2)
+    note("warning: this model has more than three end tokens, and GGUF holds only the first three");
+  if (special.pad != SpecialTokens::kAbsent)
+    data.count("tokenizer.ggml.padding_token_id", special.pad);
+  if (tables.kind == TokenizerTables::kCharacters) {
+    // With no token for an unknown character, llama.cpp would loop until it ran out of memory.
+    const int32_t stand_in = tables.ids.contains(" ") ? tables.ids.at(" ") : 0;
+    data.count("tokenizer.ggml.unknown_token_id", stand_in);
+    note(fmt::format("llama.cpp will read each byte of a character that this model never saw as {}",
+                     Json(tokenizer.bytes_of(stand_in)).dump()));
+  }
+  if (tables.normalizer.changes_text()) {
+    note(
+        "warning: this tokenizer normalises text (as with Unicode's NFC), and llama.cpp does not. "
+        "Give it normalised text, or its ids will differ");
+  }
+  const auto bos = tokenizer.roles().find("bos");
+  const int32_t first =
+      bos != tokenizer.roles().end() && !bos->second.empty() ? bos->second[0] : end;
   for (const auto& [side, id, added] :
-       {std::tuple("bos", tables.before.empty() ? end : tables.before[0], !tables.before.empty()),
+       {std::tuple("bos", tables.before.empty() ? first : tables.before[0], !tables.before.empty()),
         {"eos", end, !tables.after.empty()}}) {
     if (id != SpecialTokens::kAbsent)
       data.count(fmt::format("tokenizer.ggml.{}_token_id", side), id);
     data.add(fmt::format("tokenizer.ggml.add_{}_token", side), Metadata::kBool,
              bytes_of_number(added));
   }
+}
+
+void describe_generation(Metadata& data, const ModelSource& source) {
+  if (const std::string chat = chat_template_of(source); !chat.empty())
+    data.text("tokenizer.chat_template", chat);
+  const Json settings = generation_settings(source);
+  for (const auto& [theirs, key] : {std::pair("temperature", "temp"),
+                                    {"top_p", "top_p"},
+                                    {"min_p", "min_p"},
+                                    {"repetition_penalty", "penalty_repeat"}}) {
+    if (member(settings, theirs).is_number())
+      data.real(std::string("general.sampling.") + key, settings[theirs]);
+  }
+  if (member(settings, "top_k").is_number_integer())
+    data.add("general.sampling.top_k", Metadata::kI32,
+             bytes_of_number(settings["top_k"].get<int32_t>()));
 }
 
 // Moves the rows (i, i + size / 2) of each head to (2i, 2i + 1).
@@ -177,6 +210,7 @@ void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer) {
   if (form.derives_head_size(model)) {
     need(model.head_layout().query_width() == model.width, "model.head_size", "width / heads");
   }
+  need(model.layers <= 512, "model.layers", "512 or fewer");
   need(*model.head_size > 1, "model.head_size", "2 or more");
   need(window_period(model) > 0, "model.window", "local layers and then a global one, repeating");
   if (tokenizer == nullptr) return;
@@ -188,16 +222,32 @@ void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer) {
   }
 }
 
+// Ours all start with the architecture and then the size of the vocabulary. Other writers go on to
+// general.type or general.name.
+bool is_our_gguf(const std::filesystem::path& path) {
+  constexpr size_t kCounts = 24;  // the magic, the version, and the numbers of tensors and keys
+  const std::string start = start_of_file(path, 256);
+  return std::ranges::any_of(architectures(), [&](const Architecture& architecture) {
+    if (!architecture.gguf || !start.starts_with("GGUF") || start.size() < kCounts) return false;
+    Metadata first;
+    first.text("general.architecture", architecture.gguf->name);
+    return start.substr(kCounts).starts_with(
+        first.bytes + gguf_string(architecture.gguf->name + std::string(".vocab_size")));
+  });
+}
+
 void write_gguf(const std::filesystem::path& path, const Match& match, const Transformer& model,
-                const Tokenizer* tokenizer, NumberFormat format) {
+                const ModelSource& source, NumberFormat format) {
   constexpr std::array<uint32_t, 4> kTensorTypes = {0, 1, 30, 8};  // as NumberFormat
   constexpr std::array<uint32_t, 4> kFileTypes = {0, 1, 32, 7};
   const GgufForm& form = *match.architecture->gguf;
   Metadata data;
   describe_model(data, form.name, model.config());
   data.count("general.file_type", kFileTypes.at(static_cast<size_t>(format)));
-  if (tokenizer != nullptr) {
-    describe_tokenizer(data, *tokenizer);
+  if (format == NumberFormat::kQ8) data.count("general.quantization_version", 2);
+  describe_generation(data, source);
+  if (source.tokenizer) {
+    describe_tokenizer(data, *source.tokenizer);
   } else {
     data.text("tokenizer.ggml.model", "none");
   }

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "train/formats/conversion.h"
+#include "train/formats/model_source.h"
 #include "train/formats/number_formats.h"
-#include "train/tokenizers/tokenizer.h"
 
 namespace tapeformer {
 
@@ -12,6 +12,9 @@ void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer);
 
 // `model` has the config `match.native`.
 void write_gguf(const std::filesystem::path& path, const Match& match, const Transformer& model,
-                const Tokenizer* tokenizer, NumberFormat format);
+                const ModelSource& source, NumberFormat format);
+
+// Whether a file is one that write_gguf made.
+bool is_our_gguf(const std::filesystem::path& path);
 
 }  // namespace tapeformer

@@ -9,6 +9,7 @@
 #include "train/config/config_file.h"
 #include "train/config/config_keys.h"
 #include "train/formats/conversion.h"
+#include "train/formats/hugging_face_files.h"
 #include "train/formats/safetensors.h"
 #include "train/io/files.h"
 #include "train/tasks/task.h"
@@ -18,8 +19,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using StoredTensors = std::map<std::string, StoredTensor>;
-
-constexpr int64_t kLargestConfig = 1 << 20;
 
 Shape stored_shape(const TensorLink& link) { return link.form.shape(link.shape); }
 
@@ -95,7 +94,8 @@ void read_tokenizer(const fs::path& folder, ModelSource& source) {
       refuse("its tokenizer has {} tokens, for {} rows", tokenizer.size(),
              *config.model.vocab_size);
     }
-    source.tokenizer = tokenizer;
+    source.tokenizer = with_declared_roles(tokenizer, source.description);
+    source.description.files.erase("tokenizer.json");
     config.data.tokenizer = fs::absolute(folder / "tokenizer.json");
     const bool translates = config.model.family == Family::kEncoderDecoder &&
                             SpecialTokens(tokenizer).sentinels.empty();
@@ -105,27 +105,27 @@ void read_tokenizer(const fs::path& folder, ModelSource& source) {
   }
 }
 
-void write_tokenizer(const fs::path& folder, const Tokenizer& tokenizer, int64_t context) {
-  // Any other class would rebuild the pipeline from the vocabulary, and lose characters.
-  Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"},
-                   {"model_max_length", context},
-                   {"clean_up_tokenization_spaces", false}};
-  const SpecialTokens special(tokenizer);
-  for (const auto& [key, id] : {std::pair("eos_token", special.end),
-                                {"pad_token", special.start},
-                                {"mask_token", special.mask}}) {
-    if (id != SpecialTokens::kAbsent) settings[key] = tokenizer.bytes_of(id);
+std::vector<RawTensor> unused_tensors(const Architecture& architecture, StoredTensors tensors,
+                                      const std::vector<StoredTensor>& used) {
+  for (const StoredTensor& tensor : used) tensors.erase(tensor.name);
+  std::vector<RawTensor> unused;
+  for (const auto& entry : tensors) {
+    const auto ends_it = [&](const std::string& end) { return entry.first.ends_with(end); };
+    if (std::ranges::none_of(architecture.redundant, ends_it)) unused.push_back(entry.second.raw());
   }
-  write_file(folder / "tokenizer.json", tokenizer.json());
-  write_file(folder / "tokenizer_config.json", settings.dump(2) + "\n");
+  return unused;
 }
 
 }  // namespace
 
 ModelSource open_hugging_face(const fs::path& folder) {
   const fs::path file = folder / "config.json";
-  const Json json = parse_json(read_file(file, kLargestConfig), file.string());
+  Description description = read_description(folder, model_files());
+  const Json json = description.json("config.json");
   ModelSource source{config_of(json, file)};
+  source.description = std::move(description);
+  source.stored_vocabulary = source.config.model.vocab_size;
+  source.config.data.as_format_1 = json.contains(kObjectiveKey) && !json.contains(kFormatKey);
   ModelConfig& config = source.config.model;
   const Architecture& architecture = architecture_of(json);
   const StoredTensors tensors = list_safetensors(folder);
@@ -136,6 +136,7 @@ ModelSource open_hugging_face(const fs::path& folder) {
   std::vector<StoredTensor> in_order;
   for (const TensorLink& link : link_tensors(architecture, stored, json))
     in_order.push_back(tensor_for(link, tensors, folder));
+  source.description.unused_tensors = unused_tensors(architecture, tensors, in_order);
   read_tokenizer(folder, source);
   if (source.tokenizer) config.vocab_size = source.tokenizer->size();
 
@@ -153,39 +154,23 @@ ModelSource open_hugging_face(const fs::path& folder) {
 }
 
 void write_hugging_face(const fs::path& folder, const Match& match, const Transformer& model,
-                        const ModelSource& source, NumberFormat format) {
-  const ModelConfig& config = model.config();
+                        const ModelSource& source, std::optional<NumberFormat> format) {
+  const std::map<std::string, std::string> files = files_beside_weights(match, source, format);
   std::vector<LazyTensor> tensors;
-  for (const TensorLink& link : link_tensors(*match.architecture, model, match.json)) {
+  for (const TensorLink& link :
+       link_tensors(*match.architecture, model, Json::parse(files.at("config.json")))) {
     tensors.push_back({link.hugging_face, stored_shape(link),
                        [link] { return link.form.write(Var(link.values())).value(); }});
   }
   if (const auto fixed = match.architecture->fixed_tensors)
-    std::ranges::move(fixed(config), std::back_inserter(tensors));
-  write_safetensors(folder / "model.safetensors", tensors, format);
-
-  // Left out, the token ids would default to those of the type's published model.
-  Json json = match.json;
-  json.update(
-      {{"bos_token_id", nullptr},
-       {"eos_token_id", nullptr},
-       {"pad_token_id", nullptr},
-       {"dtype", std::array{"float32", "float16", "bfloat16"}.at(static_cast<size_t>(format))},
-       {kObjectiveKey,
-        {{"kind", task_kind(source.config).name},
-         {"mask_rate", value_of(source.config, "objective.mask_rate")},
-         {"mean_span", value_of(source.config, "objective.mean_span")}}}});
-  if (config.family == Family::kEncoderDecoder)
-    json["decoder_start_token_id"] = json["pad_token_id"] = 0;
-  if (source.tokenizer) {
-    const SpecialTokens special(*source.tokenizer);
-    if (special.end != SpecialTokens::kAbsent) json["eos_token_id"] = special.end;
-    if (special.start != SpecialTokens::kAbsent) json["pad_token_id"] = special.start;
-    if (config.family == Family::kEncoderDecoder)
-      json["decoder_start_token_id"] = json["pad_token_id"];
-    write_tokenizer(folder, *source.tokenizer, config.context);
+    std::ranges::move(fixed(model.config()), std::back_inserter(tensors));
+  write_safetensors(folder / "model.safetensors", tensors, format.value_or(NumberFormat::kF32),
+                    came_as(*match.architecture, source) ? source.description.unused_tensors
+                                                         : std::vector<RawTensor>());
+  for (const auto& [name, contents] : files) {
+    fs::create_directories((folder / name).parent_path());
+    write_file(folder / name, contents);
   }
-  write_file(folder / "config.json", json.dump(2) + "\n");
 }
 
 }  // namespace tapeformer

@@ -4,7 +4,7 @@
 
 #include "nn/transformer.h"
 #include "train/config/config.h"
-#include "train/tokenizers/tokenizer.h"
+#include "train/formats/description.h"
 
 namespace tapeformer {
 
@@ -15,6 +15,11 @@ struct ModelSource {
   std::string why_no_tokenizer = "none is stored with it";
   std::function<void(Transformer&)> read_weights;
   uint32_t data_fingerprint = 0;  // of what it was trained on
+  Description description;
+  int64_t training_context = 0;  // the length of its training windows, if that is known
+  // For a Hugging Face folder: the rows of its embedding, which may go on past the tokenizer's last
+  // id.
+  std::optional<int64_t> stored_vocabulary;
 };
 
 }  // namespace tapeformer

@@ -1,5 +1,6 @@
 #include "train/formats/number_formats.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -7,6 +8,7 @@
 #include "core/check.h"
 #include "core/tensor_internals.h"
 #include "train/io/files.h"
+#include "train/io/progress.h"
 
 namespace tapeformer {
 namespace {
@@ -51,6 +53,10 @@ int64_t encoded_size(int64_t elements, NumberFormat format) {
 }
 
 std::string encode_numbers(const Tensor& values, NumberFormat format, const std::string& name) {
+  check_for_stop();
+  if (!std::ranges::all_of(values.floats(), [](float x) { return std::isfinite(x); })) {
+    refuse("{} holds a value that is not finite, so this model would give only NaNs", name);
+  }
   if (format == NumberFormat::kQ8) return to_q8(values.floats(), name);
   if (format == NumberFormat::kF16) {
     std::vector<uint16_t> halves;

@@ -6,6 +6,7 @@
 
 #include "autograd/ops/support.h"
 #include "nn/positions.h"
+#include "train/formats/hugging_face_files.h"
 #include "train/formats/onnx_lowering.h"
 
 namespace tapeformer {
@@ -169,7 +170,13 @@ Sequences declare_inputs(OnnxGraph& graph, Tracer& tracer, const ModelConfig& co
 
 }  // namespace
 
-void write_onnx(const std::filesystem::path& path, const Transformer& model, NumberFormat format) {
+// Its first fields are the IR version and the producer's name.
+bool is_our_onnx(const std::filesystem::path& path) {
+  return starts_with(path, "\x08\x08\x12\x0atapeformer");
+}
+
+void write_onnx(const std::filesystem::path& path, const Transformer& model,
+                const ModelSource& source, NumberFormat format) {
   const ModelConfig& config = model.config();
   const bool two_stacks = config.family == Family::kEncoderDecoder;
   const std::string prefix = two_stacks ? "decoder_" : "";
@@ -180,6 +187,10 @@ void write_onnx(const std::filesystem::path& path, const Transformer& model, Num
   input.tokens = declare_inputs(graph, tracer, config, prefix, config.family == Family::kEncoder);
   graph.output("logits", tracer.value_of(model(input).value()),
                {"batch", prefix + "length", *config.vocab_size});
+  graph.add_metadata("context", std::to_string(config.context));
+  graph.add_metadata("generation_config", generation_settings(source).dump());
+  if (const std::string chat = chat_template_of(source); !chat.empty())
+    graph.add_metadata("chat_template", chat);
   graph.save(path);
 }
 

@@ -80,6 +80,12 @@ void OnnxGraph::output(const std::string& name, const Value& value, const Axes& 
   describe_port(*state_->model.mutable_graph()->add_output(), name, kFloat, axes);
 }
 
+void OnnxGraph::add_metadata(const std::string& key, const std::string& value) {
+  onnx::Entry& entry = *state_->model.add_metadata_props();
+  entry.set_key(key);
+  entry.set_value(value);
+}
+
 OnnxGraph::Value OnnxGraph::weights(const std::string& name, const Tensor& values, bool exact) {
   constexpr std::array<int32_t, 3> kTypes = {1, 10, 16};  // as NumberFormat
   const NumberFormat format = exact ? NumberFormat::kF32 : state_->format;

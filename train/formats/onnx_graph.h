@@ -28,6 +28,8 @@ class OnnxGraph {
   Value input(const std::string& name, const Axes& axes);  // int64
   void output(const std::string& name, const Value& value, const Axes& axes);
 
+  void add_metadata(const std::string& key, const std::string& value);
+
   // An f32 tensor, which must stay as it is until `save`.
   Value weights(const std::string& name, const Tensor& values, bool exact);
   Value number(float value);

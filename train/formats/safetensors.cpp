@@ -53,23 +53,35 @@ void list_file(const fs::path& file, std::map<std::string, StoredTensor>& tensor
 }  // namespace
 
 void write_safetensors(const fs::path& path, const std::vector<LazyTensor>& tensors,
-                       NumberFormat format) {
+                       NumberFormat format, const std::vector<RawTensor>& as_they_are) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
+  const auto list = [&](const std::string& name, std::string_view type, const Shape& shape,
+                        int64_t bytes) {
+    header[name] = {{"dtype", type},
+                    {"shape", std::vector(shape.begin(), shape.end())},
+                    {"data_offsets", {offset, offset + bytes}}};
+    offset += bytes;
+  };
   for (const LazyTensor& tensor : tensors) {
-    const int64_t end = offset + encoded_size(tensor.shape.elements(), format);
-    header[tensor.name] = {{"dtype", kTypeNames.at(static_cast<size_t>(format))},
-                           {"shape", std::vector(tensor.shape.begin(), tensor.shape.end())},
-                           {"data_offsets", {offset, end}}};
-    offset = end;
+    list(tensor.name, kTypeNames.at(static_cast<size_t>(format)), tensor.shape,
+         encoded_size(tensor.shape.elements(), format));
   }
+  for (const RawTensor& tensor : as_they_are)
+    list(tensor.name, tensor.dtype, tensor.shape, std::ssize(tensor.bytes.view));
   std::string text = header.dump();
   text.append(7 - (text.size() + 7) % 8, ' ');
   AtomicFile file(path);
   file.write(bytes_of_number(uint64_t{text.size()}) + text);
   for (const LazyTensor& tensor : tensors)
     file.write(encode_numbers(tensor.values(), format, tensor.name));
+  for (const RawTensor& tensor : as_they_are) file.write(tensor.bytes.view);
   file.commit();
+}
+
+RawTensor StoredTensor::raw() const {
+  const SharedBytes whole = map_file(file);
+  return {name, dtype, shape, {whole.owner, whole.view.substr(offset, bytes)}};
 }
 
 Tensor StoredTensor::read() const {

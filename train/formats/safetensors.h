@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 
+#include "train/formats/description.h"
 #include "train/formats/number_formats.h"
 
 namespace tapeformer {
@@ -14,8 +15,9 @@ struct LazyTensor {
   Shape shape;
   std::function<Tensor()> values;
 };
+// `as_they_are` keep their own types.
 void write_safetensors(const std::filesystem::path& path, const std::vector<LazyTensor>& tensors,
-                       NumberFormat format);
+                       NumberFormat format, const std::vector<RawTensor>& as_they_are = {});
 
 struct StoredTensor {
   std::filesystem::path file;
@@ -25,6 +27,7 @@ struct StoredTensor {
 
   // As f32. Throws if it is not f32, f16 or bf16.
   Tensor read() const;
+  RawTensor raw() const;
 };
 
 // The tensors of model.safetensors or of its shards, by name. Each lies within its file.

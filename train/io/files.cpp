@@ -77,22 +77,28 @@ void AtomicFile::commit(const fs::path& keep_old_as) {
     check_write(std::rename(path_.c_str(), keep_old_as.c_str()) == 0, keep_old_as);
   }
   check_write(std::rename(temporary_.c_str(), path_.c_str()) == 0, path_);
+  // The new name survives a power cut only once its folder is on disk. Not every file system can
+  // say.
+  const FileHandle folder = open_file(fs::absolute(path_).parent_path(), "re");
+  check_write(!folder || fsync(fileno(folder.get())) == 0 || errno == EINVAL, path_);
+}
+
+std::string start_of_file(const fs::path& path, size_t count) {
+  if (!fs::is_regular_file(path)) return "";
+  const FileHandle file = open_file(path, "rb");
+  std::string start(count, '\0');
+  start.resize(file ? std::fread(start.data(), 1, count, file.get()) : 0);
+  return start;
 }
 
 bool starts_with(const fs::path& path, std::string_view signature) {
-  if (!fs::is_regular_file(path)) return false;
-  const FileHandle file = open_file(path, "rb");
-  std::string start(signature.size(), '\0');
-  return file && std::fread(start.data(), 1, start.size(), file.get()) == start.size() &&
-         start == signature;
+  return fs::is_regular_file(path) && start_of_file(path, signature.size()) == signature;
 }
 
-void check_replaceable(const fs::path& path, std::string_view signature, std::string_view kind) {
-  if (!fs::exists(path) || (fs::is_regular_file(path) && fs::is_empty(path)) ||
-      starts_with(path, signature))
-    return;
-  refuse("{} exists and is not {}, so it is left as it is. Choose another --out", path.string(),
-         kind);
+void check_replaceable(const fs::path& path, bool is_ours, std::string_view kind) {
+  if (is_ours || !fs::exists(path) || (fs::is_regular_file(path) && fs::is_empty(path))) return;
+  refuse("{} exists and is not {} of tapeformer's, so it is left as it is. Choose another --out",
+         path.string(), kind);
 }
 
 void write_file(const fs::path& path, std::string_view bytes) {

@@ -43,12 +43,13 @@ class AtomicFile {
   FileHandle file_;
 };
 
+// Up to `count` bytes. None if `path` is not a regular file.
+std::string start_of_file(const std::filesystem::path& path, size_t count);
 // Whether a file starts with these bytes.
 bool starts_with(const std::filesystem::path& path, std::string_view signature);
-// Throws an InputError if `path` holds anything but an earlier output of the same kind, so that a
-// slip in --out costs no checkpoint or text.
-void check_replaceable(const std::filesystem::path& path, std::string_view signature,
-                       std::string_view kind);
+// Throws an InputError if `path` holds anything, unless the caller can tell that it is an earlier
+// output of ours. So a slip in --out costs nobody a file.
+void check_replaceable(const std::filesystem::path& path, bool is_ours, std::string_view kind);
 
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 void append_to_file(const std::filesystem::path& path, std::string_view bytes);

@@ -12,7 +12,11 @@ void write_npy(const std::filesystem::path& path, const Tensor& tensor) {
   for (const int64_t size : tensor.shape()) header += fmt::format("{}, ", size);
   header += ")}";
   header.append(63 - (kMagicAndVersion.size() + 2 + header.size()) % 64, ' ').push_back('\n');
-  check_replaceable(path, kMagicAndVersion, "a .npy file");
+  // NumPy itself puts a comma after the shape, and none after a last size but the only one.
+  const std::string existing = start_of_file(path, 128);
+  check_replaceable(
+      path, existing.starts_with(kMagicAndVersion) && existing.find(", )}") != std::string::npos,
+      "a .npy file");
   AtomicFile file(path);
   file.write(kMagicAndVersion);
   file.write(bytes_of_number(static_cast<uint16_t>(header.size())) + header);

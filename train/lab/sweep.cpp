@@ -17,7 +17,7 @@
 #include "train/io/progress.h"
 #include "train/io/text.h"
 #include "train/lab/report.h"
-#include "train/models/stored_model.h"
+#include "train/models/fine_tuning.h"
 #include "train/runs/commentary.h"
 #include "train/tasks/task.h"
 
@@ -46,7 +46,7 @@ std::vector<std::string> data_stamps(const SweepPlan& plan) {
       Config config = cell.config;
       if (!config.init_from.empty()) {
         const Silence cells_will_say_it(true);
-        adopt_architecture(StoredModel(config.init_from[0]).config(), config);
+        adopt_architecture(StoredModel(config.init_from[0]), config);
       }
       const std::string& task = task_kind(config).name;
       const std::string data = to_yaml({.data = config.data, .objective = {task}});
@@ -241,6 +241,13 @@ std::optional<SweepResult> run_sweep(const SweepPlan& plan, const SweepOptions& 
   if (ranks.leads()) lock.emplace(folder);
   if (fs::exists(folder / "metrics.jsonl"))
     refuse("{} holds a single run. Choose another --out", folder.string());
+  const std::string table = start_of_file(folder / "results.csv", 1 << 16);
+  check_replaceable(folder / "results.csv",
+                    table.substr(0, table.find('\n')).ends_with("val_loss,outcome,folder"),
+                    "a table");
+  Page::check_replaceable(folder / "report.html");
+  if (ranks.leads())
+    write_file(folder / ".tapeformer-sweep", "");  // so that it is never read as data
   Sweep sweep(plan, stamps, options);
   const bool stopped = sweep.run();
   if (!ranks.leads()) return std::nullopt;

@@ -7,6 +7,7 @@
 
 #include "train/formats/gguf.h"
 #include "train/formats/hugging_face.h"
+#include "train/formats/hugging_face_files.h"
 #include "train/formats/onnx.h"
 #include "train/io/files.h"
 #include "train/io/progress.h"
@@ -17,15 +18,22 @@ namespace {
 namespace fs = std::filesystem;
 
 // The architecture with the fewest obstacles, of the model's own family if there is one.
-Match best_match(const std::string& format, const ModelConfig& model, const Tokenizer* tokenizer) {
+Match best_match(const std::string& format, const ModelConfig& model, const Tokenizer* tokenizer,
+                 const ModelSource& source = {}) {
   std::vector<Match> matches;
   for (const Architecture& architecture : architectures()) {
     if (format == "gguf" && !architecture.gguf) continue;
     matches.push_back(match(architecture, model));
     if (format == "gguf") add_gguf_obstacles(matches.back(), tokenizer);
+    if (format == "hf" && architecture.heads_divide_width && model.width % model.heads != 0) {
+      matches.back().obstacles.push_back(
+          fmt::format("model.width is {}, where it needs a multiple of model.heads ({})",
+                      model.width, model.heads));
+    }
   }
   return *std::ranges::min_element(matches, {}, [&](const Match& candidate) {
-    return std::pair(candidate.native.family != model.family, candidate.obstacles.size());
+    return std::tuple(candidate.native.family != model.family, candidate.obstacles.size(),
+                      !came_as(*candidate.architecture, source));
   });
 }
 
@@ -57,17 +65,33 @@ class Staging {
   fs::path folder_;
 };
 
+fs::path tokenizer_beside(const fs::path& onnx) {
+  return fs::path(onnx).replace_extension(".tokenizer.json");
+}
+
 // An export replaces an earlier export, and nothing else.
 void check_destination(const std::string& format, const fs::path& out) {
-  if (!fs::exists(out)) return;
-  if (format == "gguf") return check_replaceable(out, "GGUF", "a GGUF file");
-  if (format == "onnx")
-    return check_replaceable(out, "\x08", "an ONNX file");  // its first field's tag
-  const bool ours = fs::exists(out / "config.json") &&
-                    read_file(out / "config.json").find(kObjectiveKey) != std::string::npos;
-  if (!fs::is_directory(out) || (!fs::is_empty(out) && !ours)) {
+  if (format == "gguf") return check_replaceable(out, is_our_gguf(out), "a GGUF export");
+  if (format == "onnx") {
+    for (const fs::path& file : {out, tokenizer_beside(out), fs::path(out) += ".data"})
+      check_replaceable(file, is_our_onnx(out), "part of an ONNX export");
+    return;
+  }
+  if (!fs::exists(out) || (fs::is_directory(out) && fs::is_empty(out))) return;
+  // When transformers saves one of our exports again, it keeps our key and adds its version.
+  const Json config = Json::parse(start_of_file(out / "config.json", 1 << 20), nullptr, false);
+  if (!config.contains(kObjectiveKey) || config.contains("transformers_version")) {
     refuse("--out {} holds something other than an earlier export. Choose another", out.string());
   }
+}
+
+void note_prompt_format(const ModelSource& source) {
+  if (!source.tokenizer) return;
+  const std::shared_ptr<const Task> task = make_task(source.config, *source.tokenizer);
+  if (task->chat_template().empty()) return;
+  note(fmt::format(
+      "this model answers a prompt that ends in {}. The export's chat template adds that",
+      source.tokenizer->bytes_of(task->prompt({}).tokens.back())));
 }
 
 }  // namespace
@@ -82,40 +106,48 @@ std::vector<std::string> export_formats(const ModelConfig& model, const Tokenize
 }
 
 void export_model(const StoredModel& stored, const std::string& format, const fs::path& out,
-                  NumberFormat numbers) {
+                  std::optional<NumberFormat> numbers) {
   if (numbers == NumberFormat::kQ8 && format != "gguf")
     refuse("--dtype q8_0 is for --format gguf only");
-  const Tokenizer* tokenizer = stored.has_tokenizer() ? &stored.tokenizer() : nullptr;
-  const Match found = best_match(format, stored.config().model, tokenizer);
+  ModelSource source = stored.source();
+  ModelConfig& config = source.config.model;
+  // A folder that only passes through keeps the rows that pad its vocabulary.
+  if (format == "hf" && source.stored_vocabulary) config.vocab_size = source.stored_vocabulary;
+  const Tokenizer* tokenizer = source.tokenizer ? &*source.tokenizer : nullptr;
+  const Match found = best_match(format, config, tokenizer, source);
   if (format != "onnx" && !found.obstacles.empty()) {
     refuse("{} cannot hold this model. The nearest type is {}, but {}. It can be exported as {}",
            format, found.architecture->model_type, fmt::join(found.obstacles, "; "),
-           fmt::join(export_formats(stored.config().model, tokenizer), " or "));
+           fmt::join(export_formats(config, tokenizer), " or "));
   }
   fs::path place = fs::absolute(out).lexically_normal();
   if (!place.has_filename()) place = place.parent_path();
   check_destination(format, place);
-  std::unique_ptr<Transformer> model = stored.load();
+  std::unique_ptr<Transformer> model = load_model(source);
   if (format != "onnx") model = rewrite(*model, found.native);
 
   const Staging staging(place);
   const fs::path file = staging.folder() / place.filename();
-  if (format == "hf") write_hugging_face(staging.folder(), found, *model, stored.source(), numbers);
-  if (format == "gguf") write_gguf(file, found, *model, tokenizer, numbers);
-  const std::string tokenizer_file = place.stem().string() + ".tokenizer.json";
-  if (format == "onnx") write_onnx(file, *model, numbers);
-  if (format == "onnx" && tokenizer != nullptr)
-    write_file(staging.folder() / tokenizer_file, tokenizer->json());
-  if (format == "hf") {
-    for (const char* stale : {"tokenizer.json", "tokenizer_config.json"}) fs::remove(place / stale);
+  std::string detail = fmt::format(", as the model type {}", found.architecture->model_type);
+  if (format == "hf") write_hugging_face(staging.folder(), found, *model, source, numbers);
+  if (format == "gguf")
+    write_gguf(file, found, *model, source, numbers.value_or(NumberFormat::kF32));
+  if (format == "onnx") {
+    write_onnx(file, *model, source, numbers.value_or(NumberFormat::kF32));
+    const std::string json =
+        tokenizer != nullptr ? tokenizer->json() : source.description.files["tokenizer.json"];
+    if (!json.empty()) write_file(tokenizer_beside(file), json);
+    detail = json.empty()
+                 ? ""
+                 : fmt::format(", and {} beside it", tokenizer_beside(file).filename().string());
+  }
+  check_for_stop();
+  for (const std::string& stale : model_files()) {
+    if (format == "hf" && stale != "config.json") fs::remove_all(place / stale);
   }
   staging.move_to(format == "hf" ? place : place.parent_path());
-  if (format != "onnx")
-    note(fmt::format("wrote {}, as the model type {}", out.string(),
-                     found.architecture->model_type));
-  if (format == "onnx")
-    note(fmt::format("wrote {}{}", out.string(),
-                     tokenizer != nullptr ? ", and " + tokenizer_file + " beside it" : ""));
+  note("wrote " + out.string() + detail);
+  note_prompt_format(source);
 }
 
 }  // namespace tapeformer

@@ -9,8 +9,9 @@ namespace tapeformer {
 std::vector<std::string> export_formats(const ModelConfig& model, const Tokenizer* tokenizer);
 
 // Writes the model whole or not at all, and notes what it wrote. Where the format cannot hold the
-// model, throws an InputError that names the keys in the way and the formats that can.
+// model, throws an InputError that names the keys in the way and the formats that can. The weights
+// are f32 unless `numbers` says otherwise.
 void export_model(const StoredModel& stored, const std::string& format,
-                  const std::filesystem::path& out, NumberFormat numbers);
+                  const std::filesystem::path& out, std::optional<NumberFormat> numbers = {});
 
 }  // namespace tapeformer

@@ -6,7 +6,6 @@
 
 #include "core/check.h"
 #include "train/config/config_file.h"
-#include "train/config/config_keys.h"
 #include "train/formats/checkpoint.h"
 #include "train/formats/hugging_face.h"
 #include "train/io/files.h"
@@ -20,10 +19,20 @@ namespace fs = std::filesystem;
 
 ModelSource open_checkpoint(const fs::path& file) {
   const auto reader = std::make_shared<CheckpointReader>(file);
-  return {.config = reader->header().config,
-          .tokenizer = reader->header().tokenizer,
-          .read_weights = [reader](Transformer& model) { reader->read(model.parameters()); },
-          .data_fingerprint = reader->header().state.data_fingerprint};
+  const CheckpointHeader& header = reader->header();
+  note(fmt::format("loaded {}, from step {}", file.string(), header.state.step));
+  ModelSource source{
+      .config = header.config,
+      .tokenizer = header.tokenizer,
+      .read_weights = [reader](Transformer& model) { reader->read(model.parameters()); },
+      .data_fingerprint = header.state.data_fingerprint,
+      .description = header.description,
+      .training_context = header.config.model.context};
+  // Outside training, a model has its true context again.
+  int64_t& context = source.config.model.context;
+  context = std::max(context, std::exchange(source.description.context, 0));
+  source.description.later_positions.clear();
+  return source;
 }
 
 ModelSource open_model(const fs::path& path) {
@@ -63,9 +72,12 @@ bool StoredModel::is_at(const fs::path& path) {
 }
 
 void save_model(const fs::path& file, const ModelSource& source, const Transformer& model) {
-  check_replaceable(file, kCheckpointMagic, "a checkpoint");
+  check_replaceable(file, CheckpointReader::recognises(file), "a checkpoint");
   save_checkpoint(file,
-                  {source.config, source.tokenizer, {.data_fingerprint = source.data_fingerprint}},
+                  {source.config,
+                   source.tokenizer,
+                   {.data_fingerprint = source.data_fingerprint},
+                   source.description},
                   model.parameters());
 }
 
@@ -79,61 +91,13 @@ const Tokenizer& tokenizer_of(const ModelSource& source) {
   return *source.tokenizer;
 }
 
-std::unique_ptr<Transformer> StoredModel::load() const {
-  prepare_device(config());
-  Config unfrozen = config();
+std::unique_ptr<Transformer> load_model(const ModelSource& source) {
+  prepare_device(source.config);
+  Config unfrozen = source.config;
   unfrozen.train.freeze.clear();
   auto model = make_model(unfrozen);
-  source_.read_weights(*model);
+  source.read_weights(*model);
   return model;
-}
-
-void adopt_architecture(const Config& source, Config& config) {
-  const Config asked = config;
-  config.model = source.model;
-  config.model.dropout = asked.model.dropout;
-  if (asked.model.block != ModelConfig().block) config.model.block = asked.model.block;
-  config.data.tokenizer = source.data.tokenizer;
-  config.data.vocab_size = source.data.vocab_size;
-  if (!config.objective.kind) config.objective.kind = source.objective.kind;
-  if (asked.origins.contains("model.context")) config.model.context = asked.model.context;
-  if (config.model.context > source.model.context) {
-    asked.refuse_keys({"model.context"},
-                      fmt::format("model.context can be at most {}, as in the model of init_from",
-                                  source.model.context));
-  }
-  std::vector<std::string> overruled;
-  for (const Difference& difference : differences(asked, config)) {
-    if (config.origins.erase(difference.key) > 0) overruled.push_back(difference.key);
-  }
-  if (!overruled.empty()) {
-    note(fmt::format("init_from overrules {}", fmt::join(overruled, ", ")));
-  }
-  config.validate();
-}
-
-void copy_weights(const Parameters& from, const Parameters& to) {
-  std::vector<std::string> fresh, unused;
-  for (const Parameter& parameter : to.all()) {
-    const ParameterSpec& spec = parameter.spec();
-    const Parameter stored = from.find(spec.name);
-    if (!stored) {
-      fresh.push_back(spec.name);
-      continue;
-    }
-    if (stored.spec().shape.with(0, 1) != spec.shape.with(0, 1)) {
-      refuse("init_from: {} is {} there, but {} here", spec.name, stored.spec().shape, spec.shape);
-    }
-    const std::span<const float> source = stored.var().value().floats();
-    const std::span<float> target = parameter.var().value().mutable_floats();
-    std::copy_n(source.begin(), std::min(source.size(), target.size()), target.begin());
-  }
-  for (const Parameter& parameter : from.all()) {
-    if (!to.find(parameter.spec().name)) unused.push_back(parameter.spec().name);
-  }
-  if (!fresh.empty())
-    note("init_from lacks these, which start from their init: " + first_few(fresh));
-  if (!unused.empty()) note("this model has no place for these of init_from: " + first_few(unused));
 }
 
 }  // namespace tapeformer

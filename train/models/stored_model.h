@@ -10,13 +10,17 @@ namespace tapeformer {
 // Throws an InputError if there is none.
 const Tokenizer& tokenizer_of(const ModelSource& source);
 
+// Applies train.threads and reads the weights. None of them is frozen.
+std::unique_ptr<Transformer> load_model(const ModelSource& source);
+
 // Writes `model`, with what `source` says of it, as a checkpoint that no run can resume from.
 void save_model(const std::filesystem::path& file, const ModelSource& source,
                 const Transformer& model);
 
 // What the commands call MODEL: a run folder (its best.ckpt, else its last.ckpt), a checkpoint or a
 // Hugging Face folder.
-// Opening it reads the config and the tokenizer. The weights wait until they are asked for.
+// Opening it reads the config and the tokenizer, and notes which file that was. The weights wait
+// until they are asked for.
 class StoredModel {
  public:
   // The stored train.device, train.threads and train.precision belong to the machine that trained
@@ -40,19 +44,15 @@ class StoredModel {
   const Tokenizer& tokenizer() const { return tokenizer_of(source_); }
   std::shared_ptr<const Task> task() const { return make_task(config(), tokenizer()); }
 
-  // Applies train.threads and reads the weights.
-  std::unique_ptr<Transformer> load() const;
+  // model.context is all that it can read. It may have been fine-tuned on shorter windows.
+  int64_t training_context() const {
+    return source_.training_context > 0 ? source_.training_context : config().model.context;
+  }
+
+  std::unique_ptr<Transformer> load() const { return load_model(source_); }
 
  private:
   ModelSource source_;
 };
-
-// For init_from: gives `config` the architecture of `source`, and keeps its own dropout and, if it
-// sets one, its shorter context. Notes the keys that this overrules.
-void adopt_architecture(const Config& source, Config& config);
-
-// Copies each parameter by name, and notes those that only one side has. Where a table is shorter
-// or longer, the rows in common are copied.
-void copy_weights(const Parameters& from, const Parameters& to);
 
 }  // namespace tapeformer

@@ -214,7 +214,9 @@ class Loop {
     return true;
   }
 
-  CheckpointHeader header() const { return {run_.config, run_.task->tokenizer(), state_}; }
+  CheckpointHeader header() const {
+    return {run_.config, run_.task->tokenizer(), state_, run_.description};
+  }
 
   void write_summary() {
     summary_.steps = state_.step;

@@ -1,12 +1,14 @@
 #include "train/runs/run_folder.h"
 
 #include <sys/file.h>
+#include <sys/stat.h>
 
 #include <charconv>
 #include <cmath>
 #include <cstring>
 
 #include "train/io/json.h"
+#include "train/io/progress.h"
 #include "train/io/text.h"
 
 namespace tapeformer {
@@ -125,15 +127,29 @@ std::optional<Summary> read_summary(const fs::path& folder) {
   return std::nullopt;
 }
 
-// The kernel drops the lock when the process ends, however it ends.
-FolderLock::FolderLock(const fs::path& folder) : handle_(nullptr, std::fclose) {
+// The kernel drops the lock when the process ends, however it ends. On NFS it needs a file that is
+// open for writing.
+FolderLock::FolderLock(const fs::path& folder)
+    : file_(folder / ".tapeformer-lock"), handle_(nullptr, std::fclose) {
   make_folder(folder);
-  handle_.reset(std::fopen(folder.c_str(), "re"));
-  if (!handle_) refuse("cannot open the folder {}: {}", folder.string(), std::strerror(errno));
-  if (flock(fileno(handle_.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    refuse("another tapeformer is running in {}. Wait for it, or choose another --out",
-           folder.string());
+  // The last holder may have removed the file between our opening it and our locking it.
+  for (struct stat status{}; status.st_nlink == 0; fstat(fileno(handle_.get()), &status)) {
+    handle_.reset(std::fopen(file_.c_str(), "ae"));
+    if (!handle_)
+      refuse("cannot write in the folder {}: {}", folder.string(), std::strerror(errno));
+    if (flock(fileno(handle_.get()), LOCK_EX | LOCK_NB) == 0) continue;
+    if (errno == EWOULDBLOCK) {
+      refuse("another tapeformer is running in {}. Wait for it, or choose another --out",
+             folder.string());
+    }
+    note(fmt::format("warning: cannot lock {}: {}. Run nothing else in it", folder.string(),
+                     std::strerror(errno)));
   }
+}
+
+FolderLock::~FolderLock() {
+  std::error_code ignored;
+  fs::remove(file_, ignored);
 }
 
 RunFolder::RunFolder(const fs::path& path, bool resume) : path_(path), lock_(path) {
@@ -143,6 +159,13 @@ RunFolder::RunFolder(const fs::path& path, bool resume) : path_(path), lock_(pat
     refuse("{} already holds a run. Continue it with --resume, or choose another --out",
            path.string());
   }
+  // Other trainers write a metrics.jsonl too.
+  const fs::path metrics = path / "metrics.jsonl";
+  const std::string logged = start_of_file(metrics, 256);
+  check_replaceable(
+      metrics,
+      logged.starts_with(R"({"step":)") && logged.find(R"(,"tokens_per_s":)") != std::string::npos,
+      "a log");
   for (const char* name : {"config.yaml", "diagnostics.jsonl", "summary.json", "report.html"}) {
     if (!holds_run && fs::exists(path / name)) {
       refuse("{} has a {} that a run would overwrite. Choose another --out", path.string(), name);

@@ -42,8 +42,12 @@ std::optional<Summary> read_summary(const std::filesystem::path& folder);
 class FolderLock {
  public:
   explicit FolderLock(const std::filesystem::path& folder);
+  ~FolderLock();
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
 
  private:
+  std::filesystem::path file_;
   FileHandle handle_;
 };
 

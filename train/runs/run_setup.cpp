@@ -9,7 +9,7 @@
 #include "train/engine/cost.h"
 #include "train/io/progress.h"
 #include "train/models/factory.h"
-#include "train/models/stored_model.h"
+#include "train/models/fine_tuning.h"
 
 namespace tapeformer {
 namespace {
@@ -29,6 +29,16 @@ RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer
   run.training = run.task->dataset(corpus.training);
   run.validation = run.task->dataset(corpus.validation);
   return run;
+}
+
+// The files that lie beside a tokenizer.json which data.tokenizer names.
+Description tokenizer_description(const Config& config) {
+  const fs::path path = config.data.tokenizer;
+  if (!path.is_absolute()) return {};
+  if (fs::is_directory(path)) return read_description(path, tokenizer_files());
+  return path.filename() == "tokenizer.json"
+             ? read_description(path.parent_path(), tokenizer_files())
+             : Description();
 }
 
 // Refuses what a resumed run cannot change, and returns the other differences.
@@ -58,7 +68,8 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   CheckpointReader reader(file);
   const CheckpointHeader& saved = reader.header();
   if (!saved.tokenizer) refuse("{} has no tokenizer, so it is not of a run", file.string());
-  if (!config.init_from.empty()) adopt_architecture(saved.config, config);
+  if (!config.init_from.empty())
+    adopt_architecture(saved.config, saved.config.model.context, config);
   config.data.as_format_1 = saved.config.data.as_format_1;
   const Corpus corpus = given != nullptr ? *given : read_corpus(config);
   const std::vector<Difference> changes =
@@ -70,6 +81,7 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   }
   RunSetup run = declare_run(config, corpus, *saved.tokenizer);
   run.state = saved.state;
+  run.description = saved.description;
   run.model->parameters().allocate();
   run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
   reader.read(run.model->parameters(), run.trainer->optimizer().moments());
@@ -101,13 +113,16 @@ RunSetup set_up_run(const Config& config, const Corpus* corpus) {
   std::optional<StoredModel> source;
   if (!config.init_from.empty()) {
     source.emplace(config.init_from.front());
-    adopt_architecture(source->config(), own);
+    adopt_architecture(*source, own);
   }
   const Corpus data = corpus != nullptr ? *corpus : read_corpus(own);
-  RunSetup run = declare_run(
-      own, data, source ? with_tokens_for(own, source->tokenizer()) : make_tokenizer(own, data));
+  const Description beside = source ? Description() : tokenizer_description(own);
+  const Tokenizer plain =
+      source ? source->tokenizer() : with_declared_roles(plain_tokenizer(own, data), beside);
+  RunSetup run = declare_run(own, data, with_tokens_for(own, plain));
   run.model->parameters().initialize(config.seed);
-  if (source) copy_weights(source->load()->parameters(), run.model->parameters());
+  run.description = source ? take_weights(*source, *run.model) : beside;
+  check_storable(run.description);
   backend().pool.release_free_blocks();
   run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
   return run;
@@ -150,10 +165,11 @@ RunSetup resume_run(const Config& config, const RunFolder& folder, const Corpus*
 void share_run(RunSetup& run, const Ranks& ranks) {
   if (ranks.count == 1) return;
   ranks.wait_for_all();  // the leader may be tokenizing, and needs the cores
-  std::array<std::string, 3> parts;
+  std::array<std::string, 4> parts;
   if (ranks.leads()) {
     parts = {to_yaml(run.config), run.task->tokenizer().json(),
-             bytes_of_number(run.state.data_fingerprint)};
+             bytes_of_number(run.state.data_fingerprint),
+             Json(run.task->tokenizer().roles()).dump()};
   }
   for (std::string& part : parts) ranks.broadcast(part);
   const bool as_format_1 = ranks.largest(run.config.data.as_format_1 ? 1 : 0) != 0;
@@ -165,7 +181,8 @@ void share_run(RunSetup& run, const Ranks& ranks) {
     if (bytes_of_number(corpus.fingerprint()) != parts[2]) {
       refuse("the text in data.path on rank {} is not the same as on rank 0", ranks.index);
     }
-    run = declare_run(config, corpus, Tokenizer(parts[1], "rank 0's tokenizer"));
+    run = declare_run(config, corpus,
+                      Tokenizer(parts[1], "rank 0's tokenizer").with_roles(Json::parse(parts[3])));
     run.model->parameters().allocate();
     run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
   }

@@ -11,6 +11,7 @@ struct RunSetup {
   Config config;  // with the vocabulary and an adopted architecture filled in
   std::shared_ptr<const Task> task;
   RunState state;
+  Description description;
   std::unique_ptr<Dataset> training, validation;
   std::unique_ptr<Transformer> model;
   std::unique_ptr<Trainer> trainer;

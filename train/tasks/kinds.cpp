@@ -14,7 +14,7 @@ namespace tapeformer {
 const std::vector<TaskKind>& task_kinds() {
   static const std::vector<TaskKind> all = [] {
     std::vector<TaskKind> kinds;
-#define TAPEFORMER_TASK(name) \
+#define TAPEFORMER_TASK(name)    \
   extern TaskKind name##_task(); \
   kinds.push_back(name##_task())
     TAPEFORMER_TASK(next_token);
@@ -100,9 +100,12 @@ Tokenizer with_tokens_for(const Config& config, const Tokenizer& tokenizer) {
   return two_stacks ? extended.closed_with(SpecialTokens(extended).end) : extended;
 }
 
+Tokenizer plain_tokenizer(const Config& config, const Corpus& corpus) {
+  return plain_tokenizer(config, corpus, with_tokens_for(config, Tokenizer::bytes()).size() - 256);
+}
+
 Tokenizer make_tokenizer(const Config& config, const Corpus& corpus) {
-  const int64_t specials = with_tokens_for(config, Tokenizer::bytes()).size() - 256;
-  return with_tokens_for(config, plain_tokenizer(config, corpus, specials));
+  return with_tokens_for(config, plain_tokenizer(config, corpus));
 }
 
 }  // namespace tapeformer

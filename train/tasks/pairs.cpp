@@ -15,7 +15,8 @@ class Pairs : public Task {
 
   // In a single stack, the answer follows its source and a separator.
   Prompt prompt(const Ids& text) const override {
-    return has_two_stacks() ? Task::prompt(text) : Prompt{joined({text, {special_.separator}})};
+    if (has_two_stacks()) return Task::prompt(text);
+    return {joined({config_.data.as_format_1 ? text : framed(text), {special_.separator}})};
   }
   bool answers() const override { return true; }
 

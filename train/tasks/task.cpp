@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "train/data/example_source.h"
+#include "train/io/json.h"
 #include "train/tasks/token_loss.h"
 #include "train/tasks/writing.h"
 
@@ -90,6 +91,23 @@ Ids Task::framed(const Ids& text) const {
   return has_two_stacks() ? joined({text, {special_.end}}) : tokenizer_.framed(text);
 }
 
+// It is the prompt around a placeholder, so the template and the task cannot disagree.
+std::string Task::chat_template() const {
+  if (!answers() || has_two_stacks()) return "";
+  constexpr int32_t kText = -1;
+  const auto spelt = [&](const Ids& ids) {
+    std::string jinja;
+    for (const int32_t id : ids) {
+      jinja += "{{ " + (id == kText ? "message['content']" : Json(tokenizer_.bytes_of(id)).dump()) +
+               " }}";
+    }
+    return jinja;
+  };
+  return "{% for message in messages %}{% if message['role'] == 'assistant' %}" +
+         spelt({kText, special_.end}) + "{% else %}" + spelt(prompt({kText}).tokens) +
+         "{% endif %}{% endfor %}";
+}
+
 Prompt Task::prompt(const Ids& text) const {
   if (has_two_stacks()) return {{special_.start}, framed(text)};
   if (const Ids ids = framed(text); !ids.empty()) return {ids};
@@ -116,8 +134,7 @@ Task::Question Task::question(const std::string& text) const {
 
 void Task::write(const Transformer& model, const Ids& text, int64_t count, const Choose& choose,
                  const OnToken& on_token, const Hooks* hooks) const {
-  write_span(model, prompt(text),
-             {.ends = tokenizer_.tables().special, .most = count, .hooks = hooks}, choose,
+  write_span(model, prompt(text), {.ends = special_.ends, .most = count, .hooks = hooks}, choose,
              on_token);
 }
 

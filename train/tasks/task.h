@@ -72,6 +72,9 @@ class Task : public std::enable_shared_from_this<Task> {
   // Whether what it writes is an answer that stands apart from the prompt.
   virtual bool answers() const { return false; }
 
+  // If a single stack answers: the Jinja template with which other tools lay out its prompts.
+  std::string chat_template() const;
+
   // What the model reads for one prediction about `text`, and the place where it makes it.
   struct Question {
     Example example;
@@ -127,7 +130,9 @@ std::shared_ptr<const Task> make_task(const Config& config, const Tokenizer& tok
 Split open_data(const Paths& paths, const Config& config);
 Corpus read_corpus(const Config& config);
 
-// `tokenizer`, or the one that data.tokenizer names, with the objective's special tokens.
+// The tokenizer that data.tokenizer names, with room left for the objective's special tokens.
+Tokenizer plain_tokenizer(const Config& config, const Corpus& corpus);
+// `tokenizer`, or that one, with those tokens.
 Tokenizer with_tokens_for(const Config& config, const Tokenizer& tokenizer);
 Tokenizer make_tokenizer(const Config& config, const Corpus& corpus);
 

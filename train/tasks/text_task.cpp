@@ -8,9 +8,19 @@
 
 namespace tapeformer {
 
+// A prompt gets the tokens that its tokenizer puts around a text, such as Llama's start token, so
+// training must show them too. Models of blanks put them around each window instead.
+Ids TextTask::between_documents() const {
+  const Ids end = special_.end != SpecialTokens::kAbsent ? Ids{special_.end} : Ids();
+  if (has_short_windows() || config_.data.as_format_1) return end;
+  const TokenizerTables& tables = tokenizer_.tables();
+  return joined({tables.after, tables.after == end ? Ids() : end,
+                 tables.before == end ? Ids() : tables.before});
+}
+
 std::unique_ptr<Dataset> TextTask::examples_of(const Split& split, Need need) const {
   constexpr double kShortShare = 0.25;
-  const Ids between = special_.end != SpecialTokens::kAbsent ? Ids{special_.end} : Ids();
+  const Ids between = between_documents();
   const auto draw_length = [full = window(), some_short = has_short_windows()](Random& random) {
     return some_short && random.uniform() < kShortShare ? 2 + random.below(full - 1) : full;
   };

@@ -22,6 +22,7 @@ class TextTask : public Task {
   // Models of blanks train on some short windows, as BERT did, since their prompts will be short.
   virtual bool has_short_windows() const { return true; }
 
+  Ids between_documents() const;
   std::unique_ptr<Dataset> examples_of(const Split& split, Need need) const override;
 };
 

@@ -4,7 +4,8 @@
 
 namespace tapeformer {
 
-// The ids that objectives give a meaning. One that the tokenizer lacks is kAbsent.
+// The ids that objectives give a meaning. They are those that the model's files declare or, for a
+// role that no file speaks of, those with the usual names. One that the tokenizer lacks is kAbsent.
 struct SpecialTokens {
   static constexpr int32_t kAbsent = -1;
 
@@ -20,15 +21,17 @@ struct SpecialTokens {
   explicit SpecialTokens(const Tokenizer& tokenizer);
 
   int32_t end;        // closes a document, a source or an answer
+  Ids ends;           // every token that ends generation
   int32_t start;      // a decoder's first input: <pad>, as in T5 and Marian
   int32_t separator;  // between a prompt and its answer
   int32_t mask;
+  int32_t pad;
   int32_t span_start, span_end;  // around each of GLM's spans
   Ids sentinels;                 // T5's <extra_id_0>, <extra_id_1>, ...
 };
 
-// `tokenizer` with those of these special tokens that it lacks. One that has an end token or a mask
-// under another name keeps that.
+// `tokenizer` with those of these special tokens that it lacks. One that has an end, start or mask
+// token under another name keeps that.
 Tokenizer with_tokens(const Tokenizer& tokenizer, std::vector<std::string> names);
 
 }  // namespace tapeformer

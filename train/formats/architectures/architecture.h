@@ -84,6 +84,11 @@ struct Architecture {
   std::optional<GgufForm> gguf;
   // Tensors that transformers stores and we compute, such as a table of sinusoids.
   std::vector<LazyTensor> (*fixed_tensors)(const ModelConfig& model) = nullptr;
+  // How the names end of tensors that some files hold, but that only repeat others or follow from
+  // the config. An import keeps all other unused tensors; these would go stale in training.
+  std::vector<std::string> redundant = {"lm_head.weight", ".position_ids", ".inv_freq"};
+  // Whether transformers refuses a width that the number of heads does not divide.
+  bool heads_divide_width = false;
 };
 
 // In order of preference, where several can hold one model.

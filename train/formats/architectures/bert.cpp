@@ -20,6 +20,7 @@ void describe_bert(Fields& f, ModelConfig& m) {
   f.constant("tie_word_embeddings", true);
   f.constant("position_embedding_type", "absolute");
   f.constant("is_decoder", false);
+  f.constant("add_cross_attention", false);
   f.write_only({{"hidden_dropout_prob", m.dropout}, {"attention_probs_dropout_prob", 0.0}});
 }
 
@@ -44,7 +45,9 @@ TensorNames bert_tensors(const ModelConfig& /*model*/, const Json& /*json*/) {
 }  // namespace
 
 Architecture bert_architecture() {
-  return {"bert", "BertForMaskedLM", describe_bert, bert_tensors};
+  Architecture result = {"bert", "BertForMaskedLM", describe_bert, bert_tensors};
+  result.redundant = {".position_ids", "predictions.decoder.weight", "predictions.decoder.bias"};
+  return result;
 }
 
 }  // namespace tapeformer

@@ -66,6 +66,14 @@ const Fields::Names& plain_activations() {
   return names;
 }
 
+int64_t window_period(const ModelConfig& model) {
+  const int64_t period = std::ranges::find(model.window, 0) - model.window.begin() + 1;
+  for (int64_t layer = 0; layer < std::ssize(model.window); ++layer) {
+    if ((model.window[layer] == 0) != (layer % period == period - 1)) return 0;
+  }
+  return period;
+}
+
 void describe_sizes(Fields& f, ModelConfig& m) {
   f.size("num_hidden_layers", m.layers);
   f.size("num_attention_heads", m.heads);

@@ -35,6 +35,10 @@ class Fields {
 // transformers' names for the activations that have no gate.
 const Fields::Names& plain_activations();
 
+// n if every n-th layer attends globally and the others locally, and otherwise 0. The config has a
+// window for each layer.
+int64_t window_period(const ModelConfig& model);
+
 // The four sizes, under the names that most model types give them.
 void describe_sizes(Fields& f, ModelConfig& m);
 

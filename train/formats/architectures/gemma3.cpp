@@ -17,7 +17,10 @@ void describe_gemma_layers(Fields& f, ModelConfig& m) {
     bases[m.window[layer] > 0 ? 1 : 0] = m.rope_base[layer];
     types.push_back(m.window[layer] > 0 ? "sliding_attention" : "full_attention");
   }
-  f.write_only({{"layer_types", types}});
+  // Before 4.53, transformers reads only the period. Null makes it fail where there is none.
+  const int64_t every = window_period(m);
+  f.write_only(
+      {{"layer_types", types}, {"sliding_window_pattern", every > 0 ? Json(every) : Json()}});
   f.size("sliding_window", window, 4096);
   f.number("rope_theta", bases[0], 1e6);
   f.number("rope_local_base_freq", bases[1], 1e4);
@@ -68,8 +71,10 @@ TensorNames gemma3_tensors(const ModelConfig& m, const Json& json) {
 Architecture gemma3_architecture() {
   // At 62 layers llama.cpp takes it for the largest Gemma, and scales its scores by width / heads.
   const auto is_largest = [](const ModelConfig& m) { return m.layers == 62; };
-  return {"gemma3_text", "Gemma3ForCausalLM", describe_gemma3, gemma3_tensors,
-          GgufForm{"gemma3", Activation::kGeGlu, is_largest}};
+  Architecture result = {"gemma3_text", "Gemma3ForCausalLM", describe_gemma3, gemma3_tensors,
+                         GgufForm{"gemma3", Activation::kGeGlu, is_largest}};
+  result.heads_divide_width = true;
+  return result;
 }
 
 }  // namespace tapeformer

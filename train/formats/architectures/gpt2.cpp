@@ -49,9 +49,13 @@ TensorNames gpt2_tensors_with(const std::string& token_table, const std::string&
 }
 
 Architecture gpt2_architecture() {
-  return {"gpt2", "GPT2LMHeadModel", describe_gpt2,
-          [](const ModelConfig&, const Json&) { return gpt2_tensors_with("wte", "wpe"); },
-          GgufForm{"gpt2", Activation::kGeluTanh}};
+  Architecture result = {
+      "gpt2", "GPT2LMHeadModel", describe_gpt2,
+      [](const ModelConfig&, const Json&) { return gpt2_tensors_with("wte", "wpe"); },
+      GgufForm{"gpt2", Activation::kGeluTanh}};
+  result.redundant = {"lm_head.weight", ".attn.bias",
+                      ".attn.masked_bias"};  // the last two are its causal mask
+  return result;
 }
 
 }  // namespace tapeformer

@@ -55,8 +55,11 @@ TensorNames llama_tensors(const ModelConfig& /*model*/, const Json& /*json*/) {
 }
 
 Architecture llama_architecture() {
-  return {"llama", "LlamaForCausalLM", describe_llama, llama_tensors,
-          GgufForm{.name = "llama", .activation = Activation::kSwiGlu, .rotates_neighbours = true}};
+  Architecture result = {
+      "llama", "LlamaForCausalLM", describe_llama, llama_tensors,
+      GgufForm{.name = "llama", .activation = Activation::kSwiGlu, .rotates_neighbours = true}};
+  result.heads_divide_width = true;
+  return result;
 }
 
 }  // namespace tapeformer

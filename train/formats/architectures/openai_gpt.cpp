@@ -16,9 +16,12 @@ void describe_gpt1(Fields& f, ModelConfig& m) {
 }  // namespace
 
 Architecture openai_gpt_architecture() {
-  return {"openai-gpt", "OpenAIGPTLMHeadModel", describe_gpt1, [](const ModelConfig&, const Json&) {
-            return gpt2_tensors_with("tokens_embed", "positions_embed");
-          }};
+  Architecture result = {"openai-gpt", "OpenAIGPTLMHeadModel", describe_gpt1,
+                         [](const ModelConfig&, const Json&) {
+                           return gpt2_tensors_with("tokens_embed", "positions_embed");
+                         }};
+  result.redundant.emplace_back(".attn.bias");  // its causal mask
+  return result;
 }
 
 }  // namespace tapeformer

@@ -61,9 +61,11 @@ void pegasus_list_stack(Listing& list, const std::string& stack) {
 }
 
 Architecture pegasus_architecture() {
-  return {"pegasus",        "PegasusForConditionalGeneration",
-          pegasus_describe, pegasus_tensors,
-          std::nullopt,     sinusoid_tensors};
+  Architecture result = {"pegasus",        "PegasusForConditionalGeneration",
+                         pegasus_describe, pegasus_tensors,
+                         std::nullopt,     sinusoid_tensors};
+  result.redundant = {"lm_head.weight", ".embed_tokens.weight", ".embed_positions.weight"};
+  return result;
 }
 
 }  // namespace tapeformer

@@ -11,6 +11,9 @@ void describe_qwen3(Fields& f, ModelConfig& m) {
   f.number("rope_theta", m.rope_base[0], 10000);
   f.constant("attention_bias", false);
   f.constant("use_sliding_window", false);
+  for (const Json& type : member(f.json(), "layer_types")) {
+    if (type != "full_attention") refuse("layer_types: {} is not supported", type.dump());
+  }
 }
 
 }  // namespace

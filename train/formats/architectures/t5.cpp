@@ -1,5 +1,6 @@
 // T5: a Pre-Norm encoder-decoder with RMSNorm and relative position biases.
 
+#include <algorithm>
 #include <cmath>
 
 #include "nn/positions.h"
@@ -9,6 +10,19 @@ namespace tapeformer {
 namespace {
 
 float root_width(const Var& gain) { return std::sqrt(static_cast<float>(gain.shape()[0])); }
+
+// transformers derives these two from feed_forward_proj, unless the file gives them.
+void read_parts(Fields& f, ModelConfig& m) {
+  using enum Activation;
+  const Fields::Names gated = {
+      {"gelu_new", kGeGlu}, {"gelu_pytorch_tanh", kGeGlu}, {"silu", kSwiGlu}};
+  const Fields::Names& before = is_gated(m.activation) ? gated : plain_activations();
+  const std::string name =
+      std::ranges::find(before, m.activation, &Fields::Names::value_type::second)->first;
+  bool gates = false;
+  f.flag("is_gated_act", gates, is_gated(m.activation));
+  f.activation("dense_act_fn", m.activation, name.c_str(), gates ? gated : plain_activations());
+}
 
 void describe_t5(Fields& f, ModelConfig& m) {
   m.family = Family::kEncoderDecoder;
@@ -28,6 +42,8 @@ void describe_t5(Fields& f, ModelConfig& m) {
   names.insert(names.end(),
                {{"gated-gelu", Activation::kGeGlu}, {"gated-silu", Activation::kSwiGlu}});
   f.activation("feed_forward_proj", m.activation, "relu", names);
+  if (f.reading() && (f.json().contains("dense_act_fn") || f.json().contains("is_gated_act")))
+    read_parts(f, m);
   f.flag("tie_word_embeddings", m.tie_embeddings, true);
   f.constant("relative_attention_num_buckets", kRelativeBuckets);
   f.constant("relative_attention_max_distance", kFarthestBucketDistance);
@@ -68,7 +84,9 @@ TensorNames t5_tensors(const ModelConfig& m, const Json& json) {
 }  // namespace
 
 Architecture t5_architecture() {
-  return {"t5", "T5ForConditionalGeneration", describe_t5, t5_tensors};
+  Architecture result = {"t5", "T5ForConditionalGeneration", describe_t5, t5_tensors};
+  result.redundant.emplace_back(".embed_tokens.weight");
+  return result;
 }
 
 }  // namespace tapeformer

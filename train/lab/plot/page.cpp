@@ -121,15 +121,24 @@ void Page::end_fold() {
   in_fold_ = false;
 }
 
+void Page::check_replaceable(const std::filesystem::path& file) {
+  tapeformer::check_replaceable(file, starts_with(file, kHead.substr(0, kHead.find("color:"))),
+                                "a report");
+}
+
 void Page::save(const std::filesystem::path& file) const {
-  check_replaceable(file, kHead.substr(0, kHead.find('\n')), "a report");
+  check_replaceable(file);
   write_file(file, fmt::format("{0}<title>{1}</title>\n<h1>{1}</h1>\n{2}{3}", kHead,
                                escaped(title_), body_, kScript));
 }
 
 void Page::save_figures(const std::filesystem::path& folder) const {
   std::filesystem::create_directories(folder);
-  for (const auto& [name, svg] : figures_) write_file(folder / (name + ".svg"), svg + "\n");
+  for (const auto& [name, svg] : figures_) {
+    const std::filesystem::path file = folder / (name + ".svg");
+    tapeformer::check_replaceable(file, Svg::is_ours(start_of_file(file, 256)), "a figure");
+    write_file(file, svg + "\n");
+  }
 }
 
 }  // namespace tapeformer

@@ -28,6 +28,8 @@ class Page {
   void begin_fold(const std::string& summary, bool open);
   void end_fold();
 
+  // Throws an InputError if the file exists and is not one of these pages, as `save` does.
+  static void check_replaceable(const std::filesystem::path& file);
   void save(const std::filesystem::path& file) const;
   // Writes the figures outside any fold as <name>.svg.
   void save_figures(const std::filesystem::path& folder) const;

@@ -147,6 +147,12 @@ void Svg::rectangle(double x, double y, double width, double height, std::string
                        x, y, width, height, colour);
 }
 
+bool Svg::is_ours(std::string_view start) {
+  return start.find(
+             R"(role="img" font-family="Helvetica,Arial,sans-serif" font-size="14" fill="#222">)") !=
+         std::string_view::npos;
+}
+
 std::string Svg::finish(double height) const {
   return fmt::format(
       R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {0} {1:.0f}" width="{0}" height="{1:.0f}" )"

@@ -57,6 +57,8 @@ class Svg {
   void add(std::string_view element) { body_ += element; }
 
   std::string finish(double height) const;
+  // Whether a file that starts so was made by `finish`.
+  static bool is_ours(std::string_view start);
 
  private:
   std::string title_, body_;

@@ -1,0 +1,108 @@
+#include "train/formats/description.h"
+
+#include <algorithm>
+
+namespace tapeformer {
+namespace {
+
+constexpr const char* kMoreTemplates = "additional_chat_templates";
+
+// A token's name is a string, or an object with that as its content.
+std::optional<int32_t> id_of_name(const Tokenizer& tokenizer, const Json& token) {
+  const Json& name = token.is_object() ? member(token, "content") : token;
+  if (!name.is_string()) return std::nullopt;
+  if (const auto added = tokenizer.find_added(name.get<std::string>())) return added;
+  const auto found = tokenizer.tables().ids.find(name.get<std::string>());
+  return found != tokenizer.tables().ids.end() ? std::optional(found->second) : std::nullopt;
+}
+
+}  // namespace
+
+Json Description::json(const std::string& file) const {
+  const auto found = files.find(file);
+  if (found == files.end()) return Json::object();
+  Json document = parse_json(found->second, file);
+  if (!document.is_object()) refuse("{}: this is not a JSON object", file);
+  return document;
+}
+
+std::string Description::chat_template() const {
+  if (const auto file = files.find("chat_template.jinja"); file != files.end()) return file->second;
+  const Json given = member(json("tokenizer_config.json"), "chat_template");
+  for (const Json& entry : given.is_array() ? given : Json::array()) {
+    if (member(entry, "name") == "default" && member(entry, "template").is_string())
+      return entry["template"];
+  }
+  return given.is_string() ? given.get<std::string>() : "";
+}
+
+int64_t Description::bytes() const {
+  int64_t total = 0;
+  for (const auto& file : files) total += std::ssize(file.second);
+  for (const auto* tensors : {&unused_tensors, &later_positions}) {
+    for (const RawTensor& tensor : *tensors) total += std::ssize(tensor.bytes.view);
+  }
+  return total;
+}
+
+const std::vector<std::string>& tokenizer_files() {
+  static const std::vector<std::string> names = {"tokenizer_config.json", "special_tokens_map.json",
+                                                 "chat_template.jinja", kMoreTemplates};
+  return names;
+}
+
+const std::vector<std::string>& model_files() {
+  static const std::vector<std::string> names = [] {
+    std::vector<std::string> all = {"config.json",     "generation_config.json",
+                                    "tokenizer.json",  "added_tokens.json",
+                                    "vocab.json",      "vocab.txt",
+                                    "merges.txt",      "spiece.model",
+                                    "tokenizer.model", "source.spm",
+                                    "target.spm"};
+    all.insert(all.end(), tokenizer_files().begin(), tokenizer_files().end());
+    return all;
+  }();
+  return names;
+}
+
+Description read_description(const std::filesystem::path& folder,
+                             const std::vector<std::string>& names) {
+  namespace fs = std::filesystem;
+  constexpr int64_t kLargestConfig = 1 << 20;
+  constexpr int64_t kLargestFile = 256 << 20;
+  Description description;
+  for (const std::string& name : names) {
+    if (name == kMoreTemplates && fs::is_directory(folder / name)) {
+      for (const fs::path& file : fs::directory_iterator(folder / name))
+        description.files[name / file.filename()] = read_file(file, kLargestConfig);
+    } else if (fs::exists(folder / name)) {
+      description.files[name] =
+          read_file(folder / name, name == "config.json" ? kLargestConfig : kLargestFile);
+      if (name.ends_with("config.json")) parse_json(description.files[name], folder / name);
+    }
+  }
+  return description;
+}
+
+Tokenizer with_declared_roles(const Tokenizer& tokenizer, const Description& description) {
+  const std::array by_name = {description.json("tokenizer_config.json"),
+                              description.json("special_tokens_map.json")};
+  const std::array by_id = {description.json("generation_config.json"),
+                            description.json("config.json")};
+  TokenRoles roles;
+  for (const std::string role : {"eos", "bos", "pad", "mask", "decoder_start"}) {
+    const auto add = [&](int64_t id) {
+      if (id >= 0 && id < tokenizer.size() && std::ranges::count(roles[role], id) == 0)
+        roles[role].push_back(static_cast<int32_t>(id));
+    };
+    for (const Json& file : by_name)
+      add(id_of_name(tokenizer, member(file, role + "_token")).value_or(-1));
+    for (const Json& file : by_id) {
+      for (const Json& id : member(file, role + "_token_id"))
+        add(id.is_number_integer() ? id.get<int64_t>() : -1);
+    }
+  }
+  return tokenizer.with_roles(roles);
+}
+
+}  // namespace tapeformer

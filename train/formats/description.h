@@ -1,0 +1,50 @@
+#pragma once
+
+// All that a published model comes with, beyond what we compute from. It is read on import, kept in
+// every checkpoint, and written again on export.
+
+#include <map>
+
+#include "core/shape.h"
+#include "train/io/files.h"
+#include "train/io/json.h"
+#include "train/tokenizers/tokenizer.h"
+
+namespace tapeformer {
+
+struct RawTensor {
+  std::string name, dtype;  // the type as safetensors names it
+  Shape shape;
+  SharedBytes bytes;
+};
+
+struct Description {
+  // The files of its Hugging Face folder by name, such as generation_config.json, without the
+  // weights. tokenizer.json is among them only if we cannot read it.
+  std::map<std::string, std::string> files;
+  std::vector<RawTensor> unused_tensors;  // such as BERT's pooler
+  // While a model trains on shorter windows than it can read: its true context, and the rows of its
+  // position tables past the window, as f32 under our names for those tables.
+  int64_t context = 0;
+  std::vector<RawTensor> later_positions;
+
+  // One of the files. An empty object if it is missing.
+  Json json(const std::string& file) const;
+  // The default one, or nothing.
+  std::string chat_template() const;
+  int64_t bytes() const;
+};
+
+// The names of the files that describe a tokenizer, or a whole model.
+const std::vector<std::string>& tokenizer_files();
+const std::vector<std::string>& model_files();
+
+// Those of these files that the folder has.
+Description read_description(const std::filesystem::path& folder,
+                             const std::vector<std::string>& names);
+
+// `tokenizer`, with the roles that the description gives its tokens: "eos" (every token that ends a
+// text), "bos", "pad", "mask" and "decoder_start".
+Tokenizer with_declared_roles(const Tokenizer& tokenizer, const Description& description);
+
+}  // namespace tapeformer

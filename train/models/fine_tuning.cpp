@@ -1,0 +1,89 @@
+#include "train/models/fine_tuning.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "train/config/config_keys.h"
+#include "train/io/progress.h"
+
+namespace tapeformer {
+namespace {
+
+// A new token's row starts at the mean of the others. Its logit is then the mean of theirs, where a
+// random row's could be far above them all.
+void fill_with_mean_row(std::span<const float> known, std::span<float> fresh, size_t columns) {
+  if (fresh.empty()) return;
+  std::vector<double> sums(columns);
+  for (size_t i = 0; i < known.size(); ++i) sums[i % columns] += known[i];
+  const double share = static_cast<double>(columns) / static_cast<double>(known.size());
+  for (size_t i = 0; i < fresh.size(); ++i)
+    fresh[i] = static_cast<float>(sums[i % columns] * share);
+}
+
+}  // namespace
+
+void adopt_architecture(const Config& source, int64_t window, Config& config) {
+  const Config asked = config;
+  config.model = source.model;
+  config.model.dropout = asked.model.dropout;
+  if (asked.model.block != ModelConfig().block) config.model.block = asked.model.block;
+  config.data.tokenizer = source.data.tokenizer;
+  config.data.vocab_size = source.data.vocab_size;
+  if (!config.objective.kind) config.objective.kind = source.objective.kind;
+  config.model.context = asked.origins.contains("model.context") ? asked.model.context : window;
+  if (config.model.context > source.model.context) {
+    asked.refuse_keys({"model.context"},
+                      fmt::format("model.context can be at most {}, as in the model of init_from",
+                                  source.model.context));
+  }
+  std::vector<std::string> overruled;
+  for (const Difference& difference : differences(asked, config)) {
+    if (config.origins.erase(difference.key) > 0) overruled.push_back(difference.key);
+  }
+  if (!overruled.empty()) {
+    note(fmt::format("init_from overrules {}", fmt::join(overruled, ", ")));
+  }
+  config.validate();
+}
+
+Description take_weights(const StoredModel& source, const Transformer& model) {
+  const std::unique_ptr<Transformer> from = source.load();
+  const int64_t context = from->config().context;
+  Description description = source.source().description;
+  if (model.config().context < context) description.context = context;
+  std::vector<std::string> fresh, unused;
+  for (const Parameter& parameter : model.parameters().all()) {
+    const ParameterSpec& spec = parameter.spec();
+    const Parameter stored = from->parameters().find(spec.name);
+    if (!stored) {
+      fresh.push_back(spec.name);
+      continue;
+    }
+    const Shape& shape = stored.spec().shape;
+    const bool by_position = shape[0] == context && spec.shape[0] == model.config().context;
+    const bool by_token =
+        shape[0] == from->config().vocab_size && spec.shape[0] == model.config().vocab_size;
+    if (shape != spec.shape.with(0, by_position || by_token ? shape[0] : spec.shape[0])) {
+      refuse("init_from: {} is {} there, but {} here", spec.name, shape, spec.shape);
+    }
+    const std::span<const float> known = stored.var().value().floats();
+    const std::span<float> values = parameter.var().value().mutable_floats();
+    const size_t shared = std::min(known.size(), values.size());
+    std::copy_n(known.begin(), shared, values.begin());
+    fill_with_mean_row(known, values.subspan(shared), shape.with(0, 1).elements());
+    if (known.size() == shared) continue;
+    const auto rest = std::make_shared<std::string>(bytes_of(known.subspan(shared)));
+    description.later_positions.push_back(
+        {spec.name, "F32", shape.with(0, shape[0] - spec.shape[0]), {rest, *rest}});
+  }
+  for (const Parameter& parameter : from->parameters().all()) {
+    if (!model.parameters().find(parameter.spec().name)) unused.push_back(parameter.spec().name);
+  }
+  if (!fresh.empty())
+    note("init_from lacks these, which start from their init: " + first_few(fresh));
+  if (!unused.empty()) note("this model has no place for these of init_from: " + first_few(unused));
+  return description;
+}
+
+}  // namespace tapeformer
