@@ -14,6 +14,10 @@ Tensor one_row(std::span<const int32_t> ids) {
   return Tensor::from_ints({1, std::ssize(ids)}, {ids.begin(), ids.end()});
 }
 
+// Only the standard block is known to mix tokens through attention alone, which the cache covers.
+// Any other reads its whole sequence again for each token.
+bool can_use_cache(const Transformer& model) { return model.config().block == ModelConfig().block; }
+
 // The logits after the last position of each sequence: [batch, vocabulary].
 Tensor last_logits(const Transformer& model, const ModelInput& input, KvCache& cache) {
   const NoTape no_tape;
@@ -93,7 +97,7 @@ class Beam {
   std::pair<bool, double> best_score_ = {false, -INFINITY};
 };
 
-ModelInput batch_of(std::span<const Prompt> prompts) {
+ModelInput batch_of(std::span<const Prompt> prompts, int64_t prefix) {
   const int64_t count = std::ssize(prompts);
   const auto stacked = [&](std::vector<int32_t> Prompt::*field) {
     std::vector<int32_t> ids;
@@ -104,7 +108,7 @@ ModelInput batch_of(std::span<const Prompt> prompts) {
     }
     return Tensor::from_ints({count, std::ssize(ids) / count}, ids);
   };
-  const auto length = static_cast<int32_t>(prompts[0].tokens.size());
+  const auto length = static_cast<int32_t>(prefix);
   return {.tokens = {.ids = stacked(&Prompt::tokens),
                      .prefix_lengths = Tensor::from_ints({count}, std::vector(count, length))},
           .source = {.ids = stacked(&Prompt::source)}};
@@ -144,8 +148,9 @@ std::span<const float> Generator::logits() {
   if (read_ == count) return logits_.floats();
   const int64_t context = model_.config().context;
   const int64_t dropped = std::max<int64_t>(0, count - context);
-  if (dropped > 0) {
-    check(!prompt_.blank, "a blank cannot be filled past the context of {} tokens", context);
+  if (dropped > 0 || !can_use_cache(model_)) {
+    check(dropped == 0 || !prompt_.blank, "a blank cannot be filled past the context of {} tokens",
+          context);
     cache_ = KvCache(context);
     read_ = dropped;
   }
@@ -173,8 +178,8 @@ std::vector<std::vector<int32_t>> beam_search(const Transformer& model,
                                               const BeamOptions& options) {
   check(options.beams > 0, "beam_search: needs at least one beam");
   if (prompts.empty()) return {};
-  ModelInput input = batch_of(prompts);
-  const int64_t length = input.tokens.ids.columns();
+  const int64_t length = std::ssize(prompts[0].tokens);
+  ModelInput input = batch_of(prompts, length);
   const int64_t steps = std::min(options.max_tokens, model.config().context - length + 1);
   KvCache cache(length + steps - 1);
   std::vector<Beam> beams;
@@ -185,14 +190,23 @@ std::vector<std::vector<int32_t>> beam_search(const Transformer& model,
     const Tensor logits = last_logits(model, input, cache);
     std::vector<int32_t> parents;
     std::vector<int32_t> next;
+    std::vector<Prompt> whole;
     for (Beam& beam : beams) {
       beam.advance(logits, options, step == steps);
       for (Hypothesis& hypothesis : beam.live()) {
         parents.push_back(std::exchange(hypothesis.row, static_cast<int32_t>(next.size())));
         next.push_back(hypothesis.tokens.back());
+        if (can_use_cache(model)) continue;
+        std::vector<int32_t>& tokens = whole.emplace_back(prompts[&beam - beams.data()]).tokens;
+        tokens.insert(tokens.end(), hypothesis.tokens.begin(), hypothesis.tokens.end());
       }
     }
     if (next.empty()) break;
+    if (!whole.empty()) {
+      cache = KvCache(length + step);
+      input = batch_of(whole, length);
+      continue;
+    }
     cache.select_rows(parents);
     input = {.tokens = {.ids = Tensor::from_ints({std::ssize(next), 1}, next)}};
   }

@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "core/random.h"
+#include "nn/generation.h"
 #include "tests/support.h"
 #include "train/io/json.h"
 #include "train/tapeformer.h"
@@ -134,6 +135,37 @@ TEST_F(Library, InitFromGivesANewBlockItsNewParameters) {
   EXPECT_LT(train_model(training).val_loss, before);
   EXPECT_THAT(messages, AllOf(HasSubstr("start from their init: decoder.blocks.0.adapter.weight"),
                               HasSubstr("training 544 of ")));
+}
+
+// Adds to each token the one before it, which no KV cache holds.
+struct Shifting : Module {
+  Shifting(const Module& parent, std::string_view name, const ModelConfig& /*config*/)
+      : Module(parent, name) {}
+
+  Var operator()(const Var& x, const Pass& /*pass*/) const {
+    return x + 3 * concat({0 * slice(x, 1, 0, 1), slice(x, 1, 0, x.shape()[1] - 1)}, 1);
+  }
+};
+
+TEST_F(Library, ABlockThatMixesTokensItselfGeneratesWhatItsForwardPassSays) {
+  register_block<Shifting>("shifting");
+  const Model model({.layers = 2,
+                     .heads = 1,
+                     .width = 8,
+                     .vocab_size = 9,
+                     .tie_embeddings = false,
+                     .block = "shifting"});
+  std::vector<int32_t> ids = {1, 2};
+  Generator generator(model.transformer(), {ids});
+  for (int i = 0; i < 6; ++i) {
+    const Tensor all = logits(model, ids);
+    const std::span<const float> last = all.floats().last(9);
+    for (int id = 0; id < 9; ++id) EXPECT_NEAR(generator.logits()[id], last[id], 1e-6);
+    generator.append(ids.emplace_back(std::ranges::max_element(last) - last.begin()));
+  }
+  const std::vector<Prompt> prompts = {{{1, 2}}};
+  EXPECT_EQ(beam_search(model.transformer(), prompts, {1, -1, 6})[0],
+            std::vector(ids.begin() + 2, ids.end()));
 }
 
 TEST_F(Library, ARegisteredBlockGetsEveryCommandAndIsMissedWithoutIt) {
