@@ -10,6 +10,8 @@ find_package(Iconv REQUIRED)
 find_package(ZLIB REQUIRED)
 find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
 find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
+find_library(ZSTD_LIBRARY zstd REQUIRED)
+find_library(CSV_LIBRARY csv REQUIRED)
 
 add_library(tapeformer_train STATIC)
 add_library(tapeformer::train ALIAS tapeformer_train)
@@ -21,7 +23,8 @@ target_sources(tapeformer_train PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOUR
                FILES tapeformer.h data/example.h)
 target_link_libraries(tapeformer_train PUBLIC tapeformer_nn tapeformer_optim PRIVATE fmt::fmt
   protobuf::libprotobuf-lite ${YAML_CPP_LIBRARIES} Iconv::Iconv ZLIB::ZLIB ${PCRE2_LIBRARY}
-  ${UTF8PROC_LIBRARY} $<BUILD_INTERFACE:CLI11::CLI11> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  ${UTF8PROC_LIBRARY} ${ZSTD_LIBRARY} ${CSV_LIBRARY}
+  $<BUILD_INTERFACE:CLI11::CLI11> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 target_compile_definitions(tapeformer_train PRIVATE TAPEFORMER_VERSION="${PROJECT_VERSION}"
   TAPEFORMER_LIBRARIES="Highway ${hwy_VERSION}, Protocol Buffers ${Protobuf_VERSION}, yaml-cpp ${yaml-cpp_VERSION}"
   INTERFACE $<INSTALL_INTERFACE:TAPEFORMER_CONFIGS="$<INSTALL_PREFIX>/share/tapeformer/configs">)

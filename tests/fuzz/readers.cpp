@@ -8,7 +8,6 @@
 #include "nn/transformer.h"
 #include "train/config/config_file.h"
 #include "train/data/cache.h"
-#include "train/data/documents.h"
 #include "train/data/source.h"
 #include "train/formats/checkpoint.h"
 #include "train/formats/safetensors.h"
@@ -54,11 +53,17 @@ void read_tokenizer(const std::string& bytes) {
   tokenizer.decode(tokenizer.framed(tokenizer.encode("the cat,  it's 42 <|endoftext|> мир\n")));
 }
 
-void read_jsonl(const std::string& bytes) {
-  const Paths files = {saved("data.jsonl", bytes)};
-  const DataConfig config;
-  for (DocumentReader reader(files, config); reader.next();) {
-  }
+// As text, JSON, CSV or ids, by its name, and packed or not.
+void read_data(const char* name, const std::string& bytes) {
+  const Paths files = {saved(name, bytes)};
+  DataConfig config;
+  config.cache_folder = {files[0].parent_path() / "cache"};
+  open_running_text(files, files, config);
+}
+
+void read_override(const std::string& bytes) {
+  Config config;
+  apply_settings(parse_overrides({"data.path=" + bytes}), config);
 }
 
 void read_cache(const std::string& bytes) {
@@ -76,7 +81,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       {"checkpoint", read_checkpoint},
       {"safetensors", read_safetensors},
       {"tokenizer", read_tokenizer},
-      {"jsonl", read_jsonl},
+      {"override", read_override},
+      {"packed", [](const std::string& bytes) { read_data("data.txt", bytes); }},
+      {"jsonl", [](const std::string& bytes) { read_data("data.jsonl", bytes); }},
+      {"csv", [](const std::string& bytes) { read_data("data.csv", bytes); }},
+      {"ids", [](const std::string& bytes) { read_data("data.bin", bytes); }},
       {"cache", read_cache}};
   const char* name = std::getenv("READER");
   try {

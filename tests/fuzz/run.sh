@@ -4,8 +4,9 @@ set -euo pipefail
 root=$PWD
 seconds=$1
 shift
-(($#)) || set -- config checkpoint safetensors tokenizer jsonl cache
-mkdir -p build-fuzz/work/{config,checkpoint,safetensors,tokenizer,jsonl,cache}/corpus
+readers=(config override checkpoint safetensors tokenizer packed jsonl csv ids cache)
+(($#)) || set -- "${readers[@]}"
+for reader in "${readers[@]}"; do mkdir -p "build-fuzz/work/$reader/corpus"; done
 cd build-fuzz/work
 
 # Each reader starts from files that it accepts.
@@ -20,12 +21,23 @@ cp model/model.safetensors safetensors/corpus
 cp model/tokenizer.json tokenizer/corpus
 printf '{"text": "a\\u00e9", "n": [1, {}]}\r\n\n{"text": "b"}\n' | tee jsonl/corpus/plain |
   gzip >jsonl/corpus/packed
-printf '[10,12,99,"abc",0]' >cache/corpus/survey
+printf '[{"text": "a"},\n null, "b"]' >jsonl/corpus/array
+printf 'Title\r\nid;Text\r\n1;"a\n""b"""\r\n;\r\n2;5" disk' >csv/corpus/semicolons
+printf 'text\tid\n"a" b\t1\n' >csv/corpus/tabs
+{ echo one | gzip && echo two | gzip; } >packed/corpus/gzip
+printf '\x28\xb5\x2f\xfd\x20\x03\x19\0\0one' >packed/corpus/zstd
+printf '\1\0\0\0%.0s' {1..20} >ids/corpus/wide
+{ printf '\x88\xd8\x34\1\1\0\0\0\2' && head -c 1019 /dev/zero; } >ids/corpus/llmc
+printf "[a #1.txt, 'b', *.c]" >override/corpus/list
+printf 'a: &a {layers: 2}\rmodel: {<<: [*a]}\rdata: {path: !!binary 6Q==}' >config/corpus/merge
+printf '[10,12,99,"abc",0,2,1,0]' >cache/corpus/survey
 
 for reader; do
   echo "== $reader"
+  memory=600
+  case $reader in packed | jsonl | csv) memory=2200 ;; esac  # zstd's window may be 2 GiB
   (cd "$reader" && READER=$reader TMPDIR=$PWD "$root/build-fuzz/tests/fuzz_readers" corpus \
-    -max_total_time="$seconds" -timeout=10 -malloc_limit_mb=600 >log 2>&1) ||
+    -max_total_time="$seconds" -timeout=10 -malloc_limit_mb=$memory >log 2>&1) ||
     { tail -n 40 "$reader/log"; exit 1; }
   tail -n 1 "$reader/log"
 done

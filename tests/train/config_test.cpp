@@ -50,6 +50,41 @@ TEST_F(ConfigFile, AByteOrderMarkAndWindowsLineEndsChangeNothing) {
       ::testing::IsEmpty());
 }
 
+TEST_F(ConfigFile, ALoneCarriageReturnEndsALine) {
+  EXPECT_EQ(load("# old Mac\rseed: 2\rmodel:\r  layers: 7\r").model.layers, 7);
+  EXPECT_THAT(refusal("seed: 2\r\rsede: 3"), HasSubstr("c.yaml:3: unknown key"));
+}
+
+TEST_F(ConfigFile, AMergeKeyGivesWayToOwnKeysAndToEarlierMappings) {
+  const Config config = load(
+      "small: &small {layers: 3, width: 8}\nwide: &wide {<<: {heads: 2}, width: 64, layers: 9}\n"
+      "model:\n  layers: 5\n  <<: [*small, *wide]\n");
+  EXPECT_THAT((std::array{config.model.layers, config.model.heads, config.model.width}),
+              ElementsAre(5, 2, 8));
+  EXPECT_THAT(refusal("unused: &a {layers: 3}"), HasSubstr("unknown key 'unused.layers'"));
+}
+
+TEST_F(ConfigFile, APathOrPatternOnTheCommandLineIsAsTyped) {
+  const fs::path here = fs::current_path();
+  const auto paths = [&](const std::string& typed) {
+    return load("", {"data.path=" + typed}).data.path;
+  };
+  for (const char* name :
+       {"book #2.txt", "[draft] book.txt", "a: b.txt", "{a}.txt", "*.txt", "&a", "!a", "- a",
+        "'tis.txt", "\"a\" b.txt", "a, b.txt", "%a", "@a", "caf\xE9"}) {
+    EXPECT_THAT(paths(name), ElementsAre(here / name));
+  }
+  EXPECT_THAT(paths("[a, 'b, c']"), ElementsAre(here / "a", here / "b, c"));
+  EXPECT_THAT(paths("[book #2.txt, [draft] b.txt]"),
+              ElementsAre(here / "book #2.txt", here / "[draft] b.txt"));
+  EXPECT_THAT(paths("'a #1'"), ElementsAre(here / "a #1"));
+  EXPECT_THAT(paths("null"), ElementsAre());
+  EXPECT_EQ(load("", {"data.tokenizer=v #2/t.json"}).data.tokenizer, here / "v #2/t.json");
+  EXPECT_THAT(load("", {"train.freeze=*.bias"}).train.freeze, ElementsAre("*.bias"));
+  EXPECT_THAT(load("", {"train.freeze=[*.bias, *.[0-3].*]"}).train.freeze,
+              ElementsAre("*.bias", "*.[0-3].*"));
+}
+
 TEST_F(ConfigFile, AMistakeIsNamedWithItsFileLineKeyAndCause) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"train:\n  steps: 1.5", "c.yaml:2: train.steps: expected a whole number"},
@@ -74,7 +109,10 @@ TEST_F(ConfigFile, AMistakeIsNamedWithItsFileLineKeyAndCause) {
       {"extends: c.yaml", "closes a cycle"},
       {"extends: gone.yaml", "c.yaml:1: extends: there is no file"},
       {"a: &a {b: *a}", "may nest 6 levels"},
-      {"seed: " + std::string(1 << 20, '1'), "over 1 MiB"},
+      {"a: &a {<<: *a}", "may nest 6 levels"},
+      {"model: {<<: 3}", "c.yaml:1: the merge key << takes a mapping"},
+      {"a: &a " + std::string(1 << 20, 'a') + "\nb: [*a, *a, *a]", "aliases repeat too much"},
+      {"seed: " + std::string(64 << 20, '1'), "over 64 MiB"},
       {"\nmodel:\n  heads: 3", "c.yaml:3: model.heads (3) does not divide model.width (128)"},
       {"model: {positions: rope, head_size: 7}",
        "rope rotates pairs of columns, but the head size is 7"},

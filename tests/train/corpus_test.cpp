@@ -93,7 +93,7 @@ TEST_F(LargeData, ABadRecordOrArchiveIsNamed) {
   EXPECT_THAT(refusal("a.jsonl"), AllOf(HasSubstr("a.jsonl:2"), HasSubstr("data.text_field")));
   write("a.jsonl", "{\"text\": \"a\"}\n\n{\"text\": \"b");
   EXPECT_THAT(refusal("a.jsonl"), HasSubstr("a.jsonl:3: this is not valid JSON"));
-  write("a.jsonl", std::string(17 << 20, ' '));
+  write("a.jsonl", '"' + std::string(17 << 20, ' '));
   EXPECT_THAT(refusal("a.jsonl"), HasSubstr("may be 16 MiB long"));
   write_gzip("a.txt", sample_text());
   write("a.txt.gz", read("a.txt.gz").substr(0, 200));
@@ -129,7 +129,7 @@ TEST_F(LargeData, ADamagedCacheIsMadeAgain) {
 }
 
 TEST(TokenCache, ACountThatIsNoIntegerIsRefused) {
-  EXPECT_THAT(message_of([] { Source::Survey::from_json(R"([9e90, 1, 1, "a", 0])"); }),
+  EXPECT_THAT(message_of([] { Source::Survey::from_json(R"([9e90, 1, 1, "a", 0, 0, 0, 0])"); }),
               ::testing::HasSubstr("damaged"));
 }
 

@@ -17,6 +17,7 @@ using Paths = std::vector<std::filesystem::path>;
 
 struct DataConfig {
   Paths path;
+  std::string format = "auto";
   std::string encoding = "utf-8";
   std::string tokenizer = "char";  // or "byte", "bpe" or a path
   int64_t vocab_size = 1024;

@@ -4,6 +4,7 @@
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
+#include <set>
 #include <sstream>
 
 #include "core/check.h"
@@ -15,11 +16,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kLargestFile = 1 << 20;
 constexpr size_t kLongestExtendsChain = 32;
-// These two bound what aliases can multiply a small file into.
 constexpr int kDeepestNesting = 6;
-constexpr size_t kMostValues = 10'000;
 
 bool is_file(const fs::path& path) {
   std::error_code ignored;  // a name that the system refuses is no file either
@@ -28,41 +26,91 @@ bool is_file(const fs::path& path) {
 
 class Flattener {
  public:
-  Flattener(std::string name, fs::path folder, bool has_lines)
-      : name_(std::move(name)), folder_(std::move(folder)), has_lines_(has_lines) {}
+  // `size` is that of the YAML. It bounds what aliases can multiply a small file into.
+  Flattener(std::string name, fs::path folder, bool has_lines, size_t size)
+      : name_(std::move(name)),
+        folder_(std::move(folder)),
+        has_lines_(has_lines),
+        room_(static_cast<int64_t>(2 * size) + (256 << 10)) {}
 
   void add(const std::string& key, const YAML::Node& value, const std::string& origin, int depth) {
     if (const auto [first, fresh] = seen_.emplace(key, origin); !fresh) {
       refuse("{}: {} is set twice, first at {}. Keep one", origin, key, first->second);
     }
+    spend(key.size(), origin, depth);
     const RawValue raw = read(value, origin, depth);
     if (value.IsMap() && value.size() > 0) return add_map(key + ".", value, depth);
     settings.push_back({key, raw, origin});
   }
 
   void add_map(const std::string& prefix, const YAML::Node& map, int depth) {
-    for (const auto& entry : map) {
-      const std::string origin =
-          has_lines_ ? fmt::format("{}:{}", name_, entry.first.Mark().line + 1) : name_;
-      add(prefix + entry.first.Scalar(), entry.second, origin, depth + 1);
-    }
+    add_entries(prefix, map, depth, {});
+  }
+
+  // Whether a merge key has taken entries from this mapping.
+  bool has_merged(const YAML::Node& map) const {
+    return map.IsMap() && merged_.contains(map.Mark().pos);
   }
 
   Settings settings;
 
  private:
-  RawValue read(const YAML::Node& value, const std::string& origin, int depth) {
-    if (depth > kDeepestNesting || ++values_ > kMostValues) {
-      refuse("{}: a config may nest {} levels deep and hold {} values", origin, kDeepestNesting,
-             kMostValues);
+  using Names = std::set<std::string>;
+
+  std::string origin_of(const YAML::Node& key) const {
+    return has_lines_ ? fmt::format("{}:{}", name_, key.Mark().line + 1) : name_;
+  }
+
+  // Adds those that are not `taken`, and returns all that then are. Under a merge key, as in
+  // "<<: [*a, *b]", a mapping's own keys come first, then those of a, and then those of b.
+  Names add_entries(const std::string& prefix, const YAML::Node& map, int depth,
+                    const Names& taken) {
+    Names names = taken;
+    for (const auto& entry : map) {
+      const std::string& name = entry.first.Scalar();
+      spend(name.size(), origin_of(entry.first), depth);
+      if (name == "<<" || taken.contains(name)) continue;
+      add(prefix + name, entry.second, origin_of(entry.first), depth + 1);
+      names.insert(name);
     }
+    for (const auto& entry : map) {
+      if (entry.first.Scalar() != "<<") continue;
+      const YAML::Node& value = entry.second;
+      for (size_t i = 0; i < (value.IsSequence() ? value.size() : 1); ++i) {
+        const YAML::Node source = value.IsSequence() ? value[i] : value;
+        const std::string origin = origin_of(entry.first);
+        if (!source.IsMap())
+          refuse("{}: the merge key << takes a mapping, or a list of them", origin);
+        spend(names.size(), origin, depth);
+        merged_.insert(source.Mark().pos);
+        names = add_entries(prefix, source, depth + 1, names);
+      }
+    }
+    return names;
+  }
+
+  void spend(size_t bytes, const std::string& origin, int depth) {
+    if (depth > kDeepestNesting)
+      refuse("{}: a config may nest {} levels deep", origin, kDeepestNesting);
+    room_ -= static_cast<int64_t>(bytes) + 1;
+    if (room_ < 0) refuse("{}: this config's aliases repeat too much. Write it with fewer", origin);
+  }
+
+  static std::string scalar_text(const YAML::Node& value) {
+    if (value.Tag() != "tag:yaml.org,2002:binary") return value.Scalar();
+    const std::vector<unsigned char> bytes = YAML::DecodeBase64(value.Scalar());
+    return {bytes.begin(), bytes.end()};
+  }
+
+  RawValue read(const YAML::Node& value, const std::string& origin, int depth) {
+    spend(value.Scalar().size(), origin, depth);
     RawValue raw{.is_list = value.IsSequence(), .folder = folder_};
-    if (value.IsScalar()) raw.items.push_back(value.Scalar());
+    if (value.IsScalar()) raw.items.push_back(scalar_text(value));
     for (size_t i = 0; raw.is_list && i < value.size(); ++i) {
       if (value[i].IsMap())
         refuse("{}: a list here holds values, and not 'key: value' pairs", origin);
       raw.elements.push_back(read(value[i], origin, depth + 1));
-      if (value[i].IsScalar()) raw.items.push_back(value[i].Scalar());
+      if (value[i].IsScalar()) raw.items.push_back(scalar_text(value[i]));
     }
     return raw;
   }
@@ -71,7 +119,8 @@ class Flattener {
   fs::path folder_;
   bool has_lines_;
   std::map<std::string, std::string> seen_;
-  size_t values_ = 0;
+  std::set<int> merged_;  // where each such mapping starts
+  int64_t room_;
 };
 
 // Where a document starts with a stray comma, yaml-cpp reports an empty one without moving on, and
@@ -97,7 +146,12 @@ struct ProgressCheck : YAML::EventHandler {
   int last_start = -1;
 };
 
-std::vector<YAML::Node> load_documents(const std::string& yaml) {
+std::vector<YAML::Node> load_documents(std::string yaml) {
+  // YAML ends a line at a lone CR too, but yaml-cpp does not. Text with a NUL is UTF-16.
+  const bool is_utf8 = yaml.find('\0') == std::string::npos;
+  for (size_t i = 0; is_utf8 && i < yaml.size(); ++i) {
+    if (yaml[i] == '\r' && yaml[i + 1] != '\n') yaml[i] = '\n';
+  }
   std::istringstream stream(yaml);
   YAML::Parser parser(stream);
   for (ProgressCheck progress; parser.HandleNextDocument(progress);) {
@@ -105,8 +159,59 @@ std::vector<YAML::Node> load_documents(const std::string& yaml) {
   return YAML::LoadAll(yaml);
 }
 
+// A section such as "defaults: &defaults" is there only to be merged into others.
+void drop_templates(const YAML::Node& document, Flattener& flattener) {
+  Config unused;
+  std::set<std::string> sections = {"set", "arms", "grid"};  // of a sweep
+  for (const Key& key : keys_of(unused)) sections.insert(key.name.substr(0, key.name.find('.')));
+  for (const auto& entry : document) {
+    const std::string& name = entry.first.Scalar();
+    if (!flattener.has_merged(entry.second) || sections.contains(name.substr(0, name.find('.'))))
+      continue;
+    std::erase_if(flattener.settings,
+                  [&](const Setting& setting) { return setting.key.starts_with(name + "."); });
+  }
+}
+
+// The value of a key that takes text, such as a path. It is what was typed, so that "book #2.txt"
+// and "*.bias" need no quotes. Only null, a list in brackets and a text in quotes are YAML.
+YAML::Node text_as_typed(const std::string& typed) {
+  if (typed.empty() || typed == "null" || typed == "Null" || typed == "NULL" || typed == "~")
+    return YAML::Load(typed);
+  const bool is_list = typed.front() == '[' && typed.back() == ']';
+  const bool is_quoted =
+      (typed.front() == '"' || typed.front() == '\'') && typed.back() == typed.front();
+  if (std::error_code ignored; !(is_list || is_quoted) || fs::exists(typed, ignored))
+    return YAML::Node(typed);
+  try {
+    const std::vector<YAML::Node> documents = load_documents(typed);
+    const auto is_map = [](const YAML::Node& item) { return item.IsMap(); };
+    if (documents.size() == 1 && std::none_of(documents[0].begin(), documents[0].end(), is_map))
+      return documents[0];
+  } catch (const YAML::Exception&) {  // NOLINT(bugprone-empty-catch): then it is as typed
+  }
+  if (!is_list) return YAML::Node(typed);
+  // Such as [*.bias, *.gain]: its items are what lies between the commas.
+  YAML::Node list(YAML::NodeType::Sequence);
+  std::istringstream items(typed.substr(1, typed.size() - 2));
+  for (std::string item; std::getline(items >> std::ws, item, ',');) {
+    item.erase(item.find_last_not_of(' ') + 1);
+    const bool has_quotes = item.starts_with('"') || item.starts_with('\'');
+    list.push_back(has_quotes ? text_as_typed(item) : YAML::Node(item));
+  }
+  return list;
+}
+
+bool takes_text(const std::string& name) {
+  Config unused;
+  return std::ranges::any_of(keys_of(unused), [&](const Key& key) {
+    return key.is_text && (name == key.name || name == "grid." + key.name);
+  });
+}
+
 Settings read_chain(const fs::path& file, Paths chain) {
-  Settings own = parse_settings(read_file(file, kLargestFile), file.string(), file.parent_path());
+  Settings own =
+      parse_settings(read_file(file, kLargestConfigFile), file.string(), file.parent_path());
   const auto extends = std::ranges::find(own, "extends", &Setting::key);
   if (extends == own.end()) return own;
   if (extends->value.items.size() != 1) refuse("{}: extends takes one path", extends->origin);
@@ -140,7 +245,7 @@ Settings parse_settings(const std::string& yaml, const std::string& name, const 
         "not tabs)",
         name, error.mark.line + 1, error.msg);
   }
-  Flattener flattener(name, folder, true);
+  Flattener flattener(name, folder, true, yaml.size());
   bool found = false;
   for (const YAML::Node& document : documents) {
     if (document.IsNull()) continue;
@@ -149,6 +254,7 @@ Settings parse_settings(const std::string& yaml, const std::string& name, const 
              document.Mark().line + 1);
     }
     flattener.add_map("", document, 0);
+    drop_templates(document, flattener);
   }
   return flattener.settings;
 }
@@ -181,10 +287,11 @@ Settings parse_overrides(const std::vector<std::string>& arguments) {
     if (equals == std::string::npos) {
       refuse("command line: '{}' is not a setting. Write key.path=value", argument);
     }
-    Flattener flattener("command line", {}, false);
+    Flattener flattener("command line", {}, false, argument.size());
+    const std::string key = argument.substr(0, equals), value = argument.substr(equals + 1);
     try {
-      flattener.add(argument.substr(0, equals), YAML::Load(argument.substr(equals + 1)),
-                    "command line", 1);
+      flattener.add(key, takes_text(key) ? text_as_typed(value) : YAML::Load(value), "command line",
+                    1);
     } catch (const YAML::Exception& error) {
       refuse("command line: the value in '{}' is not valid YAML: {}", argument, error.msg);
     }

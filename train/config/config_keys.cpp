@@ -17,13 +17,20 @@ Codec<Enum> choice(const std::vector<std::string>& names) {
           [=](const Enum& value) { return index.write(static_cast<int>(value)); }};
 }
 
+Codec<std::string> name_among(const std::vector<std::string>& names) {
+  const Codec<int> index = choice_index(names);
+  return {index.accepts, [=](const RawValue& raw) { return names[index.read(raw)]; },
+          [](const std::string& name) { return name; }};
+}
+
 template <typename T>
 Codec<std::optional<T>> unless_null(const Codec<T>& inner) {
   return {inner.accepts,
           [=](const RawValue& raw) {
             return raw.is_null() ? std::nullopt : std::optional<T>(inner.read(raw));
           },
-          [=](const std::optional<T>& value) { return value ? inner.write(*value) : "null"; }};
+          [=](const std::optional<T>& value) { return value ? inner.write(*value) : "null"; },
+          inner.is_text};
 }
 
 // A list of `least` to `most` values. One alone needs no brackets.
@@ -48,7 +55,8 @@ Codec<std::vector<T>> list(const Codec<T>& inner, size_t least = 1, size_t most 
             for (const T& value : values) items.push_back(inner.write(value));
             if (items.size() > 1) return fmt::format("[{}]", fmt::join(items, ", "));
             return items.empty() ? "null" : items[0];
-          }};
+          },
+          inner.is_text};
 }
 
 Codec<std::array<double, 2>> pair_of(const Codec<double>& inner) {
@@ -76,7 +84,8 @@ Codec<std::string> tokenizer_choice() {
             }
             return path().read(raw).string();
           },
-          [=](const std::string& word) { return built_in(word) ? word : text().write(word); }};
+          [=](const std::string& word) { return built_in(word) ? word : text().write(word); },
+          true};
 }
 
 class KeyList {
@@ -89,7 +98,7 @@ class KeyList {
     } else {
       keys.push_back({name, codec.accepts, meaning, false,
                       [&field, read = codec.read](const RawValue& raw) { field = read(raw); },
-                      [&field, write = codec.write] { return write(field); }});
+                      [&field, write = codec.write] { return write(field); }, codec.is_text});
     }
   }
   template <typename Field, typename T>
@@ -179,7 +188,9 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
 
 void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.free("data.path", c.path, list(path(), 0),
-      "Files or folders of text, JSONL or `.bin` tokens; see [data](data.md). Required for training.");
+      "Files or folders of text, JSON, CSV, TSV or `.bin` tokens; see [data](data.md). Required for training.");
+  key.free("data.format", c.format, name_among({"auto", "text", "json", "jsonl", "csv", "tsv", "tsv_unquoted", "ids16", "ids32", "ids64"}),
+      "How to read the files. `auto` goes by their names, and `text` is the raw file.");
   key.free("data.encoding", c.encoding, text(), "Any name that `iconv -l` lists.");
   key.fixed("data.tokenizer", c.tokenizer, tokenizer_choice(),
       "`char` covers both splits. `bpe` is byte-level, and trained on up to 12 MiB of the training split.");
@@ -190,9 +201,9 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.free("data.validation_path", c.validation_path, list(path(), 0),
       "Validation data in the form of `data.path`, in place of that share.");
   key.free("data.text_field", c.text_field, text(),
-      "Read every file as JSONL, with the text in this field. Unset: `text`, in `.jsonl` files.");
-  key.free("data.source_field", c.source_field, text(), "For `pairs` in JSONL: the source, or prompt.");
-  key.free("data.target_field", c.target_field, text(), "For `pairs` in JSONL: the target, or answer.");
+      "The field or column of a row's text. Setting it makes JSON of files that would be read as text. Unset: `text`.");
+  key.free("data.source_field", c.source_field, text(), "For `pairs` in rows: the field of the source, or prompt.");
+  key.free("data.target_field", c.target_field, text(), "For `pairs` in rows: the field of the target, or answer.");
   key.free("data.cache_folder", c.cache_folder, list(path(), 0, 1),
       "Where the tokens of large data are kept. Unset: `~/.cache/tapeformer`.");
   key.fixed("objective.kind", objective.kind, keyword(),
@@ -311,6 +322,11 @@ std::string to_yaml(const Config& config) {
     yaml += fmt::format("{}{}: {}\n", section.empty() ? "" : "  ",
                         key.name.substr(key.name.find('.') + 1), key.write());
   }
+  constexpr int64_t kRoomForComments = 4096;
+  if (std::ssize(yaml) > kLargestConfigFile - kRoomForComments) {
+    refuse("this config takes over {} MiB to write down. Name folders in place of so many files",
+           kLargestConfigFile >> 20);
+  }
   return yaml;
 }
 
@@ -320,7 +336,8 @@ std::string config_reference() {
       "`tapeformer keys` prints this page from the program's own table.\n\n"
       "A config is a YAML file. `extends: other.yaml` inherits from another, and `key.path=value`\n"
       "on the command line overrides both. Paths in a file start from that file; paths on the\n"
-      "command line start from the working folder. `null` leaves a key unset. A resumed run\n"
+      "command line start from the working folder, and are taken as typed, with no YAML quoting.\n"
+      "Anchors and merge keys (`<<: *name`) work. `null` leaves a key unset. A resumed run\n"
       "refuses a change to a key marked *, and applies and reports any other.\n";
   Config defaults;
   std::optional<std::string> section;

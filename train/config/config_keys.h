@@ -12,6 +12,7 @@ struct Key {
   bool fixed = false;  // a resumed run cannot change it
   std::function<void(const RawValue&)> read;
   std::function<std::string()> write;  // as YAML
+  bool is_text = false;                // see Codec
 };
 
 std::vector<Key> keys_of(Config& config);
@@ -24,7 +25,9 @@ struct Difference {
 };
 std::vector<Difference> differences(const Config& before, const Config& after);
 
-// Every key, as YAML that loads back to the same config.
+constexpr int64_t kLargestConfigFile = 64 << 20;  // in bytes
+
+// Every key, as YAML that loads back to the same config. Throws an InputError if that is too large.
 std::string to_yaml(const Config& config);
 
 // The Markdown of docs/config.md.

@@ -1,6 +1,7 @@
 #include "train/config/config_value.h"
 
 #include <fmt/ranges.h>
+#include <yaml-cpp/binary.h>
 
 #include <algorithm>
 #include <charconv>
@@ -9,6 +10,7 @@
 #include <optional>
 
 #include "core/check.h"
+#include "train/io/text.h"
 
 namespace tapeformer {
 namespace {
@@ -42,6 +44,10 @@ std::string lower_case(std::string word) {
 }
 
 std::string quoted(const std::string& word) {
+  if (valid_utf8(word) != word) {  // a file's name may be any bytes, but YAML is Unicode
+    return "!!binary " +
+           YAML::EncodeBase64(reinterpret_cast<const uint8_t*>(word.data()), word.size());
+  }
   std::string result = "\"";
   for (const char letter : word) {
     if (letter == '"' || letter == '\\') result += '\\';
@@ -123,7 +129,7 @@ Codec<bool> boolean() {
 }
 
 Codec<std::string> text() {
-  return {"text", [](const RawValue& raw) { return scalar_of(raw, "text"); }, quoted};
+  return {"text", [](const RawValue& raw) { return scalar_of(raw, "text"); }, quoted, true};
 }
 
 Codec<std::string> keyword() {
@@ -148,7 +154,7 @@ Codec<std::filesystem::path> path() {
                                              (home != nullptr ? home + word.substr(1) : word))
                 .lexically_normal();
           },
-          [](const std::filesystem::path& value) { return quoted(value.string()); }};
+          [](const std::filesystem::path& value) { return quoted(value.string()); }, true};
 }
 
 Codec<int> choice_index(const std::vector<std::string>& names) {

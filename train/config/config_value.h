@@ -25,6 +25,7 @@ struct Codec {
   std::string accepts;                     // in words, for errors and the reference
   std::function<T(const RawValue&)> read;  // throws an InputError with the cause
   std::function<std::string(const T&)> write;
+  bool is_text = false;  // such as a path, which the command line gives as typed, and not as YAML
 };
 
 // The one item of a scalar.

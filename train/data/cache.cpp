@@ -2,6 +2,7 @@
 
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -9,13 +10,14 @@
 #include "core/check.h"
 #include "core/random.h"
 #include "train/io/progress.h"
+#include "train/io/unpacker.h"
 
 namespace tapeformer {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kLeastCachedBytes = 4 << 20;
+constexpr uintmax_t kLeastCachedBytes = 4 << 20;
 constexpr size_t kCheckedBytes = 16 << 20;  // to check all would be to read all, at every start
 
 std::string hash_of(const std::string& text) {
@@ -25,17 +27,19 @@ std::string hash_of(const std::string& text) {
 // Follows an entry's contents. The digit is the version of all that entries hold.
 std::string trailer(uint64_t size, std::string_view start) {
   return bytes_of_number(size) + bytes_of_number(checksum(start.substr(0, kCheckedBytes))) +
-         "TAPECACHE1";
+         "TAPECACHE2";
 }
 
-fs::path cache_root(const DataConfig& config) {
-  if (!config.cache_folder.empty()) return config.cache_folder.front();
-  for (const auto& [variable, below] :
-       {std::pair("XDG_CACHE_HOME", "tapeformer"), {"HOME", ".cache/tapeformer"}}) {
-    const char* folder = std::getenv(variable);
-    if (folder != nullptr && *folder != '\0') return fs::path(folder) / below;
-  }
-  return ".cache/tapeformer";
+// The time of the last change, unlike that of the last write, is not put back by cp -p or tar.
+std::string state_of(const fs::path& file) {
+  struct stat status {};
+  if (stat(file.c_str(), &status) != 0)
+    refuse("cannot read {}: {}", file.string(), std::strerror(errno));
+  if (!S_ISREG(status.st_mode))
+    refuse("{} is not a regular file. Data is read more than once, so save it to one",
+           file.string());
+  return fmt::format("{} {} {}.{} {}.{}\n", file.string(), status.st_size, status.st_mtim.tv_sec,
+                     status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
 }
 
 FileHandle wait_for_lock(const fs::path& folder) {
@@ -48,47 +52,74 @@ FileHandle wait_for_lock(const fs::path& folder) {
   if (!lock)
     refuse("cannot write in the token cache {}: {}. Set data.cache_folder", folder.string(),
            std::strerror(errno));
-  if (flock(fileno(lock.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    note("waiting for another process to prepare the data");
-    flock(fileno(lock.get()), LOCK_EX);
+  const auto is_taken = [&] {
+    return flock(fileno(lock.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  };
+  if (is_taken()) note("waiting for another process to prepare the data");
+  while (is_taken()) {
+    check_for_stop();
+    usleep(20'000);
   }
   return lock;
 }
 
 }  // namespace
 
-DataCache::DataCache(const Paths& paths, const Paths& files, const DataConfig& config) {
-  std::string state;
-  int64_t bytes = 0;
-  for (const fs::path& file : files) {
-    // The time of the last change, unlike that of the last write, is not put back by cp -p or tar.
-    struct stat status {};
-    if (stat(file.c_str(), &status) != 0)
-      refuse("cannot read {}: {}", file.string(), std::strerror(errno));
-    if (!S_ISREG(status.st_mode))
-      refuse("{} is not a regular file. Data is read more than once, so save it to one",
-             file.string());
-    state +=
-        fmt::format("{} {} {}.{} {}.{}\n", file.string(), status.st_size, status.st_mtim.tv_sec,
-                    status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
-    bytes += status.st_size;
+fs::path DataCache::root(const DataConfig& config) {
+  if (!config.cache_folder.empty()) return config.cache_folder.front();
+  for (const auto& [variable, below] :
+       {std::pair("XDG_CACHE_HOME", "tapeformer"), {"HOME", ".cache/tapeformer"}}) {
+    const char* folder = std::getenv(variable);
+    if (folder != nullptr && *folder != '\0') return fs::path(folder) / below;
   }
-  stamp_ = hash_of(state);
-  const auto is_gzip = [](const fs::path& file) { return starts_with(file, "\x1f\x8b"); };
-  if (bytes < kLeastCachedBytes && std::ranges::none_of(files, is_gzip)) return;
-  std::string names;
-  for (const fs::path& path : paths) names += fs::absolute(path).string() + "\n";
-  folder_ = cache_root(config) / hash_of(names);
+  return ".cache/tapeformer";
 }
 
-SharedBytes DataCache::get(const std::string& recipe,
+DataCache::DataCache(const Paths& paths, const DataFiles& files, const DataConfig& config)
+    : reading_(fmt::format("{}\n{}\n{}\n{}\n", config.as_format_1 ? 1 : 2, config.format,
+                           config.encoding,
+                           config.text_field ? "field " + *config.text_field : "")) {
+  std::string state;
+  uintmax_t bytes = 0;
+  for (const DataFile& file : files) {
+    state += states_.emplace_back(state_of(files_.emplace_back(file.path)));
+    bytes += fs::file_size(file.path);
+  }
+  stamp_ = hash_of(state);
+  // A small packed file may hold a great deal.
+  const auto is_packed = [](const fs::path& file) { return !Unpacker(file).packing().empty(); };
+  if (bytes < kLeastCachedBytes && std::ranges::none_of(files_, is_packed)) return;
+  std::string names;
+  for (const fs::path& path : paths) names += fs::absolute(path).string() + "\n";
+  folder_ = root(config) / hash_of(names);
+}
+
+void DataCache::make_from_unchanged_files(const std::function<void(const Write&)>& make,
+                                          const Write& write) const {
+  const auto check_files = [&] {
+    for (size_t i = 0; i < files_.size(); ++i) {
+      if (state_of(files_[i]) == states_[i]) continue;
+      refuse("{} changed while it was being read. Start again once nothing is writing to it",
+             files_[i].string());
+    }
+  };
+  try {
+    make(write);
+  } catch (const InputError&) {
+    check_files();  // a change is the likelier cause of half a row or character
+    throw;
+  }
+  check_files();
+}
+
+StoredBytes DataCache::get(const std::string& recipe,
                            const std::function<void(const Write&)>& make) const {
   if (folder_.empty()) {
-    const auto contents = std::make_shared<std::string>();
-    make([&](std::string_view bytes) { *contents += bytes; });
-    return {contents, *contents};
+    std::string contents;
+    make_from_unchanged_files(make, [&](std::string_view bytes) { contents += bytes; });
+    return StoredBytes::in_memory(std::move(contents));
   }
-  const fs::path file = folder_ / fmt::format("{}-{}.cache", stamp_, hash_of(recipe));
+  const fs::path file = folder_ / fmt::format("{}-{}.cache", stamp_, hash_of(reading_ + recipe));
   if (const auto entry = read_entry(file)) return *entry;
   const FileHandle lock = wait_for_lock(folder_);
   if (const auto entry = read_entry(file)) return *entry;
@@ -101,7 +132,7 @@ SharedBytes DataCache::get(const std::string& recipe,
   AtomicFile out(file);
   uint64_t size = 0;
   std::string start;
-  make([&](std::string_view bytes) {
+  make_from_unchanged_files(make, [&](std::string_view bytes) {
     out.write(bytes);
     size += bytes.size();
     start += bytes.substr(0, kCheckedBytes - start.size());
@@ -114,13 +145,13 @@ SharedBytes DataCache::get(const std::string& recipe,
   return *entry;
 }
 
-std::optional<SharedBytes> DataCache::read_entry(const fs::path& file) {
+std::optional<StoredBytes> DataCache::read_entry(const fs::path& file) {
   if (!fs::is_regular_file(file)) return std::nullopt;
-  const SharedBytes whole = map_file(file);
-  const size_t size = whole.view.size() - std::min(whole.view.size(), trailer(0, "").size());
-  const std::string_view contents = whole.view.substr(0, size);
-  if (whole.view.substr(size) != trailer(size, contents)) return std::nullopt;
-  return SharedBytes{whole.owner, contents};
+  const StoredBytes whole = StoredBytes::in_file(file);
+  const int64_t size = std::max<int64_t>(0, whole.size() - std::ssize(trailer(0, "")));
+  const std::string start = whole.read(0, std::min<int64_t>(size, kCheckedBytes));
+  if (whole.read(size, whole.size() - size) != trailer(size, start)) return std::nullopt;
+  return whole.part(0, size);
 }
 
 }  // namespace tapeformer

@@ -3,8 +3,9 @@
 #include <functional>
 #include <optional>
 
-#include "train/config/config.h"
+#include "train/data/data_file.h"
 #include "train/io/files.h"
+#include "train/io/stored_bytes.h"
 
 namespace tapeformer {
 
@@ -15,18 +16,29 @@ class DataCache {
   using Write = std::function<void(std::string_view)>;
 
   // `paths` are as the config gives them, and `files` what they stand for.
-  DataCache(const Paths& paths, const Paths& files, const DataConfig& config);
+  DataCache(const Paths& paths, const DataFiles& files, const DataConfig& config);
 
-  // What `make` writes. `recipe` must hold all that this depends on, besides the files. Of several
-  // processes that want one entry, one makes it while the others wait.
-  SharedBytes get(const std::string& recipe, const std::function<void(const Write&)>& make) const;
+  // What `make` writes. `recipe` must hold all that this depends on, besides the files and the
+  // keys that say how they are read. Of several
+  // processes that want one entry, one makes it while the others wait. Throws an InputError
+  // if a file has changed since this object was made.
+  StoredBytes get(const std::string& recipe, const std::function<void(const Write&)>& make) const;
 
   // The contents of an entry's file, unless it is missing or damaged.
-  static std::optional<SharedBytes> read_entry(const std::filesystem::path& file);
+  static std::optional<StoredBytes> read_entry(const std::filesystem::path& file);
+
+  // The folder that holds all entries.
+  static std::filesystem::path root(const DataConfig& config);
 
  private:
-  std::filesystem::path folder_;  // empty if nothing is kept
-  std::string stamp_;             // of the files as they are now
+  void make_from_unchanged_files(const std::function<void(const Write&)>& make,
+                                 const Write& write) const;
+
+  Paths files_;
+  std::vector<std::string> states_;  // of each file: its name, size and times
+  std::string stamp_;                // a hash of those
+  std::string reading_;              // the keys that say how the files are read
+  std::filesystem::path folder_;     // empty if nothing is kept
 };
 
 }  // namespace tapeformer

@@ -3,35 +3,14 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "train/data/documents.h"
+#include "train/data/listing.h"
+#include "train/io/progress.h"
+#include "train/io/text.h"
 
 namespace tapeformer {
 namespace {
 
 namespace fs = std::filesystem;
-
-// A folder stands for all the files under it but hidden ones and those of runs, in order of name.
-Paths list_files(const Paths& paths) {
-  Paths files;
-  for (const fs::path& path : paths) {
-    if (!fs::is_directory(path)) {
-      files.push_back(path);
-      continue;
-    }
-    const int64_t first = std::ssize(files);
-    for (fs::recursive_directory_iterator entry(path), end; entry != end; ++entry) {
-      if (entry->path().filename().string().starts_with('.') ||
-          fs::exists(entry->path() / "metrics.jsonl")) {
-        entry.disable_recursion_pending();
-      } else if (entry->is_regular_file()) {
-        files.push_back(entry->path());
-      }
-    }
-    if (std::ssize(files) == first) refuse("the folder {} holds no files", path.string());
-    std::sort(files.begin() + first, files.end());
-  }
-  return files;
-}
 
 // For token files, `char` has no text to take an alphabet from, so each token is its own number.
 Tokenizer own_alphabet(const Corpus& corpus) {
@@ -42,19 +21,30 @@ Tokenizer own_alphabet(const Corpus& corpus) {
   return Tokenizer::numbers(bound);
 }
 
-}  // namespace
-
-Split open_data(const Paths& paths, const Config& config, OpenSource open) {
-  const Paths files = list_files(paths);
+// Appends what was read, and what was not, to `account`.
+Split open_and_account(const Paths& paths, const Config& config, OpenSource open,
+                       std::string& account) {
+  const Listing listing(paths, config.data);
   Split all{paths.front().string() + (paths.size() > 1 ? " and the rest" : "")};
-  all.source = open(paths, files, config.data);
+  all.source = open(paths, listing.files, config.data);
   all.end = all.source->survey().units;
+  const std::string read = valid_utf8(all.source->description() + listing.what_was_skipped());
   if (all.end == 0) {
     refuse(
         "{} is empty: it has 0 tokens, and the training and validation splits each need more "
-        "than model.context ({})",
-        all.name, config.model.context);
+        "than model.context ({}). Read {}",
+        all.name, config.model.context, read);
   }
+  account += read;
+  return all;
+}
+
+}  // namespace
+
+Split open_data(const Paths& paths, const Config& config, OpenSource open) {
+  std::string account = "data: ";
+  Split all = open_and_account(paths, config, open, account);
+  note(account);
   return all;
 }
 
@@ -81,15 +71,19 @@ Corpus read_corpus(const Config& config, OpenSource open) {
                                      path.string()));
     }
   }
-  Corpus corpus{open_data(data.path, config, open)};
+  std::string account = "data: ";
+  Corpus corpus;
+  corpus.training = open_and_account(data.path, config, open, account);
   if (data.validation_path.empty()) {
     // Characters, unlike tokens, give every tokenizer the same validation text.
     corpus.validation = corpus.training;
     corpus.training.end = corpus.validation.begin = static_cast<int64_t>(
         (1 - data.validation_fraction) * static_cast<double>(corpus.training.end));
   } else {
-    corpus.validation = open_data(data.validation_path, config, open);
+    account += ". Validation: ";
+    corpus.validation = open_and_account(data.validation_path, config, open, account);
   }
+  note(account);
   corpus.training.name.insert(0, "the training split of ");
   corpus.validation.name.insert(0, "the validation split of ");
   return corpus;
@@ -106,7 +100,15 @@ Tokenizer plain_tokenizer(const Config& config, const Corpus& corpus, int64_t sp
                                    "objective's {} special tokens",
                                    256 + specials, specials));
   }
-  return corpus.training.source->learn_bpe(corpus.training.end, config.data.vocab_size - specials);
+  Tokenizer bpe =
+      corpus.training.source->learn_bpe(corpus.training.end, config.data.vocab_size - specials);
+  if (bpe.size() + specials < config.data.vocab_size) {
+    note(fmt::format(
+        "the BPE has {} of the {} tokens that data.vocab_size asks for, as no more pairs repeat. "
+        "The text is short, or has few spaces: only the first 256 bytes of a word count",
+        with_commas(bpe.size() + specials), with_commas(config.data.vocab_size)));
+  }
+  return bpe;
 }
 
 }  // namespace tapeformer

@@ -5,7 +5,7 @@
 
 namespace tapeformer {
 
-// All of these files and folders.
+// All of these files and folders. This and read_corpus note, in one line, what they read.
 Split open_data(const Paths& paths, const Config& config, OpenSource open);
 
 struct Corpus {

@@ -4,34 +4,9 @@
 
 #include <optional>
 
-#include "train/config/config.h"
-#include "train/io/text.h"
+#include "train/data/records.h"
 
 namespace tapeformer {
-
-// In lower case, and past any ".gz".
-std::string extension_of(const std::filesystem::path& file);
-bool is_jsonl(const std::filesystem::path& file);
-
-class JsonLines {
- public:
-  JsonLines(const std::filesystem::path& file, const std::string& encoding)
-      : name_(file.string()), reader_(file, encoding) {}
-
-  // The text under each of `fields` in the next record, or nothing at the end of the file. If one
-  // is missing, the error points to the config's `keys`.
-  std::vector<std::string> next(const std::vector<std::string>& fields, std::string_view keys);
-  int64_t line() const { return line_; }
-
- private:
-  std::optional<std::string_view> next_line();
-
-  std::string name_;
-  TextReader reader_;
-  std::string text_;
-  size_t done_ = 0;
-  int64_t line_ = 0;
-};
 
 // A document, or part of a long one. The cuts fall where a tokenizer would cut too.
 struct Piece {
@@ -39,25 +14,30 @@ struct Piece {
   bool starts_document = true;
   const std::filesystem::path* file = nullptr;
   int64_t line = 1;        // where it starts
-  bool is_record = false;  // of JSONL, and so all on that line
+  bool is_record = false;  // a row, whose line ends are not those of its file
 };
 
-// Each file is a document, or in JSONL each record. The files must outlive the reader.
+// Each file is a document, or else each of its rows. The files must outlive the reader.
 class DocumentReader {
  public:
-  DocumentReader(const Paths& files, const DataConfig& config) : files_(files), config_(config) {}
+  DocumentReader(const DataFiles& files, const DataConfig& config)
+      : files_(files), config_(config) {}
 
   // Never an empty one.
   std::optional<Piece> next();
+
+  const Tally& tally() const { return tally_; }
 
  private:
   std::optional<Piece> next_record();
   std::optional<Piece> next_part();
 
-  const Paths& files_;
+  const DataFiles& files_;
   const DataConfig& config_;
   size_t index_ = 0;
-  std::optional<JsonLines> records_;
+  Tally tally_;
+  bool file_has_text_ = false;
+  std::optional<Records> records_;
   std::optional<TextReader> reader_;
   Piece ahead_;  // what `reader_` has given beyond the last cut
 };

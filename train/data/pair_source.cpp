@@ -1,43 +1,62 @@
-// Pairs, from two aligned files or from JSONL. They are held in memory.
+// Pairs, from two aligned files or from files of rows. They are held in memory.
 
 #include <algorithm>
 
 #include "core/check.h"
-#include "train/data/documents.h"
+#include "train/data/records.h"
 #include "train/data/source.h"
+#include "train/io/progress.h"
 
 namespace tapeformer {
 namespace {
 
 using Sides = std::vector<std::string>;  // source, target, source, target, ...
 
-Sides read_jsonl_pairs(const Paths& files, const DataConfig& config) {
+// A side that is null, or an empty cell, is missing. An empty string in JSON is a text.
+Sides read_pairs_in_rows(const DataFiles& files, const DataConfig& config, Tally& tally) {
+  const Fields fields{{config.source_field, config.target_field},
+                      "data.source_field or data.target_field"};
   Sides sides;
-  for (const std::filesystem::path& file : files) {
-    JsonLines lines(file, config.encoding);
-    for (Sides pair; !(pair = lines.next({config.source_field, config.target_field},
-                                         "data.source_field or data.target_field"))
-                          .empty();) {
-      sides.insert(sides.end(), pair.begin(), pair.end());
+  for (const DataFile& file : files) {
+    const size_t before = sides.size();
+    for (Records rows(file, config, fields); rows.next();) {
+      std::optional<std::string> source = rows.text(0), target = rows.text(1);
+      if (source && target) {
+        sides.push_back(std::move(*source));
+        sides.push_back(std::move(*target));
+      } else {
+        ++tally.rows_left_out;
+      }
     }
+    if (sides.size() == before) ++tally.empty_files;
   }
   return sides;
 }
 
-Sides read_aligned_pairs(const Paths& files, const DataConfig& config) {
-  std::vector<std::string> sources = split_lines(read_text(files[0], config.encoding));
-  std::vector<std::string> targets = split_lines(read_text(files[1], config.encoding));
+std::vector<std::string> lines_of(const DataFile& file, const DataConfig& config) {
+  TextReader reader(file.path, config.encoding, config.as_format_1);
+  std::string text;
+  while (reader.read_more(text)) check_for_stop();
+  return split_lines(text);
+}
+
+Sides read_aligned_pairs(const DataFiles& files, const DataConfig& config, Tally& tally) {
+  std::vector<std::string> sources = lines_of(files[0], config);
+  std::vector<std::string> targets = lines_of(files[1], config);
   for (std::vector<std::string>* lines : {&sources, &targets}) {
     const size_t common = std::min(sources.size(), targets.size());
     while (lines->size() > common && is_blank(lines->back())) lines->pop_back();
   }
   if (sources.size() != targets.size()) {
     refuse("{} has {} lines, but {} has {}. Line n of one must pair with line n of the other",
-           files[0].string(), sources.size(), files[1].string(), targets.size());
+           files[0].path.string(), sources.size(), files[1].path.string(), targets.size());
   }
   Sides sides;
   for (size_t i = 0; i < sources.size(); ++i) {
-    if (is_blank(sources[i]) && is_blank(targets[i])) continue;
+    if (is_blank(sources[i]) && is_blank(targets[i])) {
+      ++tally.rows_left_out;
+      continue;
+    }
     sides.push_back(std::move(sources[i]));
     sides.push_back(std::move(targets[i]));
   }
@@ -46,15 +65,22 @@ Sides read_aligned_pairs(const Paths& files, const DataConfig& config) {
 
 class PairSource : public TextRows {
  public:
-  explicit PairSource(Sides sides) : sides_(std::move(sides)) {
+  PairSource(const DataFiles& files, const DataConfig& config) {
+    Tally& tally = survey_.tally;
+    sides_ = files[0].holds_rows() ? read_pairs_in_rows(files, config, tally)
+                                   : read_aligned_pairs(files, config, tally);
+    int64_t characters = 0;
     Alphabet alphabet;
     for (const std::string& side : sides_) {
       survey_.fingerprint =
           checksum(side, checksum(bytes_of_number(side.size()), survey_.fingerprint));
       alphabet.add(side);
+      characters += std::ranges::count_if(side, starts_character);
+      check_for_stop();
     }
-    survey_.units = std::ssize(sides_) / 2;
+    survey_.units = tally.rows = std::ssize(sides_) / 2;
     survey_.alphabet = alphabet.text();
+    description_ = describe(files) + ", " + tally.text(characters);
   }
 
   Tokenizer learn_bpe(int64_t end, int64_t size) const override {
@@ -73,15 +99,19 @@ class PairSource : public TextRows {
 
 std::shared_ptr<Source> open_pairs(const Paths& paths, const Paths& files,
                                    const DataConfig& config) {
-  if (std::ranges::all_of(files, is_jsonl))
-    return std::make_shared<PairSource>(read_jsonl_pairs(files, config));
-  if (paths.size() != 2 || files != paths) {
+  DataConfig for_pairs = config;
+  for_pairs.text_field.reset();  // which would make rows of every file
+  const DataFiles known = identify(files, for_pairs);
+  const bool are_aligned =
+      paths.size() == 2 && files == paths && std::ranges::none_of(known, &DataFile::holds_rows);
+  if (!are_aligned && !std::ranges::all_of(known, &DataFile::holds_rows)) {
     refuse(
-        "{}: objective.kind: pairs reads two aligned files, as [source.txt, target.txt], or .jsonl "
-        "files",
+        "{}: objective.kind: pairs reads two aligned files, as [source.txt, target.txt], or "
+        ".jsonl, "
+        ".json, .csv or .tsv files. Set data.format if their names do not say which",
         paths.front().string());
   }
-  return std::make_shared<PairSource>(read_aligned_pairs(files, config));
+  return std::make_shared<PairSource>(known, config);
 }
 
 }  // namespace tapeformer

@@ -8,21 +8,22 @@ namespace tapeformer {
 
 std::shared_ptr<Source> open_running_text(const Paths& paths, const Paths& files,
                                           const DataConfig& config) {
-  const auto holds_ids = [](const std::filesystem::path& file) {
-    return file.extension() == ".bin";
-  };
-  if (std::ranges::none_of(files, holds_ids)) return open_text(paths, files, config);
-  if (const auto text = std::ranges::find_if_not(files, holds_ids); text != files.end()) {
+  const DataFiles known = identify(files, config);
+  if (std::ranges::none_of(known, &DataFile::holds_ids)) return open_text(paths, known, config);
+  if (const auto text = std::ranges::find_if_not(known, &DataFile::holds_ids);
+      text != known.end()) {
     refuse(
         "{} is among .bin token files. Name those alone, as in data.path=train.bin "
         "data.validation_path=val.bin",
-        text->string());
+        text->path.string());
   }
-  return open_token_files(paths, files, config);
+  return open_token_files(paths, known, config);
 }
 
 std::string Source::Survey::json() const {
-  return Json::array({units, bytes, fingerprint, alphabet, id_bound}).dump();
+  return Json::array({units, bytes, fingerprint, alphabet, id_bound, tally.rows,
+                      tally.rows_left_out, tally.empty_files})
+      .dump();
 }
 
 Source::Survey Source::Survey::from_json(std::string_view json) {
@@ -32,7 +33,13 @@ Source::Survey Source::Survey::from_json(std::string_view json) {
       refuse("the token cache is damaged, so delete it: it has {} for a count", value.dump());
   }
   try {
-    return {fields.at(0), fields.at(1), fields.at(2), fields.at(3), fields.at(4)};
+    const Tally tally{fields.at(5), fields.at(6), fields.at(7)};
+    const std::string alphabet = fields.at(3);
+    Survey survey{fields.at(0), fields.at(1), fields.at(2)};
+    survey.alphabet = alphabet;
+    survey.id_bound = fields.at(4);
+    survey.tally = tally;
+    return survey;
   } catch (const Json::exception& error) {
     refuse("the token cache is damaged, so delete it: {}", error.what());
   }

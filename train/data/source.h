@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/config/config.h"
+#include "train/data/data_file.h"
 #include "train/data/tokens.h"
 
 namespace tapeformer {
@@ -23,6 +23,7 @@ class Source {
     uint32_t fingerprint = 0;  // of the contents, and not of the files' names or encoding
     std::string alphabet;      // each character once
     int64_t id_bound = 0;      // in token files: the largest id, plus 1
+    Tally tally;
 
     std::string json() const;
     static Survey from_json(std::string_view json);
@@ -31,11 +32,14 @@ class Source {
   virtual ~Source() = default;
 
   const Survey& survey() const { return survey_; }
+  // The files, their formats, and how much was read and left out.
+  const std::string& description() const { return description_; }
   // A BPE of up to `size` tokens, learnt from the units before `end`.
   virtual Tokenizer learn_bpe(int64_t end, int64_t size) const = 0;
 
  protected:
   Survey survey_;
+  std::string description_;
 };
 
 // Documents, or ids, that follow each other as one long text.
@@ -56,11 +60,12 @@ class TextRows : public Source {
 using OpenSource = std::shared_ptr<Source> (*)(const Paths& paths, const Paths& files,
                                                const DataConfig& config);
 
-// These give RunningText. The first picks one of the other two by the files' names.
+// These give RunningText. The first picks one of the other two by the files' formats.
 std::shared_ptr<Source> open_running_text(const Paths& paths, const Paths& files,
                                           const DataConfig& config);
-std::shared_ptr<Source> open_text(const Paths& paths, const Paths& files, const DataConfig& config);
-std::shared_ptr<Source> open_token_files(const Paths& paths, const Paths& files,
+std::shared_ptr<Source> open_text(const Paths& paths, const DataFiles& files,
+                                  const DataConfig& config);
+std::shared_ptr<Source> open_token_files(const Paths& paths, const DataFiles& files,
                                          const DataConfig& config);
 // TextRows of a source and a target.
 std::shared_ptr<Source> open_pairs(const Paths& paths, const Paths& files,

@@ -28,11 +28,12 @@ size_t bytes_in(std::string_view text, int64_t count) {
 // One pass over the characters [begin, end), which shows its progress.
 class TextPass {
  public:
-  TextPass(const Paths& files, const DataConfig& config, std::string activity, int64_t begin = 0,
-           int64_t end = INT64_MAX)
+  TextPass(const DataFiles& files, const DataConfig& config, std::string activity,
+           int64_t begin = 0, int64_t end = INT64_MAX)
       : reader_(files, config), activity_(std::move(activity)), begin_(begin), end_(end) {}
 
   int64_t position() const { return position_; }
+  const Tally& tally() const { return reader_.tally(); }
 
   // Shows the progress, and throws if a stop was asked for. Only a thread with a Listener does
   // either.
@@ -140,43 +141,37 @@ void tokenize(TextPass pass, const Tokenizer& tokenizer, const Ids& between,
 
 class TextSource : public RunningText {
  public:
-  TextSource(const Paths& paths, const Paths& files, const DataConfig& config)
+  TextSource(const Paths& paths, const DataFiles& files, const DataConfig& config)
       : files_(files), config_(config), cache_(paths, files, config) {
-    survey_ = Survey::from_json(
-        cache_
-            .get(recipe("survey"),
-                 [&](const DataCache::Write& write) { write(take_survey().json()); })
-            .view);
+    const auto make = [&](const DataCache::Write& write) { write(take_survey().json()); };
+    survey_ = Survey::from_json(cache_.get("survey", make).read());
+    description_ = describe(files) + ", " + survey_.tally.text(survey_.units);
   }
 
   Tokenizer learn_bpe(int64_t end, int64_t size) const override {
-    const SharedBytes json =
-        cache_.get(recipe(fmt::format("bpe {} {}", end, size)), [&](const DataCache::Write& write) {
+    const StoredBytes json =
+        cache_.get(fmt::format("bpe {} {}", end, size), [&](const DataCache::Write& write) {
           const std::vector<std::string> texts = sample(end);
           write(Tokenizer::bpe(train_bpe({texts.begin(), texts.end()}, size)).json());
         });
-    return {std::string(json.view), "the token cache"};
+    return {json.read(), "the token cache"};
   }
 
   Tokens tokens(const Split& split, const Tokenizer& tokenizer, const Ids& between) const override {
-    Tokens tokens(Tokens::width_for(tokenizer));
-    tokens.append(cache_.get(
-        recipe(fmt::format("tokens {} {} {} {}", split.begin, split.end, fmt::join(between, ","),
-                           tokenizer.json())),
+    const StoredBytes bytes = cache_.get(
+        fmt::format("tokens {} {} {} {}", split.begin, split.end, fmt::join(between, ","),
+                    tokenizer.json()),
         [&](const DataCache::Write& write) {
           const char* activity =
               split.begin == 0 ? "tokenizing" : "tokenizing the validation split";
           tokenize({files_, config_, activity, split.begin, split.end}, tokenizer, between, write);
-        }));
+        });
+    Tokens tokens;
+    tokens.append({bytes, Tokens::width_for(tokenizer)});
     return tokens;
   }
 
  private:
-  std::string recipe(const std::string& what) const {
-    return fmt::format("{}\n{}\n{}", config_.encoding,
-                       config_.text_field ? "field " + *config_.text_field : "", what);
-  }
-
   Survey take_survey() const {
     Survey survey;
     Alphabet alphabet;
@@ -189,6 +184,7 @@ class TextSource : public RunningText {
       alphabet.add(piece->text);
     }
     survey.units = pass.position();
+    survey.tally = pass.tally();
     survey.alphabet = alphabet.text();
     return survey;
   }
@@ -210,14 +206,14 @@ class TextSource : public RunningText {
     return texts;
   }
 
-  Paths files_;
+  DataFiles files_;
   DataConfig config_;
   DataCache cache_;
 };
 
 }  // namespace
 
-std::shared_ptr<Source> open_text(const Paths& paths, const Paths& files,
+std::shared_ptr<Source> open_text(const Paths& paths, const DataFiles& files,
                                   const DataConfig& config) {
   return std::make_shared<TextSource>(paths, files, config);
 }

@@ -1,28 +1,27 @@
-// nanoGPT's .bin files: 16-bit ids and nothing else. They are read where they lie.
+// Files of token ids. They are read where they lie.
 
 #include <algorithm>
 
 #include "core/check.h"
 #include "train/data/cache.h"
+#include "train/data/id_file.h"
 #include "train/data/source.h"
+#include "train/io/progress.h"
 
 namespace tapeformer {
 namespace {
 
-constexpr int64_t kIdBytes = sizeof(uint16_t);
-
 class TokenSource : public RunningText {
  public:
-  TokenSource(const Paths& paths, const Paths& files, const DataConfig& config)
+  TokenSource(const Paths& paths, DataFiles files, const DataConfig& config)
       : name_(paths.front()) {
+    constexpr size_t kMostOpenFiles = 128;  // a process may often have only 1,024
     const DataCache cache(paths, files, config);
-    for (const std::filesystem::path& file : files) {
-      if (files_.emplace_back(map_file(file)).view.size() % kIdBytes == 0) continue;
-      refuse("{} has an odd number of bytes, so it is not a whole file of 16-bit ids",
-             file.string());
-    }
-    survey_ = Survey::from_json(
-        cache.get("ids", [&](const DataCache::Write& write) { write(take_survey().json()); }).view);
+    for (DataFile& file : files)
+      files_.push_back(open_id_file(file, config, files_.size() < kMostOpenFiles));
+    const auto make = [&](const DataCache::Write& write) { write(take_survey(files).json()); };
+    survey_ = Survey::from_json(cache.get("ids", make).read());
+    description_ = fmt::format("{}, {}", describe(files), counted(survey_.units, "token"));
   }
 
   Tokenizer learn_bpe(int64_t /*end*/, int64_t /*size*/) const override {
@@ -40,40 +39,56 @@ class TokenSource : public RunningText {
           "tokenizer.json that made it",
           name_, survey_.id_bound - 1, tokenizer.size());
     }
-    Tokens tokens(kIdBytes);
+    Tokens tokens;
     int64_t passed = 0;
-    for (const SharedBytes& file : files_) {
-      const auto byte_of = [&](int64_t unit) {
-        return std::clamp<int64_t>(unit * kIdBytes - passed, 0, std::ssize(file.view));
+    for (const PackedIds& file : files_) {
+      const auto within = [&](int64_t unit) {
+        return std::clamp<int64_t>(unit - passed, 0, file.size());
       };
-      tokens.append(
-          {file.owner, file.view.substr(0, byte_of(split.end)).substr(byte_of(split.begin))});
-      passed += std::ssize(file.view);
+      tokens.append(file.part(within(split.begin), within(split.end)));
+      passed += file.size();
     }
     return tokens;
   }
 
  private:
-  Survey take_survey() const {
+  // The same ids have the same fingerprint, in whichever width they are stored.
+  Survey take_survey(const DataFiles& names) const {
+    constexpr int64_t kBlockIds = 1 << 18, kLargestVocabulary = 1 << 24;
     Survey survey;
-    for (const SharedBytes& file : files_) {
-      const std::span ids(reinterpret_cast<const uint16_t*>(file.view.data()),
-                          file.view.size() / kIdBytes);
-      if (ids.empty()) continue;
-      survey.units += std::ssize(ids);
-      survey.fingerprint = checksum(file.view, survey.fingerprint);
-      survey.id_bound = std::max<int64_t>(survey.id_bound, std::ranges::max(ids) + 1);
+    uint32_t of_wide_ids = 0;
+    for (size_t i = 0; i < files_.size(); ++i) {
+      const PackedIds& file = files_[i];
+      for (int64_t first = 0; first < file.size(); first += kBlockIds) {
+        check_for_stop();
+        Ids ids;
+        file.read(first, std::min(file.size(), first + kBlockIds), ids);
+        survey.id_bound = std::max(survey.id_bound, int64_t{std::ranges::max(ids)} + 1);
+        if (survey.id_bound > kLargestVocabulary) {
+          refuse(
+              "{}, read as {}, has an id that is negative or over {}. Set data.format to the "
+              "width of its ids: ids16, ids32 or ids64",
+              names[i].path.string(), names[i].format, with_commas(kLargestVocabulary));
+        }
+        std::string narrow;
+        Tokens::pack(ids, 2, narrow);
+        survey.fingerprint = checksum(narrow, survey.fingerprint);
+        if (file.width > 2) of_wide_ids = checksum(bytes_of(std::span(ids)), of_wide_ids);
+      }
+      survey.units += file.size();
     }
+    if (survey.id_bound > 1 << 16)
+      survey.fingerprint = checksum(bytes_of_number(of_wide_ids), survey.fingerprint);
     return survey;
   }
 
   std::string name_;
-  std::vector<SharedBytes> files_;
+  std::vector<PackedIds> files_;
 };
 
 }  // namespace
 
-std::shared_ptr<Source> open_token_files(const Paths& paths, const Paths& files,
+std::shared_ptr<Source> open_token_files(const Paths& paths, const DataFiles& files,
                                          const DataConfig& config) {
   return std::make_shared<TokenSource>(paths, files, config);
 }

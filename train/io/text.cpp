@@ -2,12 +2,12 @@
 
 #include <iconv.h>
 #include <utf8proc.h>
-#include <zlib.h>
 
 #include <algorithm>
 #include <cstring>
 
 #include "core/check.h"
+#include "train/io/signatures.h"
 
 namespace tapeformer {
 namespace {
@@ -31,11 +31,11 @@ bool could_become_a_character(std::string_view bytes) {
 
 }  // namespace
 
-TextReader::TextReader(const std::filesystem::path& path, std::string encoding)
-    : name_(path.string()), encoding_(std::move(encoding)) {
-  gzFile file = gzopen(path.c_str(), "rbe");  // which passes a plain file through
-  if (file == nullptr) refuse("cannot read {}: {}", name_, std::strerror(errno));
-  file_.reset(file, gzclose);
+TextReader::TextReader(const std::filesystem::path& path, std::string encoding, bool as_format_1)
+    : name_(path.string()),
+      encoding_(std::move(encoding)),
+      as_format_1_(as_format_1),
+      file_(path, as_format_1) {
   iconv_t decoder = iconv_open("UTF-8", encoding_.c_str());
   if (reinterpret_cast<intptr_t>(decoder) == -1) {
     refuse("data.encoding: '{}' is not an encoding. 'iconv -l' lists them", encoding_);
@@ -46,7 +46,7 @@ TextReader::TextReader(const std::filesystem::path& path, std::string encoding)
 bool TextReader::read_more(std::string& text) {
   const bool is_first = offset_ == 0;
   const size_t held = undecoded_.size();
-  read_block();
+  undecoded_ += file_.read(kTextBlock);
   const bool ended = undecoded_.size() == held;
   const std::string decoded = (std::exchange(holds_return_, false) ? "\r" : "") + decode(ended);
   std::string_view rest = decoded;
@@ -68,17 +68,6 @@ bool TextReader::read_more(std::string& text) {
   return !ended || !rest.empty();
 }
 
-void TextReader::read_block() {
-  auto* file = static_cast<gzFile>(file_.get());
-  const size_t held = undecoded_.size();
-  undecoded_.resize(held + kTextBlock);
-  const int count = gzread(file, undecoded_.data() + held, kTextBlock);
-  int status = Z_OK;
-  const char* name_and_cause = gzerror(file, &status);
-  if (status != Z_OK) refuse("cannot read {}", name_and_cause);
-  undecoded_.resize(held + count);
-}
-
 // Half a character at the end of a block waits for the next.
 std::string TextReader::decode(bool ended) {
   std::string text;
@@ -94,10 +83,19 @@ std::string TextReader::decode(bool ended) {
     text.append(block.data(), out - block.data());
     if (error == EINVAL && !ended) break;
     if (error == 0 || error == E2BIG) continue;
+    if (const auto binary = binary_format_of(undecoded_); binary && offset_ == 0)
+      binary->refuse_file(name_);
     refuse(
         "{}: the byte 0x{:02X} at offset {} is not valid {}. Set data.encoding to the file's "
-        "encoding, such as windows-1251 or utf-16",
+        "encoding, such as windows-1251 or utf-16, or leave the file out if it is not text",
         name_, static_cast<uint8_t>(*in), offset_ + (in - undecoded_.data()), encoding_);
+  }
+  if (ended && !as_format_1_) {
+    // Encodings such as windows-1258 hold a letter back, in case an accent follows it.
+    char* out = block.data();
+    size_t out_left = block.size();
+    iconv(static_cast<iconv_t>(decoder_.get()), nullptr, nullptr, &out, &out_left);
+    text.append(block.data(), out - block.data());
   }
   offset_ += in - undecoded_.data();
   undecoded_.erase(0, in - undecoded_.data());
@@ -110,6 +108,14 @@ std::string read_text(const std::filesystem::path& path, const std::string& enco
   while (reader.read_more(text)) {
   }
   return text;
+}
+
+std::string case_folded(std::string_view text) {
+  const std::string valid = valid_utf8(text);
+  std::string folded;
+  for (std::string_view rest = valid; !rest.empty();)
+    folded += to_utf8(utf8proc_tolower(static_cast<int32_t>(take_character(rest))));
+  return folded;
 }
 
 std::vector<std::string> split_lines(std::string_view text) {

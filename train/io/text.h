@@ -8,23 +8,27 @@
 #include <string>
 #include <vector>
 
+#include "train/io/unpacker.h"
+
 namespace tapeformer {
 
-// A file's text, a block at a time: unpacked if it is gzip, decoded, without a byte-order mark, and
-// with CRLF as LF. Nothing else changes.
+// A file's text, a block at a time: unpacked if it is gzip or zstd, decoded, without a byte-order
+// mark, and with CRLF as LF. Nothing else changes.
 class TextReader {
  public:
-  TextReader(const std::filesystem::path& path, std::string encoding);
+  // With `as_format_1`, it ends where it did for runs of checkpoint format 1, which could be early.
+  TextReader(const std::filesystem::path& path, std::string encoding, bool as_format_1 = false);
 
   // Appends to `text`. Returns false if the file has ended.
   bool read_more(std::string& text);
 
  private:
-  void read_block();
   std::string decode(bool ended);
 
   std::string name_, encoding_;
-  std::shared_ptr<void> file_, decoder_;
+  bool as_format_1_;
+  Unpacker file_;
+  std::shared_ptr<void> decoder_;
   std::string undecoded_;  // the bytes from `offset_` on
   int64_t offset_ = 0;
   bool holds_return_ = false;  // the last block ended in CR
@@ -36,6 +40,9 @@ std::string read_text(const std::filesystem::path& path, const std::string& enco
 inline bool is_blank(std::string_view line) {
   return line.find_first_not_of(" \t") == std::string::npos;
 }
+
+// For comparing names whatever their case.
+std::string case_folded(std::string_view text);
 
 // A final newline is optional, and makes no further line.
 std::vector<std::string> split_lines(std::string_view text);

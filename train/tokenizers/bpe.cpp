@@ -3,6 +3,7 @@
 #include <queue>
 #include <utility>
 
+#include "train/io/progress.h"
 #include "train/tokenizers/splitter.h"
 
 namespace tapeformer {
@@ -21,10 +22,12 @@ class PairCounts {
     std::unordered_map<std::string_view, int64_t> frequencies;
     const Splitter splitter(kGpt2Pattern);
     for (const std::string_view text : texts) {
+      check_for_stop();
       splitter.split(text,
                      [&](std::string_view word) { ++frequencies[word.substr(0, kLongestWord)]; });
     }
     for (const auto& [text, frequency] : frequencies) {
+      check_for_stop();
       Word& word = words_.emplace_back(Word{{}, frequency});
       for (const char byte : text) word.symbols.push_back(static_cast<uint8_t>(byte));
       count(words_.size() - 1, 1, -1);
@@ -152,6 +155,7 @@ BpeVocabulary train_bpe(const std::vector<std::string_view>& texts, int64_t size
   std::unordered_map<std::string, int32_t> ids;  // two merges can spell one token
   std::pair<int32_t, int32_t> pair;
   while (std::ssize(vocabulary.tokens) < size && counts.take_best(pair)) {
+    check_for_stop();
     const auto [token, fresh] =
         ids.emplace(vocabulary.tokens[pair.first] + vocabulary.tokens[pair.second],
                     static_cast<int32_t>(vocabulary.tokens.size()));

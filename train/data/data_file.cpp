@@ -1,0 +1,108 @@
+#include "train/data/data_file.h"
+
+#include <fmt/ranges.h>
+
+#include "train/data/records.h"
+#include "train/io/progress.h"
+#include "train/io/signatures.h"
+#include "train/io/unpacker.h"
+
+namespace tapeformer {
+namespace {
+
+namespace fs = std::filesystem;
+
+// In lower case, and before any that names a packing.
+std::string extension_of(const fs::path& file) {
+  const std::string extension = case_folded(file.extension().string());
+  for (const char* packing : {".gz", ".gzip", ".zst", ".zstd"}) {
+    if (extension == packing) return extension_of(file.stem());
+  }
+  return extension;
+}
+
+std::string format_by_name(const fs::path& file) {
+  static const std::map<std::string, std::string> formats = {
+      {".jsonl", "json"},     {".ndjson", "json"}, {".json", "json"},
+      {".jsonlines", "json"}, {".ldjson", "json"}, {".csv", "csv"},
+      {".tsv", "tsv"},        {".tab", "tsv"},     {".bin", "ids"}};
+  const auto found = formats.find(extension_of(file));
+  return found != formats.end() ? found->second : "text";
+}
+
+// Runs that began with checkpoint format 1 knew these three, and refused nothing by name.
+std::string format_1_of(const fs::path& file, const DataConfig& config) {
+  if (file.extension() == ".bin") return "ids16";
+  const std::string extension = extension_of(file);
+  return config.text_field || extension == ".jsonl" || extension == ".ndjson" ? "json" : "text";
+}
+
+bool starts_as_json(std::string_view start) {
+  const size_t first = start.find_first_not_of("\xEF\xBB\xBF[ \t\r\n");
+  return first != std::string::npos && start.substr(first).starts_with("{\"");
+}
+
+DataFile identify_file(const fs::path& path, const DataConfig& config) {
+  const bool is_auto = config.format == "auto";
+  if (is_auto && config.as_format_1) return {path, format_1_of(path, config)};
+  DataFile file{path, is_auto ? format_by_name(path) : config.format};
+  if (file.format == "jsonl") file.format = "json";
+  if (file.holds_ids()) return file;
+
+  std::string start;
+  if (fs::is_regular_file(path)) {  // a pipe can be read only once
+    Unpacker bytes(path);
+    start = bytes.read(kSignatureBytes);
+    if (!bytes.packing().empty()) file.remark = " in " + bytes.packing();
+  }
+  if (config.format == "text") return file;
+  if (const std::optional<BinaryFormat> binary = binary_format_of(start)) {
+    file.format = binary->name;
+    if (!row_formats().contains(file.format)) binary->refuse_file(path);
+  } else if (is_auto && config.text_field && (file.format == "text" || starts_as_json(start))) {
+    file.format = "json";
+  } else if (file.format == "text" && starts_as_json(start)) {
+    file.remark += " that looks like JSON, which data.format=json would read";
+  }
+  return file;
+}
+
+}  // namespace
+
+DataFiles identify(const Paths& files, const DataConfig& config) {
+  DataFiles identified;
+  for (const fs::path& file : files) {
+    check_for_stop();
+    identified.push_back(identify_file(file, config));
+  }
+  return identified;
+}
+
+std::string describe(const DataFiles& files) {
+  std::map<std::string, int64_t> counts;
+  std::vector<std::string> names, kinds;
+  for (const DataFile& file : files) {
+    ++counts[file.format + file.remark];
+    names.push_back(file.path.filename());
+  }
+  if (files.size() == 1) return fmt::format("{} ({})", names[0], counts.begin()->first);
+  kinds.reserve(counts.size());
+  for (const auto& [kind, count] : counts) kinds.push_back(with_commas(count) + " " + kind);
+  return fmt::format("{} ({}: {})", counted(std::ssize(files), "file"), fmt::join(kinds, ", "),
+                     first_few(names));
+}
+
+std::string Tally::text(int64_t characters) const {
+  std::string line =
+      (rows > 0 ? counted(rows, "row") + ", " : "") + counted(characters, "character");
+  if (rows_left_out > 0)
+    line += fmt::format("; left out {} with no text", counted(rows_left_out, "row"));
+  if (empty_files > 0) line += fmt::format("; {} had no text", counted(empty_files, "file"));
+  return line;
+}
+
+std::string counted(int64_t count, const std::string& noun) {
+  return fmt::format("{} {}{}", with_commas(count), noun, count == 1 ? "" : "s");
+}
+
+}  // namespace tapeformer

@@ -1,0 +1,112 @@
+// Rows of JSON: values that follow each other, as in JSON Lines, or the elements of an array. This
+// only finds where each row ends, so that the JSON library never holds more than one.
+
+#include <algorithm>
+#include <utility>
+
+#include "train/data/records.h"
+
+namespace tapeformer {
+namespace {
+
+class JsonRows : public RowReader {
+ public:
+  JsonRows(const DataFile& file, const DataConfig& config)
+      : name_(file.path.string()), reader_(file.path, config.encoding, config.as_format_1) {}
+
+  std::optional<Json> next() override {
+    if (!find_row()) return std::nullopt;
+    row_line_ = line_;
+    const size_t size = row_size();
+    const std::string_view row = std::string_view(text_).substr(done_, size);
+    done_ += size;
+    line_ += std::ranges::count(row, '\n');
+    if (place_ != Place::kOutside) place_ = Place::kAfterElement;
+    return parse_json(row, fmt::format("{}:{}", name_, row_line_));
+  }
+
+  int64_t line() const override { return row_line_; }
+
+ private:
+  enum class Place { kOutside, kBeforeElement, kAfterElement };  // of an array of rows
+
+  // Whether there is a byte at `offset` from the first unused one. Reads more if need be.
+  bool has(size_t offset) {
+    while (done_ + offset >= text_.size()) {
+      text_.erase(0, std::exchange(done_, 0));
+      if (!reader_.read_more(text_)) return false;
+    }
+    return true;
+  }
+
+  // Passes white space, and the brackets and commas of an array. Returns false at the end.
+  bool find_row() {
+    for (; has(0); ++done_) {
+      const char byte = text_[done_];
+      if (byte == '\n') ++line_;
+      if (byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n') continue;
+      if (place_ == Place::kOutside) {
+        if (byte != '[') return true;
+        place_ = Place::kBeforeElement;
+      } else if (byte == ']') {
+        place_ = Place::kOutside;
+      } else if (place_ == Place::kBeforeElement) {
+        return true;
+      } else if (byte == ',') {
+        place_ = Place::kBeforeElement;
+      } else {
+        refuse("{}:{}: this is not valid JSON: a comma or ] must follow a row", name_, line_);
+      }
+    }
+    if (place_ != Place::kOutside)
+      refuse("{}:{}: the JSON array has no closing ], so the file is cut short", name_, line_);
+    return false;
+  }
+
+  // Up to the bracket or quote that closes the row. A string cannot pass the end of its line.
+  size_t row_size() {
+    int64_t depth = 0;
+    bool in_string = false, escaped = false;
+    size_t size = 0;
+    for (; has(size); ++size) {
+      if (size == kLongestRow) {
+        refuse(
+            "{}:{}: a row of JSON may be {} MiB long. Check that its brackets close, or put its "
+            "records one on each line",
+            name_, line_, kLongestRow >> 20);
+      }
+      const char byte = text_[done_ + size];
+      if (in_string) {
+        if (byte == '\n') break;
+        in_string = escaped || byte != '"';
+        escaped = !escaped && byte == '\\';
+        if (!in_string && depth == 0) return size + 1;
+      } else if (depth == 0 && size > 0 && (byte == ',' || byte == ']' || byte == '\n')) {
+        break;  // after a bare value, such as null
+      } else if (byte == '"') {
+        in_string = true;
+      } else if (byte == '{' || byte == '[') {
+        ++depth;
+      } else if ((byte == '}' || byte == ']') && --depth <= 0) {
+        return size + 1;
+      }
+    }
+    return size;
+  }
+
+  std::string name_;
+  TextReader reader_;
+  std::string text_;
+  size_t done_ = 0;  // of `text_`
+  int64_t line_ = 1, row_line_ = 0;
+  Place place_ = Place::kOutside;
+};
+
+}  // namespace
+
+std::unique_ptr<RowReader> open_json_rows(const DataFile& file, const DataConfig& config,
+                                          const Fields& /*fields*/) {
+  return std::make_unique<JsonRows>(file, config);
+}
+
+}  // namespace tapeformer

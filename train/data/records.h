@@ -1,0 +1,70 @@
+#pragma once
+
+// Files of rows with named fields, such as JSON Lines and CSV, of any size and in bounded memory.
+
+#include <functional>
+#include <optional>
+
+#include "train/data/data_file.h"
+#include "train/io/json.h"
+#include "train/io/text.h"
+
+namespace tapeformer {
+
+constexpr size_t kLongestRow = 16 << 20;  // in bytes
+
+// What a caller wants of each row.
+struct Fields {
+  std::vector<std::string> names;
+  std::string keys;  // of the config, which set those names. Errors point to them
+};
+
+// The rows of one file in one format.
+class RowReader {
+ public:
+  virtual ~RowReader() = default;
+
+  // An object of the row's fields, null for a row with nothing in it, or nothing at the end.
+  virtual std::optional<Json> next() = 0;
+  // Where that row starts.
+  virtual int64_t line() const = 0;
+};
+
+using OpenRows =
+    std::function<std::unique_ptr<RowReader>(const DataFile&, const DataConfig&, const Fields&)>;
+// By the name of the format. A front end may add one that io/signatures.cpp names, as "Parquet".
+std::map<std::string, OpenRows>& row_formats();
+
+std::unique_ptr<RowReader> open_json_rows(const DataFile& file, const DataConfig& config,
+                                          const Fields& fields);
+std::unique_ptr<RowReader> open_table_rows(const DataFile& file, const DataConfig& config,
+                                           const Fields& fields);
+
+// The rows of a file in any of those formats. Errors name the file and the line.
+class Records {
+ public:
+  Records(const DataFile& file, const DataConfig& config, Fields fields);
+
+  // Moves to the next row. Returns false at the end.
+  bool next();
+
+  const Json& row() const { return row_; }
+  // The value of fields.names[index]. An empty cell is null. Throws if the row lacks the field.
+  const Json& value(size_t index) const;
+  // The same as text, or nothing if it is null. Throws if it is anything else.
+  std::optional<std::string> text(size_t index) const;
+
+  int64_t line() const { return reader_->line(); }
+  std::string place() const { return fmt::format("{}:{}", name_, line()); }
+
+ private:
+  std::string name_;
+  Fields fields_;
+  std::unique_ptr<RowReader> reader_;
+  Json row_;
+};
+
+// Such as `"id", "body"`, for a message about a field that is not among them.
+std::string list_of_names(const std::vector<std::string>& names);
+
+}  // namespace tapeformer
