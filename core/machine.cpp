@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <climits>
 #include <fstream>
+#include <iterator>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -16,14 +18,56 @@ namespace fs = std::filesystem;
 
 int core_limit = INT_MAX;
 
-// The folders whose limits bind this process: its own group and all above it. Version 1 of cgroups
-// has a tree for each controller, which a container sees from its own group down.
-std::vector<fs::path> control_groups(const fs::path& root, const char* controller) {
-  std::vector<fs::path> folders = {root / "sys/fs/cgroup" / controller, root / "sys/fs/cgroup"};
+// Whether a list such as "cpu,cpuacct" holds `name`.
+bool lists(const std::string& list, const std::string& name) {
+  return ("," + list + ",").find("," + name + ",") != std::string::npos;
+}
+
+// A folder that shows a tree of control groups, from the group `top` down.
+struct GroupMount {
+  fs::path folder, top = "/";
+};
+
+// Where the tree of a version 1 controller is mounted, or with "" the one tree of version 2.
+std::vector<GroupMount> group_mounts(const fs::path& root, const std::string& controller) {
+  std::vector<GroupMount> mounts;
+  std::ifstream table(root / "proc/self/mountinfo");
+  for (std::string line; std::getline(table, line);) {
+    // For example: 37 36 0:33 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu
+    std::istringstream fields(line);
+    const std::vector<std::string> words(std::istream_iterator<std::string>(fields), {});
+    if (words.size() < 10) continue;
+    const std::string& type = words[words.size() - 3];
+    if (controller.empty() ? type == "cgroup2"
+                           : type == "cgroup" && lists(words.back(), controller))
+      mounts.push_back({root / fs::path(words[4]).relative_path(), words[3]});
+  }
+  return mounts;
+}
+
+// The folders whose limits bind this process: its own group and all above it, in version 2 of
+// cgroups and in version 1, which has a tree for each controller.
+std::vector<fs::path> control_groups(const fs::path& root, const std::string& controller) {
+  const fs::path usual = root / "sys/fs/cgroup";
+  std::vector<fs::path> folders = {usual, usual / controller};
   std::ifstream membership(root / "proc/self/cgroup");
-  for (std::string line; std::getline(membership, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (const fs::path& name : fs::path(line.substr(4))) folders.push_back(folders.back() / name);
+  // For example "4:cpu,cpuacct:/slurm/uid_1/job_2", or in version 2 "0::/jobs/mine".
+  std::string number;
+  std::string controllers;
+  std::string group;
+  while (std::getline(membership, number, ':') && std::getline(membership, controllers, ':') &&
+         std::getline(membership, group)) {
+    if (!controllers.empty() && !lists(controllers, controller)) continue;
+    const std::string tree = controllers.empty() ? "" : controller;
+    std::vector<GroupMount> mounts = group_mounts(root, tree);
+    if (mounts.empty()) mounts = {{usual / tree}, {usual / controllers}};
+    for (const GroupMount& mount : mounts) {
+      folders.push_back(mount.folder);
+      for (const fs::path& name : fs::path(group).lexically_relative(mount.top)) {
+        if (name == "..") break;  // the group is outside what this mount shows
+        folders.push_back(folders.back() / name);
+      }
+    }
   }
   return folders;
 }

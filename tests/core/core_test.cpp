@@ -99,5 +99,27 @@ TEST_F(Machine, TheTightestControlGroupDecides) {
   EXPECT_EQ(cpu_quota(at("")), 1);
 }
 
+TEST_F(Machine, NestedGroupsOfVersion1AreObeyed) {
+  write("proc/self/cgroup",
+        "5:cpuset:/other\n4:memory:/slurm/job_7/step_0\n3:cpu,cpuacct:/slurm/job_7/step_0\n0::/\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
+  write("sys/fs/cgroup/memory/slurm/job_7/memory.limit_in_bytes", "2097152\n");
+  write("sys/fs/cgroup/memory/slurm/job_8/memory.limit_in_bytes", "4096\n");
+  EXPECT_EQ(memory_limit_bytes(at("")), 2097152);
+  const auto set_quota = [&](const std::string& group, const std::string& quota) {
+    write(group + "/cpu.cfs_quota_us", quota);
+    write(group + "/cpu.cfs_period_us", "100000");
+    return cpu_quota(at(""));
+  };
+  EXPECT_EQ(set_quota("sys/fs/cgroup/cpu/other", "100000"), std::nullopt);
+  EXPECT_EQ(set_quota("sys/fs/cgroup/cpu,cpuacct/slurm/job_7/step_0", "-1"), std::nullopt);
+  EXPECT_EQ(set_quota("sys/fs/cgroup/cpu,cpuacct/slurm/job_7", "600000"), 6);
+  EXPECT_EQ(set_quota("sys/fs/cgroup/cpu/slurm/job_7/step_0", "500000"), 5);
+  // A tree may be mounted anywhere, and in a container only from the container's group down.
+  write("proc/self/mountinfo",
+        "37 36 0:33 /slurm /groups/cpu rw shared:9 - cgroup cgroup rw,cpuacct,cpu\n");
+  EXPECT_EQ(set_quota("groups/cpu/job_7/step_0", "200000"), 2);
+}
+
 }  // namespace
 }  // namespace tapeformer
