@@ -101,7 +101,7 @@ Product& product_for(const kernel::Matmul& call) {
     flags = 2 * flags + (flag ? 1 : 0);
   }
   if (cache.size() == kMostProducts) cache.clear();
-  return cache.try_emplace({call.batch, call.m, call.n, call.k, flags, thread_count()}, call)
+  return cache.try_emplace({call.batch, call.m, call.n, call.k, flags, team_size()}, call)
       .first->second;
 }
 
@@ -123,6 +123,7 @@ void onednn_matmul(const kernel::Matmul& call) {
     if (!call.out.add) kernels().zero(call.out.tensor);
     return;
   }
+  const ExactTeam team;
   try {
     if (call.a.dtype() == DType::kBF16 && !has_bf16_instructions()) return emulate_bf16(call);
     product_for(call).run(call);

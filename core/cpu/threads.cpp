@@ -40,16 +40,20 @@ void set_float_mode(uint64_t /*mode*/) {}
 
 void flush_denormals_to_zero() { set_float_mode(float_mode() | kFlushBits); }
 
+// OpenMP silently starts fewer threads than it is asked for, under OMP_THREAD_LIMIT or
+// OMP_MAX_ACTIVE_LEVELS=0.
+int largest_team() { return omp_get_max_active_levels() == 0 ? 1 : omp_get_thread_limit(); }
+
 }  // namespace
 
 void set_thread_count(int count) {
   check(count >= 0, "the thread count cannot be {}", count);
   const int fallback = available_cores();  // asked first, while OpenMP still has its own default
-  chosen_thread_count = count > 0 ? count : fallback;
+  chosen_thread_count = std::min(count > 0 ? count : fallback, largest_team());
   omp_set_dynamic(0);
   omp_set_num_threads(chosen_thread_count);
   const cpu::FlushDenormals on_the_caller;  // the workers keep the mode, for oneDNN's loops
-#pragma omp parallel
+#pragma omp parallel num_threads(cpu::team_size())
   flush_denormals_to_zero();
 }
 
@@ -72,6 +76,18 @@ FlushDenormals::FlushDenormals() : outer_mode_(float_mode()) { flush_denormals_t
 
 FlushDenormals::~FlushDenormals() { set_float_mode(outer_mode_); }
 
+int team_size() { return omp_in_parallel() != 0 ? 1 : std::min(thread_count(), largest_team()); }
+
+ExactTeam::ExactTeam() : outer_size_(omp_get_max_threads()), outer_dynamic_(omp_get_dynamic()) {
+  omp_set_num_threads(team_size());
+  omp_set_dynamic(0);
+}
+
+ExactTeam::~ExactTeam() {
+  omp_set_num_threads(outer_size_);
+  omp_set_dynamic(outer_dynamic_);
+}
+
 int threads_for(int64_t count, int64_t cost) {
   constexpr int64_t kElementsWorthAThread = 4096;
   const int64_t worthwhile = std::min(count, count * cost / kElementsWorthAThread);
@@ -85,7 +101,7 @@ void run_in_parallel(int64_t count, int threads, const void* body,
   std::exception_ptr failure;
   // The whole team starts even when few have work: libgomp ends the threads that a region leaves
   // out, and the next one would pay to start them again.
-#pragma omp parallel
+#pragma omp parallel num_threads(team_size())
   for (int thread = omp_get_thread_num(); thread < threads; thread += omp_get_num_threads()) {
     try {
       flush_denormals_to_zero();

@@ -21,6 +21,23 @@ class FlushDenormals {
   uint64_t outer_mode_;
 };
 
+// How many threads a parallel region gets if it starts here: thread_count(), or only the caller if
+// that is in a parallel region already.
+int team_size();
+
+// For its scope, OpenMP reports and starts exactly team_size() threads. oneDNN divides its work by
+// the reported number, and leaves undone the share of any thread that does not start.
+class ExactTeam {
+ public:
+  ExactTeam();
+  ~ExactTeam();
+  ExactTeam(const ExactTeam&) = delete;
+  ExactTeam& operator=(const ExactTeam&) = delete;
+
+ private:
+  int outer_size_, outer_dynamic_;
+};
+
 // One thread's share of a loop.
 struct Range {
   int64_t begin, end;
