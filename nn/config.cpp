@@ -5,6 +5,59 @@
 #include <cmath>
 
 namespace tapeformer {
+namespace {
+
+void need(bool holds, std::vector<std::string> keys, const std::string& message) {
+  if (!holds) throw ConfigError(std::move(keys), message);
+}
+
+// "9", or "9 (model.width 36 / model.heads 4)" if it follows from those keys.
+std::string describe_head_size(const ModelConfig& config) {
+  if (config.head_size) return fmt::format("{} (model.head_size)", *config.head_size);
+  return fmt::format("{} (model.width {} / model.heads {})", config.head_layout().size,
+                     config.width, config.heads);
+}
+
+// Each key has a range of its own, but their products can still be too large to declare or to
+// count in 64 bits. The sizes here are estimates, in floating point so that they cannot overflow.
+void check_size(const ModelConfig& config) {
+  constexpr double kMostFfns = 250'000;
+  constexpr double kLargestCount = 1e15;
+  const auto real = [](int64_t count) { return static_cast<double>(count); };
+  const bool two_stacks = config.family == Family::kEncoderDecoder;
+  const char* depth = two_stacks ? "model.layers, model.encoder_layers" : "model.layers";
+  const double blocks = real(config.layers) + real(config.source_layers());
+  need(blocks * real(config.experts) <= kMostFfns,
+       {"model.layers", "model.encoder_layers", "model.experts"},
+       fmt::format("{} blocks of {} experts make {:.0f} FFNs, and the limit is {}. Lower {} or "
+                   "model.experts",
+                   blocks, config.experts, blocks * real(config.experts), kMostFfns, depth));
+
+  const Heads heads = config.head_layout();
+  const double attentions = blocks + (two_stacks ? real(config.layers) : 0);
+  const double queries = attentions * real(heads.queries) * real(heads.size);
+  const double keys = attentions * real(heads.keys) * real(heads.size);
+  const double ffn_columns = blocks * (real(config.experts) + real(config.shared_experts)) *
+                             (is_gated(config.activation) ? 3 : 2) * real(config.inner_width());
+  const double parameters = real(config.width) * (2 * queries + 2 * keys + ffn_columns);
+  need(parameters <= kLargestCount,
+       {"model.layers", "model.encoder_layers", "model.width", "model.ffn_width", "model.heads",
+        "model.head_size", "model.experts", "model.shared_experts"},
+       fmt::format("the model would have about {:.1e} parameters, and the limit is {:.0e}. Lower "
+                   "{}, model.width{}{}{}",
+                   parameters, kLargestCount, depth, config.ffn_width ? ", model.ffn_width" : "",
+                   config.head_size ? ", model.heads, model.head_size" : "",
+                   config.experts > 1 ? ", model.experts or model.shared_experts" : ""));
+  const double scores = 2 * queries * real(config.context);
+  need(scores <= kLargestCount,
+       {"model.layers", "model.encoder_layers", "model.context", "model.heads", "model.head_size",
+        "model.width"},
+       fmt::format("attention would take up to {:.1e} multiplications for each token, and the "
+                   "limit is {:.0e}. Lower {}, model.context or the head size, which is {}",
+                   scores, kLargestCount, depth, describe_head_size(config)));
+}
+
+}  // namespace
 
 Heads ModelConfig::head_layout() const {
   return {heads, kv_heads.value_or(heads), head_size.value_or(width / heads)};
@@ -28,12 +81,19 @@ bool ModelConfig::normalises_stream() const {
 }
 
 void ModelConfig::validate() const {
-  const auto need = [](bool holds, std::vector<std::string> keys, const std::string& message) {
-    if (!holds) throw ConfigError(std::move(keys), message);
-  };
-  need(layers > 0 && heads > 0 && width > 0 && context > 0 && kv_heads.value_or(1) > 0 &&
-           !rope_base.empty() && !window.empty(),
-       {}, "a model needs at least one layer, head, column, position, RoPE base and window");
+  for (const auto& [key, value] : {std::pair("model.layers", layers),
+                                   {"model.encoder_layers", encoder_layers.value_or(1)},
+                                   {"model.heads", heads},
+                                   {"model.kv_heads", kv_heads.value_or(1)},
+                                   {"model.head_size", head_size.value_or(1)},
+                                   {"model.width", width},
+                                   {"model.ffn_width", ffn_width.value_or(1)},
+                                   {"model.context", context},
+                                   {"model.experts", experts}}) {
+    need(value > 0, {key}, fmt::format("{} must be at least one, not {}", key, value));
+  }
+  need(!rope_base.empty() && !window.empty(), {"model.rope_base", "model.window"},
+       "model.rope_base and model.window each need at least one value");
   need(head_size || width % heads == 0, {"model.heads", "model.width"},
        fmt::format("model.heads ({}) does not divide model.width ({}). Change one of them, or set "
                    "model.head_size",
@@ -43,9 +103,10 @@ void ModelConfig::validate() const {
        fmt::format("model.kv_heads ({}) must divide model.heads ({})", layout.keys, heads));
   need(positions != Positions::kRope || layout.size % 2 == 0,
        {"model.positions", "model.head_size", "model.heads", "model.width"},
-       fmt::format("model.positions: rope rotates pairs of columns, but the head size is {}. Make "
-                   "model.head_size even",
-                   layout.size));
+       fmt::format("model.positions: rope rotates pairs of columns, but the head size is {}. {}",
+                   describe_head_size(*this),
+                   head_size ? "Make it even"
+                             : "Change one of them so that it is even, or set model.head_size"));
   need(positions != Positions::kSinusoidal || width % 2 == 0, {"model.positions", "model.width"},
        fmt::format("model.positions: sinusoidal needs an even model.width, not {}", width));
   need(!span_positions || (positions == Positions::kLearned && family == Family::kPrefix),
@@ -60,8 +121,9 @@ void ModelConfig::validate() const {
        "model.norm_placement: deepnorm scales the residual, so it needs model.residual: add");
   need(residual == ResidualKind::kAdd || residual == ResidualKind::kNone || !normalises_stream(),
        {"model.residual", "model.norm_placement"},
-       "this model.residual rebuilds the stream that model.norm_placement: post would normalise. "
-       "Use pre, sandwich or output");
+       fmt::format("model.residual: {} rebuilds the stream that model.norm_placement: post would "
+                   "normalise. Use pre, sandwich or output",
+                   residual == ResidualKind::kAttention ? "attention" : "mhc"));
   need(residual_streams >= 2 && residual_block_size.value_or(1) >= 1,
        {"model.residual_streams", "model.residual_block_size"},
        "model.residual_streams must be 2 or more, and model.residual_block_size 1 or more");
@@ -72,6 +134,7 @@ void ModelConfig::validate() const {
   need(shared_experts == 0 || (shared_experts > 0 && experts > 1),
        {"model.shared_experts", "model.experts"},
        "model.shared_experts stand beside routed ones, so model.experts must be 2 or more");
+  check_size(*this);
 }
 
 }  // namespace tapeformer

@@ -63,7 +63,15 @@ double training_tensor_bytes(const Config& config, const Transformer& model, DTy
 double training_memory_bytes(const Config& config, const Transformer& model, DType precision) {
   constexpr double kProgram = 20 << 20;
   const double examples = 8 * real(config.train.batch_size) * real(config.model.context);
-  return kProgram + training_tensor_bytes(config, model, precision) + examples;
+  const double bytes = kProgram + training_tensor_bytes(config, model, precision) + examples;
+  constexpr double kMostBytes = 1e24;  // so that the MiB fit in 64 bits
+  if (bytes > kMostBytes) {
+    config.refuse_keys({"train.batch_size", "train.micro_batch_size", "model.context"},
+                       fmt::format("a step would need {:.1e} bytes of memory, and the limit is "
+                                   "{:.0e}. Lower train.micro_batch_size or model.context",
+                                   bytes, kMostBytes));
+  }
+  return bytes;
 }
 
 void check_memory(const Config& config, const Transformer& model, DType precision) {
