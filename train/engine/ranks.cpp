@@ -26,6 +26,25 @@ bool has_launcher() {
                              [](const char* name) { return std::getenv(name) != nullptr; });
 }
 
+// For a process that MPI sees as alone. If a launcher started others, each would train the whole
+// job. One launcher can run inside another, as mpirun does in a Slurm allocation, so the variables
+// go from the innermost outward, and the first that is set decides.
+void refuse_unseen_ranks() {
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "WORLD_SIZE",
+                           "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"}) {
+    const char* value = std::getenv(name);
+    const int64_t processes = value != nullptr ? std::strtoll(value, nullptr, 10) : 0;
+    if (processes == 1) return;
+    if (processes < 1) continue;
+    refuse(
+        "{0}={1} says that this job has {1} processes, but this program's MPI ({2}) sees one rank, "
+        "so each process would do all the work. To share the work, start it with that MPI's own "
+        "mpirun, or with srun --mpi=pmix. If this process is meant to run alone, as in a batch "
+        "script without srun, put {0}=1 before the command",
+        name, processes, Job::library());
+  }
+}
+
 }  // namespace
 
 #ifdef TAPEFORMER_MPI
@@ -129,13 +148,22 @@ void PendingSums::finish() {
 }
 
 Job::Job() {
-  if (!has_launcher()) return;
+  if (!has_launcher()) {
+    refuse_unseen_ranks();
+    return;
+  }
   // For a sum in place, Open MPI's default sends everything through one rank. This shares it out.
   setenv("OMPI_MCA_coll_libnbc_iallreduce_algorithm", "rabenseifner", 0);
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
   MPI_Comm_rank(MPI_COMM_WORLD, &ranks_.index);
   MPI_Comm_size(MPI_COMM_WORLD, &ranks_.count);
+  try {
+    if (ranks_.count == 1) refuse_unseen_ranks();
+  } catch (const InputError&) {
+    MPI_Finalize();
+    throw;
+  }
   share_the_host();
 }
 
@@ -170,6 +198,7 @@ Job::Job() {
         "this program was built without MPI, so each rank would do all the work. Install "
         "libopenmpi-dev and build it again, or run it without a launcher");
   }
+  refuse_unseen_ranks();
 }
 
 Job::~Job() = default;
