@@ -9,6 +9,7 @@
 #include <atomic>
 #include <exception>
 
+#include "core/binding.h"
 #include "core/check.h"
 #include "core/kernels.h"
 #include "core/machine.h"
@@ -105,6 +106,7 @@ void run_in_parallel(int64_t count, int threads, const void* body,
   for (int thread = omp_get_thread_num(); thread < threads; thread += omp_get_num_threads()) {
     try {
       flush_denormals_to_zero();
+      unbind_if_asked();
       call(body, {count * thread / threads, count * (thread + 1) / threads, thread});
     } catch (...) {
 #pragma omp critical

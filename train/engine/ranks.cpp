@@ -9,6 +9,7 @@
 #include <exception>
 #include <vector>
 
+#include "core/binding.h"
 #include "core/check.h"
 #include "core/machine.h"
 #include "train/io/progress.h"
@@ -74,11 +75,13 @@ void share_the_host() {
   Ranks here;
   MPI_Comm_rank(host, &here.index);
   MPI_Comm_size(host, &here.count);
-  const cpu_set_t own = cores_of(0);
+  const cpu_set_t own = process_cores();
   std::vector<int> users(CPU_SETSIZE);
   for (int core = 0; core < CPU_SETSIZE; ++core) users[core] = CPU_ISSET(core, &own) ? 1 : 0;
   MPI_Allreduce(MPI_IN_PLACE, users.data(), CPU_SETSIZE, MPI_INT, MPI_SUM, host);
   MPI_Comm_free(&host);
+  // OpenMP would bind every rank's first thread to the same core.
+  if (std::ranges::max(users) > 1) ignore_thread_binding();
 
   double share = 1e-6;
   for (int core = 0; core < CPU_SETSIZE; ++core)

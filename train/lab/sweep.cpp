@@ -1,7 +1,5 @@
 #include "train/lab/sweep.h"
 
-#include <fcntl.h>
-#include <spawn.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -17,6 +15,7 @@
 #include "train/io/progress.h"
 #include "train/io/text.h"
 #include "train/lab/report.h"
+#include "train/lab/spawn.h"
 #include "train/models/fine_tuning.h"
 #include "train/runs/commentary.h"
 #include "train/tasks/task.h"
@@ -75,24 +74,6 @@ void check_same_request(const SweepCell& cell, const std::string& stamp, const f
         "the text in data.path has changed since {} was run. Restore it, or choose another --out",
         run.string());
   }
-}
-
-// Starts `command`, with its standard error appended to `log`.
-pid_t spawn(std::vector<std::string> command, const fs::path& log) {
-  std::vector<char*> arguments;
-  arguments.reserve(command.size() + 1);
-  for (std::string& word : command) arguments.push_back(word.data());
-  arguments.push_back(nullptr);
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(),
-                                   O_WRONLY | O_CREAT | O_APPEND, 0666);
-  pid_t process = 0;
-  const int error =
-      posix_spawn(&process, arguments[0], &actions, nullptr, arguments.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  check(error == 0, "cannot start {}: {}", command[0], std::strerror(error));
-  return process;
 }
 
 class Sweep {
