@@ -24,8 +24,8 @@ TEST_F(ModelLimits, WhatIsTooLargeToCountIsRefusedWithTheLimit) {
   EXPECT_THAT(refusal("model.layers=10000 model.heads=4096 model.head_size=4096 "
                       "model.context=16777216"),
               HasSubstr("multiplications for each token, and the limit is 1e+15"));
-  EXPECT_THAT(refusal("model.layers=100 model.width=262144 model.context=16777216 "
-                      "train.batch_size=1e9"),
+  EXPECT_THAT(refusal("model.layers=10000 model.ffn_width=1048576 model.context=16777216 "
+                      "model.activation=swiglu train.batch_size=1048576"),
               HasSubstr("bytes of memory, and the limit is 1e+24"));
 }
 

@@ -59,8 +59,8 @@ TEST_F(Launched, AnyNumberOfRanksLearnsTheSameAndResumesOnAnother) {
   const std::string train =
       "train tiny.yaml train.steps=50 train.eval_every=0 model.dropout=0.1 model.ffn_width=8200 "
       "model.context=4 optimizer.lr=1e-3 data.validation_fraction=0.02 --out ";
-  succeed("tapeformer " + train + "one");
-  EXPECT_EQ(split_lines(succeed(on(2) + train + "two")).size(), 3U);
+  const Strings said_alone = split_lines(succeed("tapeformer " + train + "one"));
+  EXPECT_EQ(split_lines(succeed(on(2) + train + "two")).size(), said_alone.size());
   succeed(on(3) + train + "three --stop-after 30");
   EXPECT_THAT(succeed(on(2) + train + "three --resume"), HasSubstr("resuming at step 30"));
   for (const char* folder : {"two", "three"}) {
