@@ -2,6 +2,8 @@
 // core holds which rows, and is slow to pack a transposed operand. This one packs only what it
 // must, and gives each thread the rows that the other kernels give it.
 
+#include <hwy/aligned_allocator.h>
+
 #include <cstring>
 
 #undef HWY_TARGET_INCLUDE
@@ -25,6 +27,13 @@ constexpr int64_t kDepth = 384;  // words
 constexpr int64_t kWholeDepth = kBlockWords / kPanel;
 constexpr int64_t kBand = 8 * kStrip;  // rows packed at a time, so that whole cache lines are used
 constexpr int64_t kScratchWords = kBlockWords + kBand * kWholeDepth;
+
+// Where a thread packs its operands. It is not from the pool, which would lend it to a smaller
+// activation between two products, and allocate another each time.
+float* thread_scratch() {
+  thread_local const auto scratch = hwy::AllocateAligned<float>(kScratchWords);
+  return scratch.get();
+}
 
 struct Span {
   int64_t begin, end;
@@ -217,10 +226,9 @@ void multiply_in_parallel(const kernel::Matmul& call) {
   const int64_t count = by_product ? call.batch : (length + unit - 1) / unit;
   const int64_t cost = call.batch * size * call.k / count / 32;
   const int threads = threads_for(count, cost);
-  const Tensor scratch = Tensor::empty({threads, kScratchWords});
   const Tensor partial = by_depth && threads > 1 ? Tensor::empty({threads - 1, size}) : Tensor();
   parallel_for(count, cost, [&](Range range) HWY_ATTR {
-    float* own = address_of(scratch) + range.thread * kScratchWords;
+    float* own = thread_scratch();
     Job job = whole;
     for (int64_t i = range.begin; by_product && i < range.end; ++i) {
       job.a = whole.a + i * call.m * call.k;
