@@ -158,7 +158,10 @@ Job::Job() {
   // For a sum in place, Open MPI's default sends everything through one rank. This shares it out.
   setenv("OMPI_MCA_coll_libnbc_iallreduce_algorithm", "rabenseifner", 0);
   int provided = 0;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+  {
+    const UnboundThread for_mpis_own_threads;
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+  }
   MPI_Comm_rank(MPI_COMM_WORLD, &ranks_.index);
   MPI_Comm_size(MPI_COMM_WORLD, &ranks_.count);
   try {
