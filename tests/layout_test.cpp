@@ -1,6 +1,7 @@
 // The rules of the project's layout.
 
 #include <map>
+#include <regex>
 #include <set>
 
 #include "tests/support.h"
@@ -96,6 +97,24 @@ TEST(Layout, PublicHeadersShowOnlyEachOtherAndTheStandardLibrary) {
       }
     }
   }
+}
+
+// The linker silently merges the inline members of two types of one name, such as their
+// destructors.
+TEST(Layout, NoTwoHeadersDefineATypeOfTheSameName) {
+  const std::regex definition(R"((?:struct|class) (\w+) (?:: .*)?\{.*)");
+  std::map<std::string, fs::path> homes;
+  for (const char* layer : {"autograd", "optim", "nn", "train"}) {
+    for (const fs::directory_entry& file : fs::recursive_directory_iterator(root() / layer)) {
+      if (file.path().extension() != ".h") continue;
+      for (const std::string& line : split_lines(read_file(file))) {
+        std::smatch match;
+        if (!std::regex_match(line, match, definition)) continue;
+        EXPECT_EQ(homes.try_emplace(match[1], file).first->second, file.path()) << line;
+      }
+    }
+  }
+  EXPECT_GT(homes.size(), 100U);
 }
 
 TEST(Layout, TheConfigReferenceIsCurrent) {

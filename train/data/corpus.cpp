@@ -24,7 +24,7 @@ Tokenizer own_alphabet(const Corpus& corpus) {
 // Appends what was read, and what was not, to `account`.
 Split open_and_account(const Paths& paths, const Config& config, OpenSource open,
                        std::string& account) {
-  const Listing listing(paths, config.data);
+  const FileListing listing(paths, config.data);
   Split all{paths.front().string() + (paths.size() > 1 ? " and the rest" : "")};
   all.source = open(paths, listing.files, config.data);
   all.end = all.source->survey().units;

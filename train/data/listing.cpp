@@ -41,7 +41,7 @@ const char* reason_to_skip(const fs::directory_entry& entry, const DataConfig& c
 
 }  // namespace
 
-Listing::Listing(const Paths& paths, const DataConfig& config) {
+FileListing::FileListing(const Paths& paths, const DataConfig& config) {
   for (const fs::path& path : paths) {
     if (!fs::is_directory(path)) {
       files.push_back(path);
@@ -68,7 +68,7 @@ Listing::Listing(const Paths& paths, const DataConfig& config) {
   }
 }
 
-std::string Listing::what_was_skipped() const {
+std::string FileListing::what_was_skipped() const {
   std::string text;
   for (auto [reason, names] : skipped) {
     std::ranges::sort(names);

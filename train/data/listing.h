@@ -7,8 +7,8 @@
 namespace tapeformer {
 
 // The files that some paths stand for. A folder stands for all under it, in order of name.
-struct Listing {
-  Listing(const Paths& paths, const DataConfig& config);
+struct FileListing {
+  FileListing(const Paths& paths, const DataConfig& config);
 
   // Such as "; skipped 1 hidden (.git), 1 run folder(s) (runs/a)", or nothing.
   std::string what_was_skipped() const;

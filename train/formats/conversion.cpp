@@ -140,7 +140,7 @@ ModelConfig read_model_config(const Architecture& architecture, Json json) {
       json["rope_scaling"] = type;
   }
   ModelConfig model;
-  Fields fields(json, Fields::kRead);
+  ConfigFields fields(json, ConfigFields::kRead);
   if (!member(json, "quantization_config").is_null())
     refuse("quantization_config: quantized weights are not supported");
   fields.size("vocab_size", model.vocab_size);
@@ -155,7 +155,7 @@ Match match(const Architecture& architecture, const ModelConfig& model) {
                 {"vocab_size", *model.vocab_size}}};
   ModelConfig written = resolved(model);
   written.encoder_layers = written.encoder_layers.value_or(model.layers);
-  Fields fields(result.json, Fields::kWrite);
+  ConfigFields fields(result.json, ConfigFields::kWrite);
   architecture.describe(fields, written);
   result.native = resolved(read_model_config(architecture, result.json));
   for (const Difference& difference : differences(

@@ -78,7 +78,7 @@ struct Architecture {
   const char* model_class;
   // Writes config.json from a resolved config, or reads it into a default one. The architecture can
   // express just what survives that round trip, so there is no other list of its constraints.
-  void (*describe)(Fields& fields, ModelConfig& model);
+  void (*describe)(ConfigFields& fields, ModelConfig& model);
   // A name that the model has no parameter for is passed over.
   TensorNames (*tensors)(const ModelConfig& model, const Json& json);
   std::optional<GgufForm> gguf;
@@ -95,9 +95,9 @@ struct Architecture {
 const std::vector<Architecture>& architectures();
 
 // What related architectures share. Each is in the file that its name starts with.
-void gpt2_describe_shared(Fields& f, ModelConfig& m);
+void gpt2_describe_shared(ConfigFields& f, ModelConfig& m);
 TensorNames gpt2_tensors_with(const std::string& token_table, const std::string& position_table);
-void pegasus_describe(Fields& f, ModelConfig& m);
+void pegasus_describe(ConfigFields& f, ModelConfig& m);
 void pegasus_list_stack(Listing& list, const std::string& stack);
 Architecture pegasus_architecture();
 struct LlamaDefaults {  // transformers', for the keys that a config.json leaves out
@@ -107,7 +107,7 @@ struct LlamaDefaults {  // transformers', for the keys that a config.json leaves
   bool tied = false;
   std::optional<int64_t> head_size;
 };
-void llama_describe_shared(Fields& f, ModelConfig& m, const LlamaDefaults& defaults);
+void llama_describe_shared(ConfigFields& f, ModelConfig& m, const LlamaDefaults& defaults);
 TensorNames llama_tensors(const ModelConfig& model, const Json& json);
 
 }  // namespace tapeformer

@@ -7,7 +7,7 @@
 namespace tapeformer {
 namespace {
 
-void describe_bert(Fields& f, ModelConfig& m) {
+void describe_bert(ConfigFields& f, ModelConfig& m) {
   m.family = Family::kEncoder;
   m.norm_placement = NormPlacement::kPost;
   m.embedding_norm = true;

@@ -4,7 +4,7 @@
 
 namespace tapeformer {
 
-void Fields::size(const char* key, int64_t& field, std::optional<int64_t> fallback) {
+void ConfigFields::size(const char* key, int64_t& field, std::optional<int64_t> fallback) {
   if (!reading_) return write_only({{key, field}});
   const Json& value = member(json_, key);
   if (value.is_null() && !fallback) refuse("it lacks {}", key);
@@ -14,12 +14,13 @@ void Fields::size(const char* key, int64_t& field, std::optional<int64_t> fallba
   field = value.is_null() ? *fallback : value.get<int64_t>();
 }
 
-void Fields::size(const char* key, std::optional<int64_t>& field, std::optional<int64_t> fallback) {
+void ConfigFields::size(const char* key, std::optional<int64_t>& field,
+                        std::optional<int64_t> fallback) {
   field = field.value_or(0);
   size(key, *field, fallback);
 }
 
-void Fields::number(const char* key, double& field, double fallback) {
+void ConfigFields::number(const char* key, double& field, double fallback) {
   if (!reading_) return write_only({{key, field}});
   const Json& value = member(json_, key);
   if (!value.is_null() && !value.is_number())
@@ -27,7 +28,7 @@ void Fields::number(const char* key, double& field, double fallback) {
   field = value.is_null() ? fallback : value.get<double>();
 }
 
-void Fields::flag(const char* key, bool& field, bool fallback) {
+void ConfigFields::flag(const char* key, bool& field, bool fallback) {
   if (!reading_) return write_only({{key, field}});
   const Json& value = member(json_, key);
   if (!value.is_null() && !value.is_boolean())
@@ -35,8 +36,8 @@ void Fields::flag(const char* key, bool& field, bool fallback) {
   field = value.is_null() ? fallback : value.get<bool>();
 }
 
-void Fields::activation(const char* key, Activation& field, const char* fallback,
-                        const Names& names) {
+void ConfigFields::activation(const char* key, Activation& field, const char* fallback,
+                              const Names& names) {
   const Json value = member(json_, key).is_null() ? Json(fallback) : json_[key];
   const auto found = std::ranges::find_if(names, [&](const auto& name) {
     return reading_ ? value == name.first : field == name.second;
@@ -46,23 +47,24 @@ void Fields::activation(const char* key, Activation& field, const char* fallback
   field = found->second;
 }
 
-void Fields::constant(const char* key, const Json& value, const std::optional<Json>& fallback) {
+void ConfigFields::constant(const char* key, const Json& value,
+                            const std::optional<Json>& fallback) {
   if (!reading_) return write_only({{key, value}});
   const Json actual = member(json_, key).is_null() ? fallback.value_or(value) : json_[key];
   if (actual != value) refuse("{}: {} is not supported, only {}", key, actual.dump(), value.dump());
 }
 
-void Fields::write_only(const Json& keys) {
+void ConfigFields::write_only(const Json& keys) {
   if (!reading_) json_.update(keys);
 }
 
-const Fields::Names& plain_activations() {
+const ConfigFields::Names& plain_activations() {
   using enum Activation;
-  static const Fields::Names names = {{"relu", kRelu},
-                                      {"gelu", kGelu},
-                                      {"gelu_new", kGeluTanh},
-                                      {"gelu_pytorch_tanh", kGeluTanh},
-                                      {"relu2", kReluSquared}};
+  static const ConfigFields::Names names = {{"relu", kRelu},
+                                            {"gelu", kGelu},
+                                            {"gelu_new", kGeluTanh},
+                                            {"gelu_pytorch_tanh", kGeluTanh},
+                                            {"relu2", kReluSquared}};
   return names;
 }
 
@@ -74,7 +76,7 @@ int64_t window_period(const ModelConfig& model) {
   return period;
 }
 
-void describe_sizes(Fields& f, ModelConfig& m) {
+void describe_sizes(ConfigFields& f, ModelConfig& m) {
   f.size("num_hidden_layers", m.layers);
   f.size("num_attention_heads", m.heads);
   f.size("hidden_size", m.width);

@@ -6,12 +6,12 @@
 namespace tapeformer {
 
 // Ties the keys of a config.json to the fields of a ModelConfig, in either direction.
-class Fields {
+class ConfigFields {
  public:
   enum Direction { kRead, kWrite };
   using Names = std::vector<std::pair<std::string, Activation>>;
 
-  Fields(Json& json, Direction direction) : json_(json), reading_(direction == kRead) {}
+  ConfigFields(Json& json, Direction direction) : json_(json), reading_(direction == kRead) {}
 
   bool reading() const { return reading_; }
   const Json& json() const { return json_; }
@@ -33,13 +33,13 @@ class Fields {
 };
 
 // transformers' names for the activations that have no gate.
-const Fields::Names& plain_activations();
+const ConfigFields::Names& plain_activations();
 
 // n if every n-th layer attends globally and the others locally, and otherwise 0. The config has a
 // window for each layer.
 int64_t window_period(const ModelConfig& model);
 
 // The four sizes, under the names that most model types give them.
-void describe_sizes(Fields& f, ModelConfig& m);
+void describe_sizes(ConfigFields& f, ModelConfig& m);
 
 }  // namespace tapeformer

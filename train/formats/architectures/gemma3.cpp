@@ -9,7 +9,7 @@ namespace tapeformer {
 namespace {
 
 // Each layer is local or global. There is one window, and one RoPE base for each kind.
-void describe_gemma_layers(Fields& f, ModelConfig& m) {
+void describe_gemma_layers(ConfigFields& f, ModelConfig& m) {
   int64_t window = std::max<int64_t>(1, std::ranges::max(m.window));
   std::array<double, 2> bases = {m.rope_base[0], m.rope_base[0]};  // global, local
   Json types = Json::array();
@@ -38,7 +38,7 @@ void describe_gemma_layers(Fields& f, ModelConfig& m) {
   }
 }
 
-void describe_gemma3(Fields& f, ModelConfig& m) {
+void describe_gemma3(ConfigFields& f, ModelConfig& m) {
   m.norm_placement = NormPlacement::kSandwich;
   m.qk_norm = QueryKeyNorm::kHead;
   llama_describe_shared(f, m, {"hidden_activation", "gelu_pytorch_tanh", 1e-6, true, 256});

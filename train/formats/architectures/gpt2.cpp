@@ -5,7 +5,7 @@
 namespace tapeformer {
 namespace {
 
-void describe_gpt2(Fields& f, ModelConfig& m) {
+void describe_gpt2(ConfigFields& f, ModelConfig& m) {
   gpt2_describe_shared(f, m);
   f.size("n_positions", m.context, 1024);
   f.size("n_inner", m.ffn_width, 4 * m.width);
@@ -17,7 +17,7 @@ void describe_gpt2(Fields& f, ModelConfig& m) {
 
 }  // namespace
 
-void gpt2_describe_shared(Fields& f, ModelConfig& m) {
+void gpt2_describe_shared(ConfigFields& f, ModelConfig& m) {
   f.size("n_layer", m.layers, 12);
   f.size("n_head", m.heads, 12);
   f.size("n_embd", m.width, 768);

@@ -5,7 +5,7 @@
 namespace tapeformer {
 namespace {
 
-void describe_llama(Fields& f, ModelConfig& m) {
+void describe_llama(ConfigFields& f, ModelConfig& m) {
   bool bias = m.bias;
   llama_describe_shared(f, m, {});
   f.number("rope_theta", m.rope_base[0], 10000);
@@ -15,7 +15,7 @@ void describe_llama(Fields& f, ModelConfig& m) {
 
 }  // namespace
 
-void llama_describe_shared(Fields& f, ModelConfig& m, const LlamaDefaults& defaults) {
+void llama_describe_shared(ConfigFields& f, ModelConfig& m, const LlamaDefaults& defaults) {
   m.norm = NormKind::kRmsNorm;
   m.positions = Positions::kRope;
   m.bias = false;

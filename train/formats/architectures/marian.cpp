@@ -5,7 +5,7 @@
 namespace tapeformer {
 namespace {
 
-void describe_marian(Fields& f, ModelConfig& m) {
+void describe_marian(ConfigFields& f, ModelConfig& m) {
   m.norm_placement = NormPlacement::kPost;
   pegasus_describe(f, m);
   f.constant("share_encoder_decoder_embeddings", true);

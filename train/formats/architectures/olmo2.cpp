@@ -5,7 +5,7 @@
 namespace tapeformer {
 namespace {
 
-void describe_olmo2(Fields& f, ModelConfig& m) {
+void describe_olmo2(ConfigFields& f, ModelConfig& m) {
   m.norm_placement = NormPlacement::kOutput;
   m.qk_norm = QueryKeyNorm::kFull;
   llama_describe_shared(f, m, {.norm_eps = 1e-5});

@@ -5,7 +5,7 @@
 namespace tapeformer {
 namespace {
 
-void describe_gpt1(Fields& f, ModelConfig& m) {
+void describe_gpt1(ConfigFields& f, ModelConfig& m) {
   m.norm_placement = NormPlacement::kPost;
   gpt2_describe_shared(f, m);
   f.size("n_positions", m.context, 512);

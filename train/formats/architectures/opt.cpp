@@ -5,7 +5,7 @@
 namespace tapeformer {
 namespace {
 
-void describe_opt(Fields& f, ModelConfig& m) {
+void describe_opt(ConfigFields& f, ModelConfig& m) {
   describe_sizes(f, m);
   f.size("ffn_dim", m.ffn_width);
   bool pre = !m.normalises_stream();

@@ -27,7 +27,7 @@ std::vector<LazyTensor> sinusoid_tensors(const ModelConfig& m) {
 
 }  // namespace
 
-void pegasus_describe(Fields& f, ModelConfig& m) {
+void pegasus_describe(ConfigFields& f, ModelConfig& m) {
   m.family = Family::kEncoderDecoder;
   m.positions = Positions::kSinusoidal;
   m.head_bias = true;

@@ -5,7 +5,7 @@
 namespace tapeformer {
 namespace {
 
-void describe_qwen3(Fields& f, ModelConfig& m) {
+void describe_qwen3(ConfigFields& f, ModelConfig& m) {
   m.qk_norm = QueryKeyNorm::kHead;
   llama_describe_shared(f, m, {.head_size = 128});
   f.number("rope_theta", m.rope_base[0], 10000);

@@ -12,19 +12,19 @@ namespace {
 float root_width(const Var& gain) { return std::sqrt(static_cast<float>(gain.shape()[0])); }
 
 // transformers derives these two from feed_forward_proj, unless the file gives them.
-void read_parts(Fields& f, ModelConfig& m) {
+void read_parts(ConfigFields& f, ModelConfig& m) {
   using enum Activation;
-  const Fields::Names gated = {
+  const ConfigFields::Names gated = {
       {"gelu_new", kGeGlu}, {"gelu_pytorch_tanh", kGeGlu}, {"silu", kSwiGlu}};
-  const Fields::Names& before = is_gated(m.activation) ? gated : plain_activations();
+  const ConfigFields::Names& before = is_gated(m.activation) ? gated : plain_activations();
   const std::string name =
-      std::ranges::find(before, m.activation, &Fields::Names::value_type::second)->first;
+      std::ranges::find(before, m.activation, &ConfigFields::Names::value_type::second)->first;
   bool gates = false;
   f.flag("is_gated_act", gates, is_gated(m.activation));
   f.activation("dense_act_fn", m.activation, name.c_str(), gates ? gated : plain_activations());
 }
 
-void describe_t5(Fields& f, ModelConfig& m) {
+void describe_t5(ConfigFields& f, ModelConfig& m) {
   m.family = Family::kEncoderDecoder;
   m.norm = NormKind::kRmsNorm;
   m.positions = Positions::kRelative;
@@ -38,7 +38,7 @@ void describe_t5(Fields& f, ModelConfig& m) {
   f.size("d_ff", m.ffn_width, 2048);
   f.size("n_positions", m.context, 512);
   f.number("layer_norm_epsilon", m.norm_eps, 1e-6);
-  Fields::Names names = plain_activations();
+  ConfigFields::Names names = plain_activations();
   names.insert(names.end(),
                {{"gated-gelu", Activation::kGeGlu}, {"gated-silu", Activation::kSwiGlu}});
   f.activation("feed_forward_proj", m.activation, "relu", names);
