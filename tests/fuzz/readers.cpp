@@ -50,6 +50,7 @@ void read_safetensors(const std::string& bytes) {
 
 void read_tokenizer(const std::string& bytes) {
   const Tokenizer tokenizer(bytes, "tokenizer.json");
+  tokenizer.framed({0}, {0});
   tokenizer.decode(tokenizer.framed(tokenizer.encode("the cat,  it's 42 <|endoftext|> мир\n")));
 }
 

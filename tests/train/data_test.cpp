@@ -53,11 +53,11 @@ TEST(Tokenizer, RefusesWhatItWouldEncodeDifferently) {
   const auto refusal = [](const std::string& pointer, const Json& value) {
     Json document = Json::parse(Tokenizer::bytes().json());
     document[Json::json_pointer(pointer)] = value;
-    return message_of([&] { Tokenizer(document.dump(), "t.json"); });
+    return message_of([&] { Tokenizer::adopt(document.dump(), "t.json"); });
   };
   EXPECT_THAT(refusal("/model/type", "Unigram"),
-              HasSubstr("t.json: the model Unigram is not supported"));
-  EXPECT_THAT(refusal("/pre_tokenizer/type", "Metaspace"), HasSubstr("Metaspace is not supported"));
+              HasSubstr("t.json: a tokenizer with the model Unigram is left to"));
+  EXPECT_THAT(refusal("/pre_tokenizer/type", "Metaspace"), HasSubstr("pip install tapeformer"));
   EXPECT_THAT(refusal("/model/vocab/a", 1'000'000'000), HasSubstr("outside its 256 tokens"));
   EXPECT_THAT(refusal("/model/merges/0", "a b"), HasSubstr("needs the token 'ab'"));
   EXPECT_THAT(message_of([] { Tokenizer(std::string(100'000, '['), "t.json"); }),

@@ -159,7 +159,8 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path)
     damaged(error.what());
   }
   if (!message.tokenizer_json().empty()) {
-    header_.tokenizer = with_declared_roles({message.tokenizer_json(), name_}, header_.description);
+    const Tokenizer stored(message.tokenizer_json(), name_, header_.config.data.as_format_1);
+    header_.tokenizer = with_declared_roles(stored, header_.description);
     if (header_.tokenizer->size() != header_.config.model.vocab_size) {
       damaged("its tokenizer does not fit its model");
     }

@@ -215,8 +215,11 @@ void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer) {
   need(window_period(model) > 0, "model.window", "local layers and then a global one, repeating");
   if (tokenizer == nullptr) return;
   const TokenizerTables& tables = tokenizer->tables();
-  if ((!is_plain(tables) && splitting_name(tables) == nullptr) || tables.before.size() > 1 ||
-      tables.after.size() > 1) {
+  if (tokenizer->is_foreign()) {
+    match.obstacles.push_back(
+        fmt::format("its tokenizer has {}, which we cannot write as GGUF", tables.foreign_part));
+  } else if ((!is_plain(tables) && splitting_name(tables) == nullptr) || tables.before.size() > 1 ||
+             tables.after.size() > 1) {
     match.obstacles.emplace_back(
         "data.tokenizer splits or frames text in a way that llama.cpp does not");
   }
@@ -250,6 +253,8 @@ void write_gguf(const std::filesystem::path& path, const Match& match, const Tra
     describe_tokenizer(data, *source.tokenizer);
   } else {
     data.text("tokenizer.ggml.model", "none");
+    note("warning: this file has no tokenizer, so llama.cpp can give it only ids. The cause: " +
+         source.why_no_tokenizer);
   }
 
   std::vector<TensorLink> links = link_tensors(*match.architecture, model, match.json);

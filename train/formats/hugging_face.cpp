@@ -97,8 +97,9 @@ void read_tokenizer(const fs::path& folder, ModelSource& source) {
     source.tokenizer = with_declared_roles(tokenizer, source.description);
     source.description.files.erase("tokenizer.json");
     config.data.tokenizer = fs::absolute(folder / "tokenizer.json");
+    // The published T5s keep their sentinels, but went on to learn to answer prompts.
     const bool translates = config.model.family == Family::kEncoderDecoder &&
-                            SpecialTokens(tokenizer).sentinels.empty();
+                            (tokenizer.is_foreign() || SpecialTokens(tokenizer).sentinels.empty());
     if (translates && !config.objective.kind) config.objective.kind = "pairs";
   } catch (const InputError& error) {
     source.why_no_tokenizer = error.what();

@@ -31,11 +31,12 @@ void TextModel::sample(const std::string& prompt, int64_t tokens, const Sampling
                        Random random, const std::function<void(const std::string&)>& write) const {
   const Precision precision(precision_);
   const Tokenizer& tokenizer = task_->tokenizer();
-  Utf8Stream stream;
+  const Ids ids = tokenizer.encode(prompt);
+  TextStream stream(tokenizer, task_->answers() ? Ids() : ids);
   task_->write(
-      *model_, tokenizer.encode(prompt), tokens,
+      *model_, ids, tokens,
       [&](std::span<const float> logits) { return sample_token(logits, options, random); },
-      [&](int32_t token) { write(stream.feed(tokenizer.bytes_of(token))); });
+      [&](int32_t token) { write(stream.feed(token)); });
   write(stream.finish());
 }
 

@@ -41,10 +41,11 @@ int32_t greedy(std::span<const float> logits) {
   return sample_token(logits, {.temperature = 0}, unused);
 }
 
-// A BPE token holds the space before its word, so a blank does too.
+// A token of BPE or SentencePiece holds the space before its word, so a blank does too.
 std::vector<Ids> pieces_around_blanks(const Tokenizer& tokenizer, std::string_view text) {
   constexpr std::string_view kBlank = SpecialTokens::kMask;
-  const bool tokens_hold_spaces = !tokenizer.tables().merges.pairs().empty();
+  const bool tokens_hold_spaces =
+      tokenizer.is_foreign() || !tokenizer.tables().merges.pairs().empty();
   std::vector<Ids> pieces;
   for (size_t blank = text.find(kBlank); blank != std::string::npos; blank = text.find(kBlank)) {
     const bool drop_space = tokens_hold_spaces && text.substr(0, blank).ends_with(' ');

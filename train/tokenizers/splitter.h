@@ -14,13 +14,23 @@ constexpr std::string_view kGpt2Pattern =
 // Cuts text into the pieces that a BPE never merges across.
 class Splitter {
  public:
-  explicit Splitter(std::string_view pattern);
+  enum Gaps { kKeepGaps, kDropGaps };
 
-  // Calls `piece` for each match and for each gap between matches, in order.
+  // Throws an InputError if the pattern is not valid.
+  explicit Splitter(std::string_view pattern, Gaps gaps = kKeepGaps);
+
+  // Hugging Face runs patterns on Oniguruma, and we run them on PCRE2. The two read some syntax
+  // differently, such as `$`, `[a&&b]` and `{1,3}+`. This is whether a pattern keeps to what they
+  // are known to share.
+  static bool is_portable(std::string_view pattern);
+
+  // Calls `piece` for each match and for each kept gap between matches, in order.
   void split(std::string_view text, const std::function<void(std::string_view)>& piece) const;
 
  private:
   std::shared_ptr<void> code_;
+  Gaps gaps_;
+  bool uses_categories_;
 };
 
 }  // namespace tapeformer

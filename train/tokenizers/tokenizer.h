@@ -4,11 +4,13 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "train/io/text.h"
 #include "train/tokenizers/bpe.h"
 #include "train/tokenizers/splitter.h"
 #include "train/tokenizers/unicode.h"
@@ -17,9 +19,19 @@ namespace tapeformer {
 
 using Ids = std::vector<int32_t>;
 
+class LibraryTokenizer;
+
+// A sequence of two texts, with the token type of each place.
+struct FramedPair {
+  Ids ids, types;
+};
+
 // What a tokenizer.json says, in the form that encoding uses.
 struct TokenizerTables {
-  enum Kind { kCharacters, kBytes, kWordPiece };
+  // A foreign tokenizer is one that our reader does not reproduce exactly, such as SentencePiece's.
+  // Hugging Face's library encodes and decodes for it, and we read only its tokens and framing.
+  enum Kind { kCharacters, kBytes, kWordPiece, kForeign };
+  static constexpr int32_t kFirstText = -1, kSecondText = -2;
 
   Kind kind = kBytes;                            // what a word is cut into before any merge
   std::vector<std::string> tokens;               // by id: the bytes that each stands for
@@ -27,14 +39,19 @@ struct TokenizerTables {
   Ids added;                                     // matched in the text before anything else
   Ids strip_left, strip_right;        // those of them that swallow the spaces beside them
   Ids special;                        // those of them that are not text
+  Ids normalized;                     // those of them that are matched after the normalizer
   std::vector<std::string> patterns;  // each cuts the pieces of the one before
   std::vector<Splitter> splitters;
   Merges merges;
   bool whole_words_first = false;  // a word that is a token skips the merges
   bool add_prefix_space = false;
   Normalizer normalizer;
-  std::optional<int32_t> unknown;  // WordPiece's token for a word that it cannot spell
+  std::optional<int32_t> unknown;  // the token for a word or symbol that cannot be spelt
+  bool fuses_unknown = false;      // in a BPE, one such token stands for a run of symbols
+  int64_t longest_word = 100;      // WordPiece spells no word of more characters
   Ids before, after;               // what frames one sequence, such as a start token
+  FramedPair pair = {{kFirstText, kSecondText}, {0, 1}};  // what frames two
+  std::string foreign_part;  // what makes it foreign, such as "the model Unigram"
 };
 
 // The ids that a model's files declare for each role, such as "eos".
@@ -44,8 +61,12 @@ using TokenRoles = std::map<std::string, Ids>;
 // what checkpoints store and exports write. Copies share their tables.
 class Tokenizer {
  public:
-  // `name` stands for the document in errors.
-  Tokenizer(std::string json, const std::string& name);
+  // `name` stands for the document in errors. With `as_format_1`, we go on encoding for a file
+  // that is foreign now, if we did for checkpoints of that format.
+  Tokenizer(std::string json, const std::string& name, bool as_format_1 = false);
+  // For a document from elsewhere. Its added tokens get the ids that Hugging Face would give them,
+  // and it is refused at once if it is foreign and there is no library for it.
+  static Tokenizer adopt(std::string json, const std::string& name);
   static Tokenizer from_file(const std::filesystem::path& path);
   // One token for each character of `texts`, in order of code point.
   static Tokenizer characters(const std::vector<std::string_view>& texts);
@@ -54,7 +75,8 @@ class Tokenizer {
   // For ids whose text is not known: each is spelt as its number.
   static Tokenizer numbers(int64_t size);
   static Tokenizer bpe(const BpeVocabulary& vocabulary);
-  // With those of these special tokens that it lacks, as its last ids.
+  // With those of these special tokens that it lacks: under their ids in the vocabulary, or else
+  // as its last ids.
   Tokenizer with_special_tokens(const std::vector<std::string>& names) const;
 
   // With `end` after each sequence, unless it frames its sequences already.
@@ -73,22 +95,53 @@ class Tokenizer {
   int64_t size() const { return std::ssize(tables_->tokens); }
   std::optional<int32_t> find_added(std::string_view name) const;
   bool is_special(int32_t id) const;
+  bool is_foreign() const { return tables_->kind == TokenizerTables::kForeign; }
 
-  // An added token's name gives its id, as in Hugging Face. Throws on an unknown character.
+  // An added token's name gives its id, as in Hugging Face. A `char` tokenizer throws on an
+  // unknown character.
   Ids encode(std::string_view text) const { return encoder()(text); }
   // The same, for one thread to call on many texts. It remembers words from one to the next.
   using Encode = std::function<Ids(std::string_view)>;
   Encode encoder() const;
   // Between the tokens that frame a sequence, if it has any.
   Ids framed(const Ids& ids) const;
-  // The token's bytes, which need not be whole characters.
+  // As in [CLS] first [SEP] second [SEP].
+  FramedPair framed(const Ids& first, const Ids& second) const;
+  // The token's bytes, which need not be whole characters. Text comes from decode(), since a
+  // foreign token's spaces may depend on its neighbours.
   const std::string& bytes_of(int32_t id) const { return tables_->tokens.at(id); }
   std::string decode(std::span<const int32_t> ids) const;
 
  private:
+  struct Library {
+    std::mutex mutex;
+    std::shared_ptr<const LibraryTokenizer> opened;
+  };
+
+  // Opened at its first use, so that a model works from ids without it.
+  std::shared_ptr<const LibraryTokenizer> library() const;
+
+  std::shared_ptr<Library> library_ = std::make_shared<Library>();
   std::shared_ptr<const std::string> json_;
   std::shared_ptr<const TokenizerTables> tables_;
   TokenRoles roles_;
+};
+
+// Turns tokens into text as they come. Part of a character waits for the rest.
+class TextStream {
+ public:
+  // The text goes on from `before`, which decides whether its first word has a space.
+  explicit TextStream(Tokenizer tokenizer, Ids before = {});
+
+  std::string feed(int32_t id);
+  std::string finish();
+
+ private:
+  std::string take_waiting(bool even_if_unfinished);
+
+  Tokenizer tokenizer_;
+  Utf8Stream bytes_;
+  Ids shown_, waiting_;  // of a foreign tokenizer: the tokens last given out, and those since
 };
 
 // GPT-2's printable stand-ins for bytes, which tokenizer.json and GGUF spell tokens in.

@@ -1,48 +1,26 @@
-// Reading tokenizer.json, and writing one for each tokenizer that is built here.
+// Reading tokenizer.json.
 
 #include <algorithm>
 
 #include "train/io/files.h"
 #include "train/io/json.h"
+#include "train/io/progress.h"
 #include "train/io/text.h"
 #include "train/tokenizers/tokenizer.h"
+#include "train/tokenizers/unicode_tables.h"
+#include "train/tokenizers/vocabulary_json.h"
 
 namespace tapeformer {
 namespace {
 
 constexpr int64_t kLargestFile = 256 << 20;
 
-// Printable bytes stand for themselves. The other 68 take U+0100 upward.
-const std::array<char32_t, 256>& byte_alphabet() {
-  static const auto alphabet = [] {
-    std::array<char32_t, 256> letters{};
-    char32_t spare = 0x100;
-    for (char32_t byte = 0; byte < 256; ++byte) {
-      const bool printable = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
-      letters[byte] = printable ? byte : spare++;
-    }
-    return letters;
-  }();
-  return alphabet;
-}
+// Thrown at the first part of a file that our encoder does not have.
+struct ForeignPart : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
-std::string from_byte_alphabet(std::string_view token) {
-  const auto& letters = byte_alphabet();
-  std::string bytes;
-  while (!token.empty()) {
-    const char32_t letter = take_character(token);
-    const auto* found = letter < 256 && letters[letter] == letter
-                            ? letters.begin() + letter
-                            : std::find(letters.begin(), letters.end(), letter);
-    bytes += found == letters.end() ? to_utf8(letter)
-                                    : std::string(1, static_cast<char>(found - letters.begin()));
-  }
-  return bytes;
-}
-
-[[noreturn]] void unsupported(const std::string& what) {
-  refuse("{} is not supported. Byte-level BPE, as in GPT-2, and BERT's WordPiece are", what);
-}
+[[noreturn]] void unsupported(const std::string& what) { throw ForeignPart(what); }
 
 // The steps of a stage that is null, one step, or a Sequence of them.
 std::vector<Json> steps_of(const Json& stage, const std::string& list) {
@@ -57,6 +35,8 @@ void read_normalizer(const Json& stage, TokenizerTables& tables) {
     if (step.at("type") == "NFC") {
       normalizer.compose = true;
     } else if (step.at("type") == "BertNormalizer") {
+      if (normalizer.is_berts()) tables.foreign_part = "a second BertNormalizer";
+      normalizer.compose_first |= std::exchange(normalizer.compose, false);
       normalizer.clean = step.at("clean_text");
       normalizer.space_ideographs = step.at("handle_chinese_chars");
       normalizer.lower_case = step.at("lowercase");
@@ -69,13 +49,32 @@ void read_normalizer(const Json& stage, TokenizerTables& tables) {
   }
 }
 
+std::string class_members(std::span<const unicode_tables::Run> runs) {
+  std::string members;
+  for (const auto& [first, last] : runs)
+    members += fmt::format(R"(\x{{{:X}}}-\x{{{:X}}})", uint32_t{first}, uint32_t{last});
+  return members;
+}
+
+// `name` is how tables.patterns lists it, for the formats that know patterns by their text.
+void add_splitter(TokenizerTables& tables, std::string_view name, std::string_view pattern,
+                  Splitter::Gaps gaps = Splitter::kKeepGaps) {
+  if (tables.patterns.size() == 16) unsupported("a chain of more than 16 pre-tokenizers");
+  tables.patterns.emplace_back(name);
+  try {
+    tables.splitters.emplace_back(pattern, gaps);
+  } catch (const InputError&) {
+    unsupported(fmt::format("the pattern '{}'", name));
+  }
+}
+
 void read_pre_tokenizer(const Json& stage, TokenizerTables& tables) {
   tables.kind = TokenizerTables::kCharacters;
   for (const Json& step : steps_of(stage, "pretokenizers")) {
     const std::string type = step.at("type");
-    // A split that removes all but its matches keeps everything, if the matches cover the text.
-    const bool keeps_matches =
-        member(step, "behavior") == (member(step, "invert") == true ? "Removed" : "Isolated");
+    // An inverted split that removes keeps only its matches.
+    const bool drops_gaps = member(step, "invert") == true && member(step, "behavior") == "Removed";
+    const bool keeps_matches = drops_gaps || member(step, "behavior") == "Isolated";
     if (tables.kind == TokenizerTables::kBytes) unsupported("a pre-tokenizer after ByteLevel");
     if (type == "ByteLevel") {
       tables.kind = TokenizerTables::kBytes;
@@ -83,58 +82,34 @@ void read_pre_tokenizer(const Json& stage, TokenizerTables& tables) {
       if (tables.add_prefix_space && !tables.patterns.empty()) {
         unsupported("add_prefix_space after another pre-tokenizer");
       }
-      if (step.value("use_regex", true)) tables.patterns.emplace_back(kGpt2Pattern);
+      if (step.value("use_regex", true)) add_splitter(tables, kGpt2Pattern, kGpt2Pattern);
     } else if (type == "BertPreTokenizer") {
       tables.kind = TokenizerTables::kWordPiece;
-      tables.patterns.emplace_back(R"(\s+|[\p{P}!-/:-@\[-`{-~])");
+      const std::string marks = class_members(unicode_tables::kPunctuation);
+      const std::string pattern = fmt::format(R"([^\s{0}]+|[{0}])", marks);
+      add_splitter(tables, pattern, pattern, Splitter::kDropGaps);
     } else if (type == "Digits") {
-      tables.patterns.emplace_back(step.value("individual_digits", false) ? "\\p{N}" : "\\p{N}+");
+      const std::string repeat = step.value("individual_digits", false) ? "" : "+";
+      add_splitter(
+          tables, "\\p{N}" + repeat,
+          fmt::format("[\\p{{N}}{}]{}", class_members(unicode_tables::kFurtherDigits), repeat));
     } else if (type == "Split" && keeps_matches && step.at("pattern").contains("Regex")) {
-      tables.patterns.push_back(step.at("pattern").at("Regex"));
+      const std::string pattern = step.at("pattern").at("Regex");
+      add_splitter(tables, pattern, pattern,
+                   drops_gaps ? Splitter::kDropGaps : Splitter::kKeepGaps);
+      if (!Splitter::is_portable(pattern)) tables.foreign_part = "the pattern '" + pattern + "'";
     } else {
       unsupported("the pre-tokenizer " + type);
     }
   }
-  if (tables.patterns.size() > 16) unsupported("a chain of more than 16 pre-tokenizers");
-  for (const std::string& pattern : tables.patterns) tables.splitters.emplace_back(pattern);
 }
 
-std::string text_of(const std::string& spelling, TokenizerTables::Kind kind) {
-  if (kind == TokenizerTables::kBytes) return from_byte_alphabet(spelling);
-  if (kind == TokenizerTables::kCharacters) return spelling;
-  return spelling.size() > 2 && spelling.starts_with("##") ? spelling.substr(2) : " " + spelling;
-}
-
-int32_t checked_id(const Json& id, size_t tokens) {
-  if (!id.is_number_unsigned() || id >= tokens) {
-    refuse("the id {} is outside its {} tokens", id.dump(), tokens);
+// Ours joins the tokens' bytes, which is all that these decoders do.
+void read_decoder(const Json& stage, TokenizerTables& tables) {
+  const char* own = std::array{"Fuse", "ByteLevel", "WordPiece"}.at(tables.kind);
+  for (const Json& step : steps_of(stage, "decoders")) {
+    if (step.at("type") != own) tables.foreign_part = "the decoder " + step.at("type").dump();
   }
-  return id;
-}
-
-void read_vocabulary(const Json& document, TokenizerTables& tables) {
-  const Json& vocabulary = document.at("model").at("vocab");
-  const Json& added = member(document, "added_tokens");
-  const auto place = [&](const Json& number, const std::string& token) {
-    const int32_t id = checked_id(number, vocabulary.size() + added.size());
-    if (token.empty()) refuse("the token {} is empty", id);
-    if (id >= std::ssize(tables.tokens)) tables.tokens.resize(id + 1);
-    tables.tokens[id] = token;
-    return id;
-  };
-  for (const auto& entry : vocabulary.items()) {
-    const std::string token = text_of(entry.key(), tables.kind);
-    tables.ids[token] = place(entry.value(), token);
-  }
-  for (const Json& token : added) {
-    tables.added.push_back(place(token.at("id"), token.at("content")));
-    if (token.value("single_word", false)) unsupported("an added token with single_word");
-    if (token.value("lstrip", false)) tables.strip_left.push_back(tables.added.back());
-    if (token.value("rstrip", false)) tables.strip_right.push_back(tables.added.back());
-    if (token.value("special", false)) tables.special.push_back(tables.added.back());
-  }
-  std::ranges::sort(tables.special);
-  if (tables.tokens.empty()) refuse("it has no tokens");
 }
 
 void read_merges(const Json& model, TokenizerTables& tables) {
@@ -143,8 +118,9 @@ void read_merges(const Json& model, TokenizerTables& tables) {
     const Json& value = member(model, key);
     const bool empty = value.is_string() && value.get<std::string>().empty();
     if (!value.is_null() && value != false && !empty)
-      unsupported(fmt::format("a BPE with {}", key));
+      unsupported(fmt::format("{} in its BPE", key));
   }
+  tables.fuses_unknown = member(model, "fuse_unk") == true;
   tables.whole_words_first = model.value("ignore_merges", false);
   const Json& vocabulary = model.at("vocab");
   const auto id_of = [&](const std::string& token) -> int32_t {
@@ -162,27 +138,54 @@ void read_merges(const Json& model, TokenizerTables& tables) {
   }
 }
 
+// The ids and types of a template such as "[CLS] $A [SEP]".
+FramedPair read_template(const Json& step, const char* name, size_t tokens) {
+  FramedPair form;
+  for (const Json& part : step.at(name)) {
+    const bool is_text = part.contains("Sequence");
+    const Json& piece = part.at(is_text ? "Sequence" : "SpecialToken");
+    const std::string id = piece.at("id");
+    if (is_text) {
+      form.ids.push_back(id == "A" ? TokenizerTables::kFirstText : TokenizerTables::kSecondText);
+    } else {
+      for (const Json& token : step.at("special_tokens").at(id).at("ids"))
+        form.ids.push_back(checked_id(token, tokens));
+    }
+    form.types.resize(form.ids.size(), piece.value("type_id", 0));
+  }
+  return form;
+}
+
 void read_post_processor(const Json& stage, TokenizerTables& tables) {
+  constexpr int32_t kFirst = TokenizerTables::kFirstText, kSecond = TokenizerTables::kSecondText;
+  const size_t tokens = tables.tokens.size();
   for (const Json& step : steps_of(stage, "processors")) {
+    if (!step.contains("cls") && !step.contains("single")) continue;
+    if (!tables.before.empty() || !tables.after.empty())
+      refuse("its post_processor frames a text twice. Merge those steps into one template");
     if (step.contains("cls")) {
-      tables.before = {checked_id(step.at("cls").at(1), tables.tokens.size())};
-      tables.after = {checked_id(step.at("sep").at(1), tables.tokens.size())};
+      const int32_t cls = checked_id(step.at("cls").at(1), tokens);
+      const int32_t sep = checked_id(step.at("sep").at(1), tokens);
+      tables.before = {cls};
+      tables.after = {sep};
+      tables.pair = step.at("type") == "RobertaProcessing"
+                        ? FramedPair{{cls, kFirst, sep, sep, kSecond, sep}, Ids(6, 0)}
+                        : FramedPair{{cls, kFirst, sep, kSecond, sep}, {0, 0, 0, 1, 1}};
+      continue;
     }
-    Ids* side = &tables.before;
-    for (const Json& part : member(step, "single")) {
-      if (part.contains("Sequence")) {
-        side = &tables.after;
-        continue;
-      }
-      const std::string name = part.at("SpecialToken").at("id");
-      for (const Json& id : step.at("special_tokens").at(name).at("ids")) {
-        side->push_back(checked_id(id, tables.tokens.size()));
-      }
-    }
+    const Ids single = read_template(step, "single", tokens).ids;
+    const auto text = std::ranges::find(single, kFirst);
+    if (text == single.end() ||
+        std::ranges::count_if(single, [](int32_t id) { return id < 0; }) > 1)
+      refuse("the template of its post_processor must have the text once");
+    tables.before.assign(single.begin(), text);
+    tables.after.assign(text + 1, single.end());
+    if (step.contains("pair")) tables.pair = read_template(step, "pair", tokens);
   }
 }
 
-TokenizerTables read_tables(const Json& document) {
+// Where our encoder would only come close, this sets foreign_part and reads on.
+TokenizerTables read_own_tables(const Json& document) {
   TokenizerTables tables;
   const Json& model = document.at("model");
   // Older files leave out the type. A list of scored tokens is SentencePiece's.
@@ -191,48 +194,54 @@ TokenizerTables read_tables(const Json& document) {
   if (type != "BPE" && type != "WordPiece") unsupported("the model " + type);
   read_normalizer(member(document, "normalizer"), tables);
   read_pre_tokenizer(member(document, "pre_tokenizer"), tables);
-  read_vocabulary(document, tables);
+  read_decoder(member(document, "decoder"), tables);
   if ((type == "WordPiece") != (tables.kind == TokenizerTables::kWordPiece))
-    unsupported(type + " with this pre-tokenizer");
+    unsupported(type + " after this pre-tokenizer");
+  for (const Json& token : member(document, "added_tokens")) {
+    if (token.value("single_word", false)) unsupported("single_word on an added token");
+  }
+  read_vocabulary(document, tables);
   if (type == "BPE") {
     read_merges(model, tables);
   } else if (model.value("continuing_subword_prefix", "##") == "##") {
-    const Json& unknown = member(model.at("vocab"), model.at("unk_token").get<std::string>());
-    if (!unknown.is_null()) tables.unknown = unknown.get<int32_t>();
+    tables.longest_word = model.value("max_input_chars_per_word", tables.longest_word);
   } else {
-    unsupported("WordPiece with a prefix other than ##");
+    unsupported("a WordPiece prefix other than ##");
+  }
+  if (const Json& name = member(model, "unk_token"); name.is_string())
+    tables.unknown = id_in_vocabulary(model, name);
+  return tables;
+}
+
+TokenizerTables read_tables(const Json& document, bool as_format_1) {
+  TokenizerTables tables;
+  try {
+    tables = read_own_tables(document);
+  } catch (const ForeignPart& part) {
+    tables.foreign_part = part.what();
+    as_format_1 = false;
+  }
+  if (!tables.foreign_part.empty() && as_format_1) {
+    note(fmt::format("warning: with {}, this checkpoint's tokenizer may differ from Hugging Face's",
+                     tables.foreign_part));
+  } else if (!tables.foreign_part.empty()) {
+    const std::string part = tables.foreign_part;
+    tables = TokenizerTables();
+    tables.kind = TokenizerTables::kForeign;
+    tables.foreign_part = part;
+    read_vocabulary(document, tables);
   }
   read_post_processor(member(document, "post_processor"), tables);
   return tables;
 }
 
-Tokenizer build(const std::vector<std::string>& spellings, Json model, const Json& pre_tokenizer,
-                const Json& decoder) {
-  Json& vocabulary = model["vocab"] = Json::object();
-  for (size_t id = 0; id < spellings.size(); ++id) vocabulary[spellings[id]] = id;
-  const Json document = {{"version", "1.0"},
-                         {"added_tokens", Json::array()},
-                         {"normalizer", nullptr},
-                         {"pre_tokenizer", pre_tokenizer},
-                         {"post_processor", nullptr},
-                         {"decoder", decoder},
-                         {"model", model}};
-  return {document.dump(), "the tokenizer"};
-}
-
 }  // namespace
 
-std::string to_byte_alphabet(std::string_view bytes) {
-  std::string letters;
-  for (const char byte : bytes) letters += to_utf8(byte_alphabet()[static_cast<uint8_t>(byte)]);
-  return letters;
-}
-
-Tokenizer::Tokenizer(std::string json, const std::string& name)
+Tokenizer::Tokenizer(std::string json, const std::string& name, bool as_format_1)
     : json_(std::make_shared<std::string>(std::move(json))) {
   const Json document = parse_json(*json_, name);
   try {
-    tables_ = std::make_shared<TokenizerTables>(read_tables(document));
+    tables_ = std::make_shared<TokenizerTables>(read_tables(document, as_format_1));
   } catch (const Json::exception& error) {
     refuse("{}: this is not a tokenizer.json: {}", name, error.what());
   } catch (const InputError& error) {
@@ -240,82 +249,21 @@ Tokenizer::Tokenizer(std::string json, const std::string& name)
   }
 }
 
+Tokenizer Tokenizer::adopt(std::string json, const std::string& name) {
+  Tokenizer tokenizer(std::move(json), name);
+  Json document = Json::parse(tokenizer.json());
+  if (renumber_added_tokens(document)) tokenizer = Tokenizer(document.dump(), name);
+  try {
+    if (tokenizer.is_foreign()) tokenizer.library();
+  } catch (const InputError& error) {
+    refuse("{}: {}", name, error.what());
+  }
+  return tokenizer;
+}
+
 Tokenizer Tokenizer::from_file(const std::filesystem::path& path) {
   const auto file = std::filesystem::is_directory(path) ? path / "tokenizer.json" : path;
-  return {read_file(file, kLargestFile), file.string()};
-}
-
-Tokenizer Tokenizer::characters(const std::vector<std::string_view>& texts) {
-  Alphabet alphabet;
-  for (const std::string_view text : texts) alphabet.add(text);
-  const std::string all = alphabet.text();
-  std::vector<std::string> spellings;
-  for (std::string_view rest = all; !rest.empty();)
-    spellings.push_back(to_utf8(take_character(rest)));
-  return build(spellings, {{"type", "BPE"}, {"merges", Json::array()}}, nullptr,
-               {{"type", "Fuse"}});
-}
-
-Tokenizer Tokenizer::numbers(int64_t size) {
-  std::vector<std::string> spellings(size);
-  for (int64_t id = 0; id < size; ++id) spellings[id] = std::to_string(id);
-  return build(spellings,
-               {{"type", "WordPiece"},
-                {"unk_token", "[UNK]"},
-                {"continuing_subword_prefix", "##"},
-                {"max_input_chars_per_word", 100}},
-               {{"type", "BertPreTokenizer"}}, nullptr);
-}
-
-Tokenizer Tokenizer::bytes() { return bpe(train_bpe({}, 256)); }
-
-Tokenizer Tokenizer::bpe(const BpeVocabulary& vocabulary) {
-  std::vector<std::string> spellings;
-  for (const std::string& token : vocabulary.tokens) spellings.push_back(to_byte_alphabet(token));
-  Json merges = Json::array();
-  for (const auto& [left, right] : vocabulary.merges) {
-    merges.push_back(spellings[left] + " " + spellings[right]);
-  }
-  const Json byte_level = {{"type", "ByteLevel"},
-                           {"add_prefix_space", false},
-                           {"trim_offsets", false},
-                           {"use_regex", !merges.empty()}};
-  return build(spellings, {{"type", "BPE"}, {"merges", merges}}, byte_level, byte_level);
-}
-
-Tokenizer Tokenizer::closed_with(int32_t end) const {
-  if (!framed({}).empty()) return *this;
-  const std::string& name = bytes_of(end);
-  const auto part = [](const char* kind, const std::string& id) {
-    return Json{{kind, {{"id", id}, {"type_id", 0}}}};
-  };
-  const Json close = part("SpecialToken", name);
-  Json document = Json::parse(json());
-  document["post_processor"] = {
-      {"type", "TemplateProcessing"},
-      {"single", {part("Sequence", "A"), close}},
-      {"pair", {part("Sequence", "A"), close, part("Sequence", "B"), close}},
-      {"special_tokens", {{name, {{"id", name}, {"ids", {end}}, {"tokens", {name}}}}}}};
-  return Tokenizer(document.dump(), "the tokenizer").with_roles(roles_);
-}
-
-Tokenizer Tokenizer::with_special_tokens(const std::vector<std::string>& names) const {
-  if (std::ranges::all_of(names, [&](const auto& name) { return find_added(name).has_value(); })) {
-    return *this;
-  }
-  Json document = Json::parse(json());
-  size_t id = size();
-  for (const std::string& name : names) {
-    if (find_added(name)) continue;
-    document["added_tokens"].push_back({{"id", id++},
-                                        {"content", name},
-                                        {"special", true},
-                                        {"single_word", false},
-                                        {"lstrip", false},
-                                        {"rstrip", false},
-                                        {"normalized", false}});
-  }
-  return Tokenizer(document.dump(), "the tokenizer").with_roles(roles_);
+  return adopt(read_file(file, kLargestFile), file.string());
 }
 
 }  // namespace tapeformer

@@ -6,11 +6,12 @@
 
 #include "core/check.h"
 #include "train/io/text.h"
+#include "train/tokenizers/unicode_tables.h"
 
 namespace tapeformer {
 namespace {
 
-std::string in_form(std::string_view text, int form) {
+std::string by_utf8proc(std::string_view text, int form) {
   if (text.empty()) return "";
   uint8_t* result = nullptr;
   const auto length = utf8proc_map(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text),
@@ -20,9 +21,35 @@ std::string in_form(std::string_view text, int form) {
   return {result, result + length};
 }
 
-// The first letter of the Unicode category: C for controls, Z for spaces.
-char category_of(char32_t character) {
-  return utf8proc_category_string(static_cast<int32_t>(character))[0];
+// NFC or NFD. A character that Hugging Face's tables lack stays as it is, and nothing combines
+// with it or moves across it.
+std::string in_form(std::string_view text, int form) {
+  if (std::ranges::all_of(text, [](uint8_t byte) { return byte < 0x80; })) return std::string(text);
+  std::string result;
+  size_t done = 0;
+  for (std::string_view rest = text; !rest.empty();) {
+    const size_t start = text.size() - rest.size();
+    const char32_t character = take_character(rest);
+    if (find_run(unicode_tables::kNeverNormalised, character) == nullptr &&
+        find_run(unicode_tables::kChanges, character) == nullptr)
+      continue;
+    result += by_utf8proc(text.substr(done, start - done), form) + to_utf8(character);
+    done = text.size() - rest.size();
+  }
+  return result + by_utf8proc(text.substr(done), form);
+}
+
+bool is_white_space(char32_t character) {
+  if (character < 0xA0)
+    return character == ' ' || (character >= '\t' && character <= '\r') || character == 0x85;
+  return utf8proc_category_string(static_cast<int32_t>(character))[0] == 'Z';
+}
+
+std::string in_lower_case(char32_t character) {
+  if (character == 0x130) return "i\u0307";  // İ, the one capital that becomes two characters
+  const unicode_tables::Shift* shift = find_run(unicode_tables::kCapitals, character);
+  const auto code = static_cast<int32_t>(character);
+  return to_utf8(shift != nullptr ? code + shift->by : utf8proc_tolower(code));
 }
 
 bool is_ideograph(char32_t character) {
@@ -39,17 +66,33 @@ bool is_ideograph(char32_t character) {
 
 }  // namespace
 
+std::string_view without_leading_space(std::string_view text) {
+  for (std::string_view rest = text; !rest.empty() && is_white_space(take_character(rest));)
+    text = rest;
+  return text;
+}
+
+std::string_view without_trailing_space(std::string_view text) {
+  while (!text.empty()) {
+    size_t start = text.size() - 1;
+    while (start > 0 && !starts_character(text[start])) --start;
+    if (!without_leading_space(text.substr(start)).empty()) break;
+    text = text.substr(0, start);
+  }
+  return text;
+}
+
 std::string Normalizer::operator()(std::string_view text) const {
+  const std::string composed = compose_first ? in_form(text, UTF8PROC_COMPOSE) : "";
+  if (compose_first) text = composed;
   std::string result;
   if (!is_berts()) result = text;
   while (is_berts() && !text.empty()) {
     char32_t character = take_character(text);
-    if (clean && (character == '\t' || character == '\n' || character == '\r' ||
-                  category_of(character) == 'Z'))
-      character = ' ';
-    const bool unassigned =
-        utf8proc_category(static_cast<int32_t>(character)) == UTF8PROC_CATEGORY_CN;
-    if (clean && (character == 0xFFFD || (category_of(character) == 'C' && !unassigned))) continue;
+    if (clean && (character < ' ' || character > '~')) {
+      if (find_run(unicode_tables::kControls, character) != nullptr) continue;
+      if (is_white_space(character)) character = ' ';
+    }
     result += space_ideographs && is_ideograph(character) ? " " + to_utf8(character) + " "
                                                           : to_utf8(character);
   }
@@ -57,9 +100,9 @@ std::string Normalizer::operator()(std::string_view text) const {
     const std::string source = strip_accents ? in_form(result, UTF8PROC_DECOMPOSE) : result;
     result.clear();
     for (std::string_view rest = source; !rest.empty();) {
-      const auto character = static_cast<int32_t>(take_character(rest));
-      if (strip_accents && utf8proc_category(character) == UTF8PROC_CATEGORY_MN) continue;
-      result += to_utf8(lower_case ? utf8proc_tolower(character) : character);
+      const char32_t character = take_character(rest);
+      if (strip_accents && find_run(unicode_tables::kAccents, character) != nullptr) continue;
+      result += lower_case ? in_lower_case(character) : to_utf8(character);
     }
   }
   return compose ? in_form(result, UTF8PROC_COMPOSE) : result;
