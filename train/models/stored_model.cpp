@@ -6,9 +6,11 @@
 
 #include "core/check.h"
 #include "train/config/config_file.h"
+#include "train/config/config_value.h"
 #include "train/formats/checkpoint.h"
 #include "train/formats/hugging_face.h"
 #include "train/io/files.h"
+#include "train/io/libraries.h"
 #include "train/io/progress.h"
 #include "train/models/factory.h"
 
@@ -35,7 +37,43 @@ ModelSource open_checkpoint(const fs::path& file) {
   return source;
 }
 
+bool is_on_hub(const fs::path& path) { return path.native().starts_with(kHubPrefix); }
+
+// Only what we can read, so no pickles, and no copies of the weights in other formats.
+ModelSource open_from_hub(const std::string& typed) {
+  std::vector<std::string> patterns = model_files();
+  patterns.insert(
+      patterns.end(),
+      {"model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors",
+       "additional_chat_templates/*.jinja", "preprocessor_config.json", "adapter_config.json",
+       "adapter_model.safetensors", "modules.json", "sentence_bert_config.json",
+       "config_sentence_transformers.json", "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors"});
+  fs::path folder;
+  try {
+    folder = libraries().download_model(typed.substr(kHubPrefix.size()), patterns);
+  } catch (const InputError& error) {
+    refuse("{}: {}", typed, error.what());
+  }
+  if (!fs::exists(folder / "config.json"))
+    refuse("{} has no config.json, so it is not a model in transformers' format", typed);
+  note(fmt::format("loaded {}, from {}", typed, folder.string()));
+  return open_hugging_face(folder);
+}
+
+// Whether just the last two parts of a path are missing, as when ORG/NAME was typed for one.
+bool looks_like_hub_name(const fs::path& path) {
+  const fs::path owner = fs::absolute(path).parent_path();
+  std::error_code ignored;
+  return path.has_filename() && path.extension() != ".ckpt" && path.extension() != ".yaml" &&
+         !fs::exists(owner, ignored) && fs::exists(owner.parent_path(), ignored);
+}
+
 ModelSource open_model(const fs::path& path) {
+  if (is_on_hub(path)) return open_from_hub(path);
+  if (looks_like_hub_name(path)) {
+    refuse("{} does not exist. For a model on Hugging Face's hub, write {}{}", path.string(),
+           kHubPrefix, (path.parent_path().filename() / path.filename()).string());
+  }
   if (!fs::is_directory(path)) return open_checkpoint(path);
   for (const char* name : {"best.ckpt", "last.ckpt", "previous.ckpt"}) {
     if (fs::exists(path / name)) return open_checkpoint(path / name);
@@ -68,7 +106,9 @@ StoredModel::StoredModel(const fs::path& path, const std::vector<std::string>& o
 }
 
 bool StoredModel::is_at(const fs::path& path) {
-  return fs::is_directory(path) || CheckpointReader::recognises(path);
+  if (is_on_hub(path) || fs::is_directory(path)) return true;
+  if (looks_like_hub_name(path)) return !fs::exists(find_config(path));
+  return CheckpointReader::recognises(path);
 }
 
 void save_model(const fs::path& file, const ModelSource& source, const Transformer& model) {

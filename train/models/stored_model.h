@@ -17,8 +17,8 @@ std::unique_ptr<Transformer> load_model(const ModelSource& source);
 void save_model(const std::filesystem::path& file, const ModelSource& source,
                 const Transformer& model);
 
-// What the commands call MODEL: a run folder (its best.ckpt, else its last.ckpt), a checkpoint or a
-// Hugging Face folder.
+// What the commands call MODEL: a run folder (its best.ckpt, else its last.ckpt), a checkpoint, a
+// Hugging Face folder, or hf:ORG/NAME, which is downloaded.
 // Opening it reads the config and the tokenizer, and notes which file that was. The weights wait
 // until they are asked for.
 class StoredModel {
