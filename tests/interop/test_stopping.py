@@ -50,7 +50,7 @@ def test_every_way_of_stopping_at_every_stage_resumes_to_the_same_bits(text_file
     (tmp_path / "big.txt").write_text(text_file.read_text(encoding="utf-8") * 90, encoding="utf-8")
     train = ["train", "shakespeare", f"data.path={tmp_path / 'big.txt'}", "data.validation_fraction=0.005"]
     train += ["model={layers: 1, width: 64, dropout: 0.1}", "data.tokenizer=bpe", "data.vocab_size=400"]
-    train += ["train={steps: 120, batch_size: 4, micro_batch_size: 2, eval_every: 3, eval_windows: 40, log_every: 1}"]
+    train += ["train={steps: 180, batch_size: 4, micro_batch_size: 2, eval_every: 3, eval_windows: 40, log_every: 1}"]
     train += ["train.threads=1", "optimizer.lr=0.03"]
     folder, cache, alone = tmp_path / "stopped", tmp_path / "cache", tmp_path / "alone"
     tapeformer(*train, f"data.cache_folder={cache}", "--out", alone)
@@ -67,7 +67,7 @@ def test_every_way_of_stopping_at_every_stage_resumes_to_the_same_bits(text_file
     }
     moments = random.Random(1)
     best = float("inf")
-    stopped = dict.fromkeys(stages, 0)
+    stopped = dict.fromkeys([*stages, *WAYS], 0)
     for stage, is_reached in stages.items():
         for way in moments.sample(WAYS, len(WAYS)):
             if stage == "tokenizing":
@@ -79,7 +79,8 @@ def test_every_way_of_stopping_at_every_stage_resumes_to_the_same_bits(text_file
             wait_until(is_reached, process)
             time.sleep(moments.uniform(0, 0.2 if stage == "tokenizing" else 0.003))
             assert process.returncode == 0 or stop(process, way) == process.returncode or process.returncode == 0
-            stopped[stage] += process.returncode != 0
+            for kind in (stage, way):
+                stopped[kind] += process.returncode != 0
             assert not list(tmp_path.rglob("*.partial"))
             if not (folder / "summary.json").exists():
                 continue
@@ -121,7 +122,8 @@ def test_a_stop_in_the_last_evaluation_of_a_huge_split_saves_and_scores_a_sample
 @pytest.mark.parametrize("file_format", ["hf", "gguf", "onnx"])
 def test_a_stopped_export_leaves_nothing(file_format, text_file, tmp_path):
     settings = [f"data.path={text_file}", "model={layers: 8, width: 256, context: 8}", "train.batch_size=1"]
-    tapeformer("train", "shakespeare", *settings, "data.validation_fraction=0.001", "--out", tmp_path / "a", "--stop-after", 1)
+    settings += ["data.validation_fraction=0.001", "--out", tmp_path / "a", "--stop-after", 1]
+    tapeformer("train", "shakespeare", *settings)
     stops = 0
     for way in WAYS[:-1]:
         out = tmp_path / str(way)

@@ -92,6 +92,7 @@ int tapeformer::run_program(int argc, char** argv) {
   try {
     return cli::run(argc, argv);
   } catch (const Stopped&) {
+    std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C may have ended the reader of this line too
     note("stopped, with nothing to save");
     return cli::kSignalled +
            (cli::StopSignals::received() != 0 ? cli::StopSignals::received() : SIGTERM);

@@ -1,7 +1,9 @@
 #include "train/cli/terminal.h"
 
 #include <fmt/format.h>
+#include <poll.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -19,6 +21,14 @@ std::atomic<int> signal_count = 0;
 void take_signal(int signal) {
   int none = 0;
   if (first_signal.compare_exchange_strong(none, signal) || signal != SIGPIPE) ++signal_count;
+}
+
+// SIGPIPE itself comes only with the next write, which may be long after.
+bool has_lost_its_reader(int descriptor) {
+  pollfd output{.fd = descriptor};
+  struct stat status {};
+  return poll(&output, 1, 0) == 1 && (output.revents & POLLERR) != 0 &&
+         fstat(descriptor, &status) == 0 && S_ISFIFO(status.st_mode);
 }
 
 }  // namespace
@@ -63,7 +73,13 @@ StopSignals::~StopSignals() {
   for (const auto& [signal, before] : replaced_) sigaction(signal, &before, nullptr);
 }
 
-int StopSignals::stop_requests() { return signal_count; }
+int StopSignals::stop_requests() {
+  if (since_look_at_pipe_.seconds() > 0.005) {
+    since_look_at_pipe_ = {};
+    if (has_lost_its_reader(STDERR_FILENO)) take_signal(SIGPIPE);
+  }
+  return signal_count;
+}
 
 int StopSignals::received() { return first_signal; }
 

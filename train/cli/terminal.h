@@ -22,7 +22,7 @@ class Terminal : public Listener {
 };
 
 // In its scope, the signals that would end the process only ask for a stop, so that there is time
-// to save and to clean up. So does writing to a closed pipe.
+// to save and to clean up. So does a closed pipe.
 class StopSignals : public Listener {
  public:
   StopSignals();
@@ -34,6 +34,7 @@ class StopSignals : public Listener {
 
  private:
   std::vector<std::pair<int, struct sigaction>> replaced_;
+  Stopwatch since_look_at_pipe_;
 };
 
 }  // namespace tapeformer::cli
