@@ -129,6 +129,30 @@ TEST_F(Reading, QuotesAndCommasThatAreTextStay) {
   EXPECT_EQ(text("a.tsv, format: tsv_unquoted"), "\"Go\"");
 }
 
+TEST_F(Reading, PythonsNanAndInfinityAreNullOutsideText) {
+  EXPECT_EQ(text("a.jsonl", R"({"n": [NaN, -Infinity], "text": "a \"NaN\\", "m": Infinity}
+                               {"text": NaN}
+                               {"text": "Infinity"})"),
+            "a \"NaN\\¶Infinity");
+  EXPECT_THAT(account("a.jsonl"), HasSubstr("left out 1 row with no text"));
+}
+
+TEST_F(Reading, ASweepOfItsOwnFolderDoesNotReadItsOutput) {
+  write_tiny_config();
+  write("book/text.txt", read("text.txt"));
+  write("s.yaml", "base: tiny.yaml\nset: {train.steps: 2}\ngrid: {model.heads: [1, 2]}");
+  const Outcome outcome = shell(
+      "cd book && tapeformer sweep ../s.yaml data.path=. --out runs/s && "
+      "tapeformer sweep ../s.yaml data.path=. --out runs/again");
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  std::vector<int64_t> seen;
+  for (const fs::directory_entry& file : fs::recursive_directory_iterator(at("book/runs"))) {
+    if (file.path().filename() == "last.ckpt")
+      seen.push_back(CheckpointReader(file).header().state.data_fingerprint);
+  }
+  EXPECT_THAT(seen, AllOf(::testing::SizeIs(4), ::testing::Each(fingerprint("text.txt"))));
+}
+
 TEST_F(Reading, RowsAreWholeAcrossBlocksAndAnArrayMayBeLongerThanARow) {
   std::string array = "[", csv = "n,text\n", expected;
   for (int i = 0; i < 300; ++i) {

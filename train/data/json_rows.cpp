@@ -2,12 +2,30 @@
 // only finds where each row ends, so that the JSON library never holds more than one.
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "train/data/records.h"
 
 namespace tapeformer {
 namespace {
+
+// Python writes a missing or infinite number as one of these words, which JSON does not have.
+std::string with_null_for_non_finite(std::string_view row) {
+  constexpr std::array<std::string_view, 3> kWords = {"NaN", "Infinity", "-Infinity"};
+  std::string result;
+  bool in_string = false;
+  while (!row.empty()) {
+    const auto word =
+        std::ranges::find_if(kWords, [&](auto each) { return row.starts_with(each); });
+    const bool replaced = !in_string && word != kWords.end();
+    const size_t size = replaced ? word->size() : row[0] == '\\' ? 2 : 1;
+    if (row[0] == '"') in_string = !in_string;
+    result += replaced ? "null" : row.substr(0, size);
+    row.remove_prefix(std::min(size, row.size()));
+  }
+  return result;
+}
 
 class JsonRows : public RowReader {
  public:
@@ -22,7 +40,10 @@ class JsonRows : public RowReader {
     done_ += size;
     line_ += std::ranges::count(row, '\n');
     if (place_ != Place::kOutside) place_ = Place::kAfterElement;
-    return parse_json(row, fmt::format("{}:{}", name_, row_line_));
+    const std::string place = fmt::format("{}:{}", name_, row_line_);
+    if (row.find("NaN") == row.npos && row.find("Infinity") == row.npos)
+      return parse_json(row, place);
+    return parse_json(with_null_for_non_finite(row), place);
   }
 
   int64_t line() const override { return row_line_; }
