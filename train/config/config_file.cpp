@@ -10,6 +10,7 @@
 #include "core/check.h"
 #include "train/config/config_keys.h"
 #include "train/io/files.h"
+#include "train/io/text.h"
 
 namespace tapeformer {
 namespace {
@@ -159,6 +160,22 @@ std::vector<YAML::Node> load_documents(std::string yaml) {
   return YAML::LoadAll(yaml);
 }
 
+// yaml-cpp's messages name its own state. These slips, of pasted text above all, are hard to see.
+std::string advice_on(const std::string& yaml) {
+  int number = 0;
+  for (const std::string& line : split_lines(yaml)) {
+    ++number;
+    if (line.starts_with("```"))
+      return fmt::format("Line {} is a Markdown code fence. Delete it", number);
+    if (line.substr(0, line.find('#')).find("\u00A0") != std::string::npos)
+      return fmt::format("Line {} has a no-break space (U+00A0). Type a plain space", number);
+    if (const size_t start = line.find_first_not_of(" \t");
+        start != std::string::npos && line.find('\t') < start)
+      return fmt::format("Line {} is indented with a tab. Use spaces", number);
+  }
+  return "Check the quotes, brackets and indentation";
+}
+
 // A section such as "defaults: &defaults" is there only to be merged into others.
 void drop_templates(const YAML::Node& document, Flattener& flattener) {
   Config unused;
@@ -240,10 +257,8 @@ Settings parse_settings(const std::string& yaml, const std::string& name, const 
   try {
     documents = load_documents(yaml);
   } catch (const YAML::Exception& error) {
-    refuse(
-        "{}:{}: this is not valid YAML: {}. Check the quotes, brackets and indentation (spaces, "
-        "not tabs)",
-        name, error.mark.line + 1, error.msg);
+    refuse("{}:{}: this is not valid YAML: {}. {}", name, error.mark.line + 1, error.msg,
+           advice_on(yaml));
   }
   Flattener flattener(name, folder, true, yaml.size());
   bool found = false;
