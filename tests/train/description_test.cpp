@@ -97,6 +97,24 @@ TEST_F(Described, WhatWouldNotLoadIsRefusedByName) {
   }
 }
 
+TEST_F(Described, AGgufExportWarnsOfANormalizerThatLlamaCppLacks) {
+  Json tokenizer = Json::parse(read("t/tokenizer.json"));
+  tokenizer["normalizer"] = {{"type", "NFC"}};
+  write("t/tokenizer.json", tokenizer.dump());
+  train(config({"train.steps=1", "model.activation=gelu_tanh"}), {at("a")});
+  const Outcome outcome = shell("tapeformer export a --format gguf --out a.gguf");
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr("warning"), HasSubstr("NFC")));
+}
+
+TEST_F(Described, AnActivationThatWeLackIsRefusedWithThoseThatWeHave) {
+  write("m/config.json", R"({"model_type": "marian", "vocab_size": 9, "d_model": 8,
+      "decoder_layers": 1, "encoder_layers": 1, "decoder_attention_heads": 2,
+      "decoder_ffn_dim": 8, "activation_function": "swish"})");
+  EXPECT_THAT(message_of([&] { StoredModel(at("m")); }),
+              HasSubstr("activation_function: \"swish\" is not supported, only relu, gelu, "));
+}
+
 // A fine-tune, on windows of 8, of an imported model of context 16 with a tensor that we do not
 // use.
 TEST_F(Described, AVersion2CheckpointOpensWhole) {

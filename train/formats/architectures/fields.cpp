@@ -43,7 +43,12 @@ void ConfigFields::activation(const char* key, Activation& field, const char* fa
     return reading_ ? value == name.first : field == name.second;
   });
   if (!reading_) return write_only({{key, found != names.end() ? Json(found->first) : value}});
-  if (found == names.end()) refuse("{}: {} is not supported", key, value.dump());
+  if (found == names.end()) {
+    std::string known;
+    for (const auto& [name, activation] : names)
+      known += (known.empty() ? "" : ", ") + std::string(name);
+    refuse("{}: {} is not supported, only {}", key, value.dump(), known);
+  }
   field = found->second;
 }
 
