@@ -2,12 +2,13 @@
 
 import json
 import random
+import re
 import signal
 import subprocess
 import time
 
 import pytest
-from conftest import ROOT, tapeformer
+from conftest import ROOT, run, tapeformer
 
 
 def logged(folder):
@@ -41,6 +42,16 @@ def test_a_run_killed_100_times_ends_with_the_same_bits(text_file, tmp_path):
     for name in ("last.ckpt", "best.ckpt"):
         assert (killed / name).read_bytes() == (alone / name).read_bytes()
     assert logged(killed) == logged(alone)
+
+
+def test_a_save_syncs_its_file_and_then_its_folder_under_a_lock_that_nfs_allows(text_file, tmp_path):
+    folder = tmp_path / "run"
+    strace = ["strace", "-y", "-o", tmp_path / "calls", "-e", "trace=openat,flock,fsync,/rename"]
+    train = ["train", "quickstart", f"data.path={text_file}", "train.steps=1", "--out", folder]
+    run(*strace, ROOT / "build/tapeformer", *train)
+    calls = (tmp_path / "calls").read_text().replace(str(folder), "RUN")
+    assert re.search(r"O_(WRONLY|RDWR).* = (\d+<RUN/.*>)\nflock\(\2, LOCK_EX", calls)
+    assert re.search(r'fsync\(\d+<RUN/last.ckpt.partial>.*\nrename.*"RUN/last.ckpt".*\n.*\nfsync\(\d+<RUN>\)', calls)
 
 
 @pytest.mark.large
