@@ -42,13 +42,14 @@ def test_examples_build_with_find_package(package, tmp_path):
     build_examples(tmp_path, f"-DCMAKE_PREFIX_PATH={package[1]}")
 
 
-def test_a_project_of_its_own_sweeps_its_block_against_pre_and_post_norm(package, text_file, tmp_path, monkeypatch):
+def test_a_project_of_its_own_sweeps_its_block_against_pre_and_post_norm(package, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests/examples/parallel_block", tmp_path / "source")
     monkeypatch.chdir(tmp_path / "source")
     run("cmake", "-G", "Ninja", "-B", "build", f"-DCMAKE_PREFIX_PATH={package[1]}")
     run("cmake", "--build", "build")
-    settings = [f"data.path={text_file}", "model.layers=2", "train.steps=40", "seed=1"]
-    assert run("build/parallel", "sweep", "sweep.yaml", *settings, "--out", "sweep").count("1 trained") >= 3
+    (tmp_path / "text.txt").write_text("a line that any block can learn in a few steps\n" * 200)
+    settings = [f"data.path={tmp_path / 'text.txt'}", "model.layers=2", "train.steps=60", "seed=1"]
+    assert run("build/parallel", "sweep", "sweep.yaml", *settings, "--out", "sweep").count("1 trained") == 6
     page = (tmp_path / "source/sweep/report.html").read_text()
     assert all(f">{arm}<" in page for arm in ("pre", "post", "parallel"))
 
