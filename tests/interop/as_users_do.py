@@ -57,7 +57,8 @@ def use(folder, text, short):
     padded = logits(tokenizer([text, short], padding=True, padding_side="right"))[1, last]
     seen["padding_error"] = (padded - logits(tokenizer([short]))[0, last]).abs().max().item()
     if "generated" in seen and model.config.model_type != "openai-gpt":  # whose positions ignore the mask
-        batch = tokenizer([text, short], padding=True, padding_side="right" if one_place else "left", return_tensors="pt")
+        side = "right" if one_place else "left"
+        batch = tokenizer([text, short], padding=True, padding_side=side, return_tensors="pt")
         options = {"max_new_tokens": 5, "do_sample": False}
         alone = written(model, tokenizer, tokenizer(short, return_tensors="pt"), **options)
         seen["batch_agrees"] = written(model, tokenizer, batch, **options)[1] == alone[0]

@@ -198,9 +198,15 @@ def test_t5s_own_activation_fields_are_obeyed(fields, tmp_path):
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(
     "name",
-    ["openai-community/gpt2", "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"],
+    [
+        "openai-community/gpt2",
+        "google-bert/bert-base-uncased",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "google/flan-t5-small",
+    ],
 )
 def test_a_published_model_passes_through_unchanged(name, version, tmp_path):
-    wanted = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json", "special_tokens_map.json"]
+    wanted = ["config.json", "generation_config.json", "model.safetensors"]
+    wanted += ["tokenizer*.json", "special_tokens_map.json"]
     folder = Path(snapshot_download(name, allow_patterns=wanted))
     expect_same(*use(version, tmp_path, [folder, export(folder, tmp_path / "out")]))

@@ -1,5 +1,7 @@
 // Nothing of the user's is overwritten, and no stop costs a run its best weights.
 
+#include <fmt/format.h>
+
 #include "tests/support.h"
 #include "train/formats/checkpoint.h"
 
@@ -39,7 +41,7 @@ TEST_F(Outputs, OnlyOurOwnAreReplaced) {
     EXPECT_EQ(refused.status, 2) << command << "\n" << refused.err;
     EXPECT_EQ(read(file), theirs);
     fs::remove(at(file));
-    EXPECT_EQ(shell("tapeformer " + command + " && tapeformer " + command).status, 0) << command;
+    EXPECT_EQ(shell(fmt::format("tapeformer {0} && tapeformer {0}", command)).status, 0) << command;
     fs::remove_all(at("o"));
   }
 }

@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 
 // In lower case, and before any that names a packing.
 std::string extension_of(const fs::path& file) {
-  const std::string extension = case_folded(file.extension().string());
+  std::string extension = case_folded(file.extension().string());
   for (const char* packing : {".gz", ".gzip", ".zst", ".zstd"}) {
     if (extension == packing) return extension_of(file.stem());
   }

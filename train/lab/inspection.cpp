@@ -27,7 +27,7 @@ double dot(const Vector& a, const Vector& b) {
 
 // The site "decoder.blocks.2.cross_attention.heads" is in "layer 3 cross".
 std::string short_name(const Site& site) {
-  const std::string layer = fmt::format("layer {}", site.layer + 1);
+  std::string layer = fmt::format("layer {}", site.layer + 1);
   if (site.part == "attention") return layer;
   if (site.part == "cross_attention") return layer + " cross";
   return fmt::format("{} {}", layer, site.part == "ffn" ? "FFN" : site.part);

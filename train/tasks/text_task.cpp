@@ -11,7 +11,7 @@ namespace tapeformer {
 // A prompt gets the tokens that its tokenizer puts around a text, such as Llama's start token, so
 // training must show them too. Models of blanks put them around each window instead.
 Ids TextTask::between_documents() const {
-  const Ids end = special_.end != SpecialTokens::kAbsent ? Ids{special_.end} : Ids();
+  Ids end = special_.end != SpecialTokens::kAbsent ? Ids{special_.end} : Ids();
   if (has_short_windows() || config_.data.as_format_1) return end;
   const TokenizerTables& tables = tokenizer_.tables();
   return joined({tables.after, tables.after == end ? Ids() : end,
