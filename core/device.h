@@ -8,7 +8,7 @@ enum class Device { kCpu };
 
 // Sets how many threads the kernels use. 0 asks for the default: the cores that the affinity mask,
 // OMP_NUM_THREADS and a container's CPU quota allow. Neither may exceed OMP_THREAD_LIMIT. Kernels
-// treat denormal numbers as zero, and leave the calling thread's floating-point mode as it was.
+// treat denormal numbers as zero, and leave each thread's floating-point mode as it was.
 void set_thread_count(int count);
 int thread_count();
 

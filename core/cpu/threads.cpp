@@ -1,6 +1,7 @@
 #include "core/cpu/threads.h"
 
 #include <omp.h>
+#include <pthread.h>
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -41,21 +42,28 @@ void set_float_mode(uint64_t /*mode*/) {}
 
 void flush_denormals_to_zero() { set_float_mode(float_mode() | kFlushBits); }
 
+// A child of fork() has none of its parent's threads, and OpenMP would wait for them for ever.
+bool forked = false;
+
 // OpenMP silently starts fewer threads than it is asked for, under OMP_THREAD_LIMIT or
 // OMP_MAX_ACTIVE_LEVELS=0.
-int largest_team() { return omp_get_max_active_levels() == 0 ? 1 : omp_get_thread_limit(); }
+int largest_team() {
+  return forked || omp_get_max_active_levels() == 0 ? 1 : omp_get_thread_limit();
+}
+
+// The mode of one of OpenMP's threads before an ExactTeam changed it.
+thread_local uint64_t mode_before_team = 0;
 
 }  // namespace
 
 void set_thread_count(int count) {
   check(count >= 0, "the thread count cannot be {}", count);
-  const int fallback = available_cores();  // asked first, while OpenMP still has its own default
-  chosen_thread_count = std::min(count > 0 ? count : fallback, largest_team());
-  omp_set_dynamic(0);
-  omp_set_num_threads(chosen_thread_count);
-  const cpu::FlushDenormals on_the_caller;  // the workers keep the mode, for oneDNN's loops
+  [[maybe_unused]] static const int watches_forks =
+      pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  chosen_thread_count = std::min(count > 0 ? count : available_cores(), largest_team());
+  // Threads inherit their maker's floating-point mode, so they are started outside any kernel.
 #pragma omp parallel num_threads(cpu::team_size())
-  flush_denormals_to_zero();
+  unbind_if_asked();
 }
 
 int thread_count() {
@@ -73,7 +81,10 @@ void run_tasks(int64_t count, const std::function<void(int64_t, int)>& body) {
 
 namespace cpu {
 
-FlushDenormals::FlushDenormals() : outer_mode_(float_mode()) { flush_denormals_to_zero(); }
+FlushDenormals::FlushDenormals() : outer_mode_(float_mode()) {
+  thread_count();
+  flush_denormals_to_zero();
+}
 
 FlushDenormals::~FlushDenormals() { set_float_mode(outer_mode_); }
 
@@ -82,9 +93,16 @@ int team_size() { return omp_in_parallel() != 0 ? 1 : std::min(thread_count(), l
 ExactTeam::ExactTeam() : outer_size_(omp_get_max_threads()), outer_dynamic_(omp_get_dynamic()) {
   omp_set_num_threads(team_size());
   omp_set_dynamic(0);
+#pragma omp parallel
+  {
+    mode_before_team = float_mode();
+    flush_denormals_to_zero();
+  }
 }
 
 ExactTeam::~ExactTeam() {
+#pragma omp parallel
+  set_float_mode(mode_before_team);
   omp_set_num_threads(outer_size_);
   omp_set_dynamic(outer_dynamic_);
 }
@@ -105,7 +123,7 @@ void run_in_parallel(int64_t count, int threads, const void* body,
 #pragma omp parallel num_threads(team_size())
   for (int thread = omp_get_thread_num(); thread < threads; thread += omp_get_num_threads()) {
     try {
-      flush_denormals_to_zero();
+      const FlushDenormals on_this_thread;
       unbind_if_asked();
       call(body, {count * thread / threads, count * (thread + 1) / threads, thread});
     } catch (...) {

@@ -26,7 +26,9 @@ class FlushDenormals {
 int team_size();
 
 // For its scope, OpenMP reports and starts exactly team_size() threads. oneDNN divides its work by
-// the reported number, and leaves undone the share of any thread that does not start.
+// the reported number, and leaves undone the share of any thread that does not start. Those threads
+// also flush denormals. Another library in the process may share them, so all of it is undone
+// after.
 class ExactTeam {
  public:
   ExactTeam();
