@@ -63,6 +63,8 @@ std::vector<Var> apply_op(const Op& op, std::vector<Tensor> outputs, Backward ba
 
 int64_t differentiable_ops() { return differentiable_count; }
 
+Tape*& open_tape_of_thread() { return open_tape; }
+
 void on_backward(std::function<void()> action) {
   if (open_tape == nullptr) return;
   open_tape->entries_.push_back(

@@ -7,8 +7,7 @@
 #include "train/config/config_file.h"
 #include "train/data/example_source.h"
 #include "train/lab/report.h"
-#include "train/models/factory.h"
-#include "train/models/stored_model.h"
+#include "train/models/text_model.h"
 #include "train/runs/commentary.h"
 
 namespace tapeformer {
@@ -35,41 +34,31 @@ class Callbacks : public Listener, public RunObserver {
 
 }  // namespace
 
-struct Model::State {
-  ModelSource source;
-  std::unique_ptr<Transformer> transformer;
+struct Model::State : TextModel {
+  explicit State(TextModel model) : TextModel(std::move(model)) {}
 };
 
-Model::Model(const ModelConfig& config, uint64_t seed) : state_(std::make_shared<State>()) {
-  state_->source.config.model = config;
-  state_->transformer = make_model(state_->source.config);
-  state_->transformer->parameters().initialize(seed);
+Model::Model(const ModelConfig& config, uint64_t seed) {
+  Config whole;
+  whole.model = config;
+  whole.seed = static_cast<int64_t>(seed);
+  whole.train.threads = thread_count();
+  state_ = std::make_shared<State>(TextModel::untrained(whole));
 }
 
 Model Model::load(const std::filesystem::path& path) {
-  const StoredModel stored(path);
-  return Model(std::make_shared<State>(State{stored.source(), stored.load()}));
+  return Model(std::make_shared<State>(TextModel(StoredModel(path))));
 }
 
 void Model::save(const std::filesystem::path& file) const {
-  save_model(file, state_->source, *state_->transformer);
+  save_model(file, state_->as_source(), transformer());
 }
 
-Transformer& Model::transformer() const { return *state_->transformer; }
+Transformer& Model::transformer() const { return state_->transformer(); }
 
-std::vector<int32_t> Model::encode(const std::string& text) const {
-  const Tokenizer& tokenizer = tokenizer_of(state_->source);
-  return make_task(state_->source.config, tokenizer)->framed(tokenizer.encode(text));
-}
+std::vector<int32_t> Model::encode(const std::string& text) const { return state_->encode(text); }
 
-std::string Model::decode(const std::vector<int32_t>& ids) const {
-  const Tokenizer& tokenizer = tokenizer_of(state_->source);
-  for (const int32_t id : ids) {
-    if (id < 0 || id >= tokenizer.size())
-      refuse("the id {} is not one of the {} tokens", id, tokenizer.size());
-  }
-  return tokenizer.decode(ids);
-}
+std::string Model::decode(const std::vector<int32_t>& ids) const { return state_->decode(ids); }
 
 TrainingResult train_model(const Training& training) {
   Callbacks callbacks(training);

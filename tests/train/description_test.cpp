@@ -92,8 +92,9 @@ TEST_F(Described, WhatWouldNotLoadIsRefusedByName) {
   model->parameters().find("decoder.final_norm.bias").var().value().mutable_floats()[1] = NAN;
   save_model(at("nan.ckpt"), stored.source(), *model);
   for (const char* format : {"hf", "gguf", "onnx"}) {
-    EXPECT_THAT(message_of([&] { export_model(StoredModel(at("nan.ckpt")), format, at("b")); }),
-                HasSubstr(".bias holds a value that is not finite"));
+    EXPECT_THAT(
+        message_of([&] { export_model(StoredModel(at("nan.ckpt")).source(), format, at("b")); }),
+        HasSubstr(".bias holds a value that is not finite"));
   }
 }
 
@@ -123,7 +124,7 @@ TEST_F(Described, AVersion2CheckpointOpensWhole) {
   EXPECT_EQ(stored.config().model.context, 16);
   const Var logits = (*stored.load())({{Tensor::from_ints({1, 16}, Ids(16, 3))}});
   EXPECT_NEAR(logits.value().floats().back(), 0.06791, 1e-4);  // as transformers gives
-  export_model(stored, "hf", at("hf"));
+  export_model(stored.source(), "hf", at("hf"));
   EXPECT_THAT(read("hf/model.safetensors"), HasSubstr("\"score.weight\""));
   EXPECT_EQ(read("hf/chat_template.jinja"), "{{ messages[0].content }}");
 }

@@ -15,7 +15,7 @@ class Exported : public FolderTest {
  protected:
   Exported() {
     train(load_config(write_tiny_config(), {"train.steps=2"}), {at("run")});
-    export_model(StoredModel(at("run")), "hf", at("hf"), NumberFormat::kF32);
+    export_model(StoredModel(at("run")).source(), "hf", at("hf"), "f32");
   }
 
   // What importing says while one file holds these bytes.

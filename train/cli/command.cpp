@@ -24,13 +24,7 @@ std::vector<Option> Positionals::as_model(std::vector<Option> more) {
 }
 
 Config load_sized_config(const Positionals& given) {
-  Config config = load_config(given.path, given.overrides);
-  if (!config.init_from.empty()) adopt_architecture(StoredModel(config.init_from[0]), config);
-  task_kind(config);
-  if (config.model.vocab_size) return config;
-  if (config.data.path.empty()) refuse("{}: set data.path, or model.vocab_size", given.path);
-  config.model.vocab_size = make_tokenizer(config, read_corpus(config)).size();
-  return config;
+  return with_vocabulary(load_config(given.path, given.overrides));
 }
 
 void print(std::string_view text) {

@@ -1,19 +1,11 @@
 #include "train/models/export.h"
 #include "train/cli/command.h"
 #include "train/cli/terminal.h"
-#include "train/config/config_value.h"
 #include "train/io/progress.h"
+#include "train/io/text.h"
 
 namespace tapeformer::cli {
 namespace {
-
-int chosen(const std::string& flag, const std::string& word, const Strings& names) {
-  try {
-    return choice_index(names).read({{word}});
-  } catch (const InputError& error) {
-    refuse("{}: {}", flag, error.what());
-  }
-}
 
 std::string shell_quoted(const std::string& text) {
   std::string quoted = "'";
@@ -67,16 +59,10 @@ struct Export {
   }
 
   int run() const {
-    const Strings formats = {"hf", "gguf", "onnx"};
-    const std::string& name = formats[chosen("--format", format, formats)];
-    std::optional<NumberFormat> numbers;
-    if (dtype)
-      numbers =
-          static_cast<NumberFormat>(chosen("--dtype", *dtype, {"f32", "f16", "bf16", "q8_0"}));
     const StoredModel stored(model.path, model.overrides);
     const StopSignals signals;
-    export_model(stored, name, out, numbers);
-    if (name == "gguf" && stored.has_tokenizer()) print_llama_command(stored, out);
+    export_model(stored.source(), format, out, dtype);
+    if (case_folded(format) == "gguf" && stored.has_tokenizer()) print_llama_command(stored, out);
     return 0;
   }
 };

@@ -2,7 +2,7 @@
 #include "train/config/config_value.h"
 #include "train/data/batch.h"
 #include "train/io/npy.h"
-#include "train/models/stored_model.h"
+#include "train/models/text_model.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -18,11 +18,6 @@ Ids parse_ids(const std::string& flag, const std::string& list, int64_t vocabula
   }
   if (ids.empty()) refuse("{} needs at least one id", flag);
   return ids;
-}
-
-Ids sequence_of(const Task& task, const std::string& text) {
-  const Ids ids = task.framed(task.tokenizer().encode(text));
-  return ids.empty() ? task.prompt({}).tokens : ids;
 }
 
 struct Logits {
@@ -45,20 +40,14 @@ struct Logits {
 
   int run() const {
     if (prompt.has_value() == ids.has_value()) refuse("give one of --prompt and --ids");
-    const StoredModel stored(model.path, model.overrides);
-    const int64_t vocabulary = *stored.config().model.vocab_size;
-    Example example{.tokens = ids ? parse_ids("--ids", *ids, vocabulary)
-                                  : sequence_of(*stored.task(), *prompt)};
-    example.prefix = static_cast<int32_t>(std::min(prefix_length, std::ssize(example.tokens)));
-    if (stored.config().model.family == Family::kEncoderDecoder) {
-      if (!decoder_ids && !stored.has_tokenizer()) refuse("this model needs --decoder-ids too");
-      example.source = example.tokens;
-      example.tokens = decoder_ids ? parse_ids("--decoder-ids", *decoder_ids, vocabulary)
-                                   : Ids{stored.task()->special().start};
-    } else if (decoder_ids) {
-      refuse("--decoder-ids is for an encoder-decoder, and this model has one stack");
-    }
-    const Tensor logits = (*stored.load())(collate(std::span(&example, 1)).input).value();
+    const TextModel loaded(StoredModel(model.path, model.overrides));
+    const int64_t vocabulary = *loaded.config().model.vocab_size;
+    std::optional<Ids> second;
+    if (decoder_ids) second = parse_ids("--decoder-ids", *decoder_ids, vocabulary);
+    Example example = loaded.example(
+        ids ? parse_ids("--ids", *ids, vocabulary) : loaded.sequence_of(*prompt), second);
+    example.prefix = static_cast<int32_t>(std::min<int64_t>(prefix_length, example.prefix));
+    const Tensor logits = loaded.transformer()(collate(std::span(&example, 1)).input).value();
     write_npy(out, logits.reshaped({logits.rows(), vocabulary}));
     return 0;
   }

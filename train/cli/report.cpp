@@ -16,14 +16,7 @@ struct Report {
   }
 
   int run() const {
-    std::vector<RunRecord> runs;
-    for (const std::string& folder : folders) {
-      runs.push_back(RunRecord::read(folder));
-      runs.back().name = folder;
-    }
-    const std::string title =
-        runs.size() == 1 ? runs[0].name : fmt::format("{} runs compared", runs.size());
-    report_page(title, Study::of(std::move(runs))).save(out);
+    report_page(folders).save(out);
     return 0;
   }
 };

@@ -27,7 +27,7 @@ struct Sample {
     const TextModel writer(StoredModel(model.path, model.overrides));
     // The prompt goes out with the first piece, so that a refused one prints nothing.
     std::string before = prompt + (writer.task().answers() ? "\n" : "");
-    writer.sample(prompt, tokens, sampling, Random(seed).fork("sample"),
+    writer.sample(prompt, {tokens, sampling, static_cast<uint64_t>(seed)},
                   [&](const std::string& piece) { print(std::exchange(before, "") + piece); });
     print("\n");
     return 0;

@@ -1,6 +1,7 @@
 #include "train/lab/sweep.h"
 #include "train/cli/command.h"
 #include "train/cli/terminal.h"
+#include "train/lab/spawn.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -21,11 +22,13 @@ struct Sweep {
   int run() const {
     const Job job;
     const StopSignals signals;
+    Strings worker = own_command();
+    worker.emplace_back("cell");
     const auto ended =
         run_sweep(read_sweep(file.path, file.overrides),
                   {.folder = out,
                    .title = "Sweep: " + std::filesystem::path(file.path).stem().string(),
-                   .worker = {"/proc/self/exe", "cell"},
+                   .worker = worker,
                    .ranks = job.ranks()});
     const int signal = job.ranks().largest(StopSignals::received());
     if (!ended) return 0;

@@ -76,7 +76,8 @@ StepResult Trainer::step(std::span<const Example> examples,
 
 // A row's key depends on its place in the whole batch, so micro-batching changes no mask.
 Tensor Trainer::dropout_keys(int64_t step, int64_t first_row, int64_t rows) const {
-  if (config_.model.dropout == 0) return {};
+  // A block of your own may have a Dropout with a rate of its own.
+  if (config_.model.dropout == 0 && config_.model.block == ModelConfig().block) return {};
   Ids keys;
   for (int64_t row = first_row; row < first_row + rows; ++row) {
     Random random = Random(config_.seed).fork("dropout").fork(step).fork(row);

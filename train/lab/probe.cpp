@@ -7,8 +7,11 @@
 #include "core/check.h"
 #include "core/random.h"
 #include "nn/stack.h"
+#include "train/config/config_file.h"
 #include "train/config/config_keys.h"
 #include "train/engine/cost.h"
+#include "train/io/json.h"
+#include "train/io/progress.h"
 #include "train/lab/plot/figures.h"
 #include "train/models/factory.h"
 
@@ -95,6 +98,25 @@ LineChart::Series& series_named(LineChart& chart, const std::string& name) {
   return found != chart.series.end() ? *found : chart.series.emplace_back(LineChart::Series{name});
 }
 
+OrderedJson to_json(const ProbeResult& result) {
+  OrderedJson object = {{"layers", result.config.model.layers},
+                        {"norm_placement", value_of(result.config, "model.norm_placement")},
+                        {"init", value_of(result.config, "model.init")},
+                        {"seeds", result.seeds}};
+  for (const auto& [key, spread] : {std::pair<std::string, Spread>("cosine", result.cosine),
+                                    {"norm_growth", result.norm_growth},
+                                    {"token_similarity", result.token_similarity},
+                                    {"last_ffn_gradient", result.last_ffn_gradient}}) {
+    object[key] = spread.mean;
+    object[key + "_deviation"] = spread.deviation;
+  }
+  for (const Spread& norm : result.gradient_by_layer) {
+    object["gradient_by_layer"].push_back(norm.mean);
+    object["gradient_by_layer_deviation"].push_back(norm.deviation);
+  }
+  return object;
+}
+
 }  // namespace
 
 ProbeResult probe(const Config& config, int64_t seeds) {
@@ -109,6 +131,37 @@ ProbeResult probe(const Config& config, int64_t seeds) {
         spread_of(by_measure[j]);
   }
   return result;
+}
+
+std::vector<ProbeResult> probe_each(const Config& base, const std::vector<std::string>& depths,
+                                    const std::vector<std::string>& placements, int64_t seeds) {
+  prepare_device(base);
+  std::vector<Config> configs;
+  for (const std::string& depth : depths) {
+    for (const std::string& placement : placements) {
+      apply_settings({{"model.layers", {{depth}}, "--depths"},
+                      {"model.norm_placement", {{placement}}, "--placements"}},
+                     configs.emplace_back(base));
+      configs.back().validate();
+    }
+  }
+  if (configs.empty()) refuse("--depths and --placements each need at least one value");
+  if (seeds < 1) refuse("a probe needs at least one seed");
+  std::vector<ProbeResult> results;
+  for (const Config& config : configs) {
+    check_for_stop();
+    show_status(fmt::format("probing stack {}/{}", results.size() + 1, configs.size()));
+    results.push_back(probe(config, seeds));
+  }
+  note(fmt::format("init {}; mean ± deviation over {} seed(s)", value_of(base, "model.init"),
+                   seeds));
+  return results;
+}
+
+std::string probe_json(const std::vector<ProbeResult>& results) {
+  OrderedJson all = OrderedJson::array();
+  for (const ProbeResult& result : results) all.push_back(to_json(result));
+  return all.dump();
 }
 
 Table probe_table(const std::vector<ProbeResult>& results) {

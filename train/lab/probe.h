@@ -22,6 +22,11 @@ struct ProbeResult {
 // The input is [train.batch_size, model.context, model.width]. Seeds count up from `seed`.
 ProbeResult probe(const Config& config, int64_t seeds);
 
+// Probes `base` at each depth, under each norm placement.
+std::vector<ProbeResult> probe_each(const Config& base, const std::vector<std::string>& depths,
+                                    const std::vector<std::string>& placements, int64_t seeds);
+
+std::string probe_json(const std::vector<ProbeResult>& results);
 Table probe_table(const std::vector<ProbeResult>& results);
 Page probe_page(const std::vector<ProbeResult>& results);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/check.h"
 #include "train/config/config_keys.h"
 #include "train/lab/plot/figures.h"
 
@@ -338,6 +339,18 @@ class Report {
 
 Page report_page(const std::string& title, const Study& study) {
   return Report(title, study).build();
+}
+
+Page report_page(const std::vector<std::string>& folders) {
+  if (folders.empty()) refuse("a report needs at least one run");
+  std::vector<RunRecord> runs;
+  for (const std::string& folder : folders) {
+    runs.push_back(RunRecord::read(folder));
+    runs.back().name = folder;
+  }
+  const std::string title =
+      runs.size() == 1 ? runs[0].name : fmt::format("{} runs compared", runs.size());
+  return report_page(title, Study::of(std::move(runs)));
 }
 
 void ReportWriter::ended(const RunResult& result) {

@@ -7,6 +7,7 @@ namespace tapeformer {
 
 // The page for one run, for several, or for a sweep.
 Page report_page(const std::string& title, const Study& study);
+Page report_page(const std::vector<std::string>& folders);
 
 // Writes a run's report.html whenever the run ends.
 class ReportWriter : public RunObserver {

@@ -31,6 +31,11 @@ std::vector<char*> environment_without_binding() {
 
 }  // namespace
 
+std::vector<std::string>& own_command() {
+  static std::vector<std::string> words = {"/proc/self/exe"};
+  return words;
+}
+
 pid_t spawn(std::vector<std::string> command, const std::filesystem::path& log) {
   std::vector<char*> arguments;
   arguments.reserve(command.size() + 1);

@@ -81,6 +81,11 @@ std::string folder_name(const std::vector<std::string>& axes,
 }  // namespace
 
 SweepPlan read_sweep(const std::filesystem::path& file, const std::vector<std::string>& overrides) {
+  const Settings settings = read_settings(file);
+  return plan_sweep(file.string(), settings, parse_overrides(overrides));
+}
+
+SweepPlan plan_sweep(const std::string& name, const Settings& settings, const Settings& overrides) {
   Settings base;
   Settings shared;
   Settings last;
@@ -90,7 +95,7 @@ SweepPlan read_sweep(const std::filesystem::path& file, const std::vector<std::s
     entry_named(axes, &Axis::name, setting.key) = axis_of(
         setting, setting.value.is_list ? setting.value.elements : std::vector{setting.value});
   };
-  for (Setting setting : read_settings(file)) {
+  for (Setting setting : settings) {
     if (setting.key == "base") {
       if (setting.value.items.size() != 1) refuse("{}: base takes one path", setting.origin);
       base = read_settings(find_config(setting.value.items[0], setting.value.folder));
@@ -99,9 +104,8 @@ SweepPlan read_sweep(const std::filesystem::path& file, const std::vector<std::s
     } else if (take_prefix(setting, "grid.")) {
       add_to_grid(setting);
     } else if (take_prefix(setting, "arms.")) {
-      const std::string name = arm_name(setting);
-      Choice& arm = entry_named(arms.choices, &Choice::value, name);
-      if (take_prefix(setting, name + ".") || !setting.value.is_null())
+      Choice& arm = entry_named(arms.choices, &Choice::value, arm_name(setting));
+      if (take_prefix(setting, arm.value + ".") || !setting.value.is_null())
         arm.settings.push_back(setting);
     } else if (!setting.value.is_null()) {
       refuse(
@@ -110,7 +114,7 @@ SweepPlan read_sweep(const std::filesystem::path& file, const std::vector<std::s
           setting.origin, setting.key);
     }
   }
-  for (Setting setting : parse_overrides(overrides)) {
+  for (Setting setting : overrides) {
     if (take_prefix(setting, "grid.")) {
       add_to_grid(setting);
     } else if (const auto axis = std::ranges::find(axes, setting.key, &Axis::name);
@@ -131,15 +135,14 @@ SweepPlan read_sweep(const std::filesystem::path& file, const std::vector<std::s
     }
   }
   if (!arms.choices.empty()) axes.insert(axes.begin(), arms);
-  if (axes.empty())
-    refuse("{} has no grid. Add one, such as 'grid: {{seed: [1, 2]}}'", file.string());
+  if (axes.empty()) refuse("{} has no grid. Add one, such as 'grid: {{seed: [1, 2]}}'", name);
 
   SweepPlan plan{.cells = {{}}};
   apply_settings(base, plan.cells[0].config);
   apply_settings(shared, plan.cells[0].config);
   for (const Axis& axis : axes) {
     if (plan.cells.size() * axis.choices.size() > kMostCells) {
-      refuse("{}: a sweep may have {} cells", file.string(), kMostCells);
+      refuse("{}: a sweep may have {} cells", name, kMostCells);
     }
     plan.axes.push_back(axis.name);
     for (const SweepCell& partial : std::exchange(plan.cells, {})) {

@@ -19,5 +19,7 @@ struct SweepPlan {
 // Reads `base`, `set`, `arms` and `grid`. An override applies to every run, and so pins an axis of
 // that name to its one value; "grid.key=[...]" replaces or adds an axis.
 SweepPlan read_sweep(const std::filesystem::path& file, const std::vector<std::string>& overrides);
+// The same from such a file's settings. `name` stands for them in errors.
+SweepPlan plan_sweep(const std::string& name, const Settings& settings, const Settings& overrides);
 
 }  // namespace tapeformer

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "train/config/config_value.h"
 #include "train/formats/gguf.h"
 #include "train/formats/hugging_face.h"
 #include "train/formats/hugging_face_files.h"
@@ -85,6 +86,15 @@ void check_destination(const std::string& format, const fs::path& out) {
   }
 }
 
+int chosen(const std::string& flag, const std::string& word,
+           const std::vector<std::string>& names) {
+  try {
+    return choice_index(names).read({{word}});
+  } catch (const InputError& error) {
+    refuse("{}: {}", flag, error.what());
+  }
+}
+
 void note_prompt_format(const ModelSource& source) {
   if (!source.tokenizer) return;
   const std::shared_ptr<const Task> task = make_task(source.config, *source.tokenizer);
@@ -105,11 +115,15 @@ std::vector<std::string> export_formats(const ModelConfig& model, const Tokenize
   return formats;
 }
 
-void export_model(const StoredModel& stored, const std::string& format, const fs::path& out,
-                  std::optional<NumberFormat> numbers) {
+void export_model(ModelSource source, const std::string& format_name, const fs::path& out,
+                  const std::optional<std::string>& dtype) {
+  const std::vector<std::string> formats = {"hf", "gguf", "onnx"};
+  const std::string& format = formats[chosen("--format", format_name, formats)];
+  std::optional<NumberFormat> numbers;
+  if (dtype)
+    numbers = static_cast<NumberFormat>(chosen("--dtype", *dtype, {"f32", "f16", "bf16", "q8_0"}));
   if (numbers == NumberFormat::kQ8 && format != "gguf")
     refuse("--dtype q8_0 is for --format gguf only");
-  ModelSource source = stored.source();
   ModelConfig& config = source.config.model;
   // A folder that only passes through keeps the rows that pad its vocabulary.
   if (format == "hf" && source.stored_vocabulary) config.vocab_size = source.stored_vocabulary;

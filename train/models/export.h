@@ -1,6 +1,5 @@
 #pragma once
 
-#include "train/formats/number_formats.h"
 #include "train/models/stored_model.h"
 
 namespace tapeformer {
@@ -10,8 +9,8 @@ std::vector<std::string> export_formats(const ModelConfig& model, const Tokenize
 
 // Writes the model whole or not at all, and notes what it wrote. Where the format cannot hold the
 // model, throws an InputError that names the keys in the way and the formats that can. The weights
-// are f32 unless `numbers` says otherwise.
-void export_model(const StoredModel& stored, const std::string& format,
-                  const std::filesystem::path& out, std::optional<NumberFormat> numbers = {});
+// are f32 unless `dtype` is "f16", "bf16" or "q8_0".
+void export_model(ModelSource source, const std::string& format_name,
+                  const std::filesystem::path& out, const std::optional<std::string>& dtype = {});
 
 }  // namespace tapeformer

@@ -47,6 +47,15 @@ void adopt_architecture(const Config& source, int64_t window, Config& config) {
   config.validate();
 }
 
+Config with_vocabulary(Config config) {
+  if (!config.init_from.empty()) adopt_architecture(StoredModel(config.init_from[0]), config);
+  task_kind(config);
+  if (config.model.vocab_size) return config;
+  if (config.data.path.empty()) refuse("set data.path, or model.vocab_size");
+  config.model.vocab_size = make_tokenizer(config, read_corpus(config)).size();
+  return config;
+}
+
 Description take_weights(const StoredModel& source, const Transformer& model) {
   const std::unique_ptr<Transformer> from = source.load();
   const int64_t context = from->config().context;

@@ -13,6 +13,10 @@ inline void adopt_architecture(const StoredModel& source, Config& config) {
   adopt_architecture(source.config(), source.training_context(), config);
 }
 
+// `config` as a run would complete it, with the architecture of init_from, and with
+// model.vocab_size from its data unless that is set.
+Config with_vocabulary(Config config);
+
 // Copies each parameter of `source` to `model` by name, and notes those that only one of them has.
 // Returns the description of `source`, with what a shorter context has no room for.
 Description take_weights(const StoredModel& source, const Transformer& model);

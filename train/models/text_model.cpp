@@ -8,6 +8,7 @@
 #include "train/data/batch.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
+#include "train/tasks/writing.h"
 
 namespace tapeformer {
 namespace {
@@ -19,31 +20,113 @@ DType writing_precision(const Config& config) {
   return config.train.precision == PrecisionChoice::kAuto ? DType::kF32 : fastest;
 }
 
+Task::Choose chooser(const TextModel::Sampling& sampling) {
+  return [options = sampling.options,
+          random = Random(sampling.seed).fork("sample")](std::span<const float> logits) mutable {
+    return sample_token(logits, options, random);
+  };
+}
+
 }  // namespace
 
-TextModel::TextModel(const StoredModel& stored)
-    : config_(stored.config()),
-      task_(stored.task()),
-      model_(stored.load()),
-      precision_(writing_precision(config_)) {}
+TextModel::TextModel(ModelSource source)
+    : source_(std::move(source)),
+      task_(source_.tokenizer ? make_task(config(), *source_.tokenizer) : nullptr),
+      model_(load_model(source_)),
+      precision_(writing_precision(config())) {
+  source_.read_weights = {};  // which holds the file open
+}
 
-void TextModel::sample(const std::string& prompt, int64_t tokens, const SamplingOptions& options,
-                       Random random, const std::function<void(const std::string&)>& write) const {
+TextModel TextModel::untrained(const Config& config) {
+  if (!config.model.vocab_size) refuse("a model with no tokenizer needs model.vocab_size");
+  ModelSource source;
+  source.config = config;
+  source.read_weights = [&](Transformer& model) { model.parameters().initialize(config.seed); };
+  return TextModel(std::move(source));
+}
+
+const Task& TextModel::task() const {
+  tokenizer_of(source_);
+  return *task_;
+}
+
+ModelSource TextModel::as_source() const {
+  ModelSource source = source_;
+  source.stored_vocabulary = {};
+  source.read_weights = [own = model_](Transformer& model) {
+    model.parameters().allocate();
+    for (const Parameter& parameter : model.parameters().all()) {
+      std::ranges::copy(own->parameters().find(parameter.spec().name).var().value().floats(),
+                        parameter.var().value().mutable_floats().begin());
+    }
+  };
+  return source;
+}
+
+void TextModel::check_ids(const Ids& ids) const {
+  const int64_t size = *config().model.vocab_size;
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= size) refuse("the id {} is not one of the {} tokens", id, size);
+  }
+}
+
+Ids TextModel::encode(const std::string& text) const {
+  return task().framed(task().tokenizer().encode(text));
+}
+
+std::string TextModel::decode(const Ids& ids) const {
+  check_ids(ids);
+  return task().tokenizer().decode(ids);
+}
+
+Ids TextModel::sequence_of(const std::string& text) const {
+  const Ids ids = encode(text);
+  return ids.empty() ? task().prompt({}).tokens : ids;
+}
+
+Example TextModel::example(const Ids& ids, const std::optional<Ids>& decoder_ids) const {
+  if (ids.empty() || (decoder_ids && decoder_ids->empty()))
+    refuse("a sequence needs at least one id");
+  check_ids(ids);
+  Example example;
+  example.prefix = static_cast<int32_t>(ids.size());
+  example.tokens = ids;
+  if (config().model.family != Family::kEncoderDecoder) {
+    if (decoder_ids) refuse("decoder ids are for an encoder-decoder, and this model has one stack");
+    return example;
+  }
+  if (!decoder_ids && !task_) refuse("this model has no tokenizer, so it needs decoder ids too");
+  example.source =
+      std::exchange(example.tokens, decoder_ids ? *decoder_ids : Ids{task_->special().start});
+  check_ids(example.tokens);
+  return example;
+}
+
+void TextModel::sample(const std::string& prompt, const Sampling& sampling,
+                       const std::function<void(const std::string&)>& write) const {
   const Precision precision(precision_);
-  const Tokenizer& tokenizer = task_->tokenizer();
+  const Tokenizer& tokenizer = task().tokenizer();
   const Ids ids = tokenizer.encode(prompt);
   TextStream stream(tokenizer, task_->answers() ? Ids() : ids);
   task_->write(
-      *model_, ids, tokens,
-      [&](std::span<const float> logits) { return sample_token(logits, options, random); },
-      [&](int32_t token) { write(stream.feed(token)); });
+      *model_, ids, sampling.tokens, chooser(sampling),
+      [&](int32_t token) { write(stream.feed(token)); }, sampling.hooks);
   write(stream.finish());
+}
+
+void TextModel::sample_ids(const Ids& prompt, const Sampling& sampling,
+                           const Task::OnToken& write) const {
+  const Precision precision(precision_);
+  const Example input = example(prompt);
+  SpanLimits limits{.most = sampling.tokens, .hooks = sampling.hooks};
+  if (task_) limits.ends = task_->special().ends;
+  write_span(*model_, {input.tokens, input.source}, limits, chooser(sampling), write);
 }
 
 std::vector<std::vector<Candidate>> TextModel::fill(const std::string& prompt,
                                                     int64_t count) const {
   const Precision precision(precision_);
-  return task_->fill(*model_, prompt, count);
+  return task().fill(*model_, prompt, count);
 }
 
 Ids TextModel::encode_line(const std::vector<std::string>& lines, size_t index,
@@ -64,13 +147,13 @@ Ids TextModel::encode_line(const std::vector<std::string>& lines, size_t index,
 
 std::vector<std::string> TextModel::translate(const std::vector<std::string>& lines,
                                               int64_t beams) const {
-  if (!task_->answers()) {
+  if (!task().answers()) {
     refuse("translate needs a model trained with objective.kind: pairs, and this one has {}",
-           task_kind(config_).name);
+           task_kind(config()).name);
   }
   const Precision precision(precision_);
   // In one stack the answer shares the context with its prompt.
-  const int64_t context = config_.model.context;
+  const int64_t context = config().model.context;
   const Prompt frame = task_->prompt({});
   const int64_t room =
       context - (frame.source.empty() ? std::ssize(frame.tokens) + 1 : std::ssize(frame.source));
@@ -104,8 +187,8 @@ std::vector<std::string> TextModel::translate(const std::vector<std::string>& li
 
 Tensor TextModel::embed(const std::vector<std::string>& lines) const {
   const Precision precision(precision_);
-  const int64_t width = config_.model.width;
-  const int64_t room = config_.model.context - std::ssize(task_->framed({}));
+  const int64_t width = config().model.width;
+  const int64_t room = config().model.context - std::ssize(task().framed({}));
   Tensor vectors = Tensor::zeros({std::ssize(lines), width});
   for (size_t i = 0; i < lines.size(); ++i) {
     const Ids ids = encode_line(lines, i, room);

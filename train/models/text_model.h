@@ -5,17 +5,42 @@
 
 namespace tapeformer {
 
-// A trained model, used from text. Its task lays out each prompt as it laid out its examples, and
-// refuses what it did not teach.
+// A model with its weights, used from text. Its task lays out each prompt as it laid out its
+// examples, and refuses what it did not teach. Without a tokenizer, it works from ids only.
 class TextModel {
  public:
-  explicit TextModel(const StoredModel& stored);
+  explicit TextModel(ModelSource source);
+  explicit TextModel(const StoredModel& stored) : TextModel(stored.source()) {}
+  // A new one, with no tokenizer. model.vocab_size must be set.
+  static TextModel untrained(const Config& config);
 
-  const Task& task() const { return *task_; }
+  const Config& config() const { return source_.config; }
+  Transformer& transformer() const { return *model_; }
+  DType precision() const { return precision_; }
+  const Task& task() const;  // throws an InputError if there is no tokenizer
 
-  // Writes up to `tokens` that follow the prompt, in pieces of whole characters.
-  void sample(const std::string& prompt, int64_t tokens, const SamplingOptions& options,
-              Random random, const std::function<void(const std::string&)>& write) const;
+  // For saving or exporting it, with its weights as they are now.
+  ModelSource as_source() const;
+
+  // The ids that the model reads for a text, with any start and end tokens; and the way back.
+  Ids encode(const std::string& text) const;
+  std::string decode(const Ids& ids) const;
+  // Like `encode`, but an empty text gives the token that usually comes before one.
+  Ids sequence_of(const std::string& text) const;
+  // One sequence as the model's input. A second stack reads `decoder_ids`, or else its start token.
+  Example example(const Ids& ids, const std::optional<Ids>& decoder_ids = {}) const;
+
+  struct Sampling {
+    int64_t tokens = 0;  // the most to write
+    SamplingOptions options;
+    uint64_t seed = 1;
+    const Hooks* hooks = nullptr;
+  };
+  // Writes what follows the prompt, in pieces of whole characters.
+  void sample(const std::string& prompt, const Sampling& sampling,
+              const std::function<void(const std::string&)>& write) const;
+  // The same from ids, which are read as they are.
+  void sample_ids(const Ids& prompt, const Sampling& sampling, const Task::OnToken& write) const;
 
   // For each [MASK]: the likeliest `count` tokens or, from a model of spans, the greedy span.
   std::vector<std::vector<Candidate>> fill(const std::string& prompt, int64_t count) const;
@@ -28,10 +53,11 @@ class TextModel {
 
  private:
   Ids encode_line(const std::vector<std::string>& lines, size_t index, int64_t room) const;
+  void check_ids(const Ids& ids) const;
 
-  Config config_;
+  ModelSource source_;
   std::shared_ptr<const Task> task_;
-  std::unique_ptr<Transformer> model_;
+  std::shared_ptr<Transformer> model_;
   DType precision_;
 };
 

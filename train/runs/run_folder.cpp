@@ -80,6 +80,21 @@ bool make_folder(const fs::path& folder) {
 
 const char* name_of(RunStatus status) { return kStatusNames.at(static_cast<size_t>(status)); }
 
+Scalars training_scalars(const Metrics& metrics) {
+  Scalars scalars = {{"loss", metrics.loss},
+                     {"lr", metrics.lr},
+                     {"grad_norm", metrics.grad_norm},
+                     {"tokens_per_s", std::round(metrics.tokens_per_s)}};
+  if (metrics.balance_loss) scalars.emplace_back("balance_loss", *metrics.balance_loss);
+  return scalars;
+}
+
+Scalars validation_scalars(double loss, const TaskMetrics& metrics) {
+  Scalars scalars = {{"val_loss", loss}};
+  for (const auto& [name, value] : metrics) scalars.emplace_back("val_" + name, value);
+  return scalars;
+}
+
 std::vector<Metrics> read_metrics(const fs::path& folder) {
   std::vector<Metrics> all;
   for (const auto& entry : read_log(folder / "metrics.jsonl")) {
@@ -202,12 +217,7 @@ void RunFolder::start(const std::string& config_yaml, int64_t step) {
 
 void RunFolder::log(const Metrics& metrics) {
   open_line_ = metrics.step;
-  std::vector<std::pair<std::string, double>> scalars = {
-      {"loss", metrics.loss},
-      {"lr", metrics.lr},
-      {"grad_norm", metrics.grad_norm},
-      {"tokens_per_s", std::round(metrics.tokens_per_s)}};
-  if (metrics.balance_loss) scalars.emplace_back("balance_loss", *metrics.balance_loss);
+  const Scalars scalars = training_scalars(metrics);
   OrderedJson line = {{"step", metrics.step}};
   for (const auto& [key, value] : scalars) line[key] = value;
   append_to_file(path_ / "metrics.jsonl", line.dump() + "\n");
@@ -217,8 +227,7 @@ void RunFolder::log(const Metrics& metrics) {
 // The line grows in place, by one write over its closing brace.
 void RunFolder::log_score(int64_t step, double loss, const TaskMetrics& metrics) const {
   constexpr std::string_view kLineEnd = "}\n";
-  std::vector<std::pair<std::string, double>> scalars = {{"val_loss", loss}};
-  for (const auto& [name, value] : metrics) scalars.emplace_back("val_" + name, value);
+  const Scalars scalars = validation_scalars(loss, metrics);
   OrderedJson more;
   for (const auto& [key, value] : scalars) more[key] = value;
   if (open_line_ == step)

@@ -21,6 +21,11 @@ struct Metrics {
   TaskMetrics val_metrics;
 };
 
+// By their names in that file, without the step.
+using Scalars = std::vector<std::pair<std::string, double>>;
+Scalars training_scalars(const Metrics& metrics);
+Scalars validation_scalars(double loss, const TaskMetrics& metrics);
+
 enum class RunStatus { kCompleted, kInterrupted, kDiverged };
 const char* name_of(RunStatus status);
 

@@ -126,10 +126,14 @@ void Page::check_replaceable(const std::filesystem::path& file) {
                                 "a report");
 }
 
+std::string Page::html() const {
+  return fmt::format("{0}<title>{1}</title>\n<h1>{1}</h1>\n{2}{3}", kHead, escaped(title_), body_,
+                     kScript);
+}
+
 void Page::save(const std::filesystem::path& file) const {
   check_replaceable(file);
-  write_file(file, fmt::format("{0}<title>{1}</title>\n<h1>{1}</h1>\n{2}{3}", kHead,
-                               escaped(title_), body_, kScript));
+  write_file(file, html());
 }
 
 void Page::save_figures(const std::filesystem::path& folder) const {

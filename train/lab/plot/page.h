@@ -28,6 +28,7 @@ class Page {
   void begin_fold(const std::string& summary, bool open);
   void end_fold();
 
+  std::string html() const;
   // Throws an InputError if the file exists and is not one of these pages, as `save` does.
   static void check_replaceable(const std::filesystem::path& file);
   void save(const std::filesystem::path& file) const;
