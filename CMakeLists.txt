@@ -5,6 +5,7 @@ project(tapeformer VERSION 0.1.0 LANGUAGES CXX
 option(TAPEFORMER_PROGRAM "Build the program and tapeformer::train, and not only the library" ${PROJECT_IS_TOP_LEVEL})
 include(CMakeDependentOption)
 cmake_dependent_option(TAPEFORMER_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL} TAPEFORMER_PROGRAM OFF)
+option(TAPEFORMER_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(TAPEFORMER_UNITY "Compile each folder as one unit, which is faster for a whole build" ON)
 option(TAPEFORMER_WERROR "Treat warnings as errors" OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -54,9 +54,9 @@ TEST(Layout, IncludesPointOneWay) {
 
 // Each part of train/ may include itself and those before it.
 TEST(Layout, IncludesPointOneWayWithinTrain) {
-  const Strings order = {"io",           "config",         "tokenizers", "data", "tasks",
-                         "formats",      "models",         "engine",     "runs", "lab",
-                         "tapeformer.h", "tapeformer.cpp", "cli"};
+  const Strings order = {"io",           "config",         "tokenizers", "data",  "tasks",
+                         "formats",      "models",         "engine",     "runs",  "lab",
+                         "tapeformer.h", "tapeformer.cpp", "cli",        "python"};
   const auto rank_of = [&](const fs::path& within) {
     return std::ranges::find(order, within.begin()->string()) - order.begin();
   };

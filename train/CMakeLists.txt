@@ -17,7 +17,7 @@ add_library(tapeformer_train STATIC)
 add_library(tapeformer::train ALIAS tapeformer_train)
 set_target_properties(tapeformer_train PROPERTIES EXPORT_NAME train)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX /cli/main.cpp$)
+list(FILTER sources EXCLUDE REGEX "/train/(cli/main|python/[a-z_]*).cpp$")
 tapeformer_sources(tapeformer_train ${sources})
 target_sources(tapeformer_train PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR}
                FILES tapeformer.h data/example.h)
@@ -63,6 +63,10 @@ add_executable(tapeformer cli/main.cpp)
 set_target_properties(tapeformer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                       INSTALL_RPATH_USE_LINK_PATH ON)
 target_link_libraries(tapeformer PRIVATE tapeformer_train)
+
+if(TAPEFORMER_PYTHON)
+  add_subdirectory(python)
+endif()
 
 # The component `train` of the CMake package. A project that does not ask for it needs none of this.
 install(TARGETS tapeformer_train EXPORT tapeformer_train

@@ -1,0 +1,242 @@
+// Var and Tape.
+
+#include <algorithm>
+#include <cmath>
+
+#include "autograd/ops.h"
+#include "autograd/tape.h"
+#include "autograd/tape_internals.h"
+#include "core/check.h"
+#include "train/python/bindings.h"
+
+namespace tapeformer::python {
+namespace {
+
+// A tape that a `with` statement opens and closes. It can run backward after that, and Python may
+// drop it at any time and on any thread.
+class ScopedTape {
+ public:
+  ScopedTape() {
+    const NoTape restores_the_open_one;
+    tape_ = std::make_unique<Tape>();
+  }
+  ~ScopedTape() {
+    const NoTape restores_the_open_one;
+    tape_.reset();
+  }
+  ScopedTape(const ScopedTape&) = delete;
+  ScopedTape& operator=(const ScopedTape&) = delete;
+
+  void open() {
+    check(!self_ && !running_, "this tape is in use already");
+    self_ = nb::find(*this);
+    outer_ = std::exchange(open_tape_of_thread(), tape_.get());
+  }
+
+  void close() {
+    check(open_tape_of_thread() == tape_.get(),
+          "a tape is closed on the thread that opened it, and after those opened within it");
+    open_tape_of_thread() = outer_;
+    self_.reset();
+  }
+
+  void backward(const Var& result, const Var& gradient) {
+    check(!running_ && (!self_ || open_tape_of_thread() == tape_.get()),
+          "this tape is in use elsewhere");
+    running_ = true;
+    const std::shared_ptr<void> at_exit(nullptr, [&](void*) { running_ = false; });
+    const nb::gil_scoped_release unlocked;
+    gradient ? tape_->backward(result, gradient.value()) : tape_->backward(result);
+  }
+
+ private:
+  std::unique_ptr<Tape> tape_;
+  Tape* outer_ = nullptr;
+  nb::object self_;  // keeps an open tape alive
+  bool running_ = false;
+};
+
+Var with_axis(const Var& x, int axis, bool present) {
+  std::vector<int64_t> sizes(x.shape().begin(), x.shape().end());
+  present ? sizes.insert(sizes.begin() + axis, 1) : sizes.erase(sizes.begin() + axis);
+  return reshape(x, Shape(sizes));
+}
+
+// NumPy's basic indexing, without steps.
+Var indexed(Var x, nb::handle index) {
+  const nb::tuple items =
+      nb::isinstance<nb::tuple>(index) ? nb::borrow<nb::tuple>(index) : nb::make_tuple(index);
+  int axes_left = 0;
+  for (const nb::handle item : items)
+    axes_left += item.is_none() || item.is(nb::ellipsis()) ? 0 : 1;
+  if (axes_left > x.shape().rank())
+    throw nb::index_error(fmt::format("too many indices for the shape {}", x.shape()).c_str());
+  int axis = 0;
+  for (const nb::handle item : items) {
+    int64_t place = 0;
+    if (item.is_none()) {
+      x = with_axis(x, axis++, true);
+    } else if (item.is(nb::ellipsis())) {
+      axis = x.shape().rank() - axes_left;
+    } else if (nb::isinstance<nb::slice>(item)) {
+      const auto [begin, end, step, length] = nb::borrow<nb::slice>(item).compute(x.shape()[axis]);
+      if (step != 1 || length == 0)
+        throw nb::index_error("a slice of a Var has a step of 1, and is not empty");
+      if (static_cast<int64_t>(length) != x.shape()[axis]) x = slice(x, axis, begin, end);
+      ++axis, --axes_left;
+    } else if (!nb::isinstance<nb::bool_>(item) && nb::try_cast(item, place)) {
+      const int64_t size = x.shape()[axis];
+      if (place < -size || place >= size)
+        throw nb::index_error(fmt::format("{} is outside an axis of {}", place, size).c_str());
+      place += place < 0 ? size : 0;
+      x = with_axis(slice(x, axis, place, place + 1), axis, false);
+      --axes_left;
+    } else {
+      throw nb::type_error(
+          "a Var is indexed by integers, slices, ... and None. To pick rows, use ops.embedding");
+    }
+  }
+  return x;
+}
+
+// From reshape(2, -1) or reshape((2, -1)).
+Shape shape_for(const Var& x, const nb::args& given) {
+  const bool packed = given.size() == 1 && nb::hasattr(given[0], "__len__");
+  const std::vector<int32_t> asked = ids_of(packed ? given[0] : nb::handle(given));
+  std::vector<int64_t> sizes(asked.begin(), asked.end());
+  if (const auto free = std::ranges::find(sizes, -1); free != sizes.end()) {
+    *free = 1;
+    *free =
+        std::max<int64_t>(1, x.shape().elements() / std::max<int64_t>(1, Shape(sizes).elements()));
+  }
+  return Shape(sizes);
+}
+
+// Whole powers are products, and so hold for negative x too.
+Var power(const Var& x, float exponent) {
+  if (exponent != std::round(exponent) || std::abs(exponent) > 64) return exp(log(x) * exponent);
+  if (exponent < 0) return 1 / power(x, -exponent);
+  Var result = exponent == 0 ? x * 0 + 1 : x;
+  for (int i = 1; i < static_cast<int>(exponent); ++i) result = result * x;
+  return result;
+}
+
+template <Var (*kAll)(const Var&), Var (*kAlong)(const Var&, int)>
+Var reduced(const Var& x, std::optional<int> axis, bool keepdims) {
+  if (axis)
+    return keepdims ? with_axis(kAlong(x, *axis), x.shape().index_of(*axis), true)
+                    : kAlong(x, *axis);
+  return keepdims ? reshape(kAll(x), Shape(std::vector<int64_t>(x.shape().rank(), 1))) : kAll(x);
+}
+
+// Defines x op y, and y op x. A plain number stays one, which saves a tensor.
+template <typename Operator>
+void def_operator(nb::class_<Var>& type, const std::string& name) {
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  const std::string left = "__" + name + "__", right = "__r" + name + "__";
+  type.def(
+      left.c_str(), [](const Var& x, double y) { return Operator()(x, static_cast<float>(y)); },
+      nb::arg().noconvert(), unlocked);
+  type.def(
+      right.c_str(), [](const Var& x, double y) { return Operator()(static_cast<float>(y), x); },
+      nb::arg().noconvert(), unlocked);
+  type.def(left.c_str(), released(+[](const Var& x, const Var& y) { return Operator()(x, y); }));
+  type.def(right.c_str(), released(+[](const Var& x, const Var& y) { return Operator()(y, x); }));
+}
+
+void bind_var(nb::module_& module) {
+  nb::class_<Var> type(
+      module, "Var",
+      "An array that takes part in automatic differentiation. numpy.array(x) reads it.");
+  type.def(
+          "__init__",
+          [](Var* self, const Operand& values, bool requires_grad) {
+            const Tensor copy = var_of(values).value().to(DType::kF32).clone();
+            new (self) Var(requires_grad ? Var::leaf(copy) : Var(copy));
+          },
+          "values"_a, "requires_grad"_a = false,
+          "Copies the values. With requires_grad, each backward pass adds to its grad.")
+      .def_prop_ro("shape",
+                   [](const Var& x) {
+                     const nb::object sizes =
+                         nb::cast(std::vector(x.shape().begin(), x.shape().end()));
+                     return nb::typed<nb::tuple, int, nb::ellipsis>(nb::tuple(sizes));
+                   })
+      .def_prop_ro("ndim", [](const Var& x) { return x.shape().rank(); })
+      .def_prop_ro("requires_grad", &Var::needs_gradient)
+      .def_prop_ro(
+          "grad",
+          [](const Var& x) {
+            return x.gradient() ? std::optional(array_of(x.gradient())) : std::nullopt;
+          },
+          nb::rv_policy::automatic,
+          "A copy of the gradient, or None until a backward pass has reached this leaf.")
+      .def("clear_grad", &Var::clear_gradient)
+      .def(
+          "detach", [](const Var& x) { return Var(x.value().clone()); },
+          "The values, as a constant.")
+      .def(
+          "numpy", [](const Var& x) { return array_of(x.value()); }, "A copy of the values.")
+      .def(
+          "__array__",
+          [](const Var& x, nb::handle /*dtype*/, std::optional<bool> copy) {
+            if (copy == false) throw nb::value_error("a Var can be read only as a copy");
+            return array_of(x.value());
+          },
+          "dtype"_a = nb::none(), "copy"_a = nb::none())
+      .def(
+          "item", [](const Var& x) { return x.value().item(); }, "The only value, as a float.")
+      .def("__float__", [](const Var& x) { return x.value().item(); })
+      .def("__bool__", [](const Var& x) { return x.value().item() != 0; })
+      .def("__len__", [](const Var& x) { return x.shape()[0]; })
+      .def("__repr__",
+           [](const Var& x) {
+             return fmt::format("Var({}{})", nb::str(nb::cast(array_of(x.value()))).c_str(),
+                                x.needs_gradient() ? ", requires_grad=True" : "");
+           })
+      .def("__getitem__", indexed, nb::arg().none())
+      .def("__neg__", released(+[](const Var& x) { return -x; }))
+      .def("__pow__", released(power))
+      .def("__matmul__", released(matmul))
+      .def("__rmatmul__", released(+[](const Var& x, const Var& y) { return matmul(y, x); }))
+      .def(
+          "reshape",
+          [](const Var& x, const nb::args& shape) { return reshape(x, shape_for(x, shape)); },
+          "One size may be -1, for what is left.")
+      .def("transpose", released(transpose), "first"_a = -2, "second"_a = -1, "Swaps two axes.")
+      .def("sum", released(reduced<sum, sum>), "axis"_a = nb::none(), "keepdims"_a = false)
+      .def("mean", released(reduced<mean, mean>), "axis"_a = nb::none(), "keepdims"_a = false);
+  def_operator<std::plus<>>(type, "add");
+  def_operator<std::minus<>>(type, "sub");
+  def_operator<std::multiplies<>>(type, "mul");
+  def_operator<std::divides<>>(type, "truediv");
+  type.attr("__array_priority__") = 100;  // so that array * x is a Var too
+}
+
+}  // namespace
+
+void bind_autograd(nb::module_& module) {
+  bind_var(module);
+  nb::class_<ScopedTape>(
+      module, "Tape",
+      "Records the ops inside `with Tape() as tape:`. Outside one, nothing is recorded.")
+      .def(nb::init<>())
+      .def(
+          "__enter__",
+          [](ScopedTape& tape) {
+            tape.open();
+            return &tape;
+          },
+          nb::rv_policy::none)
+      .def("__exit__", [](ScopedTape& tape, const nb::args&) { tape.close(); })
+      .def(
+          "backward",
+          [](ScopedTape& tape, const Var& loss, const std::optional<Operand>& gradient) {
+            tape.backward(loss, gradient ? var_of(*gradient) : Var());
+          },
+          "loss"_a, "gradient"_a = nb::none(),
+          "Adds to the gradient of each leaf, and empties the tape. A loss of several values needs "
+          "its own gradient.");
+}
+
+}  // namespace tapeformer::python

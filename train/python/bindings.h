@@ -1,0 +1,24 @@
+#pragma once
+
+// The parts of the extension module tapeformer._core. The package in tapeformer/ gives them their
+// public names.
+
+#include "nn/hooks.h"
+#include "train/python/convert.h"
+#include "train/python/guest.h"
+
+namespace tapeformer::python {
+
+using namespace nb::literals;
+
+void bind_autograd(nb::module_& module);
+void bind_ops(nb::module_& module);
+void bind_layers(nb::module_& module);
+void bind_model(nb::module_& module);
+void bind_runs(nb::module_& module);
+void bind_libraries(nb::module_& module);
+
+// From a dict of functions by site, or None.
+Hooks hooks_of(nb::handle functions);
+
+}  // namespace tapeformer::python

@@ -1,0 +1,170 @@
+// Models and their hooks.
+
+#include "autograd/tape.h"
+#include "core/check.h"
+#include "train/config/config_keys.h"
+#include "train/data/batch.h"
+#include "train/models/export.h"
+#include "train/models/text_model.h"
+#include "train/python/bindings.h"
+
+namespace tapeformer::python {
+namespace {
+
+using Strings = std::vector<std::string>;
+using Path = std::filesystem::path;
+
+// Runs `work` on a model, at its own precision and on its own number of threads.
+template <typename Work>
+auto use_model(const TextModel& model, nb::handle display, const Work& work) {
+  std::optional<decltype(work())> result;
+  Guest(display).run([&] {
+    prepare_device(model.config());
+    const Precision precision(model.precision());
+    result = work();
+  });
+  return *std::move(result);
+}
+
+// Each of `sequences` is a text or a list of ids.
+ModelInput input_of(const TextModel& model, const nb::list& sequences,
+                    const std::optional<nb::list>& decoder_ids) {
+  if (sequences.size() == 0) refuse("there is no sequence to read");
+  if (decoder_ids && decoder_ids->size() != sequences.size())
+    refuse("there are {} sequences, but decoder ids for {}", sequences.size(), decoder_ids->size());
+  std::vector<Example> examples;
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    const nb::handle sequence = sequences[i];
+    const Ids ids = nb::isinstance<nb::str>(sequence)
+                        ? model.sequence_of(nb::cast<std::string>(sequence))
+                        : ids_of(sequence);
+    examples.push_back(
+        model.example(ids, decoder_ids ? std::optional(ids_of((*decoder_ids)[i])) : std::nullopt));
+  }
+  return collate(examples).input;
+}
+
+// The logits, unless only `sites` are wanted; and copies of the values at those, by name.
+auto forward(const TextModel& model, const nb::list& sequences,
+             const std::optional<nb::list>& decoder_ids, nb::handle functions, const Strings& sites,
+             nb::handle display) {
+  ModelInput input = input_of(model, sequences, decoder_ids);
+  Hooks hooks = hooks_of(functions);
+  std::vector<std::pair<std::string, Var>> seen;
+  for (const std::string& pattern : sites)
+    hooks.read(pattern, [&](const Site& site, const Var& x) { seen.emplace_back(site.name(), x); });
+  input.hooks = &hooks;
+  Var logits = use_model(model, display, [&] { return model.transformer()(input); });
+  return std::pair(std::move(logits), std::move(seen));
+}
+
+// `write` gets each piece of text or, if the prompt is ids, each id.
+void generate(const TextModel& model, nb::handle prompt, int64_t tokens, double temperature,
+              int64_t top_k, double top_p, uint64_t seed, nb::handle functions, nb::handle write,
+              nb::handle display) {
+  if (!(tokens >= 0 && temperature >= 0 && top_k >= 0 && top_p >= 0 && top_p <= 1))
+    refuse("tokens, temperature and top_k must be 0 or more, and top_p from 0 to 1");
+  const Hooks hooks = hooks_of(functions);
+  const TextModel::Sampling sampling{tokens, {temperature, top_k, top_p}, seed, &hooks};
+  const bool is_text = nb::isinstance<nb::str>(prompt);
+  const std::string text = is_text ? nb::cast<std::string>(prompt) : "";
+  const Ids ids = is_text ? Ids() : ids_of(prompt);
+  const auto hand_over = [&](const auto& piece) {
+    check_for_stop();
+    const nb::gil_scoped_acquire locked;
+    write(piece);
+  };
+  use_model(model, display, [&] {
+    is_text ? model.sample(text, sampling, hand_over) : model.sample_ids(ids, sampling, hand_over);
+    return true;
+  });
+}
+
+}  // namespace
+
+Hooks hooks_of(nb::handle functions) {
+  Hooks hooks;
+  if (functions.is_none()) return hooks;
+  for (const nb::handle entry : functions.attr("items")()) {
+    if (!nb::isinstance<nb::str>(entry[0]) || !nb::isinstance<nb::callable>(entry[1]))
+      throw nb::type_error("hooks is a dict from a site's name to a function");
+    hooks.edit(nb::cast<std::string>(entry[0]),
+               [function = Held(entry[1])](const Site&, const Var& x) {
+                 const nb::gil_scoped_acquire locked;
+                 const nb::object result =
+                     Guest::call_within_step(function.get(), nb::cast(x, nb::rv_policy::copy));
+                 return result.is_none() ? Var() : var_of(result);
+               });
+  }
+  return hooks;
+}
+
+void bind_model(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  nb::class_<TextModel>(module, "TextModel")
+      .def_static("load",
+                  [](const Path& path, const Strings& overrides, nb::handle display) {
+                    std::optional<TextModel> model;
+                    Guest(display).run([&] { model.emplace(StoredModel(path, overrides)); });
+                    return *std::move(model);
+                  })
+      .def_static("untrained",
+                  [](nb::handle settings) {
+                    Config config;
+                    apply_settings(settings_of(settings), config);
+                    const nb::gil_scoped_release unlocked_now;
+                    return TextModel::untrained(config);
+                  })
+      .def("yaml", [](const TextModel& model) { return to_yaml(model.config()); })
+      .def(
+          "parameters", [](const TextModel& model) { return &model.transformer().parameters(); },
+          nb::rv_policy::reference_internal)
+      .def("encode", &TextModel::encode, unlocked)
+      .def("decode", [](const TextModel& model,
+                        const Integers& ids) { return text_of(model.decode(ids_of(ids))); })
+      .def("forward", forward, "sequences"_a, "decoder_ids"_a.none(), "hooks"_a.none(), "sites"_a,
+           "display"_a)
+      .def("generate", generate, "prompt"_a, "tokens"_a, "temperature"_a, "top_k"_a, "top_p"_a,
+           "seed"_a, "hooks"_a.none(), "write"_a, "display"_a)
+      .def("embed",
+           [](const TextModel& model, const Strings& lines, nb::handle display) {
+             return array_of(use_model(model, display, [&] { return model.embed(lines); }));
+           })
+      .def("translate",
+           [](const TextModel& model, const Strings& lines, int64_t beams, nb::handle display) {
+             if (beams < 1 || beams > 256) refuse("beams must be from 1 to 256, not {}", beams);
+             return use_model(model, display, [&] { return model.translate(lines, beams); });
+           })
+      .def("fill",
+           [](const TextModel& model, const std::string& text, int64_t top, nb::handle display) {
+             if (top < 1) refuse("top must be 1 or more, not {}", top);
+             std::vector<std::vector<std::pair<nb::str, double>>> blanks;
+             for (const auto& candidates :
+                  use_model(model, display, [&] { return model.fill(text, top); })) {
+               blanks.emplace_back();
+               for (const Candidate& each : candidates)
+                 blanks.back().emplace_back(text_of(each.text), each.probability);
+             }
+             return blanks;
+           })
+      .def(
+          "save",
+          [](const TextModel& model, const Path& file) {
+            save_model(file, model.as_source(), model.transformer());
+          },
+          unlocked);
+  module.def(
+      "export",
+      [](const std::variant<const TextModel*, Path>& model, const std::string& format,
+         const Path& out, const std::optional<std::string>& dtype, nb::handle display) {
+        Guest(display).run([&] {
+          const auto* loaded = std::get_if<const TextModel*>(&model);
+          export_model(loaded != nullptr ? (*loaded)->as_source()
+                                         : StoredModel(std::get<Path>(model)).source(),
+                       format, out, dtype);
+        });
+      },
+      "model"_a, "format"_a, "out"_a, "dtype"_a.none(), "display"_a);
+}
+
+}  // namespace tapeformer::python

@@ -1,0 +1,118 @@
+// Training, sweeps, probes and reports.
+
+#include "autograd/tape.h"
+#include "train/lab/probe.h"
+#include "train/lab/report.h"
+#include "train/lab/sweep.h"
+#include "train/models/fine_tuning.h"
+#include "train/python/bindings.h"
+#include "train/runs/commentary.h"
+
+namespace tapeformer::python {
+namespace {
+
+namespace fs = std::filesystem;
+
+Config config_of(const std::optional<fs::path>& file, nb::handle settings) {
+  Config config;
+  if (file) apply_settings(read_settings(*file), config);
+  apply_settings(settings_of(settings), config);
+  if (config.init_from.empty()) config.validate();
+  return config;
+}
+
+// Calls on_step(metrics), which returns whether to go on.
+class StepCallback : public RunObserver {
+ public:
+  StepCallback(Guest& guest, nb::handle on_step) : guest_(guest), on_step_(on_step) {}
+
+  void stepped(const Metrics& metrics) override {
+    if (on_step_.is_none()) return;
+    guest_.call([&] {
+      nb::dict named;
+      named["step"] = metrics.step;
+      for (const auto& [name, value] : training_scalars(metrics)) named[name.c_str()] = value;
+      if (metrics.val_loss) {
+        for (const auto& [name, value] : validation_scalars(*metrics.val_loss, metrics.val_metrics))
+          named[name.c_str()] = value;
+      }
+      if (!nb::cast<bool>(on_step_(named))) guest_.request_stop();
+    });
+  }
+
+ private:
+  Guest& guest_;
+  nb::handle on_step_;
+};
+
+fs::path train_run(const std::optional<fs::path>& file, nb::handle settings,
+                   const std::optional<fs::path>& out, bool resume,
+                   std::optional<int64_t> stop_after, nb::handle on_step, nb::handle functions,
+                   nb::handle display) {
+  const Config config = config_of(file, settings);
+  const Hooks hooks = hooks_of(functions);
+  Guest guest(display);
+  ReportWriter report;
+  Commentary commentary;
+  StepCallback callback(guest, on_step);
+  const RunOptions options{.folder = out.value_or(""),
+                           .name = file ? file->stem() : "run",
+                           .resume = resume,
+                           .stop_after = stop_after.value_or(INT64_MAX),
+                           .observers = {&report, &commentary, &callback},
+                           .hooks = functions.is_none() ? nullptr : &hooks};
+  fs::path folder;
+  const NoTape apart_from_the_callers;
+  guest.run([&] { folder = train(config, options).folder; });
+  return folder;
+}
+
+// Returns the table of its arms.
+std::string sweep_runs(const std::optional<fs::path>& file, nb::handle own, nb::handle overrides,
+                       const fs::path& out, const std::vector<fs::path>& worker,
+                       nb::handle display) {
+  const Settings settings = file ? read_settings(*file) : settings_of(own);
+  const SweepPlan plan =
+      plan_sweep(file ? file->string() : "the sweep", settings, settings_of(overrides));
+  SweepOptions options;
+  options.folder = out;
+  options.title = "Sweep: " + (file ? file->stem() : out.filename()).string();
+  options.worker.assign(worker.begin(), worker.end());
+  std::string table;
+  Guest(display).run(
+      [&] { table = format_text_table(run_sweep(plan, options).value().study.table()); });
+  return table;
+}
+
+}  // namespace
+
+void bind_runs(nb::module_& module) {
+  nb::class_<Page>(module, "Page")
+      .def("html", [](const Page& page) { return text_of(page.html()); })
+      .def("save", &Page::save);
+  module.def("train", train_run, "file"_a.none(), "settings"_a, "out"_a.none(), "resume"_a,
+             "stop_after"_a.none(), "on_step"_a.none(), "hooks"_a.none(), "display"_a);
+  module.def("sweep", sweep_runs, "file"_a.none(), "own"_a, "overrides"_a, "out"_a, "worker"_a,
+             "display"_a);
+  module.def(
+      "report",
+      [](const std::vector<fs::path>& folders) {
+        return report_page(std::vector<std::string>(folders.begin(), folders.end()));
+      },
+      nb::call_guard<nb::gil_scoped_release>());
+  module.def(
+      "probe",
+      [](const std::optional<fs::path>& file, nb::handle settings,
+         const std::vector<std::string>& depths, const std::vector<std::string>& placements,
+         int64_t seeds, nb::handle display) {
+        const Config config = config_of(file, settings);
+        std::vector<ProbeResult> results;
+        const NoTape apart_from_the_callers;
+        Guest(display).run(
+            [&] { results = probe_each(with_vocabulary(config), depths, placements, seeds); });
+        return std::pair(probe_page(results), probe_json(results));
+      },
+      "file"_a.none(), "settings"_a, "depths"_a, "placements"_a, "seeds"_a, "display"_a);
+}
+
+}  // namespace tapeformer::python

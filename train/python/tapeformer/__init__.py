@@ -1,0 +1,39 @@
+"""Train and study small transformers, fast, on a CPU.
+
+run = tapeformer.train("quickstart", {"data.path": "book.txt"})
+print(run.model.generate("Once upon a time"))
+"""
+
+from pathlib import Path as _Path
+
+from . import _core, nn, ops
+from ._blocks import block
+from ._core import Error, InputError, Tape, Var, __version__
+from ._model import Model, export, load
+from ._runs import Probe, Report, Run, Sweep, probe, report, sweep, train
+from ._weights import Optimizer
+
+__all__ = [
+    "Error",
+    "InputError",
+    "Model",
+    "Optimizer",
+    "Probe",
+    "Report",
+    "Run",
+    "Sweep",
+    "Tape",
+    "Var",
+    "__version__",
+    "block",
+    "export",
+    "load",
+    "nn",
+    "ops",
+    "probe",
+    "report",
+    "sweep",
+    "train",
+]
+
+_core.add_config_folder(_Path(__file__).parent / "configs")

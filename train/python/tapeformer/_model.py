@@ -1,0 +1,220 @@
+"""Models: loading, using and exporting them."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from . import _core
+from ._display import display
+from ._settings import PathLike, Settings, flattened, parsed
+from ._weights import Weights
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from ._weights import Array
+
+    Input = str | Sequence[str] | ArrayLike
+
+Hooks = Mapping[str, Callable[[_core.Var], Any]]
+
+
+def _batch(sequences: Any) -> list[object]:
+    """One text or one list of ids becomes a batch of one."""
+    if isinstance(sequences, str):
+        return [sequences]
+    if isinstance(sequences, bytes | Mapping) or not isinstance(sequences, Iterable):
+        raise TypeError(f"a model reads a text, ids, or a list of either, and not a {type(sequences).__name__}")
+    rows = list(sequences.tolist() if hasattr(sequences, "tolist") else sequences)
+    return rows if rows and all(isinstance(row, Iterable) for row in rows) else [rows]
+
+
+def _texts(texts: str | Iterable[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
+class _Abandoned(Exception):
+    """Nobody reads this stream any more."""
+
+
+class Model(Weights):
+    """A transformer with its weights and its tokenizer, from `load` or a run.
+
+    Model(settings) is a new one that works from ids. Its settings need "model.vocab_size".
+
+    Where a method takes `input`, that is a text, a list of ids, or a batch of either. The result keeps its batch
+    axis. Shorter sequences are padded at their ends, and the values at those places mean nothing.
+    """
+
+    def __init__(self, settings: Settings | _core.TextModel) -> None:
+        if not isinstance(settings, _core.TextModel):
+            settings = _core.TextModel.untrained(flattened(settings))
+        self._model = settings
+        self._lock = threading.RLock()  # a forward pass fills caches that threads must not share
+
+    def _parameters(self) -> _core.Parameters:
+        return self._model.parameters()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Every setting, by its dotted key."""
+        return parsed(self._model.yaml())
+
+    def __repr__(self) -> str:
+        keys = ("family", "layers", "heads", "width", "context", "vocab_size")
+        config = self.config
+        return "Model(" + ", ".join(f"{key}={config['model.' + key]}" for key in keys) + ")"
+
+    def encode(self, text: str) -> list[int]:
+        """The ids that the model reads for a text, with any start and end tokens."""
+        return self._model.encode(text)
+
+    def decode(self, ids: ArrayLike) -> str:
+        """The text of one list of ids."""
+        return self._model.decode(ids)
+
+    def _forward(
+        self, input: Input, decoder_ids: ArrayLike | None, hooks: Hooks | None, sites: list[str]
+    ) -> tuple[_core.Var, list[tuple[str, _core.Var]]]:
+        second = None if decoder_ids is None else _batch(decoder_ids)
+        with self._lock, display() as shown:
+            return self._model.forward(_batch(input), second, hooks, sites, shown)
+
+    def __call__(self, input: Input, *, decoder_ids: ArrayLike | None = None, hooks: Hooks | None = None) -> _core.Var:
+        """The logits as a Var, for a loss under a Tape."""
+        return self._forward(input, decoder_ids, hooks, [])[0]
+
+    def logits(self, input: Input, *, decoder_ids: ArrayLike | None = None, hooks: Hooks | None = None) -> Array:
+        """[batch, length, vocabulary].
+
+        Args:
+            decoder_ids: What the decoder of an encoder-decoder reads. By default that is its start token.
+            hooks: A function for each site, such as "decoder.blocks.5.attention.heads", in which * stands for any
+                text. It gets a Var, and returns None, or a Var or an array to go on with.
+        """
+        return self(input, decoder_ids=decoder_ids, hooks=hooks).numpy()
+
+    def activations(
+        self,
+        input: Input,
+        sites: str | Iterable[str],
+        *,
+        decoder_ids: ArrayLike | None = None,
+        hooks: Hooks | None = None,
+    ) -> dict[str, Array]:
+        """The value at each of the sites, by its full name, after any hooks. In a name, * stands for any text."""
+        return {name: var.numpy() for name, var in self._forward(input, decoder_ids, hooks, _texts(sites))[1]}
+
+    def _write(self, write: Callable[[Any], object], prompt: object, *sampling: Any) -> None:
+        tokens, temperature, top_k, top_p, seed, hooks = sampling
+        with self._lock, display() as shown:
+            self._model.generate(prompt, tokens, temperature, top_k, top_p, seed, hooks, write, shown)
+
+    @overload
+    def generate(self, prompt: str = ..., tokens: int = ..., **options: Any) -> str: ...
+    @overload
+    def generate(self, prompt: list[int], tokens: int = ..., **options: Any) -> list[int]: ...
+    def generate(  # type: ignore[misc]
+        self,
+        prompt: str | list[int] = "",
+        tokens: int = 500,
+        *,
+        temperature: float = 0.8,
+        top_k: int = 0,
+        top_p: float = 1,
+        seed: int = 1,
+        hooks: Hooks | None = None,
+    ) -> str | list[int]:
+        """What follows the prompt, up to an end token or `tokens` tokens: text for a text, and ids for ids.
+
+        A temperature of 0 is greedy. `top_k` and `top_p` keep only the likeliest tokens. The same seed gives the
+        same sample, which is also that of `tapeformer sample`.
+        """
+        pieces: list[Any] = []
+        self._write(pieces.append, prompt, tokens, temperature, top_k, top_p, seed, hooks)
+        return "".join(pieces) if isinstance(prompt, str) else pieces
+
+    def stream(
+        self,
+        prompt: str = "",
+        tokens: int = 500,
+        *,
+        temperature: float = 0.8,
+        top_k: int = 0,
+        top_p: float = 1,
+        seed: int = 1,
+        hooks: Hooks | None = None,
+    ) -> Iterator[str]:
+        """Like `generate`, but yields each piece of text as it is written. Leaving the loop stops the writing."""
+        pieces: queue.SimpleQueue[str | BaseException | None] = queue.SimpleQueue()
+        left = threading.Event()
+
+        def write(piece: str) -> None:
+            if left.is_set() or not threading.main_thread().is_alive():
+                raise _Abandoned
+            pieces.put(piece)
+
+        def work() -> None:
+            try:
+                self._write(write, prompt, tokens, temperature, top_k, top_p, seed, hooks)
+                pieces.put(None)
+            except BaseException as error:
+                pieces.put(error)
+
+        threading.Thread(target=work).start()
+        try:
+            while (piece := pieces.get()) is not None:
+                if isinstance(piece, BaseException):
+                    raise piece
+                if piece != "":
+                    yield piece
+        finally:
+            left.set()
+
+    def embed(self, texts: str | Iterable[str]) -> Array:
+        """[texts, width]: a vector for each text, as `tapeformer embed` gives it."""
+        with self._lock, display() as shown:
+            return self._model.embed(_texts(texts), shown)
+
+    def fill(self, text: str, top: int = 5) -> list[list[tuple[str, float]]]:
+        """For each [MASK] in the text, its likeliest fillings with their probabilities."""
+        with self._lock, display() as shown:
+            return self._model.fill(text, top, shown)
+
+    def translate(self, texts: str | Iterable[str], beams: int = 4) -> list[str]:
+        """The answer to each text, by beam search, from a model that was trained on pairs."""
+        with self._lock, display() as shown:
+            return self._model.translate(_texts(texts), beams, shown)
+
+    def save(self, file: PathLike) -> None:
+        """Writes a checkpoint, which `load`, init_from and every command take. It replaces only a checkpoint."""
+        self._model.save(file)
+
+
+def load(path: PathLike, settings: Settings | None = None, *, quiet: bool = False) -> Model:
+    """Loads a run folder, a checkpoint, a Hugging Face folder or "hf:ORG/NAME".
+
+    The settings may be "train.device", "train.threads" and "train.precision". It computes in f32 unless they say
+    otherwise.
+    """
+    overrides = [f"{key}={raw.decode() if isinstance(raw, bytes) else raw}" for key, raw in flattened(settings)]
+    with display(quiet) as shown:
+        return Model(_core.TextModel.load(path, overrides, shown))
+
+
+def export(
+    model: Model | PathLike, format: str, out: PathLike, *, dtype: str | None = None, quiet: bool = False
+) -> Path:
+    """Writes a Model, or anything that `load` takes, as `tapeformer export` does, and returns `out`.
+
+    Args:
+        format: "hf" for a transformers folder, "gguf" for llama.cpp, or "onnx".
+        dtype: "f32", "f16", "bf16" or, for GGUF, "q8_0".
+    """
+    with display(quiet) as shown:
+        _core.export(model._model if isinstance(model, Model) else model, format, out, dtype, shown)
+    return Path(out)

@@ -1,0 +1,218 @@
+"""Training, sweeps, probes and reports."""
+
+from __future__ import annotations
+
+import csv
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from . import _blocks, _core
+from ._display import display, framed
+from ._model import Hooks, Model, load
+from ._rows import Data, path_of
+from ._settings import PathLike, Settings, flattened, parsed
+
+Callback = Callable[[dict[str, float]], object]
+
+
+class Run:
+    """A run folder. A notebook displays it as its report."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder).absolute()
+
+    def _lines(self, name: str) -> list[dict[str, Any]]:
+        file = self.folder / name
+        return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """How it ended: `status`, `steps`, `val_loss` and more."""
+        return dict(json.loads((self.folder / "summary.json").read_bytes()))
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """A dict for each logged step. Those of evaluated steps have `val_loss`."""
+        return self._lines("metrics.jsonl")
+
+    @property
+    def diagnostics(self) -> list[dict[str, Any]]:
+        """The measures of each layer, at the steps that `diagnostics.every` asks for."""
+        return self._lines("diagnostics.jsonl")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Every setting, by its dotted key."""
+        return parsed((self.folder / "config.yaml").read_text("utf-8"))
+
+    @cached_property
+    def model(self) -> Model:
+        """The model of its best checkpoint, as `load` gives it."""
+        return load(self.folder)
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    def _repr_html_(self) -> str:
+        return framed((self.folder / "report.html").read_text("utf-8", "replace"))
+
+
+class Sweep:
+    """A sweep's folder. It prints as the table of its arms, and a notebook displays it as its report."""
+
+    def __init__(self, folder: PathLike, table: str) -> None:
+        self.folder = Path(folder).absolute()
+        self._table = table
+
+    @property
+    def results(self) -> list[dict[str, Any]]:
+        """The rows of results.csv: each run's place on the axes, its `val_loss`, `outcome` and `folder`."""
+
+        def value(cell: str) -> object:
+            for kind in (int, float):
+                try:
+                    return kind(cell)
+                except ValueError:
+                    pass
+            return cell or None
+
+        with open(self.folder / "results.csv", encoding="utf-8", newline="") as file:
+            return [{key: value(cell) for key, cell in row.items()} for row in csv.DictReader(file)]
+
+    @property
+    def runs(self) -> list[Run]:
+        """In the order of `results`."""
+        return [Run(self.folder / row["folder"]) for row in self.results]
+
+    def __repr__(self) -> str:
+        return self._table
+
+    def _repr_html_(self) -> str:
+        return framed((self.folder / "report.html").read_text("utf-8", "replace"))
+
+
+class Report:
+    """A page of plots, which a notebook displays."""
+
+    def __init__(self, page: _core.Page, out: PathLike | None) -> None:
+        self._page = page
+        if out is not None:
+            self.save(out)
+
+    def save(self, file: PathLike) -> None:
+        """Writes it as one HTML file. It replaces only another report."""
+        self._page.save(file)
+
+    def _repr_html_(self) -> str:
+        return framed(self._page.html())
+
+
+class Probe(Report):
+    """A probe's page. Its `results` have a dict for each depth and placement, as `probe --json` prints them."""
+
+    def __init__(self, page: _core.Page, out: PathLike | None, results: list[dict[str, Any]]) -> None:
+        super().__init__(page, out)
+        self.results = results
+
+
+def _with_data(settings: Settings | None, data: Data | None, validation: Data | None) -> list[tuple[str, object]]:
+    pairs = flattened(settings)
+    for key, rows in (("data.path", data), ("data.validation_path", validation)):
+        if rows is None:
+            continue
+        if key in dict(pairs):
+            raise _core.InputError(f"the settings have {key}, and data is given too. Keep one")
+        pairs += flattened({key: path_of(rows, dict(pairs))})
+    return pairs
+
+
+def train(
+    config: PathLike | Settings | None = None,
+    settings: Settings | None = None,
+    out: PathLike | None = None,
+    *,
+    data: Data | None = None,
+    validation: Data | None = None,
+    resume: bool = False,
+    stop_after: int | None = None,
+    callbacks: Iterable[Callback] | Callback = (),
+    hooks: Hooks | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Trains a model, as `tapeformer train` does. Ctrl-C saves the run, and then raises KeyboardInterrupt.
+
+    Args:
+        config: A YAML file, the name of a shipped config such as "quickstart", or a dict of settings.
+        settings: Overrides, such as {"model.layers": 6}. Dicts may also nest.
+        out: The run folder. By default it is a new one under runs/.
+        data: In place of data.path: a path, or rows, each of which is a text or a dict.
+        validation: The same, in place of data.validation_path.
+        resume: Continues the run in `out`.
+        stop_after: Saves and stops at this step, on the same schedule.
+        callbacks: Each gets every step's metrics as a dict. Returning False saves and stops the run.
+        hooks: Set in every step and evaluation; see `Model.logits`.
+        quiet: Shows no messages and no progress.
+    """
+    file, first = (None, flattened(config)) if isinstance(config, Mapping) else (config, [])
+    functions = [callbacks] if callable(callbacks) else list(callbacks)
+
+    def on_step(metrics: dict[str, float]) -> bool:
+        answers = [function(metrics) for function in functions]
+        return all(answer is None or bool(answer) for answer in answers)
+
+    pairs = first + _with_data(settings, data, validation)
+    with display(quiet) as shown:
+        return Run(_core.train(file, pairs, out, resume, stop_after, on_step if functions else None, hooks, shown))
+
+
+def sweep(
+    plan: PathLike | Settings,
+    settings: Settings | None = None,
+    out: PathLike | None = None,
+    *,
+    data: Data | None = None,
+    validation: Data | None = None,
+    quiet: bool = False,
+) -> Sweep:
+    """Trains a grid of configs, one on each core, as `tapeformer sweep` does. Calling it again continues it.
+
+    Args:
+        plan: A sweep file, or a dict with the same keys: `base`, `set`, `arms` and `grid`.
+        settings: Overrides for every run. {"grid.seed": [1, 2]} sets an axis.
+        out: The sweep's folder. By default it is runs/ and the file's name, or runs/sweep.
+    """
+    file, own = (None, flattened(plan)) if isinstance(plan, Mapping) else (plan, [])
+    folder = Path("runs", Path(file or "sweep").stem) if out is None else out
+    pairs = _with_data(settings, data, validation)
+    with _blocks.worker_command() as worker, display(quiet) as shown:
+        return Sweep(folder, _core.sweep(file, own, pairs, folder, worker, shown))
+
+
+def probe(
+    config: PathLike | Settings | None = None,
+    settings: Settings | None = None,
+    out: PathLike | None = None,
+    *,
+    depths: Iterable[int] = (2, 8, 32),
+    placements: Iterable[str] = ("pre", "post"),
+    seeds: int = 8,
+    quiet: bool = False,
+) -> Probe:
+    """Measures signal and gradient in untrained stacks, as `tapeformer probe` does. `out` is an HTML file."""
+    file, first = (None, flattened(config)) if isinstance(config, Mapping) else (config, [])
+    names = [placements] if isinstance(placements, str) else list(placements)
+    with display(quiet) as shown:
+        page, results = _core.probe(file, first + flattened(settings), list(map(str, depths)), names, seeds, shown)
+    return Probe(page, out, json.loads(results))
+
+
+def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None) -> Report:
+    """Compares runs, or their folders, on one page. `out` is an HTML file."""
+    return Report(_core.report([runs] if isinstance(runs, str | os.PathLike) else list(runs)), out)
