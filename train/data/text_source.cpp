@@ -94,10 +94,19 @@ class TextPass {
   Stopwatch watch_;
 };
 
+// Some tokenizers put a space before each text, as Llama 2's does. In the middle of a document,
+// a character of ours goes first and takes that space, and then its ids are dropped.
+Ids encode_continuation(const std::string& text, const Tokenizer::Encode& encode) {
+  const std::string lead = text.starts_with(' ') ? "a" : "\n";
+  const Ids dropped = encode(lead), all = encode(lead + text);
+  const auto [unmatched, rest] = std::ranges::mismatch(dropped, all);
+  return unmatched == dropped.end() ? Ids(rest, all.end()) : encode(text);
+}
+
 // Where the tokenizer refuses a piece, this finds the line.
-Ids encode_piece(const Piece& piece, const Tokenizer::Encode& encode) {
+Ids encode_piece(const Piece& piece, const Tokenizer::Encode& encode, bool continues) {
   try {
-    return encode(piece.text);
+    return continues ? encode_continuation(piece.text, encode) : encode(piece.text);
   } catch (const InputError& error) {
     int64_t number = piece.line;
     try {
@@ -120,8 +129,7 @@ void tokenize(TextPass pass, const Tokenizer& tokenizer, const Ids& between,
 
   const size_t round = 8 + 2 * encoders.size();
   std::vector<std::vector<Piece>> ahead = pass.next_tasks(round);
-  if (!ahead.empty()) ahead[0][0].starts_document = false;  // nothing goes before the first
-  while (!ahead.empty()) {
+  for (bool is_first_round = true; !ahead.empty(); is_first_round = false) {
     const std::vector<std::vector<Piece>> tasks = std::exchange(ahead, {});
     std::vector<std::string> results(tasks.size());
     run_tasks(std::ssize(tasks) + 1, [&](int64_t task, int thread) {
@@ -130,8 +138,10 @@ void tokenize(TextPass pass, const Tokenizer& tokenizer, const Ids& between,
         return;
       }
       for (const Piece& piece : tasks[task - 1]) {
-        if (piece.starts_document) Tokens::pack(between, width, results[task - 1]);
-        Tokens::pack(encode_piece(piece, encoders[thread]), width, results[task - 1]);
+        const bool is_first = is_first_round && &piece == tasks[0].data();
+        if (piece.starts_document && !is_first) Tokens::pack(between, width, results[task - 1]);
+        const bool continues = tokenizer.is_foreign() && !piece.starts_document && !is_first;
+        Tokens::pack(encode_piece(piece, encoders[thread], continues), width, results[task - 1]);
       }
     });
     for (const std::string& bytes : results) write(bytes);
