@@ -210,7 +210,7 @@ TEST_F(Reading, OtherFormatsAreRefusedByNameUnlessAFrontEndReadsThem) {
   write("folder/cover", "\x89PNG\r\n\x1A\n");
   EXPECT_THAT(refusal("folder"), HasSubstr("cover is in the PNG picture format"));
   EXPECT_THAT(message_of([&] { read_text(at("folder/cover")); }), HasSubstr("PNG picture"));
-  EXPECT_THAT(refusal("a.parquet", "PAR1\x15."), HasSubstr("Convert it to JSON Lines"));
+  EXPECT_THAT(refusal("a.parquet", "PAR1\x15."), HasSubstr("pip install 'tapeformer[parquet]'"));
 
   struct OneRow : RowReader {
     std::optional<Json> next() override { return std::exchange(row, std::nullopt); }
@@ -219,7 +219,7 @@ TEST_F(Reading, OtherFormatsAreRefusedByNameUnlessAFrontEndReadsThem) {
   };
   row_formats()["Parquet"] = [](auto&&...) { return std::make_unique<OneRow>(); };
   EXPECT_EQ(text("a.parquet"), "hi");
-  row_formats().erase("Parquet");
+  row_formats()["Parquet"] = open_parquet_rows;
 }
 
 TEST_F(Reading, PackedAndEncodedTextIsWholeOrRefused) {

@@ -8,7 +8,8 @@ std::map<std::string, OpenRows>& row_formats() {
   static std::map<std::string, OpenRows> formats = {{"json", open_json_rows},
                                                     {"csv", open_table_rows},
                                                     {"tsv", open_table_rows},
-                                                    {"tsv_unquoted", open_table_rows}};
+                                                    {"tsv_unquoted", open_table_rows},
+                                                    {"Parquet", open_parquet_rows}};
   return formats;
 }
 

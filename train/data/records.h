@@ -32,13 +32,16 @@ class RowReader {
 
 using OpenRows =
     std::function<std::unique_ptr<RowReader>(const DataFile&, const DataConfig&, const Fields&)>;
-// By the name of the format. A front end may add one that io/signatures.cpp names, as "Parquet".
+// By the name of the format. A binary one has its name in io/signatures.cpp, as "Parquet" does.
 std::map<std::string, OpenRows>& row_formats();
 
 std::unique_ptr<RowReader> open_json_rows(const DataFile& file, const DataConfig& config,
                                           const Fields& fields);
 std::unique_ptr<RowReader> open_table_rows(const DataFile& file, const DataConfig& config,
                                            const Fields& fields);
+
+std::unique_ptr<RowReader> open_parquet_rows(const DataFile& file, const DataConfig& config,
+                                             const Fields& fields);
 
 // The rows of a file in any of those formats. Errors name the file and the line.
 class Records {

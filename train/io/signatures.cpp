@@ -24,10 +24,7 @@ constexpr std::string_view kNotText =
 
 // Each is long or odd enough that no text starts with it.
 constexpr auto kSignatures = std::to_array<Signature>({
-    {{"Parquet",
-      "Convert it to JSON Lines, as with pandas.read_parquet(FILE).to_json('data.jsonl', "
-      "orient='records', lines=True)"},
-     "PAR1\x15"},
+    {{"Parquet", "It can be data.path, but is not a text file"}, "PAR1\x15"},
     {{"Arrow", kConvert}, "ARROW1\0\0"sv},
     {{"Arrow", kConvert}, "\xFF\xFF\xFF\xFF??\0\0\x10\0\0\0"sv},
     {{"Avro", kConvert}, "Obj\x01"},
