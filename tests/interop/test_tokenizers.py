@@ -2,10 +2,13 @@
 
 import json
 import random
+import subprocess
+import unicodedata
 
 import pytest
 import regex
 from conftest import MIXED_TEXT, ROOT, run, tapeformer
+from readers import llama_ids
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 LLAMA3_PATTERN = (
@@ -191,3 +194,19 @@ def test_a_pair_is_framed_with_its_types(frame, foreign, tmp_path):
     expected = theirs.encode(*texts)
     pair = [theirs.encode(text, add_special_tokens=False).ids for text in texts]
     assert ask(theirs, tmp_path, pair=pair) == [expected.ids, expected.type_ids]
+
+
+def test_a_gguf_export_warns_of_what_llama_cpp_does_not_do(text_file, tmp_path):
+    theirs = Tokenizer(models.BPE())
+    theirs.normalizer, theirs.pre_tokenizer = normalizers.NFC(), PIPELINES["gpt2"][0]
+    theirs.train([str(text_file)], trainers.BpeTrainer(vocab_size=400))
+    theirs.add_special_tokens([AddedToken("<m>", lstrip=True)])
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    settings = [f"data.path={text_file}", f"data.tokenizer={tmp_path / 'tokenizer.json'}", "model.layers=1"]
+    tapeformer("train", "llama-tiny", *settings, "train.batch_size=1", "--out", tmp_path / "run", "--stop-after", 1)
+    export = [ROOT / "build/tapeformer", "export", tmp_path / "run", "--format", "gguf", "--out", tmp_path / "m.gguf"]
+    notes = subprocess.run(export, capture_output=True, text=True, check=True).stderr
+    assert "Give it normalised text" in notes
+    assert "Leave out such spaces" in notes
+    prepared = unicodedata.normalize("NFC", MIXED_TEXT).rstrip() + "<m>"
+    assert llama_ids(tmp_path / "m.gguf", tmp_path, prepared) == theirs.encode(MIXED_TEXT + "<m>").ids

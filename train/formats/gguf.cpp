@@ -148,6 +148,11 @@ void describe_tokenizer(Metadata& data, const Tokenizer& tokenizer) {
         "warning: this tokenizer normalises text (as with Unicode's NFC), and llama.cpp does not. "
         "Give it normalised text, or its ids will differ");
   }
+  if (!tables.strip_left.empty() || !tables.strip_right.empty()) {
+    note(
+        "warning: some of this tokenizer's added tokens swallow the spaces beside them, and "
+        "llama.cpp may keep those. Leave out such spaces, or its ids will differ");
+  }
   const auto bos = tokenizer.roles().find("bos");
   const int32_t first =
       bos != tokenizer.roles().end() && !bos->second.empty() ? bos->second[0] : end;
