@@ -1,1 +1,132 @@
-"""The makers' own libraries, which the engine calls for the jobs that it does not do itself."""
+"""The jobs that the C++ code leaves to their makers' libraries, as train/io/libraries.h describes them.
+
+Each library is imported at its first use, which keeps `import tapeformer` quick. A ValueError from here
+becomes an InputError with the same message.
+"""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    import jinja2
+
+
+def download_model(name: str, patterns: list[str]) -> str:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        return str(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except errors.HFValidationError as error:
+        raise ValueError("this is not the name of a model. Write hf:ORG/NAME") from error
+    except errors.GatedRepoError as error:
+        raise ValueError("this model is gated. Accept its terms on its page, and run: hf auth login") from error
+    except errors.RepositoryNotFoundError as error:
+        raise ValueError("there is no such model. Check the name or, if it is private, run: hf auth login") from error
+    except Exception as error:  # its HTTP client's errors differ from version to version
+        raise ValueError(f"it cannot be downloaded. Check the connection, or give a folder. {error}") from error
+
+
+class Tokenizer:
+    def __init__(self, document: str) -> None:
+        import tokenizers
+
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(document)
+        except Exception as error:  # it raises no narrower class
+            raise ValueError(f"that library cannot read it: {error}") from error
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        if isinstance(self._tokenizer.model, tokenizers.models.BPE):
+            self._tokenizer.model.dropout = None  # it is not seeded, so a run would not repeat
+
+    def encode(self, text: bytes) -> list[int]:
+        try:
+            # Unlike `encode`, this releases the GIL, so that our threads work side by side.
+            ids: list[int] = self._tokenizer.encode_batch_fast([text.decode()], add_special_tokens=False)[0].ids
+        except Exception as error:
+            raise ValueError(f"the tokenizer cannot encode this text: {error}") from error
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+
+def _as_json(value: Any) -> Any:
+    """Old writers store text as bytes. JSON has no NaN, which pandas writes for a missing value."""
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def parquet_batches(path: Path, columns: list[str]) -> Iterator[str]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise ValueError("reading it needs pyarrow: pip install 'tapeformer[parquet]'") from error
+
+    try:
+        # Given a name, pyarrow would also take it for a URL.
+        with open(path, "rb") as file:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20)
+            present = table.schema_arrow.names
+            if not set(columns) <= set(present):
+                yield json.dumps([dict.fromkeys(present)])
+                return
+            for batch in table.iter_batches(256, columns=list(dict.fromkeys(columns)), use_threads=False):
+                yield json.dumps(_as_json(batch.to_pylist()), ensure_ascii=False, default=str)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"the bytes in {' or '.join(columns)} are not UTF-8 text") from error
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValueError(f"pyarrow cannot read it: {error}") from error
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(source: str) -> jinja2.Template:
+    import jinja2.ext
+    import jinja2.sandbox
+
+    class Generation(jinja2.ext.Extension):
+        """{% generation %} marks the assistant's words, and renders as what it encloses."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+            next(parser.stream)
+            return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        """Jinja's own filter sorts the keys and escapes HTML."""
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = tojson
+    environment.globals["raise_exception"] = raise_exception
+    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    return environment.from_string(source)
+
+
+def render_chat(template: str, messages_json: str, variables_json: str, add_generation_prompt: bool) -> str:
+    try:
+        variables = {"tools": None, "documents": None, **json.loads(variables_json)}
+        variables.update(messages=json.loads(messages_json), add_generation_prompt=add_generation_prompt)
+        return _compiled(template).render(variables)
+    except Exception as error:  # a template is a program, and may fail in any way
+        raise ValueError(f"the chat template failed: {error}") from error
