@@ -83,5 +83,6 @@ Command report_command();
 Command inspect_command();
 Command export_command();
 Command keys_command();
+Command doctor_command();
 
 }  // namespace tapeformer::cli
