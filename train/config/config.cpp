@@ -27,19 +27,4 @@ void Config::validate() const {
   }
 }
 
-DType prepare_device(const Config& config) {
-  set_thread_count(static_cast<int>(config.train.threads));
-  if (config.train.precision == PrecisionChoice::kAuto) {
-    return bf16_support() == Bf16Support::kNative ? DType::kBF16 : DType::kF32;
-  }
-  if (config.train.precision == PrecisionChoice::kF32) return DType::kF32;
-  if (bf16_support() == Bf16Support::kNone) {
-    config.refuse_keys({"train.precision"},
-                       "train.precision: bf16 needs AVX-512 BF16 or AMX instructions, which this "
-                       "processor lacks or ONEDNN_MAX_CPU_ISA hides. Use auto or f32, or set "
-                       "TAPEFORMER_EMULATE_BF16=1 to get bf16's rounding without its speed");
-  }
-  return DType::kBF16;
-}
-
 }  // namespace tapeformer

@@ -10,6 +10,7 @@
 #include "nn/config.h"
 #include "optim/optimizer.h"
 #include "optim/schedule.h"
+#include "train/config/precision.h"
 
 namespace tapeformer {
 
@@ -38,8 +39,6 @@ struct ObjectiveConfig {
   double label_smoothing = 0;
   double z_loss = 0;
 };
-
-enum class PrecisionChoice { kAuto, kF32, kBF16 };
 
 struct TrainConfig {
   int64_t steps = 2000;

@@ -260,8 +260,7 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
   key.free("train.checkpoint_every", c.checkpoint_every, count(0),
       "Steps between saves; 0 saves only when the run stops. Unset: `eval_every`.");
   key.free("train.log_every", c.log_every, count(), "Steps between lines of `metrics.jsonl`.");
-  key.free("train.precision", c.precision, choice<PrecisionChoice>({"auto", "f32", "bf16"}),
-      "The type of matrix operands. `auto` is bf16 where the processor has instructions for it; commands that write text take it as f32.");
+  key.free("train.precision", c.precision, choice<PrecisionChoice>(precision_names()), precision_meaning());
   key.free("train.threads", c.threads, integer(0, 1024),
       "0 uses the cores that the affinity mask and a container's quota allow.");
   key.free("train.device", c.device, choice<Device>({"cpu"}), "Where the kernels run.");
