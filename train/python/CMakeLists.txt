@@ -9,7 +9,9 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 tapeformer_sources(_core ${sources})
 target_link_libraries(_core PRIVATE tapeformer_train fmt::fmt nlohmann_json::nlohmann_json)
 target_compile_definitions(_core PRIVATE TAPEFORMER_VERSION="${PROJECT_VERSION}")
-target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+# With a RUNPATH in place of an RPATH, conda's interpreter would not lend its newer libstdc++, and a
+# PyTorch imported after us would fail on the system's.
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL LINKER:--disable-new-dtags)
 
 # build/python/ holds the whole package, so PYTHONPATH=build/python tries it without installing.
 set(package ${PROJECT_BINARY_DIR}/python/tapeformer)

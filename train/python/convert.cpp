@@ -17,10 +17,9 @@ Contiguous<T> numbers_of(nb::handle value, std::string_view kinds, const char* d
   const nb::object array = nb::module_::import_("numpy").attr("asarray")(value);
   const auto kind = nb::cast<std::string>(array.attr("dtype").attr("kind"));
   if (kinds.find(kind) == std::string_view::npos && nb::cast<size_t>(array.attr("size")) > 0) {
-    throw nb::type_error(fmt::format("expected {}, but got a {} of {}", wanted,
-                                     nb::str(value.type().attr("__name__")).c_str(),
-                                     nb::str(array.attr("dtype")).c_str())
-                             .c_str());
+    const nb::str message = nb::str("expected {}, but got a {} of {}")
+                                .format(wanted, nb::inst_name(value), array.attr("dtype"));
+    throw nb::type_error(message.c_str());
   }
   return nb::cast<Contiguous<T>>(array.attr("astype")(dtype, "C"));
 }
