@@ -283,8 +283,10 @@ def test_a_download_fetches_only_what_we_read(hub, text_file, tmp_path, monkeypa
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
 def test_a_published_t5_answers_as_in_transformers_and_learns_pairs(name, tmp_path):
     model, tokenizer = load_transformers(name, complete=False), transformers.AutoTokenizer.from_pretrained(name)
-    # At the end of a text, transformers drops the space that tokenizer.json keeps.
-    assert package_ids(f"hf:{name}", tmp_path, TEXT.strip()) == tokenizer(TEXT.strip()).input_ids
+    assert package_ids(f"hf:{name}", tmp_path, TEXT) == Tokenizer.from_pretrained(name).encode(TEXT).ids
+    # Unlike flan-T5's file, transformers 5 drops U+0085, and white space at the end or before a special token.
+    plain = MIXED_TEXT.replace("\x85", "").strip()
+    assert package_ids(f"hf:{name}", tmp_path, plain) == tokenizer(plain).input_ids
     for prompt in ["translate English to German: The house is wonderful.", "summarize: It rained, so we stayed in."]:
         written = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=40, do_sample=False)
         ours = package("sample", f"hf:{name}", "--prompt", prompt, "--tokens", 40, "--temperature", 0)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "train/config/config_value.h"
 #include "train/io/files.h"
 #include "train/io/json.h"
 #include "train/io/progress.h"
@@ -262,6 +263,10 @@ Tokenizer Tokenizer::adopt(std::string json, const std::string& name) {
 }
 
 Tokenizer Tokenizer::from_file(const std::filesystem::path& path) {
+  if (path.native().starts_with(kHubPrefix)) {
+    refuse("{}: only a whole model is downloaded, as in init_from. Give a tokenizer.json's path",
+           path.string());
+  }
   const auto file = std::filesystem::is_directory(path) ? path / "tokenizer.json" : path;
   return adopt(read_file(file, kLargestFile), file.string());
 }
