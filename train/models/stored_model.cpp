@@ -69,6 +69,7 @@ bool looks_like_hub_name(const fs::path& path) {
 }
 
 ModelSource open_model(const fs::path& path) {
+  if (path.empty()) refuse("the path of a model cannot be empty");
   if (is_on_hub(path)) return open_from_hub(path);
   if (looks_like_hub_name(path)) {
     refuse("{} does not exist. For a model on Hugging Face's hub, write {}{}", path.string(),

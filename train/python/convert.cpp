@@ -88,6 +88,11 @@ Array array_of(const Tensor& tensor) {
   return {values.release()->data(), shape.size(), shape.data(), owner};
 }
 
+std::string utf8_of(nb::handle text) {
+  const auto bytes = nb::cast<nb::bytes>(text.attr("encode")());
+  return {bytes.c_str(), bytes.size()};
+}
+
 nb::str text_of(const std::string& bytes) {
   return nb::steal<nb::str>(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
 }
@@ -96,7 +101,7 @@ Settings settings_of(nb::handle pairs) {
   Settings settings;
   for (const nb::handle pair : pairs) {
     Setting& setting = settings.emplace_back();
-    setting.key = nb::cast<std::string>(pair[0]);
+    setting.key = utf8_of(pair[0]);
     setting.value = raw_value_of(pair[1]);
     setting.origin = "settings";
   }

@@ -38,6 +38,8 @@ std::vector<int32_t> ids_of(nb::handle value);
 using Array = nb::ndarray<nb::numpy, float>;
 Array array_of(const Tensor& tensor);  // a copy
 
+// A str as UTF-8. One with a lone surrogate raises UnicodeEncodeError.
+std::string utf8_of(nb::handle text);
 // Text of ours may quote a file's name, which need not be UTF-8.
 nb::str text_of(const std::string& bytes);
 

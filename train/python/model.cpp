@@ -35,9 +35,8 @@ ModelInput input_of(const TextModel& model, const nb::list& sequences,
   std::vector<Example> examples;
   for (size_t i = 0; i < sequences.size(); ++i) {
     const nb::handle sequence = sequences[i];
-    const Ids ids = nb::isinstance<nb::str>(sequence)
-                        ? model.sequence_of(nb::cast<std::string>(sequence))
-                        : ids_of(sequence);
+    const Ids ids =
+        nb::isinstance<nb::str>(sequence) ? model.sequence_of(utf8_of(sequence)) : ids_of(sequence);
     examples.push_back(
         model.example(ids, decoder_ids ? std::optional(ids_of((*decoder_ids)[i])) : std::nullopt));
   }
@@ -67,7 +66,7 @@ void generate(const TextModel& model, nb::handle prompt, int64_t tokens, double 
   const Hooks hooks = hooks_of(functions);
   const TextModel::Sampling sampling{tokens, {temperature, top_k, top_p}, seed, &hooks};
   const bool is_text = nb::isinstance<nb::str>(prompt);
-  const std::string text = is_text ? nb::cast<std::string>(prompt) : "";
+  const std::string text = is_text ? utf8_of(prompt) : "";
   const Ids ids = is_text ? Ids() : ids_of(prompt);
   const auto hand_over = [&](const auto& piece) {
     check_for_stop();
@@ -88,13 +87,12 @@ Hooks hooks_of(nb::handle functions) {
   for (const nb::handle entry : functions.attr("items")()) {
     if (!nb::isinstance<nb::str>(entry[0]) || !nb::isinstance<nb::callable>(entry[1]))
       throw nb::type_error("hooks is a dict from a site's name to a function");
-    hooks.edit(nb::cast<std::string>(entry[0]),
-               [function = Held(entry[1])](const Site&, const Var& x) {
-                 const nb::gil_scoped_acquire locked;
-                 const nb::object result =
-                     Guest::call_within_step(function.get(), nb::cast(x, nb::rv_policy::copy));
-                 return result.is_none() ? Var() : var_of(result);
-               });
+    hooks.edit(utf8_of(entry[0]), [function = Held(entry[1])](const Site&, const Var& x) {
+      const nb::gil_scoped_acquire locked;
+      const nb::object result =
+          Guest::call_within_step(function.get(), nb::cast(x, nb::rv_policy::copy));
+      return result.is_none() ? Var() : var_of(result);
+    });
   }
   return hooks;
 }
