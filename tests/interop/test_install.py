@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import zipfile
 
 import pytest
 from conftest import ROOT, run
@@ -57,3 +58,24 @@ def test_a_project_of_its_own_sweeps_its_block_against_pre_and_post_norm(package
 @pytest.mark.large
 def test_examples_build_with_fetch_content(tmp_path):
     build_examples(tmp_path, f"-DTAPEFORMER_REPOSITORY={ROOT.as_uri()}")
+
+
+@pytest.mark.large
+def test_the_wheel_works_on_a_bare_debian(text_file, tmp_path):
+    """It needs root and debootstrap."""
+    wheel = ROOT / run(ROOT / "run", "wheel").split()[-1]
+    assert "abi3-manylinux" in wheel.name and wheel.stat().st_size < 25e6
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "tapeformer/_core.pyi" in names and any("licenses/libdnnl" in name for name in names)
+    root = tmp_path / "root"
+    mirror = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Codename: bookworm").split()[0]
+    run("debootstrap", "--variant=minbase", "--include=python3-venv", "bookworm", root, mirror)
+    run("/usr/bin/python3", "-m", "venv", tmp_path / "env")
+    run(tmp_path / "env/bin/pip", "wheel", wheel, "--wheel-dir", root / "wheels")
+    shutil.copy(text_file, root / "book.txt")
+    script = """mount -t proc proc /proc && python3 -m venv env && . env/bin/activate &&
+        pip install -q --no-index --find-links wheels tapeformer &&
+        tapeformer train quickstart data.path=book.txt train.steps=5 --out run &&
+        tapeformer export run --format gguf --out run.gguf &&
+        python -c 'import tapeformer as t; t.export("run", "hf", "hf"); print(len(t.load("hf").generate("they", 7)))'"""
+    assert run("unshare", "--mount", "chroot", root, "sh", "-c", script).endswith("\n7\n")
