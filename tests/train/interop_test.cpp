@@ -4,6 +4,7 @@
 
 #include "tests/support.h"
 #include "train/config/config_file.h"
+#include "train/formats/number_formats.h"
 #include "train/io/json.h"
 #include "train/models/export.h"
 #include "train/runs/run.h"
