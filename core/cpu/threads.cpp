@@ -9,9 +9,12 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <mutex>
+#include <utility>
 
 #include "core/binding.h"
 #include "core/check.h"
+#include "core/cpu/workers.h"
 #include "core/kernels.h"
 #include "core/machine.h"
 #include "core/tasks.h"
@@ -54,6 +57,53 @@ int largest_team() {
 // The mode of one of OpenMP's threads before an ExactTeam changed it.
 thread_local uint64_t mode_before_team = 0;
 
+// OpenMP's threads spin for a while after oneDNN has used them, and would take the cores from our
+// own. So they also run this many of the loops that follow. Results are the same on either.
+constexpr int kLoopsAfterOneDnn = 32;
+thread_local int loops_left_to_openmp = 0;
+
+thread_local bool in_parallel_loop = false;
+
+// How many FlushDenormals this thread has open, and its mode outside them.
+thread_local int flush_depth = 0;
+thread_local uint64_t mode_outside_kernels = 0;
+
+// Calls body() on each thread of an OpenMP team. New threads inherit their maker's floating-point
+// mode, and other libraries will use them, so they start in the mode that the program chose.
+template <typename Body>
+void on_openmp_team(int size, const Body& body) {
+  const uint64_t mode = float_mode();
+  if (flush_depth > 0) set_float_mode(mode_outside_kernels);
+#pragma omp parallel num_threads(size)
+  {
+    if (omp_get_thread_num() == 0) set_float_mode(mode);
+    unbind_if_asked();
+    body();
+  }
+}
+
+struct Loop {
+  int64_t count;
+  int threads;
+  const void* body;
+  void (*call)(const void*, cpu::Range);
+  mutable std::once_flag failed;
+  mutable std::exception_ptr failure;
+};
+
+void run_share(const void* erased, int share) noexcept {
+  const Loop& loop = *static_cast<const Loop*>(erased);
+  const bool nested = std::exchange(in_parallel_loop, true);
+  try {
+    const cpu::FlushDenormals on_this_thread;
+    loop.call(loop.body,
+              {loop.count * share / loop.threads, loop.count * (share + 1) / loop.threads, share});
+  } catch (...) {
+    std::call_once(loop.failed, [&] { loop.failure = std::current_exception(); });
+  }
+  in_parallel_loop = nested;
+}
+
 }  // namespace
 
 void set_thread_count(int count) {
@@ -61,9 +111,6 @@ void set_thread_count(int count) {
   [[maybe_unused]] static const int watches_forks =
       pthread_atfork(nullptr, nullptr, [] { forked = true; });
   chosen_thread_count = std::min(count > 0 ? count : available_cores(), largest_team());
-  // Threads inherit their maker's floating-point mode, so they are started outside any kernel.
-#pragma omp parallel num_threads(cpu::team_size())
-  unbind_if_asked();
 }
 
 int thread_count() {
@@ -82,22 +129,27 @@ void run_tasks(int64_t count, const std::function<void(int64_t, int)>& body) {
 namespace cpu {
 
 FlushDenormals::FlushDenormals() : outer_mode_(float_mode()) {
-  thread_count();
-  flush_denormals_to_zero();
+  if (flush_depth++ == 0) mode_outside_kernels = outer_mode_;
+  if ((outer_mode_ & kFlushBits) != kFlushBits) flush_denormals_to_zero();
 }
 
-FlushDenormals::~FlushDenormals() { set_float_mode(outer_mode_); }
+FlushDenormals::~FlushDenormals() {
+  --flush_depth;
+  if ((outer_mode_ & kFlushBits) != kFlushBits) set_float_mode(outer_mode_);
+}
 
-int team_size() { return omp_in_parallel() != 0 ? 1 : std::min(thread_count(), largest_team()); }
+int team_size() {
+  return in_parallel_loop || omp_in_parallel() != 0 ? 1 : std::min(thread_count(), largest_team());
+}
 
 ExactTeam::ExactTeam() : outer_size_(omp_get_max_threads()), outer_dynamic_(omp_get_dynamic()) {
   omp_set_num_threads(team_size());
   omp_set_dynamic(0);
-#pragma omp parallel
-  {
+  on_openmp_team(team_size(), [] {
     mode_before_team = float_mode();
     flush_denormals_to_zero();
-  }
+  });
+  loops_left_to_openmp = kLoopsAfterOneDnn;
 }
 
 ExactTeam::~ExactTeam() {
@@ -117,21 +169,22 @@ void run_in_parallel(int64_t count, int threads, const void* body,
                      void (*call)(const void*, Range)) {
   const FlushDenormals on_the_caller;
   if (threads == 1) return call(body, {0, count, 0});
-  std::exception_ptr failure;
-  // The whole team starts even when few have work: libgomp ends the threads that a region leaves
-  // out, and the next one would pay to start them again.
-#pragma omp parallel num_threads(team_size())
-  for (int thread = omp_get_thread_num(); thread < threads; thread += omp_get_num_threads()) {
-    try {
-      const FlushDenormals on_this_thread;
-      unbind_if_asked();
-      call(body, {count * thread / threads, count * (thread + 1) / threads, thread});
-    } catch (...) {
-#pragma omp critical
-      if (!failure) failure = std::current_exception();
-    }
+  const Loop loop{count, threads, body, call};
+  if (team_size() == 1) {
+    for (int share = 0; share < threads; ++share) run_share(&loop, share);
+  } else if (loops_left_to_openmp > 0 || omp_get_num_places() > 0) {  // or OpenMP is to bind them
+    loops_left_to_openmp = std::max(0, loops_left_to_openmp - 1);
+    // The whole team starts even when few have work: libgomp ends the threads that a region leaves
+    // out, and the next one would pay to start them again.
+    on_openmp_team(team_size(), [&] {
+      for (int share = omp_get_thread_num(); share < threads; share += omp_get_num_threads())
+        run_share(&loop, share);
+    });
+  } else {
+    thread_local WorkerPool pool;
+    pool.run(threads, run_share, &loop);
   }
-  if (failure) std::rethrow_exception(failure);
+  if (loop.failure) std::rethrow_exception(loop.failure);
 }
 
 // Rows lie two cache lines apart, so that no two threads' prefetchers contend for one.

@@ -1,9 +1,11 @@
 #include <atomic>
 #include <cmath>
 #include <limits>
+#include <thread>
 
 #include "core/backend.h"
 #include "core/cpu/threads.h"
+#include "core/cpu/workers.h"
 #include "core/machine.h"
 #include "core/random.h"
 #include "tests/support.h"
@@ -81,6 +83,25 @@ TEST(Threads, EveryWorkerFlushesDenormalsAndExceptionsReachTheCaller) {
   EXPECT_EQ(message_of<Error>([&] { cpu::parallel_for(3, 1 << 20, throw_in_last); }),
             "from a worker");
   set_thread_count(0);
+}
+
+TEST(Threads, EachShareRunsOnceWhetherWorkersAreAwakeOrAsleep) {
+  cpu::WorkerPool pool;
+  std::array<std::atomic<int>, 5> counts{};
+  auto* const context = &counts;
+  for (int round = 1; round <= 2000; ++round) {
+    if (round % 500 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    pool.run(
+        5,
+        [](const void* erased, int share) noexcept {
+          auto& count = (**static_cast<decltype(&context)>(erased))[share];
+          if (count % 400 == 0 && share > 0)
+            std::this_thread::sleep_for(std::chrono::milliseconds(5));
+          ++count;
+        },
+        &context);
+    for (const auto& count : counts) ASSERT_EQ(count, round);
+  }
 }
 
 using Machine = FolderTest;
