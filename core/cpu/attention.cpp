@@ -15,6 +15,8 @@ namespace {
 
 constexpr int64_t kKeyBlock = 96;  // keys whose rows stay in L1 cache from product to product
 
+constexpr int64_t kTileGroup = 4;  // tiles that visit a block of keys in turn, going backward
+
 // Every `count`-th tile of queries, from `index` on. Under a causal mask that is an even share.
 struct Share {
   int64_t index, count;
@@ -44,17 +46,22 @@ class HeadWorker : HeadOperands {
       return buffer;
     };
     const int64_t keys = round_up(keys_, per_word_);
-    for (const auto& [operand, rows] :
-         {std::pair(&k_, keys), {&v_, keys}, {&q_, kTile}, {&dout_, kTile}}) {
-      operand->rows = take(rows * row_words_);
-      operand->stacked = pairs_ ? take(rows / 2 * padded_) : operand->rows;
-    }
+    const auto take_operand = [&](int64_t rows) HWY_ATTR {
+      float* words = take(rows * row_words_);
+      return Packed{words, pairs_ ? take(rows / 2 * padded_) : words};
+    };
+    for (Packed* operand : {&k_, &v_}) *operand = take_operand(keys);
     for (float** rows : {&dk_, &dv_}) *rows = take(backward ? keys * padded_ : 0);
-    for (float** tile : {&q_lanes_, &dout_lanes_, &result_}) *tile = take(kTile * padded_);
     scores_ = take((backward ? kKeyBlock : keys) * kTile);
     for (float** block : {&dscores_, &dscores_across_}) *block = take(kKeyBlock * kTile);
     for (float** row : {&bias_, &dbias_})
       *row = take(distances_ + 2 * kTile) + (scratch != nullptr ? kLanes : 0);
+    for (int64_t i = 0; i < (backward ? tile_group() : 1); ++i) {
+      Tile& tile = tiles_[i];
+      for (Packed* operand : {&tile.q, &tile.dout}) *operand = take_operand(kTile);
+      for (float** buffer : {&tile.q_lanes, &tile.dout_lanes, &tile.result})
+        *buffer = take(kTile * padded_);
+    }
     backward_ = backward;
     return used;
   }
@@ -77,9 +84,14 @@ class HeadWorker : HeadOperands {
     for (int64_t member = 0; member < heads_.queries / heads_.keys; ++member) {
       start_head(member);
       if (distances_ > 0) std::fill_n(dbias_ - 1, distances_ + kTile + 1, 0.0F);
-      for (int64_t first = share.index * kTile; first < queries_; first += share.count * kTile) {
-        start_tile(first);
-        backward_tile(gradients);
+      for (int64_t first = share.index * kTile; first < queries_;) {
+        int64_t tiles = 0;
+        for (; tiles < tile_group() && first < queries_; first += share.count * kTile) {
+          current_ = tiles++;
+          start_tile(first);
+          start_backward(gradients);
+        }
+        backward_tiles(tiles, gradients);
       }
       for (int64_t i = 0; i < distances_; ++i) {
         address_of(gradients.relative_bias)[(sequence_ * distances_ + i) * heads_.queries + head_] =
@@ -105,6 +117,24 @@ class HeadWorker : HeadOperands {
   }
 
  private:
+  struct Tile {
+    int64_t first = 0, count = 0;        // its queries
+    int32_t begins[kTile], ends[kTile];  // the keys that each sees
+    float log_sums[kTile], dots[kTile];  // for backward
+    Packed q, dout;
+    float *q_lanes = nullptr, *dout_lanes = nullptr;  // [size, tile]
+    float* result = nullptr;                          // [tile, padded]
+  };
+
+  Tile& tile() { return tiles_[current_]; }
+  const Tile& tile() const { return tiles_[current_]; }
+
+  // A long sequence's keys and their gradients outgrow the cache, so tiles go over them together.
+  // With a window or a bias, that would change the order of the sums.
+  int64_t tile_group() const {
+    return keys_ > 2 * kKeyBlock && mask_.window == 0 && distances_ == 0 ? kTileGroup : 1;
+  }
+
   void write_key_gradients(const kernel::AttentionGradients& gradients) const {
     const Cursor dkeys = key_rows(gradients.keys_values);
     unpack(dk_, keys_, dkeys, call_.keys_values.columns(), call_.options.scale);
@@ -120,12 +150,12 @@ class HeadWorker : HeadOperands {
 
   // This tile's first row in a tensor of `width` columns with a row for each query.
   Cursor query_rows(const Cursor& tensor, int64_t width) const {
-    return tensor + ((sequence_ * queries_ + first_) * width + head_ * heads_.size);
+    return tensor + ((sequence_ * queries_ + tile().first) * width + head_ * heads_.size);
   }
 
   // This tile's place in a [batch, heads, queries] tensor.
   int64_t statistic_index() const {
-    return (sequence_ * heads_.queries + head_) * queries_ + first_;
+    return (sequence_ * heads_.queries + head_) * queries_ + tile().first;
   }
 
   void pack(const Cursor& from, int64_t stride, int64_t rows, int64_t all_rows,
@@ -136,7 +166,7 @@ class HeadWorker : HeadOperands {
 
   // Packs the tile's rows, and writes them again transposed, with zeros for absent queries.
   void pack_tile(const Tensor& from, const Packed& to, float* lanes) const {
-    pack(query_rows(from, from.columns()), from.columns(), count_, kTile, to);
+    pack(query_rows(from, from.columns()), from.columns(), tile().count, kTile, to);
     transpose(to.rows, row_words_, kTile, heads_.size / per_word_, lanes, kTile);
   }
 
@@ -162,50 +192,50 @@ class HeadWorker : HeadOperands {
 
   // Works out the run of keys that each query of the tile sees.
   void start_tile(int64_t first) {
-    first_ = first;
-    count_ = std::min(kTile, queries_ - first);
+    tile().first = first;
+    tile().count = std::min(kTile, queries_ - first);
     const auto for_sequence = [&](const Tensor& lengths, int64_t otherwise) HWY_ATTR -> int64_t {
       return lengths ? address_of<int32_t>(lengths)[sequence_] : otherwise;
     };
     const int64_t length = std::clamp<int64_t>(for_sequence(mask_.key_lengths, keys_), 0, keys_);
     const int64_t prefix = for_sequence(mask_.prefix_lengths, 0);
     for (int64_t lane = 0; lane < kTile; ++lane) {
-      const int64_t position = mask_.first_query + first + std::min(lane, count_ - 1);
+      const int64_t position = mask_.first_query + first + std::min(lane, tile().count - 1);
       int64_t begin = 0;
       int64_t end = mask_.causal ? std::min(length, std::max(position + 1, prefix)) : length;
       if (mask_.window > 0) {
         end = std::min(end, position + mask_.window);
         begin = std::clamp<int64_t>(position - mask_.window + 1, 0, end);
       }
-      begins_[lane] = static_cast<int32_t>(begin);
-      ends_[lane] = static_cast<int32_t>(end);
+      tile().begins[lane] = static_cast<int32_t>(begin);
+      tile().ends[lane] = static_cast<int32_t>(end);
     }
-    pack_tile(call_.queries, q_, q_lanes_);
+    pack_tile(call_.queries, tile().q, tile().q_lanes);
   }
 
   // Both ends of the runs rise with the query, so the first and last lanes bound them. A key that
   // only completes a word is masked like any other.
-  int64_t first_key() const { return begins_[0] & -per_word_; }
-  int64_t end_key() const { return (ends_[kTile - 1] + per_word_ - 1) & -per_word_; }
+  int64_t first_key() const { return tile().begins[0] & -per_word_; }
+  int64_t end_key() const { return (tile().ends[kTile - 1] + per_word_ - 1) & -per_word_; }
 
   // Where the lanes of `key` start in the table of biases by distance.
   int64_t distance_index(int64_t key) const {
-    return distances_ / 2 + mask_.first_query + first_ - key;
+    return distances_ / 2 + mask_.first_query + tile().first - key;
   }
 
   // The scores of `count` keys from `first`, with their bias, and -infinity where they are masked.
   void score(int64_t first, int64_t count, float* scores) const {
-    keys_by_lanes(k_, first, count, q_lanes_, scores, call_.options.scale);
+    keys_by_lanes(k_, first, count, tile().q_lanes, scores, call_.options.scale);
     const hn::RebindToSigned<Floats> integers;
     for (int64_t key = first; key < first + count; ++key, scores += kTile) {
-      const bool seen_by_all = key >= begins_[kTile - 1] && key < ends_[0];
+      const bool seen_by_all = key >= tile().begins[kTile - 1] && key < tile().ends[0];
       if (seen_by_all && distances_ == 0) continue;
       const auto index = hn::Set(integers, static_cast<int32_t>(key));
       for_chunks(kTile, [&](auto at) HWY_ATTR {
         Vec value = at.load(scores);
         if (distances_ > 0) value = value + at.load(bias_ + distance_index(key));
-        const auto seen = hn::AndNot(index < hn::LoadU(integers, begins_ + at.index),
-                                     index < hn::LoadU(integers, ends_ + at.index));
+        const auto seen = hn::AndNot(index < hn::LoadU(integers, tile().begins + at.index),
+                                     index < hn::LoadU(integers, tile().ends + at.index));
         at.store(hn::IfThenElse(hn::RebindMask(Floats(), seen), value, splat(-kInfinity)), scores);
       });
     }
@@ -226,7 +256,7 @@ class HeadWorker : HeadOperands {
     float totals[kTile];
     hn::StoreU(low, Floats(), largest);
     hn::StoreU(high, Floats(), largest + kLanes);
-    for_chunks(round_up(count_, kLanes), [&](auto at) HWY_ATTR {
+    for_chunks(round_up(tile().count, kLanes), [&](auto at) HWY_ATTR {
       const Vec shift = at.load(largest);
       Vec total = splat(0);
       for (float* row = scores; row < scores + keys * kTile; row += kTile) {
@@ -238,26 +268,26 @@ class HeadWorker : HeadOperands {
     });
     if (detail.entropies) describe_tile(detail, largest, totals);
     if (pairs_) pair_keys(scores, keys, scores);
-    if (keys == 0) std::fill_n(result_, kTile * padded_, 0.0F);
+    if (keys == 0) std::fill_n(tile().result, kTile * padded_, 0.0F);
     for (int64_t done = 0; done < keys; done += kKeyBlock) {
       mix_keys(scores + done / per_word_ * kTile, v_, first_key() + done,
-               std::min(kKeyBlock, keys - done), count_, {result_, done > 0});
+               std::min(kKeyBlock, keys - done), tile().count, {tile().result, done > 0});
     }
     const int64_t width = heads_.query_width();
     const Cursor out = query_rows(call_.output, width);
     float* log_sums = address_of(call_.log_sums) + statistic_index();
-    for (int64_t query = 0; query < count_; ++query) {
-      unpack(result_ + query * padded_, 1, out + query * width, width, 1 / totals[query]);
+    for (int64_t query = 0; query < tile().count; ++query) {
+      unpack(tile().result + query * padded_, 1, out + query * width, width, 1 / totals[query]);
       log_sums[query] = largest[query] + std::log(totals[query]);
     }
   }
 
   void describe_tile(const kernel::AttentionDetail& detail, const float* largest,
                      const float* totals) const {
-    for (int64_t query = 0; query < count_; ++query) {
+    for (int64_t query = 0; query < tile().count; ++query) {
       const int64_t index = statistic_index() + query;
       float entropy = 0;
-      for (int64_t key = begins_[query]; key < ends_[query]; ++key) {
+      for (int64_t key = tile().begins[query]; key < tile().ends[query]; ++key) {
         const float weight = scores_[(key - first_key()) * kTile + query] / totals[query];
         if (weight != 0) entropy -= weight * std::log(weight);
         if (detail.probabilities)
@@ -268,16 +298,16 @@ class HeadWorker : HeadOperands {
     }
   }
 
-  // With P the probabilities:  dV = P' dO,  dS = P (dO V' - <dO, O>),  dQ = dS K,  dK = dS' Q.
-  void backward_tile(const kernel::AttentionGradients& gradients) {
-    pack_tile(gradients.output, dout_, dout_lanes_);
-    float log_sums[kTile];
-    float dots[kTile] = {};
+  void start_backward(const kernel::AttentionGradients& gradients) {
+    pack_tile(gradients.output, tile().dout, tile().dout_lanes);
+    float* const log_sums = tile().log_sums;
+    float* const dots = tile().dots;
+    std::fill_n(dots, kTile, 0.0F);
     std::fill_n(log_sums, kTile, kInfinity);  // absent queries get probabilities of 0
-    std::copy_n(address_of(call_.log_sums) + statistic_index(), count_, log_sums);
+    std::copy_n(address_of(call_.log_sums) + statistic_index(), tile().count, log_sums);
     const Cursor outputs = query_rows(call_.output, heads_.query_width());
     const Cursor doutputs = query_rows(gradients.output, heads_.query_width());
-    for (int64_t query = 0; query < count_; ++query) {
+    for (int64_t query = 0; query < tile().count; ++query) {
       const Cursor output = outputs + query * heads_.query_width();
       const Cursor doutput = doutputs + query * heads_.query_width();
       Vec dot = splat(0);
@@ -286,37 +316,51 @@ class HeadWorker : HeadOperands {
       });
       dots[query] = sum_of(dot);
     }
-    if (first_key() == end_key()) std::fill_n(result_, kTile * padded_, 0.0F);
-    float* const scores = scores_;
-    float* const dscores = dscores_;
-    for (int64_t key = first_key(); key < end_key(); key += kKeyBlock) {
-      const int64_t count = std::min(kKeyBlock, end_key() - key);
-      score(key, count, scores);
-      keys_by_lanes(v_, key, count, dout_lanes_, dscores);
-      for_chunks(kTile, [&](auto at) HWY_ATTR {
-        const Vec log_sum = at.load(log_sums);
-        const Vec dot = at.load(dots);
-        for (int64_t i = 0; i < count * kTile; i += kTile) {
-          const Vec probability = exponential(at.load(scores + i) - log_sum);
-          at.store(probability, scores + i);
-          at.store(probability * (at.load(dscores + i) - dot), dscores + i);
-        }
-        for (int64_t i = 0; i < count && distances_ > 0; ++i) {
-          at.add(at.load(dscores + i * kTile), dbias_ + distance_index(key + i));
-        }
-      });
-      if (pairs_) {
-        pair_keys(dscores, count, dscores_across_);
-        pair_queries(scores, count);
-        pair_queries(dscores, count);
+    if (first_key() == end_key()) std::fill_n(tile().result, kTile * padded_, 0.0F);
+  }
+
+  void backward_tiles(int64_t tiles, const kernel::AttentionGradients& gradients) {
+    const int64_t end = end_key();  // the last tile's, which is the furthest
+    for (int64_t key = first_key(); key < end; key += kKeyBlock) {
+      for (current_ = 0; current_ < tiles; ++current_) {
+        if (key < end_key()) backward_block(key);
       }
-      mix_queries(scores, dout_, count, count_, dv_ + key * padded_);
-      mix_queries(dscores, q_, count, count_, dk_ + key * padded_);
-      mix_keys(pairs_ ? dscores_across_ : dscores, k_, key, count, count_,
-               {result_, key > first_key()});
     }
     const int64_t width = call_.queries.columns();
-    unpack(result_, count_, query_rows(gradients.queries, width), width, call_.options.scale);
+    for (current_ = 0; current_ < tiles; ++current_) {
+      unpack(tile().result, tile().count, query_rows(gradients.queries, width), width,
+             call_.options.scale);
+    }
+  }
+
+  // With P the probabilities:  dV = P' dO,  dS = P (dO V' - <dO, O>),  dQ = dS K,  dK = dS' Q.
+  void backward_block(int64_t key) {
+    float* const scores = scores_;
+    float* const dscores = dscores_;
+    const int64_t count = std::min(kKeyBlock, end_key() - key);
+    score(key, count, scores);
+    keys_by_lanes(v_, key, count, tile().dout_lanes, dscores);
+    for_chunks(kTile, [&](auto at) HWY_ATTR {
+      const Vec log_sum = at.load(tile().log_sums);
+      const Vec dot = at.load(tile().dots);
+      for (int64_t i = 0; i < count * kTile; i += kTile) {
+        const Vec probability = exponential(at.load(scores + i) - log_sum);
+        at.store(probability, scores + i);
+        at.store(probability * (at.load(dscores + i) - dot), dscores + i);
+      }
+      for (int64_t i = 0; i < count && distances_ > 0; ++i) {
+        at.add(at.load(dscores + i * kTile), dbias_ + distance_index(key + i));
+      }
+    });
+    if (pairs_) {
+      pair_keys(dscores, count, dscores_across_);
+      pair_queries(scores, count);
+      pair_queries(dscores, count);
+    }
+    mix_queries(scores, tile().dout, count, tile().count, dv_ + key * padded_);
+    mix_queries(dscores, tile().q, count, tile().count, dk_ + key * padded_);
+    mix_keys(pairs_ ? dscores_across_ : dscores, k_, key, count, tile().count,
+             {tile().result, key > first_key()});
   }
 
   const kernel::Attention& call_;
@@ -326,13 +370,11 @@ class HeadWorker : HeadOperands {
   bool backward_ = false;
 
   int64_t sequence_ = 0, key_head_ = 0, head_ = 0;
-  int64_t first_ = 0, count_ = 0;  // the tile's queries
-  int32_t begins_[kTile] = {}, ends_[kTile] = {};
+  Tile tiles_[kTileGroup];
+  int64_t current_ = 0;
 
-  Packed k_, v_, q_, dout_;
+  Packed k_, v_;
   float *dk_ = nullptr, *dv_ = nullptr;                                       // [keys, padded]
-  float* result_ = nullptr;                                                   // [tile, padded]
-  float *q_lanes_ = nullptr, *dout_lanes_ = nullptr;                          // [size, tile]
   float *scores_ = nullptr, *dscores_ = nullptr, *dscores_across_ = nullptr;  // [keys, tile]
   float *bias_ = nullptr, *dbias_ = nullptr;                                  // [distances]
 };
