@@ -118,12 +118,14 @@ void Recorder::notify(const Op& op, const std::vector<Var>& outputs) {
 }
 
 Precision::Precision(DType operands) : outer_(operand_dtype) {
-  check(operands != DType::kI32, "the precision is f32 or bf16, not i32");
+  check(operands != DType::kI32, "the precision is f32, bf16 or int16, not i32");
   operand_dtype = operands;
 }
 
 Precision::~Precision() { operand_dtype = outer_; }
 
-DType Precision::operands() { return operand_dtype; }
+DType Precision::current() { return operand_dtype; }
+
+DType Precision::operands() { return operand_dtype == DType::kInt16 ? DType::kF32 : operand_dtype; }
 
 }  // namespace tapeformer

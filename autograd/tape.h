@@ -106,7 +106,7 @@ class Recorder {
 };
 
 // Mixed precision. For its scope, `linear` multiplies operands of this type and returns that type.
-// The default is f32.
+// The default is f32. Under int16, tensors stay f32, and large products round them to 12 bits.
 class Precision {
  public:
   explicit Precision(DType operands);
@@ -114,6 +114,8 @@ class Precision {
   Precision(const Precision&) = delete;
   Precision& operator=(const Precision&) = delete;
 
+  static DType current();
+  // The type of the tensors that `linear` reads and returns: f32 or bf16.
   static DType operands();
 
  private:

@@ -32,6 +32,7 @@ struct Matmul {
   bool transpose_a = false, transpose_b = false;
   Tensor bias;  // f32
   Destination out;
+  bool int16 = false;  // f32 operands may be rounded to 12 bits, where that is faster
 };
 
 // out = a_scale * a + b_scale * b, element by element. It also copies and converts.

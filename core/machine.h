@@ -20,6 +20,9 @@ int64_t memory_limit_bytes(const std::filesystem::path& root = "/");
 
 int64_t peak_resident_bytes();
 
+// Whether there is a kernel for products in int16, which takes AVX2 or AVX-512.
+bool has_int16_products();
+
 // The name and version of the one that this process has loaded.
 std::string matmul_library();
 

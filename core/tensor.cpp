@@ -66,10 +66,12 @@ Tensor from_values(const Shape& shape, const std::vector<T>& values, DType dtype
 
 const char* name_of(DType dtype) {
   if (dtype == DType::kI32) return "i32";
+  if (dtype == DType::kInt16) return "int16";
   return dtype == DType::kF32 ? "f32" : "bf16";
 }
 
 Tensor Tensor::empty(const Shape& shape, DType dtype) {
+  check(dtype != DType::kInt16, "int16 is a precision, and no tensor holds it. Use f32");
   Tensor tensor;
   tensor.storage_ = std::make_shared<Storage>(shape.elements(), dtype);
   tensor.shape_ = shape;

@@ -9,7 +9,8 @@
 
 namespace tapeformer {
 
-enum class DType { kF32, kBF16, kI32 };
+// No tensor holds kInt16. It is a Precision, under which matrix products round f32 operands.
+enum class DType { kF32, kBF16, kI32, kInt16 };
 
 constexpr int64_t size_of(DType dtype) { return dtype == DType::kBF16 ? 2 : 4; }
 const char* name_of(DType dtype);

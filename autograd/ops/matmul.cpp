@@ -67,6 +67,7 @@ Var linear(const Var& x, const Var& weight, const Var& bias, DType dtype) {
   const int64_t inputs = weight.shape()[1];
   check_vector("linear", "bias", bias, outputs);
   const DType operands = Precision::operands();
+  const bool int16 = Precision::current() == DType::kInt16;
   const Tensor in = x.value().to(operands);
   const Tensor w = TensorInternals::operand(weight.value(), operands);
   const Tensor y = Tensor::empty(x.shape().with(-1, outputs), dtype);
@@ -77,18 +78,26 @@ Var linear(const Var& x, const Var& weight, const Var& bias, DType dtype) {
                     .k = inputs,
                     .transpose_b = true,
                     .bias = bias.value(),
-                    .out = {y}});
+                    .out = {y},
+                    .int16 = int16});
   return apply_op({"linear", {x, weight, bias}}, y, [=](const Gradients& g) {
     if (const Destination dbias = g.input(2)) {
       kernels().sum({.x = g.output(), .count = rows, .inner = outputs, .out = dbias});
     }
     const Tensor dy = g.output().to(operands);
     if (const Destination dw = g.input(1)) {
-      kernels().matmul(
-          {.a = dy, .b = in, .m = outputs, .n = inputs, .k = rows, .transpose_a = true, .out = dw});
+      kernels().matmul({.a = dy,
+                        .b = in,
+                        .m = outputs,
+                        .n = inputs,
+                        .k = rows,
+                        .transpose_a = true,
+                        .out = dw,
+                        .int16 = int16});
     }
     if (const Destination dx = g.input(0)) {
-      kernels().matmul({.a = dy, .b = w, .m = rows, .n = inputs, .k = outputs, .out = dx});
+      kernels().matmul(
+          {.a = dy, .b = w, .m = rows, .n = inputs, .k = outputs, .out = dx, .int16 = int16});
     }
   });
 }

@@ -18,7 +18,7 @@ std::vector<Var> recompute(const std::function<std::vector<Var>(const std::vecto
   if (differentiable_ops() != before) op.inputs.push_back(Var::leaf(Tensor::empty({})));
   return apply_op(
       op, outputs,
-      [function, inputs = std::move(inputs), operands = Precision::operands()](const Gradients& g) {
+      [function, inputs = std::move(inputs), operands = Precision::current()](const Gradients& g) {
         const Precision precision(operands);
         Tape tape;
         const std::vector<Var> again = function(inputs);

@@ -31,6 +31,8 @@ void onednn_matmul(const kernel::Matmul& call);
 bool has_avx512();
 // AVX-512 BF16 without AMX, which oneDNN's products use and ours do not.
 bool has_pair_products();
+// One instruction that multiplies int16 pairs and adds, for AVX-512 if `wide` and else for AVX2.
+bool has_vnni(bool wide);
 
 // For tests: the instruction sets that this machine can run, best first, and a way to pick one.
 std::vector<std::string> vector_targets();

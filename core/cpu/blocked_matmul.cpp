@@ -10,7 +10,7 @@
 #define HWY_TARGET_INCLUDE "core/cpu/blocked_matmul.cpp"
 #include <hwy/foreach_target.h>
 
-#include "core/cpu/tile_product-inl.h"
+#include "core/cpu/int16_product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
@@ -18,9 +18,6 @@ namespace {
 
 #if TAPEFORMER_AVX512 || HWY_TARGET == HWY_AVX2
 
-// A strip of a stays in L1 cache while the panels of one block of b stream past it from L2.
-constexpr int64_t kStrip = 6;                      // rows
-constexpr int64_t kPanel = kWidestBlock * kLanes;  // columns
 constexpr int64_t kBlockWords = kWidestBlock * (24 << 10);
 constexpr int64_t kDepth = 384;  // words
 // Partial sums must not be rounded, so a bf16 result takes its whole depth at once.
@@ -34,36 +31,6 @@ float* thread_scratch() {
   thread_local const auto scratch = hwy::AllocateAligned<float>(kScratchWords);
   return scratch.get();
 }
-
-struct Span {
-  int64_t begin, end;
-  int64_t size() const { return end - begin; }
-};
-
-// Calls body(part) on near-equal parts of `whole`, in multiples of `unit` and no more than `most`.
-template <typename Body>
-HWY_INLINE void for_parts(Span whole, int64_t most, int64_t unit, const Body& body) {
-  const int64_t units = (whole.size() + unit - 1) / unit;
-  const int64_t parts = std::max<int64_t>(1, (units + most / unit - 1) / (most / unit));
-  const int64_t step = (units + parts - 1) / parts * unit;
-  for (int64_t begin = whole.begin; begin < whole.end; begin += step) {
-    body(Span{begin, std::min(whole.end, begin + step)});
-  }
-}
-
-const float* words_at(const Cursor& place) { return reinterpret_cast<const float*>(place.data); }
-
-// One thread's part of one product: c[rows, columns] (+)= a[rows, depth] b[depth, columns].
-struct Job {
-  const kernel::Matmul& call;
-  Cursor a, b, c;
-  const float* bias;
-  Span rows, columns, depth;
-  bool pairs = a.bf16;
-  int64_t per_word = pairs ? 2 : 1;
-
-  int64_t words(Span part) const { return (part.size() + per_word - 1) / per_word; }
-};
 
 // Into panels of [depth, kPanel], with zeros in the last vector past the last column.
 void pack_b(const Job& job, Span depth, Span columns, float* to) {
@@ -180,7 +147,9 @@ HWY_INLINE void multiply_one_strip(TileProduct& strip) {
   multiply_strip<false>(strip);
 }
 
-void run(const Job& job, float* scratch) {
+void run(const Job& job) {
+  if (int16::repays(job.call)) return int16::run(job);
+  float* const scratch = thread_scratch();
   for_parts(
       job.depth, (job.c.bf16 ? kWholeDepth : kDepth) * job.per_word, job.per_word,
       [&](Span depth) HWY_ATTR {
@@ -228,13 +197,12 @@ void multiply_in_parallel(const kernel::Matmul& call) {
   const int threads = threads_for(count, cost);
   const Tensor partial = by_depth && threads > 1 ? Tensor::empty({threads - 1, size}) : Tensor();
   parallel_for(count, cost, [&](Range range) HWY_ATTR {
-    float* own = thread_scratch();
     Job job = whole;
     for (int64_t i = range.begin; by_product && i < range.end; ++i) {
       job.a = whole.a + i * call.m * call.k;
       job.b = whole.b + i * call.k * call.n;
       job.c = whole.c + i * size;
-      run(job, own);
+      run(job);
     }
     if (by_product) return;
     Span& side = by_depth ? job.depth : call.m >= call.n ? job.rows : job.columns;
@@ -243,7 +211,7 @@ void multiply_in_parallel(const kernel::Matmul& call) {
       job.c = {address_of(partial) + (range.thread - 1) * size, false};
       job.bias = nullptr;
     }
-    run(job, own);
+    run(job);
   });
   if (!partial) return;
   parallel_for(size, threads, [&](Range range) HWY_ATTR {
@@ -291,8 +259,11 @@ void multiply_one_row(const kernel::Matmul& call) {
 // better served by oneDNN too.
 bool is_ours(const kernel::Matmul& call) {
   constexpr int kMostThreads = 8;
-  if (call.m < 2 * kStrip || call.n == 0 || call.k == 0 || call.batch == 0 ||
-      thread_count() > kMostThreads)
+  if (int16::repays(call)) return true;
+  // In f32, the gradient of a few outputs stays with oneDNN, so that stored runs repeat exactly.
+  const bool rounded = call.int16 || call.a.dtype() == DType::kBF16;
+  if ((call.m < 2 * kStrip && !(rounded && call.transpose_a)) || call.m == 0 || call.n == 0 ||
+      call.k == 0 || call.batch == 0 || thread_count() > kMostThreads)
     return false;
   const bool wide_result = call.out.tensor.dtype() == DType::kF32;
   if (call.a.dtype() == DType::kF32) return wide_result;

@@ -136,6 +136,10 @@ void onednn_matmul(const kernel::Matmul& call) {
 bool has_avx512() { return has(dnnl::cpu_isa::avx512_core); }
 bool has_pair_products() { return has_bf16_instructions() && !has(dnnl::cpu_isa::avx512_core_amx); }
 
+bool has_vnni(bool wide) {
+  return has(wide ? dnnl::cpu_isa::avx512_core_vnni : dnnl::cpu_isa::avx2_vnni);
+}
+
 void install_matmul(Kernels& table) { table.matmul = onednn_matmul; }
 
 }  // namespace cpu
@@ -144,6 +148,8 @@ std::string matmul_library() {
   return fmt::format("oneDNN {}.{}.{}", dnnl::version()->major, dnnl::version()->minor,
                      dnnl::version()->patch);
 }
+
+bool has_int16_products() { return vector_target().starts_with("AVX"); }
 
 Bf16Support bf16_support() {
   if (cpu::has_bf16_instructions()) return Bf16Support::kNative;

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/machine.h"
 #include "tests/support.h"
 #include "train/io/json.h"
 #include "train/io/text.h"
@@ -199,7 +200,8 @@ TEST_F(Program, ThreadsAndPrecisionFollowTheMachine) {
       "taskset -c $(grep -oP 'Cpus_allowed_list:\\s*\\K\\d+' /proc/self/status) ";
   EXPECT_EQ(Json::parse(output("unset OMP_NUM_THREADS; " + one_core + bench))["threads"], 1);
   const std::string avx2 = "unset TAPEFORMER_EMULATE_BF16; ONEDNN_MAX_CPU_ISA=AVX2 " + bench;
-  EXPECT_EQ(Json::parse(output(avx2 + "train.precision=auto"))["precision"], "f32");
+  EXPECT_EQ(Json::parse(output(avx2 + "train.precision=auto"))["precision"],
+            has_int16_products() ? "int16" : "f32");
   EXPECT_THAT(refusal(avx2 + "train.precision=bf16"), HasSubstr("bf16 needs AVX-512 BF16"));
 }
 

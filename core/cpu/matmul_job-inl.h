@@ -1,0 +1,54 @@
+// What the blocked products in floating point and in integers share.
+
+#if defined(TAPEFORMER_MATMUL_JOB_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TAPEFORMER_MATMUL_JOB_INL_H
+#undef TAPEFORMER_MATMUL_JOB_INL_H
+#else
+#define TAPEFORMER_MATMUL_JOB_INL_H
+#endif
+
+#include "core/cpu/tile_product-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tapeformer::cpu::HWY_NAMESPACE {
+
+// A strip of a stays in L1 cache while the panels of one block of b stream past it from L2.
+constexpr int64_t kStrip = 6;                      // rows
+constexpr int64_t kPanel = kWidestBlock * kLanes;  // columns
+
+struct Span {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+// Calls body(part) on near-equal parts of `whole`, in multiples of `unit` and no more than `most`.
+template <typename Body>
+HWY_INLINE void for_parts(Span whole, int64_t most, int64_t unit, const Body& body) {
+  const int64_t units = (whole.size() + unit - 1) / unit;
+  const int64_t parts = std::max<int64_t>(1, (units + most / unit - 1) / (most / unit));
+  const int64_t step = (units + parts - 1) / parts * unit;
+  for (int64_t begin = whole.begin; begin < whole.end; begin += step) {
+    body(Span{begin, std::min(whole.end, begin + step)});
+  }
+}
+
+HWY_INLINE const float* words_at(const Cursor& place) {
+  return reinterpret_cast<const float*>(place.data);
+}
+
+// One thread's part of one product: c[rows, columns] (+)= a[rows, depth] b[depth, columns].
+struct Job {
+  const kernel::Matmul& call;
+  Cursor a, b, c;
+  const float* bias;
+  Span rows, columns, depth;
+  bool pairs = a.bf16;
+  int64_t per_word = pairs ? 2 : 1;
+
+  int64_t words(Span part) const { return (part.size() + per_word - 1) / per_word; }
+};
+
+}  // namespace tapeformer::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

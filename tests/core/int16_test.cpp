@@ -1,0 +1,143 @@
+#include <cmath>
+
+#include "autograd/ops.h"
+#include "autograd/tape.h"
+#include "core/cpu/backend.h"
+#include "core/device.h"
+#include "core/kernels.h"
+#include "core/random.h"
+#include "tests/support.h"
+
+namespace tapeformer {
+namespace {
+
+// The parameter is a vector target. Those without the integer kernel multiply in f32.
+class Int16Test : public ::testing::TestWithParam<std::string> {
+ protected:
+  Int16Test() {
+    cpu::use_vector_target(GetParam());
+    set_thread_count(3);
+  }
+  ~Int16Test() override {
+    cpu::use_vector_target(cpu::vector_targets().front());
+    set_thread_count(0);
+  }
+
+  static bool rounds() { return GetParam().starts_with("AVX"); }
+
+  // `form` has a bit for each transposed operand.
+  static kernel::Matmul product(const Shape& sizes, int form, int64_t batch = 1) {
+    return {.a = Random(1).normal({batch * sizes[0] * sizes[2]}),
+            .b = Random(2).normal({batch * sizes[1] * sizes[2]}),
+            .batch = batch,
+            .m = sizes[0],
+            .n = sizes[1],
+            .k = sizes[2],
+            .transpose_a = (form & 1) != 0,
+            .transpose_b = (form & 2) != 0,
+            .out = {Random(3).normal({batch * sizes[0] * sizes[1]})},
+            .int16 = true};
+  }
+
+  // The largest error of a sample of the results, each over the root of its terms' sum of squares.
+  static double largest_error(const kernel::Matmul& call) {
+    const std::vector<float> before = call.out.tensor.to_vector();
+    kernels().matmul(call);
+    const float* a = call.a.floats().data();
+    const float* b = call.b.floats().data();
+    const std::vector<float> results = call.out.tensor.to_vector();
+    double largest = 0;
+    for (int64_t at = std::ssize(results) - 1; at >= 0; at -= call.k > 256 ? 29 : 1) {
+      const int64_t item = at / call.n / call.m;
+      const int64_t i = at / call.n % call.m;
+      const int64_t j = at % call.n;
+      double sum = call.out.add ? before[at] : call.bias ? call.bias.floats()[j] : 0;
+      double squares = 0;
+      for (int64_t k = 0; k < call.k; ++k) {
+        const double term =
+            double{
+                a[item * call.m * call.k + (call.transpose_a ? k * call.m + i : i * call.k + k)]} *
+            b[item * call.n * call.k + (call.transpose_b ? j * call.k + k : k * call.n + j)];
+        sum += term;
+        squares += term * term;
+      }
+      const double error = std::abs(results[at] - sum) / std::sqrt(squares);
+      largest = std::isnan(error) ? INFINITY : std::max(largest, error);
+    }
+    return largest;
+  }
+};
+
+TEST_P(Int16Test, ProductsMatchDoublePrecision) {
+  // Between them: partial tiles and words, several runs, and each side longer than a block.
+  for (const Shape& sizes : {Shape{49, 53, 51},
+                             {96, 64, 256},
+                             {211, 59, 259},
+                             {50, 3301, 257},
+                             {55, 67, 2503},
+                             {3511, 210, 700}}) {
+    for (int form = 0; form < 4; ++form) {
+      kernel::Matmul call = product(sizes, form);
+      call.out.add = (form + sizes[0]) % 2 == 1;
+      if (!call.out.add) call.bias = Random(4).normal({call.n});
+      const double error = largest_error(call);
+      EXPECT_LT(error, rounds() ? 4e-3 : 3e-5) << sizes[0] << " rows, form " << form;
+      EXPECT_EQ(error > 3e-5, rounds()) << sizes[0] << " rows, form " << form;
+    }
+  }
+  EXPECT_LT(largest_error(product({50, 49, 53}, 2, 4)), 4e-3);
+  for (int form = 0; form < 4; ++form) EXPECT_LT(largest_error(product({5, 64, 64}, form)), 1e-5);
+}
+
+TEST_P(Int16Test, EachRowHasAScaleAndTheLargestSumsFit) {
+  const kernel::Matmul call = product({48, 48, 600}, 2);
+  std::ranges::fill(call.b.mutable_floats(), -3);
+  for (int row = 0; row < call.m; ++row) {
+    std::ranges::fill(call.a.mutable_floats().subspan(row * call.k, call.k),
+                      std::ldexp(1.0F, 3 * row - 80));
+  }
+  EXPECT_LT(largest_error(call), 1e-4);
+  std::ranges::fill(call.a.mutable_floats(), 0);
+  kernels().matmul(call);
+  EXPECT_THAT(call.out.tensor.to_vector(), ::testing::Each(0));
+}
+
+TEST_P(Int16Test, AValueThatIsNotFiniteReachesItsRowOrColumn) {
+  for (const float bad : {NAN, -NAN, INFINITY, -INFINITY}) {
+    for (int form = 0; form < 8; ++form) {
+      const kernel::Matmul call = product({49, 51, 301}, form);
+      const bool in_a = form < 4;
+      (in_a ? call.a : call.b).mutable_floats().back() = bad;
+      kernels().matmul(call);
+      EXPECT_EQ(std::ranges::count_if(call.out.tensor.floats(),
+                                      [](float x) { return !std::isfinite(x); }),
+                in_a ? call.n : call.m);
+    }
+  }
+}
+
+TEST_P(Int16Test, LinearRoundsAllThreeProductsAndKeepsTensorsInF32) {
+  const auto results = [](DType dtype) {
+    const Precision precision(dtype);
+    const Var x = Var::leaf(Random(1).normal({64, 80}));
+    const Var weight = Var::leaf(Random(2).normal({72, 80}));
+    Tape tape;
+    const Var y = linear(x, weight, {});
+    tape.backward(y, Random(3).normal(y.shape()));
+    return std::array{y.value(), x.gradient(), weight.gradient()};
+  };
+  const auto exact = results(DType::kF32);
+  const auto rounded = results(DType::kInt16);
+  for (size_t i = 0; i < exact.size(); ++i) {
+    EXPECT_EQ(rounded[i].dtype(), DType::kF32);
+    EXPECT_EQ(rounded[i].to_vector() != exact[i].to_vector(), rounds());
+    EXPECT_THAT(rounded[i].to_vector(),
+                ::testing::Pointwise(::testing::FloatNear(0.03), exact[i].to_vector()));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Targets, Int16Test, ::testing::ValuesIn(cpu::vector_targets()),
+                         [](const auto& info) { return info.param; });
+
+}  // namespace
+}  // namespace tapeformer
