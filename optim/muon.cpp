@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "autograd/tape.h"
 #include "core/kernel_profile.h"
 
 namespace tapeformer {
@@ -11,17 +12,22 @@ namespace {
 
 // Five Newton-Schulz steps push every singular value of each x[i] towards 1:
 // A = XX', X = aX + (bA + cAA) X. A tall matrix takes the transposed form, where A is smaller.
-void orthogonalise(const Tensor& x) {
+// The steps correct their own rounding errors, so they run in the current Precision.
+void orthogonalise(const Tensor& directions) {
+  const DType dtype = Precision::operands();
+  const bool int16 = Precision::current() == DType::kInt16;
+  const Tensor x = directions.to(dtype);
   const int64_t batch = x.shape()[0];
   const int64_t rows = x.shape()[1];
   const int64_t columns = x.shape()[2];
   const bool tall = rows > columns;
   const int64_t side = std::min(rows, columns);
-  const Tensor gram = Tensor::empty({batch, side, side});
-  const Tensor factor = Tensor::empty({batch, side, side});
-  const Tensor product = Tensor::empty(x.shape());
+  const Tensor gram = Tensor::empty({batch, side, side}, dtype);
+  const Tensor factor = Tensor::empty({batch, side, side}, dtype);
+  const Tensor product = Tensor::empty(x.shape(), dtype);
+  constexpr int kSteps = 5;
   const Kernels& run = kernels();
-  for (int iteration = 0; iteration < 5; ++iteration) {
+  for (int iteration = 0; iteration < kSteps; ++iteration) {
     run.matmul({.a = x,
                 .b = x,
                 .batch = batch,
@@ -30,9 +36,16 @@ void orthogonalise(const Tensor& x) {
                 .k = std::max(rows, columns),
                 .transpose_a = tall,
                 .transpose_b = !tall,
-                .out = {gram}});
-    run.matmul(
-        {.a = gram, .b = gram, .batch = batch, .m = side, .n = side, .k = side, .out = {factor}});
+                .out = {gram},
+                .int16 = int16});
+    run.matmul({.a = gram,
+                .b = gram,
+                .batch = batch,
+                .m = side,
+                .n = side,
+                .k = side,
+                .out = {factor},
+                .int16 = int16});
     run.combine({.a = gram, .a_scale = -4.7750F, .b = factor, .b_scale = 2.0315F, .out = {factor}});
     run.matmul({.a = tall ? x : factor,
                 .b = tall ? factor : x,
@@ -40,8 +53,12 @@ void orthogonalise(const Tensor& x) {
                 .m = rows,
                 .n = columns,
                 .k = side,
-                .out = {product}});
-    run.combine({.a = x, .a_scale = 3.4445F, .b = product, .out = {x}});
+                .out = {product},
+                .int16 = int16});
+    run.combine({.a = x,
+                 .a_scale = 3.4445F,
+                 .b = product,
+                 .out = {iteration < kSteps - 1 ? x : directions}});
   }
 }
 
