@@ -66,11 +66,19 @@ struct ReferenceOptimizer {
 
 TEST_P(KernelTest, Optimizers) {
   using enum OptimizerKind;
-  for (const auto& [kind, shape] : {std::pair(kAdam, Shape{131, 67}),
-                                    {kAdamW, {131, 67}},
-                                    {kSgd, {131, 67}},
-                                    {kMuon, {13, 37}},
-                                    {kMuon, {37, 13}}}) {
+  struct Case {
+    OptimizerKind kind;
+    Shape shape;
+    DType update = DType::kF32;  // the precision of the step, which Muon's products follow
+    double tolerance = 1e-5;
+  };
+  for (const auto& [kind, shape, update, tolerance] : {Case{kAdam, {131, 67}},
+                                                       {kAdamW, {131, 67}},
+                                                       {kSgd, {131, 67}},
+                                                       {kMuon, {13, 37}},
+                                                       {kMuon, {37, 13}},
+                                                       {kMuon, {38, 14}, DType::kBF16, 1e-2},
+                                                       {kMuon, {49, 67}, DType::kInt16, 1e-3}}) {
     Parameters parameters;
     const Parameter weight =
         parameters.declare({"w", shape, ParameterGroup::kMatrix, {{shape[0], {Init::kNormal, 1}}}});
@@ -92,12 +100,14 @@ TEST_P(KernelTest, Optimizers) {
       const Tensor gradient = Random(t).normal(shape, t == 2 ? 0.1F : 1);
       Tape tape;
       tape.backward(sum(weight * Var(gradient)));
+      const Precision of_the_step(update);
       optimizer.step();
       reference.step({gradient.floats().begin(), gradient.floats().end()}, t);
     }
     const Tensor expected =
         Tensor::from_floats(shape, {reference.weights.begin(), reference.weights.end()});
-    EXPECT_LT(largest_difference(weight.var().value(), expected), 1e-5) << static_cast<int>(kind);
+    EXPECT_LT(largest_difference(weight.var().value(), expected), tolerance)
+        << static_cast<int>(kind);
   }
 }
 
