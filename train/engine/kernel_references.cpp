@@ -1,0 +1,281 @@
+// Most sizes are odd, so that kernels meet a partial vector, and large enough for several threads.
+
+#include "train/engine/kernel_references.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "autograd/ops.h"
+#include "autograd/ops/mixing.h"
+#include "core/kernels.h"
+
+namespace tapeformer {
+namespace {
+
+using InputVars = const std::vector<Var>&;
+using InputValues = const std::vector<Doubles>&;
+using References = std::vector<KernelReference>;
+
+constexpr int64_t kRows = 131, kColumns = 67;
+
+template <typename Term>
+double sum_of_terms(int64_t count, const Term& term) {
+  double total = 0;
+  for (int64_t i = 0; i < count; ++i) total += term(i);
+  return total;
+}
+
+double dot_of(const double* a, const double* b, int64_t count) {
+  return sum_of_terms(count, [&](int64_t i) { return a[i] * b[i]; });
+}
+
+double log_sum_exp(const double* row) {
+  return std::log(sum_of_terms(kColumns, [&](int64_t i) { return std::exp(row[i]); }));
+}
+
+// 0, 7, 14 and so on, modulo `limit`.
+Tensor stepping_ids(int64_t limit) {
+  std::vector<int32_t> ids(kRows);
+  for (int64_t i = 0; i < kRows; ++i) ids[i] = static_cast<int32_t>(7 * i % limit);
+  return Tensor::from_ints({kRows}, ids);
+}
+
+void add_elementwise_references(References& all) {
+  const Shape matrix = {kRows, kColumns};
+  all.push_back({"arithmetic",
+                 {matrix, {kColumns}},
+                 {},
+                 [](InputVars v) { return tanh(v[0] * v[1]) + exp(v[0]); },
+                 [](InputValues x, int64_t i) {
+                   return std::tanh(x[0][i] * x[1][i % kColumns]) + std::exp(x[0][i]);
+                 }});
+  all.push_back({"sums and copies",
+                 {matrix},
+                 {},
+                 [](InputVars v) { return sum(slice(transpose(v[0]), 1, 1, kRows), 1); },
+                 [](InputValues x, int64_t i) {
+                   return sum_of_terms(kRows - 1,
+                                       [&](int64_t row) { return x[0][(row + 1) * kColumns + i]; });
+                 }});
+  all.push_back({"activation",
+                 {matrix},
+                 {{kColumns}},
+                 [](InputVars v) { return activation(Activation::kGelu, v[0], v[1]); },
+                 [](InputValues x, int64_t i) {
+                   const double z = x[0][i] + x[1][i % kColumns];
+                   return z * std::erfc(-z / std::sqrt(2.0)) / 2;
+                 }});
+  all.push_back({"embedding",
+                 {},
+                 {{11, kColumns}},
+                 [](InputVars v) { return embedding(v[0], stepping_ids(11), 2); },
+                 [](InputValues x, int64_t i) {
+                   return 2 * x[0][7 * (i / kColumns) % 11 * kColumns + i % kColumns];
+                 }});
+  // The mask is the kernel's own, so this checks the scaling, and that backward has the same mask.
+  const auto drop = [](const Var& x) {
+    return dropout(x, 0.25F, Tensor::from_ints({1, 2}, {1, 2}));
+  };
+  all.push_back({"dropout",
+                 {{1, kRows, kColumns}},
+                 {},
+                 [drop](InputVars v) { return drop(v[0]); },
+                 [mask = drop(Var(Tensor::full({1, kRows, kColumns}, 1))).value().to_vector()](
+                     InputValues x, int64_t i) { return mask[i] == 0 ? 0 : x[0][i] / 0.75; }});
+}
+
+void add_row_references(References& all) {
+  const Shape matrix = {kRows, kColumns};
+  all.push_back({"linear",
+                 {matrix},
+                 {{71, kColumns}, {71}},
+                 [](InputVars v) { return linear(v[0], v[1], v[2]); },
+                 [](InputValues x, int64_t i) {
+                   return dot_of(&x[0][i / 71 * kColumns], &x[1][i % 71 * kColumns], kColumns) +
+                          x[2][i % 71];
+                 }});
+  all.push_back({"norm",
+                 {matrix},
+                 {{kColumns}, {kColumns}},
+                 [](InputVars v) { return norm(v[0], v[1], v[2]); },
+                 [](InputValues x, int64_t i) {
+                   const double* row = &x[0][i / kColumns * kColumns];
+                   const double mean =
+                       sum_of_terms(kColumns, [&](int64_t j) { return row[j]; }) / kColumns;
+                   const double variance = dot_of(row, row, kColumns) / kColumns - mean * mean;
+                   return (x[0][i] - mean) / std::sqrt(variance + 1e-5) * x[1][i % kColumns] +
+                          x[2][i % kColumns];
+                 }});
+  all.push_back({"softmax",
+                 {matrix},
+                 {},
+                 [](InputVars v) { return softmax(v[0]); },
+                 [](InputValues x, int64_t i) {
+                   return std::exp(x[0][i] - log_sum_exp(&x[0][i / kColumns * kColumns]));
+                 }});
+  all.push_back({"cross-entropy",
+                 {},
+                 {matrix},
+                 [](InputVars v) { return cross_entropy(v[0], stepping_ids(kColumns)); },
+                 [](InputValues x, int64_t i) {
+                   return log_sum_exp(&x[0][i * kColumns]) - x[0][i * kColumns + 7 * i % kColumns];
+                 }});
+  all.push_back(
+      {"argmax",
+       {},
+       {matrix},
+       [](InputVars v) {
+         const Tensor best = Tensor::empty({kRows}, DType::kI32);
+         kernels().argmax(v[0].value(), best);
+         return Var(Tensor::from_floats({kRows}, {best.ints().begin(), best.ints().end()}));
+       },
+       [](InputValues x, int64_t i) {
+         const double* row = &x[0][i * kColumns];
+         return static_cast<double>(std::max_element(row, row + kColumns) - row);
+       }});
+}
+
+// Two query heads share one key head, so a packed row holds four heads.
+void add_attention_references(References& all) {
+  constexpr int64_t kLength = 67, kSize = 6, kWidth = 4 * kSize;
+  const Heads heads = {2, 1, kSize};
+  all.push_back({"rope",
+                 {{2, kLength, kWidth}},
+                 {},
+                 [heads](InputVars v) { return rope(v[0], {heads}); },
+                 [](InputValues x, int64_t i) {
+                   if (i % kWidth >= 3 * kSize) return x[0][i];
+                   constexpr int64_t kHalf = kSize / 2;
+                   const double angle = static_cast<double>(i / kWidth % kLength) *
+                                        std::pow(10000.0, -static_cast<double>(i % kHalf) / kHalf);
+                   const double other = i % kSize < kHalf ? -x[0][i + kHalf] : x[0][i - kHalf];
+                   return x[0][i] * std::cos(angle) + other * std::sin(angle);
+                 }});
+  all.push_back({"attention",
+                 {{2, kLength, kWidth}},
+                 {},
+                 [heads](InputVars v) {
+                   return attention(v[0], v[0], {heads, 0.5F, {.causal = true}});
+                 },
+                 [](InputValues x, int64_t i) {
+                   const int64_t row = i / (2 * kSize);
+                   const double* query = &x[0][row * kWidth + i / kSize % 2 * kSize];
+                   double weights = 0;
+                   double mixed = 0;
+                   for (int64_t seen = row - row % kLength; seen <= row; ++seen) {
+                     const double* key = &x[0][seen * kWidth + 2 * kSize];
+                     const double weight = std::exp(dot_of(query, key, kSize) / 2);
+                     weights += weight;
+                     mixed += weight * key[kSize + i % kSize];
+                   }
+                   return mixed / weights;
+                 }});
+}
+
+void add_mixing_references(References& all) {
+  all.push_back({"normed linear",
+                 {},
+                 {{kRows, kColumns}, {5, kColumns}},
+                 [](InputVars v) { return normed_linear(v[0], v[1], 1e-5F); },
+                 [](InputValues x, int64_t i) {
+                   const double* row = &x[0][i / 5 * kColumns];
+                   return dot_of(row, &x[1][i % 5 * kColumns], kColumns) /
+                          std::sqrt(dot_of(row, row, kColumns) / kColumns + 1e-5);
+                 }});
+  all.push_back({"mix",
+                 {},
+                 {{kRows, 3 * kColumns}, {kRows, 3}},
+                 [](InputVars v) { return mix({v[0]}, v[1], kColumns); },
+                 [](InputValues x, int64_t i) {
+                   return sum_of_terms(3, [&](int64_t run) {
+                     const int64_t source = i / kColumns * 3 + run;
+                     return x[1][source] * x[0][source * kColumns + i % kColumns];
+                   });
+                 }});
+  all.push_back({"sinkhorn",
+                 {},
+                 {{kRows, 9}},
+                 [](InputVars v) { return sinkhorn(v[0], 1); },
+                 [](InputValues x, int64_t i) {
+                   const auto by_row = [&](int64_t row) {
+                     const double* logits = &x[0][i / 9 * 9 + row * 3];
+                     return std::exp(logits[i % 3]) /
+                            sum_of_terms(3, [&](int64_t j) { return std::exp(logits[j]); });
+                   };
+                   return by_row(i % 9 / 3) / sum_of_terms(3, by_row);
+                 }});
+}
+
+// The weights after one update at a rate of 1/2, from the inputs: weights, gradients and momentum.
+Var updated_weights(InputVars v, const std::function<void(const kernel::Update&)>& apply) {
+  const kernel::Segment segment{.rows = kRows, .columns = kColumns, .rate = 0.5F};
+  kernel::Update update{
+      .segments = {&segment, 1}, .clip_norm = 1, .beta1 = 0.5F, .beta2 = 0.75F, .epsilon = 1};
+  update.values = v[0].value().clone();
+  update.gradients = v[1].value();
+  update.first_moments = v[2].value().clone();
+  update.second_moments = Tensor::zeros(v[0].shape());
+  update.step = Tensor::full({3}, 1);
+  update.gradient_norm = Tensor::full({}, 0.5F);
+  apply(update);
+  return Var(update.values);
+}
+
+void add_optimizer_references(References& all) {
+  constexpr int64_t kCount = kRows * kColumns;
+  const std::vector<Shape> state(3, Shape{kCount});
+  all.push_back(
+      {"gradient norm",
+       {},
+       {{kCount}},
+       [](InputVars v) {
+         const Tensor length = Tensor::empty({});
+         kernels().l2_norm(v[0].value(), length);
+         return Var(length);
+       },
+       [](InputValues x, int64_t) { return std::sqrt(dot_of(x[0].data(), x[0].data(), kCount)); }});
+  all.push_back({"sgd",
+                 {},
+                 state,
+                 [](InputVars v) { return updated_weights(v, kernels().sgd); },
+                 [](InputValues x, int64_t i) { return x[0][i] - (x[2][i] / 2 + x[1][i]) / 2; }});
+  all.push_back({"adam",
+                 {},
+                 state,
+                 [](InputVars v) { return updated_weights(v, kernels().adam); },
+                 [](InputValues x, int64_t i) {
+                   return x[0][i] - (x[2][i] + x[1][i]) / 4 / (std::abs(x[1][i]) / 2 + 1);
+                 }});
+  all.push_back({"muon's momentum",
+                 {},
+                 state,
+                 [](InputVars v) {
+                   return updated_weights(v, [](kernel::Update update) {
+                     const Tensor directions = Tensor::empty({1, kRows, kColumns});
+                     kernels().nesterov(update, directions);
+                     update.direction_gain = 100;
+                     kernels().descend(update, directions);
+                   });
+                 },
+                 [length = 0.0](InputValues x, int64_t i) mutable {
+                   const auto ahead = [&](int64_t j) { return x[2][j] + 3 * x[1][j]; };
+                   if (i == 0)
+                     length = std::sqrt(
+                         sum_of_terms(kCount, [&](int64_t j) { return ahead(j) * ahead(j); }));
+                   return x[0][i] - 50 * ahead(i) / length;
+                 }});
+}
+
+}  // namespace
+
+std::vector<KernelReference> kernel_references() {
+  References all;
+  add_elementwise_references(all);
+  add_row_references(all);
+  add_attention_references(all);
+  add_mixing_references(all);
+  add_optimizer_references(all);
+  return all;
+}
+
+}  // namespace tapeformer
