@@ -80,6 +80,7 @@ Var linear(const Var& x, const Var& weight, const Var& bias, DType dtype) {
                     .bias = bias.value(),
                     .out = {y},
                     .int16 = int16});
+  const Tensor saved = weight.needs_gradient() ? in : Tensor();  // a frozen weight needs none
   return apply_op({"linear", {x, weight, bias}}, y, [=](const Gradients& g) {
     if (const Destination dbias = g.input(2)) {
       kernels().sum({.x = g.output(), .count = rows, .inner = outputs, .out = dbias});
@@ -87,7 +88,7 @@ Var linear(const Var& x, const Var& weight, const Var& bias, DType dtype) {
     const Tensor dy = g.output().to(operands);
     if (const Destination dw = g.input(1)) {
       kernels().matmul({.a = dy,
-                        .b = in,
+                        .b = saved,
                         .m = outputs,
                         .n = inputs,
                         .k = rows,
