@@ -19,9 +19,9 @@ struct Patience {
 };
 
 // Work is likely to come soon, and waking from sleep is slow.
-constexpr Patience kForWork = {microseconds(10), microseconds(2000)};
+constexpr Patience kForWork = {microseconds(200), microseconds(2000)};
 // If the worker is queued on another core, only sleep lets the system move it to this one.
-constexpr Patience kForResult = {microseconds(50), microseconds(1000)};
+constexpr Patience kForResult = {microseconds(200), microseconds(1000)};
 
 void spin_once() {
 #if defined(__x86_64__)
