@@ -2,7 +2,11 @@
 
 // The settings of the fused operations, which the ops and their kernels share.
 
+#include <algorithm>
+#include <cmath>
+#include <compare>
 #include <cstdint>
+#include <numbers>
 
 #include "core/tensor.h"
 
@@ -50,11 +54,31 @@ struct AttentionOptions {
   AttentionMask mask;
 };
 
+// Llama 3's way to a longer context. Frequencies that turn fewer than `low` times within the
+// original context are divided by `factor`, those that turn more than `high` times stay as they
+// are, and those between are blended.
+struct RopeScaling {
+  double factor = 1, low = 1, high = 4, original_context = 8192;
+
+  double operator()(double frequency) const {
+    const double turns = original_context * frequency / (2 * std::numbers::pi);
+    const double kept = std::clamp((turns - low) / (high - low), 0.0, 1.0);
+    return factor == 1 ? frequency : frequency * (kept + (1 - kept) / factor);
+  }
+  auto operator<=>(const RopeScaling&) const = default;
+};
+
 // Rotates the pair (i, i + size / 2) of each query and key head by position * base^(-2i / size).
 struct RopeOptions {
   Heads heads;
   double base = 10000;
   int64_t first_position = 0;
+  RopeScaling scaling;
+
+  double frequency(int64_t pair) const {
+    return scaling(
+        std::pow(base, -2 * static_cast<double>(pair) / static_cast<double>(heads.size)));
+  }
 };
 
 // A target that is not scored.

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <set>
+
 #include <cmath>
 
 namespace tapeformer {
@@ -61,6 +63,13 @@ void check_size(const ModelConfig& config) {
 
 Heads ModelConfig::head_layout() const {
   return {heads, kv_heads.value_or(heads), head_size.value_or(width / heads)};
+}
+
+RopeOptions ModelConfig::rope_options(int64_t layer) const {
+  RopeOptions options{head_layout(), rope_base[layer % rope_base.size()]};
+  if (!rope_scaling.empty())
+    options.scaling = {rope_scaling[0], rope_scaling[1], rope_scaling[2], rope_scaling[3]};
+  return options;
 }
 
 // A gated FFN has three matrices, so two thirds of the usual width keeps its parameter count.
@@ -134,6 +143,14 @@ void ModelConfig::validate() const {
   need(shared_experts == 0 || (shared_experts > 0 && experts > 1),
        {"model.shared_experts", "model.experts"},
        "model.shared_experts stand beside routed ones, so model.experts must be 2 or more");
+  need(
+      rope_scaling.empty() || (rope_scaling.size() == 4 && rope_scaling[1] < rope_scaling[2] &&
+                               positions == Positions::kRope),
+      {"model.rope_scaling", "model.positions"},
+      "model.rope_scaling is [factor, low, high, original context], with low under high, and needs "
+      "model.positions: rope");
+  need(std::set(labels.begin(), labels.end()).size() == labels.size(), {"model.labels"},
+       "model.labels has a name twice");
   check_size(*this);
 }
 

@@ -14,6 +14,8 @@ enum class NormPlacement { kPre, kPost, kDeepNorm, kSandwich, kOutput };
 enum class Positions { kLearned, kSinusoidal, kRope, kRelative, kNone };
 enum class QueryKeyNorm { kNone, kHead, kFull };
 enum class InitScheme { kGpt2, kNormal, kXavier, kFanIn };
+enum class Pooling { kNone, kFirst, kMean, kLast };
+enum class PoolerActivation { kTanh, kRelu };
 enum class ResidualKind { kAdd, kNone, kHyperConnections, kAttention };
 
 // The `model` section of a config; docs/config.md explains each field. The defaults give a small
@@ -61,6 +63,23 @@ struct ModelConfig {
 
   std::string block = "standard";  // or a name given to register_block
 
+  bool qkv_bias = false;
+  std::vector<double> rope_scaling;  // empty, or the four numbers of a RopeScaling
+
+  // With labels, the head scores those in place of the vocabulary. With pooling, it gives one
+  // result for the whole sequence. With pooling alone, that result is the pooled vector.
+  std::vector<std::string> labels;
+  Pooling pooling = Pooling::kNone;
+  PoolerActivation pooler = PoolerActivation::kTanh;
+  bool normalize = false;
+
+  bool predicts_tokens() const { return labels.empty() && pooling == Pooling::kNone; }
+  bool is_embedder() const { return labels.empty() && pooling != Pooling::kNone; }
+  // An encoder's classifier has one more layer before its last.
+  bool has_pooler() const {
+    return family == Family::kEncoder && !labels.empty() && pooling != Pooling::kNone;
+  }
+  RopeOptions rope_options(int64_t layer) const;
   Heads head_layout() const;
   int64_t inner_width() const;    // of the FFN
   int64_t source_layers() const;  // of an encoder-decoder's encoder; otherwise 0

@@ -37,10 +37,24 @@ Linear::Linear(const Module& parent, std::string_view name, int64_t inputs,
   weight_ = declare("weight", {outputs, inputs}, options.group, weights);
   if (options.bias) bias_ = declare("bias", {outputs}, ParameterGroup::kVector, biases);
   add_cost({.saved_operands = static_cast<double>(inputs)});
+  if (!name.empty()) declare_adapter();  // a nameless one only declares another's weight
 }
 
 Linear::Linear(const Module& parent, std::string_view name, Parameter weight, Parameter bias)
-    : Module(parent, name), weight_(std::move(weight)), bias_(std::move(bias)) {}
+    : Module(parent, name), weight_(std::move(weight)), bias_(std::move(bias)) {
+  // A matrix that has another use too could not have its adapter merged into it.
+  if (weight_.spec().name == this->name() + ".weight") declare_adapter();
+}
+
+void Linear::declare_adapter() {
+  const Adapters* wanted = adapters();
+  if (wanted == nullptr) return;
+  const Shape& shape = weight_.spec().shape;
+  lora_a_ = declare("lora_a", {wanted->rank, shape[1]}, ParameterGroup::kMatrix,
+                    weight_init(InitScheme::kFanIn, shape[1], {}));
+  lora_b_ = declare("lora_b", {shape[0], wanted->rank}, ParameterGroup::kMatrix, Init());
+  lora_scale_ = wanted->scale;
+}
 
 Var Linear::operator()(const Var& x) const { return product(x, bias_, Precision::operands()); }
 
@@ -50,11 +64,14 @@ Var Linear::operator()(const Var& x, Activation kind) const {
 }
 
 Var Linear::of_normalised(const Var& x, float epsilon) const {
-  return normed_linear(x, weight_, epsilon);
+  const Var weight =
+      lora_a_ ? weight_.var() + matmul(lora_b_, lora_a_) * lora_scale_ : weight_.var();
+  return normed_linear(x, weight, epsilon);
 }
 
 Var Linear::product(const Var& x, const Var& bias, DType dtype) const {
-  return linear(x, weight_, bias, dtype);
+  Var y = linear(x, weight_, bias, dtype);
+  return lora_a_ ? y + linear(linear(x, lora_a_) * lora_scale_, lora_b_, {}, dtype) : y;
 }
 
 Embedding::Embedding(const Module& parent, std::string_view name, int64_t rows, int64_t width,

@@ -43,9 +43,12 @@ class Linear : public Module {
   const Parameter& bias() const { return bias_; }
 
  private:
+  void declare_adapter();
   Var product(const Var& x, const Var& bias, DType dtype) const;
 
   Parameter weight_, bias_;
+  Parameter lora_a_, lora_b_;
+  float lora_scale_ = 0;
 };
 
 class Embedding : public Module {

@@ -8,14 +8,22 @@ struct Module::Account {
   Cost total;
 };
 
-Module::Module(Parameters& parameters)
-    : parameters_(&parameters), account_(std::make_shared<Account>()) {}
+Module::Module(Parameters& parameters, const Adapters& adapters)
+    : parameters_(&parameters),
+      account_(std::make_shared<Account>()),
+      adapters_(std::make_shared<Adapters>(adapters)) {}
 
 Module::Module(const Module& parent, std::string_view name)
     : parameters_(parent.parameters_),
       name_(parent.path_to(name)),
       first_(parameters_->all().size()),
-      account_(std::make_shared<Account>(Account{parent.account_})) {}
+      account_(std::make_shared<Account>(Account{parent.account_})),
+      adapters_(parent.adapters_) {}
+
+const Adapters* Module::adapters() const {
+  const bool wanted = adapters_->rank > 0 && adapters_->chosen(name_);
+  return wanted ? adapters_.get() : nullptr;
+}
 
 Parameter Module::declare(std::string_view name, const Shape& shape, ParameterGroup group,
                           std::vector<ParameterSpec::Part> parts) const {

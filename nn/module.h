@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -18,11 +19,24 @@ struct Cost {
   double saved_operands = 0, saved_floats = 0;
 };
 
+// Low-rank adapters (LoRA). Each chosen Linear computes x W' + scale (x A') B', where A is
+// [rank, inputs] and B is [outputs, rank]. B starts at zero, so at first nothing changes.
+struct Adapters {
+  int64_t rank = 0;
+  float scale = 1;
+  std::function<bool(const std::string& layer)> chosen;
+};
+
+// Whether a parameter of this name is an A or a B.
+inline bool is_adapter(std::string_view name) {
+  return name.ends_with(".lora_a") || name.ends_with(".lora_b");
+}
+
 // A named place in a model. It declares its parameters under that name, so a Linear called "up" in
 // the module "ffn" owns "ffn.up.weight". A subclass keeps the handles and defines operator().
 class Module {
  public:
-  explicit Module(Parameters& parameters);  // the nameless root
+  explicit Module(Parameters& parameters, const Adapters& adapters = {});  // the nameless root
   // A child. With an empty name, it only groups some of its parent's members.
   Module(const Module& parent, std::string_view name);
 
@@ -44,6 +58,10 @@ class Module {
   // Says that only this share of the tokens pass through here. Call it before adding members.
   void set_share(double share) const;
 
+ protected:
+  // Those of the root, if they choose this module. Otherwise null.
+  const Adapters* adapters() const;
+
  private:
   struct Account;
 
@@ -53,6 +71,7 @@ class Module {
   std::string name_;
   size_t first_ = 0;  // the index of its first parameter
   std::shared_ptr<Account> account_;
+  std::shared_ptr<const Adapters> adapters_;
 };
 
 }  // namespace tapeformer

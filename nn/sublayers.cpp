@@ -48,7 +48,7 @@ Attention::Attention(const Module& parent, std::string_view name, const ModelCon
       input_(*this, source == kSelf ? "qkv" : "query", config.width,
              source == kSelf ? keys_and_values(heads_, block, {{heads_.query_width()}})
                              : Parts{{heads_.query_width()}},
-             {config.bias, config.init}),
+             {config.bias || config.qkv_bias, config.init}),
       output_(writer(*this, "out", heads_.query_width(), config, block)) {
   const double keys = source == kSelf ? keys_seen(config.context, window_, block.causal)
                                       : static_cast<double>(config.context);
@@ -60,7 +60,7 @@ Attention::Attention(const Module& parent, std::string_view name, const ModelCon
                                 LinearOptions{config.bias, config.init});
     return;
   }
-  if (config.positions == Positions::kRope) rope_base_ = for_layer(config.rope_base, block);
+  if (config.positions == Positions::kRope) rope_ = config.rope_options(block.layer);
   if (config.qk_norm != QueryKeyNorm::kNone) {
     const auto gain = [&](std::string_view role, int64_t all_heads) {
       const int64_t width = config.qk_norm == QueryKeyNorm::kHead ? heads_.size : all_heads;
@@ -100,7 +100,7 @@ Var Attention::attend(const Var& queries, const Var& keys_values, const Attentio
 Var Attention::attend_to_self(const Var& x, const Pass& pass) const {
   Var qkv = input_(x);  // [batch, length, Q | K | V]
   if (query_gain_) qkv = query_key_norm(qkv, heads_, query_gain_, key_gain_, norm_options_);
-  if (rope_base_) qkv = rope(qkv, {heads_, *rope_base_, pass.mask.first_query});
+  if (rope_) qkv = rope(qkv, {heads_, rope_->base, pass.mask.first_query, rope_->scaling});
   const Var keys_values = pass.cache != nullptr
                               ? Var(pass.cache->append(name(), qkv.value(), 2 * heads_.key_width()))
                               : qkv;

@@ -76,7 +76,7 @@ class Attention : public Module {
   Heads heads_;
   float scale_;
   int64_t window_;
-  std::optional<double> rope_base_;
+  std::optional<RopeOptions> rope_;
   NormOptions norm_options_;
   Linear input_;  // Q, K and V; across, only Q
   std::optional<Linear> memory_keys_values_;

@@ -1,6 +1,7 @@
 #include "nn/transformer.h"
 
 #include "core/check.h"
+#include "nn/pooling.h"
 #include "nn/stack.h"
 
 namespace tapeformer {
@@ -14,44 +15,14 @@ const ModelConfig& checked(const ModelConfig& config) {
   return config;
 }
 
-// The head's transform has no second matrix to gate.
-Activation ungated(Activation kind) { return is_gated(kind) ? Activation::kGeluTanh : kind; }
-
 }  // namespace
 
-Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedding& tokens) {
-  const Module head(root, "head");
-  const int64_t vocabulary = *config.vocab_size;
-  std::optional<Linear> transform;
-  std::optional<LayerNorm> norm;
-  if (config.has_head_transform()) {
-    transform.emplace(head, "transform", config.width, config.width,
-                      LinearOptions{config.bias, config.init, ParameterGroup::kHead});
-    norm.emplace(head, "norm", config);
-  }
-  Parameter weight = tokens.weight();
-  if (config.tie_embeddings) {
-    head.add_cost({.multiply_adds = static_cast<double>(vocabulary * config.width)});
-  } else {
-    const std::vector<Linear::Part> rows = {{vocabulary, config.zero_init_outputs ? 0.0F : 1.0F}};
-    weight =
-        Linear(head, "", config.width, rows, {false, config.init, ParameterGroup::kHead}).weight();
-  }
-  Parameter bias;
-  if (config.has_head_bias())
-    bias = head.declare("bias", {vocabulary}, ParameterGroup::kVector, Init());
-
-  return [=, output = Linear(head, "", weight, bias),
-          kind = ungated(config.activation)](const Var& x) {
-    return output(transform ? (*norm)(activation(kind, (*transform)(x))) : x, DType::kF32);
-  };
-}
-
-Transformer::Transformer(const ModelConfig& config, const HeadMaker& make_head)
+Transformer::Transformer(const ModelConfig& config, const HeadMaker& make_head,
+                         const Adapters& adapters)
     : config_(checked(config)),
-      root_(parameters_),
-      embedding_(root_, "embedding", *config.vocab_size, config.width,
-                 embedding_deviation(config)) {
+      root_(parameters_, adapters),
+      embedding_(root_, "embedding", *config.vocab_size, config.width, embedding_deviation(config)),
+      head_dropout_(root_, "head.dropout", config.labels.empty() ? 0 : config.dropout) {
   const auto stack = [&](Stack::Role role) {
     return std::make_unique<Stack>(root_, parameters_, config_, role);
   };
@@ -68,6 +39,11 @@ Var Transformer::embed(const Sequences& sequences) const {
         "a model reads ids of [batch, length], not {}. An encoder-decoder needs a source too",
         shape);
   return embedding_(sequences.ids, static_cast<float>(config_.embedding_scale));
+}
+
+Var Transformer::operator()(const ModelInput& input, KvCache* cache) const {
+  const Var x = pool(hidden(input, cache), input.tokens.lengths, config_.pooling);
+  return head(head_dropout_(x, input.dropout_keys), input.hooks);
 }
 
 Var Transformer::hidden(const ModelInput& input, KvCache* cache) const {

@@ -37,13 +37,17 @@ using HeadMaker =
 // The usual head, which gives a logit for each token of the vocabulary.
 Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedding& tokens);
 
+// That, or the head that the config's labels and pooling ask for.
+Head standard_head(const Module& root, const ModelConfig& config, const Embedding& tokens);
+
 class Stack;
 
 // Every family of model: a token embedding, one stack of blocks or two, and a head.
 class Transformer {
  public:
   // Declares the parameters. Call parameters().initialize(seed), or load weights, before use.
-  explicit Transformer(const ModelConfig& config, const HeadMaker& make_head = vocabulary_head);
+  explicit Transformer(const ModelConfig& config, const HeadMaker& make_head = standard_head,
+                       const Adapters& adapters = {});
   ~Transformer();
   Transformer(const Transformer&) = delete;
   Transformer& operator=(const Transformer&) = delete;
@@ -54,10 +58,9 @@ class Transformer {
   const Cost& cost() const { return root_.cost(); }
 
   // The logits, f32 [batch, length, vocabulary]. With a cache, `input.tokens` are those that follow
-  // the cached ones, and `input.source` is read on the first call only.
-  Var operator()(const ModelInput& input, KvCache* cache = nullptr) const {
-    return head(hidden(input, cache), input.hooks);
-  }
+  // the cached ones, and `input.source` is read on the first call only. A config with labels gives
+  // a logit for each of those, and one with pooling has no axis of length.
+  Var operator()(const ModelInput& input, KvCache* cache = nullptr) const;
   // The two halves of that, for callers that need the logits of some positions only. The hidden
   // states are f32 [batch, length, width].
   Var hidden(const ModelInput& input, KvCache* cache = nullptr) const;
@@ -77,6 +80,7 @@ class Transformer {
   Module root_;
   Embedding embedding_;
   std::unique_ptr<Stack> encoder_, stack_;
+  Dropout head_dropout_;  // before labels only, as in BERT
   Head head_;
 };
 

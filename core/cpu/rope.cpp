@@ -14,16 +14,14 @@ namespace {
 
 // Rows of [cosines | sines] for at least `positions` positions, kept for each base and head size.
 const float* angle_table(const RopeOptions& options, int64_t positions) {
-  thread_local std::map<std::pair<double, int64_t>, std::vector<float>> tables;
+  thread_local std::map<std::tuple<double, int64_t, RopeScaling>, std::vector<float>> tables;
   const int64_t size = options.heads.size;
   const int64_t half = size / 2;
-  std::vector<float>& table = tables[{options.base, size}];
+  std::vector<float>& table = tables[{options.base, size, options.scaling}];
   for (int64_t position = std::ssize(table) / size; position < positions; ++position) {
     table.resize(table.size() + size);
     for (int64_t i = 0; i < half; ++i) {
-      const double angle =
-          static_cast<double>(position) *
-          std::pow(options.base, -static_cast<double>(i) / static_cast<double>(half));
+      const double angle = static_cast<double>(position) * options.frequency(i);
       table[position * size + i] = static_cast<float>(std::cos(angle));
       table[position * size + half + i] = static_cast<float>(std::sin(angle));
     }

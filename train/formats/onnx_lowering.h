@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "autograd/ops/support.h"
+#include "nn/config.h"
 #include "train/formats/onnx_graph.h"
 
 namespace tapeformer {
@@ -28,6 +29,20 @@ class Lowering {
     return g_.node(
         "Range",
         {g_.integer(0), g_.node("Gather", {g_.node("Shape", {x}), g_.integer(1)}), g_.integer(1)});
+  }
+
+  // x is [batch, length, width], and `mask` has 1 for each token that is not padding.
+  Value pool(const Value& x, const Value& mask, Pooling kind) {
+    if (kind == Pooling::kFirst)
+      return g_.node("Gather", {x, g_.integer(0)}, {{"axis", int64_t{1}}});
+    const auto floats = [&](const Value& v) {
+      return g_.node("Cast", {v}, {{"to", OnnxGraph::kFloat}});
+    };
+    const Value lengths = g_.node("ReduceSum", {mask, g_.integers({1})});
+    const Value weights = kind == Pooling::kMean
+                              ? g_.node("Div", {floats(mask), floats(lengths)})
+                              : floats(g_.node("Equal", {add(places(x), g_.integer(1)), lengths}));
+    return reshaped(g_.node("MatMul", {reshaped(weights, {0, 1, -1}), x}), {0, -1});
   }
 
   Value linear(const Value& x, const Value& weight, const Value& bias) {
@@ -70,8 +85,7 @@ class Lowering {
     if (frequencies.empty()) {
       std::vector<float> values;
       for (int64_t i = 0; i < half; ++i) {
-        values.push_back(static_cast<float>(
-            std::pow(options.base, -static_cast<double>(i) / static_cast<double>(half))));
+        values.push_back(static_cast<float>(options.frequency(i)));
       }
       frequencies = g_.weights(fmt::format("rope_{}", frequencies_.size()),
                                Tensor::from_floats({half}, values), true);

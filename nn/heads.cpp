@@ -1,0 +1,64 @@
+// What a model ends in: logits over its vocabulary, logits over labels, or a vector.
+
+#include "nn/pooling.h"
+#include "nn/transformer.h"
+
+namespace tapeformer {
+namespace {
+
+Head label_head(const Module& root, const ModelConfig& config) {
+  const Module head(root, "head");
+  const LinearOptions options{config.family == Family::kEncoder, InitScheme::kNormal,
+                              ParameterGroup::kHead};
+  std::optional<Linear> pooler;
+  if (config.has_pooler()) pooler.emplace(head, "pooler", config.width, config.width, options);
+  const Linear output(head, "output", config.width, std::ssize(config.labels), options);
+  return [=, kind = config.pooler](Var x) {
+    if (pooler) {
+      x = (*pooler)(x, DType::kF32);
+      x = kind == PoolerActivation::kTanh ? tanh(x) : activation(Activation::kRelu, x);
+    }
+    return output(x, DType::kF32);
+  };
+}
+
+// The head's transform has no second matrix to gate.
+Activation ungated(Activation kind) { return is_gated(kind) ? Activation::kGeluTanh : kind; }
+
+}  // namespace
+
+Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedding& tokens) {
+  const Module head(root, "head");
+  const int64_t vocabulary = *config.vocab_size;
+  std::optional<Linear> transform;
+  std::optional<LayerNorm> norm;
+  if (config.has_head_transform()) {
+    transform.emplace(head, "transform", config.width, config.width,
+                      LinearOptions{config.bias, config.init, ParameterGroup::kHead});
+    norm.emplace(head, "norm", config);
+  }
+  Parameter weight = tokens.weight();
+  if (config.tie_embeddings) {
+    head.add_cost({.multiply_adds = static_cast<double>(vocabulary * config.width)});
+  } else {
+    const std::vector<Linear::Part> rows = {{vocabulary, config.zero_init_outputs ? 0.0F : 1.0F}};
+    weight =
+        Linear(head, "", config.width, rows, {false, config.init, ParameterGroup::kHead}).weight();
+  }
+  Parameter bias;
+  if (config.has_head_bias())
+    bias = head.declare("bias", {vocabulary}, ParameterGroup::kVector, Init());
+
+  return [=, output = Linear(head, "", weight, bias),
+          kind = ungated(config.activation)](const Var& x) {
+    return output(transform ? (*norm)(activation(kind, (*transform)(x))) : x, DType::kF32);
+  };
+}
+
+Head standard_head(const Module& root, const ModelConfig& config, const Embedding& tokens) {
+  if (config.predicts_tokens()) return vocabulary_head(root, config, tokens);
+  if (!config.labels.empty()) return label_head(root, config);
+  return [normalize = config.normalize](const Var& x) { return normalize ? unit_length(x) : x; };
+}
+
+}  // namespace tapeformer
