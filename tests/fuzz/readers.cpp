@@ -8,10 +8,12 @@
 #include "nn/transformer.h"
 #include "train/config/config_file.h"
 #include "train/data/cache.h"
+#include "train/data/conll.h"
 #include "train/data/source.h"
 #include "train/formats/checkpoint.h"
 #include "train/formats/safetensors.h"
 #include "train/io/files.h"
+#include "train/io/text.h"
 
 namespace tapeformer {
 namespace {
@@ -87,6 +89,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       {"jsonl", [](const std::string& bytes) { read_data("data.jsonl", bytes); }},
       {"csv", [](const std::string& bytes) { read_data("data.csv", bytes); }},
       {"ids", [](const std::string& bytes) { read_data("data.bin", bytes); }},
+      {"conll", [](const std::string& bytes) { parse_conll(valid_utf8(bytes), "fuzz"); }},
       {"cache", read_cache}};
   const char* name = std::getenv("READER");
   try {

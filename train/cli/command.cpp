@@ -19,7 +19,7 @@ std::vector<Option> Positionals::as_model(std::vector<Option> more) {
   more.insert(more.begin(),
               {{"MODEL", &path, "A run folder, a checkpoint or a Hugging Face folder", true},
                {"SET", &overrides,
-                "Overrides of train.device, train.threads, train.precision or data.encoding"}});
+                "Overrides of train.device, train.threads, train.precision, or how data is read"}});
   return more;
 }
 

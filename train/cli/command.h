@@ -84,5 +84,7 @@ Command inspect_command();
 Command export_command();
 Command keys_command();
 Command doctor_command();
+Command chat_command();
+Command predict_command();
 
 }  // namespace tapeformer::cli

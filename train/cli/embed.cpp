@@ -11,7 +11,7 @@ struct Embed {
   std::string input, out;
 
   Command describe() {
-    return {"embed", "Write one mean-pooled vector for each line of a file",
+    return {"embed", "Write one vector for each line of a file",
             "runs/bert-1 --input lines.txt --out vectors.npy",
             model.as_model({{"--input", &input, "A UTF-8 file", true},
                             {"--out", &out, "The .npy file, of [lines, width]", true}})};

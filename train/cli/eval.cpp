@@ -53,6 +53,11 @@ struct Eval {
                           {"perplexity", std::exp(score.loss.value())},
                           {"bits_per_byte", score.loss.total / std::numbers::ln2 / score.bytes},
                           {"tokens", std::llround(score.loss.count)}};
+    if (!config.model.predicts_tokens()) {
+      result = {{"loss", score.loss.value()},
+                {config.model.pooling == Pooling::kNone ? "words" : "rows",
+                 std::llround(score.loss.count)}};
+    }
     for (const auto& [name, metric] : score.metrics) result[name] = metric.value();
     print(format_result(result, json));
     return 0;

@@ -1,6 +1,7 @@
 #include "train/models/export.h"
 #include "train/cli/command.h"
 #include "train/cli/terminal.h"
+#include "train/formats/hugging_face_files.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
 
@@ -31,6 +32,8 @@ void print_llama_command(const StoredModel& stored, const std::string& file) {
   const Tokenizer& tokenizer = stored.tokenizer();
   std::string prompt = example_prompt(tokenizer);
   const Ids ids = stored.task()->prompt(tokenizer.encode(prompt)).tokens;
+  if (!stored.task()->answers() && !chat_template_of(stored.source()).empty())
+    return print(fmt::format("llama-cli -m {}\n", shell_quoted(file)));
   if (stored.task()->answers()) prompt += tokenizer.bytes_of(ids.back());
   const int64_t room = model.context - std::ssize(ids);
   if (model.positions == Positions::kLearned && model.context < kSmallestLlamaContext) {
@@ -53,8 +56,8 @@ struct Export {
     return {
         "export", "Write a model for transformers, llama.cpp or ONNX Runtime",
         "runs/shakespeare-1 --format gguf --dtype q8_0 --out shakespeare.gguf",
-        model.as_model({{"--format", &format, "hf, gguf or onnx", true},
-                        {"--out", &out, "A folder for hf, and otherwise a file", true},
+        model.as_model({{"--format", &format, "hf, gguf, onnx, or peft for a LoRA adapter", true},
+                        {"--out", &out, "A folder for hf and peft, and otherwise a file", true},
                         {"--dtype", &dtype, "f32 (the default), f16, bf16 or, for gguf, q8_0"}})};
   }
 

@@ -48,7 +48,7 @@ struct Logits {
         ids ? parse_ids("--ids", *ids, vocabulary) : loaded.sequence_of(*prompt), second);
     example.prefix = static_cast<int32_t>(std::min<int64_t>(prefix_length, example.prefix));
     const Tensor logits = loaded.transformer()(collate(std::span(&example, 1)).input).value();
-    write_npy(out, logits.reshaped({logits.rows(), vocabulary}));
+    write_npy(out, logits.reshaped({logits.rows(), logits.columns()}));
     return 0;
   }
 };

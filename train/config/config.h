@@ -30,7 +30,10 @@ struct DataConfig {
   // No key sets this. A run that began with checkpoint format 1 goes on reading its data, and
   // laying out its sequences, as it did then.
   bool as_format_1 = false;
+  std::optional<std::string> pair_field, label_field, negative_field;
 };
+
+enum class LabelLoss { kAuto, kCrossEntropy, kSquaredError, kBinary };
 
 struct ObjectiveConfig {
   std::optional<std::string> kind;  // the name of a task, which tasks/ checks
@@ -38,6 +41,16 @@ struct ObjectiveConfig {
   double mean_span = 3;
   double label_smoothing = 0;
   double z_loss = 0;
+  LabelLoss loss = LabelLoss::kAuto;
+  double similarity_scale = 20;
+};
+
+struct LoraConfig {
+  int64_t rank = 0;
+  std::optional<double> alpha;
+  std::vector<std::string> targets = {"blocks"};
+
+  double scale() const { return alpha ? *alpha / static_cast<double>(rank) : 2; }
 };
 
 struct TrainConfig {
@@ -53,6 +66,9 @@ struct TrainConfig {
   int64_t threads = 0;
   Device device = Device::kCpu;
   std::vector<std::string> freeze;
+  std::optional<double> epochs;  // if set, a run works out `steps` from it
+  int64_t patience = 0;
+  bool eval_at_start = false;
 
   int64_t micro_batch() const {
     return std::min(batch_size, micro_batch_size.value_or(batch_size));
@@ -74,6 +90,7 @@ struct Config {
   ScheduleConfig schedule;
   TrainConfig train;
   DiagnosticsConfig diagnostics;
+  LoraConfig lora;
 
   // For each key that was set, where: "file:line" or "command line".
   std::map<std::string, std::string> origins;

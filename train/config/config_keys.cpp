@@ -5,59 +5,10 @@
 #include <cmath>
 
 #include "core/check.h"
+#include "train/config/codecs.h"
 
 namespace tapeformer {
 namespace {
-
-// The names go in the order of the enum.
-template <typename Enum>
-Codec<Enum> choice(const std::vector<std::string>& names) {
-  const Codec<int> index = choice_index(names);
-  return {index.accepts, [=](const RawValue& raw) { return static_cast<Enum>(index.read(raw)); },
-          [=](const Enum& value) { return index.write(static_cast<int>(value)); }};
-}
-
-Codec<std::string> name_among(const std::vector<std::string>& names) {
-  const Codec<int> index = choice_index(names);
-  return {index.accepts, [=](const RawValue& raw) { return names[index.read(raw)]; },
-          [](const std::string& name) { return name; }};
-}
-
-template <typename T>
-Codec<std::optional<T>> unless_null(const Codec<T>& inner) {
-  return {inner.accepts,
-          [=](const RawValue& raw) {
-            return raw.is_null() ? std::nullopt : std::optional<T>(inner.read(raw));
-          },
-          [=](const std::optional<T>& value) { return value ? inner.write(*value) : "null"; },
-          inner.is_text};
-}
-
-// A list of `least` to `most` values. One alone needs no brackets.
-template <typename T>
-Codec<std::vector<T>> list(const Codec<T>& inner, size_t least = 1, size_t most = SIZE_MAX) {
-  std::string accepts = inner.accepts + (most == 1 ? "" : ", or a list of them");
-  if (least == most) accepts = fmt::format("a list of {}, each {}", least, inner.accepts);
-  return {accepts,
-          [=](const RawValue& raw) {
-            if (raw.items.size() < least || raw.items.size() > most) {
-              refuse("expected {}, but found {} value(s)", accepts, raw.items.size());
-            }
-            std::vector<T> values;
-            for (const std::string& item : raw.items) {
-              values.push_back(inner.read({{item}, false, raw.folder}));
-            }
-            return values;
-          },
-          [=](const std::vector<T>& values) -> std::string {
-            std::vector<std::string> items;
-            items.reserve(values.size());
-            for (const T& value : values) items.push_back(inner.write(value));
-            if (items.size() > 1) return fmt::format("[{}]", fmt::join(items, ", "));
-            return items.empty() ? "null" : items[0];
-          },
-          inner.is_text};
-}
 
 Codec<std::array<double, 2>> pair_of(const Codec<double>& inner) {
   const Codec<std::vector<double>> both = list(inner, 2, 2);
@@ -162,6 +113,8 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
       "GLM's second position table, for the place within a blank.");
   key.fixed("model.rope_base", c.rope_base, list(positive()),
       "The base of RoPE's frequencies. A list goes by layer, and repeats.");
+  key.fixed("model.rope_scaling", c.rope_scaling, list(positive(), 0, 4),
+      "Llama 3's longer context: [factor, low, high, original context], as in its `config.json`.");
   key.fixed("model.window", c.window, list(integer(0, 1 << 24)),
       "A token sees only those fewer than this many places away; 0 for all. A list goes by layer, and repeats.");
   key.fixed("model.qk_norm", c.qk_norm, choice<QueryKeyNorm>({"none", "head", "full"}),
@@ -183,6 +136,14 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
   key.fixed("model.zero_init_outputs", c.zero_init_outputs, boolean(),
       "Start each sub-layer's last matrix, and an untied head, at zero.");
   key.fixed("model.bias", c.bias, boolean(), "Biases in the blocks' projections and in LayerNorm.");
+  key.fixed("model.qkv_bias", c.qkv_bias, boolean(), "Biases on Q, K and V even without `bias`, as in Qwen2.");
+  key.fixed("model.labels", c.labels, list(text(), 0),
+      "The outputs of a classifier or a tagger, in order. Unset: those of the data, sorted.");
+  key.fixed("model.pooling", c.pooling, choice<Pooling>({"none", "first", "mean", "last"}),
+      "Which tokens make a text's one vector, for `classify` and `contrastive`. With `none`, the objective chooses.");
+  key.fixed("model.pooler", c.pooler, choice<PoolerActivation>({"tanh", "relu"}),
+      "The activation of the layer between an encoder's pooled vector and its labels.");
+  key.fixed("model.normalize", c.normalize, boolean(), "An embedder's vectors have length 1.");
   key.free("model.dropout", c.dropout, under_one(), "On the embeddings and on each sub-layer's output.");
 }
 
@@ -197,11 +158,14 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.fixed("data.vocab_size", c.vocab_size, integer(257, 1 << 24),
       "The most tokens that `bpe` makes, special ones included.");
   key.fixed("data.validation_fraction", c.validation_fraction, number(0, 1, Ends::kOpenBelow),
-      "The share of the characters, or pairs, that is held out at the end.");
+      "The share of the data that is held out: the end of a text or of `pairs`, and otherwise rows drawn at random, by class.");
   key.free("data.validation_path", c.validation_path, list(path(), 0),
       "Validation data in the form of `data.path`, in place of that share.");
   key.free("data.text_field", c.text_field, text(),
       "The field or column of a row's text. Setting it makes JSON of files that would be read as text. Unset: `text`.");
+  key.free("data.pair_field", c.pair_field, text(), "That of a row's second text. Unset: [a usual name](fine-tuning.md#columns).");
+  key.free("data.label_field", c.label_field, text(), "That of a row's label, score or tags. Unset: a usual name.");
+  key.free("data.negative_field", c.negative_field, text(), "For `contrastive`: that of a row's hard negatives. Unset: a usual name.");
   key.free("data.source_field", c.source_field, text(), "For `pairs` in rows: the field of the source, or prompt.");
   key.free("data.target_field", c.target_field, text(), "For `pairs` in rows: the field of the target, or answer.");
   key.free("data.cache_folder", c.cache_folder, list(path(), 0, 1),
@@ -212,6 +176,10 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
       "The share of tokens hidden by `masked`, `span_corruption` and `blank_infilling`.");
   key.fixed("objective.mean_span", objective.mean_span, number(1, 100),
       "The mean length of a hidden span.");
+  key.fixed("objective.loss", objective.loss, choice<LabelLoss>({"auto", "cross_entropy", "squared_error", "binary"}),
+      "For `classify`. The last two learn one score; `binary` is the cross-entropy of its sigmoid. `auto` is `squared_error` if a label has a fraction.");
+  key.free("objective.similarity_scale", objective.similarity_scale, positive(),
+      "For `contrastive`: the logits are this times the cosines.");
   key.free("objective.label_smoothing", objective.label_smoothing, under_one(),
       "The share of each target spread over all tokens, as in PyTorch. Training loss only.");
   key.free("objective.z_loss", objective.z_loss, not_negative(),
@@ -246,6 +214,10 @@ void add_optimizer_keys(KeyList& key, OptimizerConfig& c, ScheduleConfig& schedu
 
 void add_train_keys(KeyList& key, TrainConfig& c) {
   key.free("train.steps", c.steps, count(), "Updates in the run.");
+  key.keys.back().read = [&c, read = key.keys.back().read](const RawValue& raw) { read(raw), c.epochs.reset(); };
+  key.free("train.epochs", c.epochs, number(0, 1e6, Ends::kOpenBelow),
+      "Passes over the data, without replacement, in place of `steps`. Whichever of the two is set last wins.");
+  key.free("train.patience", c.patience, count(0), "Stop after this many evaluations without a gain; 0 never does.");
   key.free("train.batch_size", c.batch_size, integer(1, 1 << 20), "Sequences in each update.");
   key.free("train.micro_batch_size", c.micro_batch_size, integer(1, 1 << 20),
       "Sequences in memory at once. Unset: the whole batch.");
@@ -254,7 +226,8 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
   key.fixed("train.freeze", c.freeze, list(text(), 0),
       "Parameters that stay as they are: names, modules such as `decoder.blocks.0`, or patterns with `*`, `?` and `[0-3]`; see [runs](runs.md#freezing).");
   key.free("train.eval_every", c.eval_every, count(0),
-      "Steps between evaluations; 0 leaves only the last, which scores the whole split.");
+      "Steps between evaluations; 0 leaves only the last, which scores the whole split. With `epochs`, the default is once in each.");
+  key.free("train.eval_at_start", c.eval_at_start, boolean(), "Also evaluate before the first step, and log that as step 0.");
   key.fixed("train.eval_windows", c.eval_windows, count(),
       "How many fixed windows, or pairs, an evaluation during the run scores.");
   key.free("train.checkpoint_every", c.checkpoint_every, count(0),
@@ -264,6 +237,14 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
   key.free("train.threads", c.threads, integer(0, 1024),
       "0 uses the cores that the affinity mask and a container's quota allow.");
   key.free("train.device", c.device, choice<Device>({"cpu"}), "Where the kernels run.");
+}
+
+void add_lora_keys(KeyList& key, LoraConfig& c) {
+  key.fixed("lora.rank", c.rank, integer(0, 4096),
+      "The rank of the adapters, which train while all else but a new head is frozen; see [fine-tuning](fine-tuning.md#lora). 0 for none.");
+  key.fixed("lora.alpha", c.alpha, positive(), "An adapter's output is multiplied by `alpha / rank`. Unset: twice the rank.");
+  key.fixed("lora.targets", c.targets, list(text()),
+      "The linear layers that get one: any part of their names, such as `qkv`, `ffn` or `blocks.3`, with patterns as in `train.freeze`.");
 }
 // clang-format on
 
@@ -284,6 +265,7 @@ std::vector<Key> keys_of(Config& config) {
       "`model.dropout`, a `model.block` of your own and a shorter `model.context` still apply.");
   add_model_keys(key, config.model);
   add_data_keys(key, config.data, config.objective);
+  add_lora_keys(key, config.lora);
   add_optimizer_keys(key, config.optimizer, config.schedule);
   add_train_keys(key, config.train);
   key.free("diagnostics.every", config.diagnostics.every, count(0),

@@ -42,6 +42,8 @@ Batch collate(std::span<const Example> examples) {
   tokens.prefix_lengths = each(examples, [](const Example& example) { return example.prefix; });
   tokens.positions = padded(examples, &Example::positions, 0);
   tokens.span_positions = padded(examples, &Example::span_positions, 0);
+  tokens.types = padded(examples, &Example::types, 0);
+  batch.examples = batch.step = examples;
   batch.input.source.ids = padded(examples, &Example::source, 0);
   batch.input.source.lengths =
       each(examples, [](const Example& example) { return example.source.size(); });

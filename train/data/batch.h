@@ -12,6 +12,12 @@ struct Batch {
   ModelInput input;
   Ids targets;       // [examples, length], kNoTarget on the padding
   float weight = 1;  // of its summed loss, in the objective that the step descends
+  std::span<const Example> examples;
+
+  // For a loss that ties the rows of a step together: all of them, of which `examples` are a part,
+  // and what Task::joint_part gave for each. That is undefined if this batch is the whole step.
+  std::span<const Example> step;
+  Tensor joint;
 };
 
 // Pads the examples at their ends to one length.

@@ -16,6 +16,10 @@ class Dataset {
   // Consecutive examples that cover the split once. Their masks are the same in every run.
   virtual int64_t size() const = 0;
   virtual Example at(int64_t index) const = 0;
+  // The same with a mask of its own, for an objective that draws one.
+  virtual Example drawn(int64_t index, Random /*random*/) const { return at(index); }
+  // In tokens. It is 0 for windows of running text, which fill the context.
+  virtual int64_t length(int64_t /*index*/) const { return 0; }
   // One of up to `most` of them that are spread evenly over the split.
   Example spread(int64_t index, int64_t most) const;
 
@@ -42,6 +46,13 @@ std::unique_ptr<Dataset> text_dataset(const std::string& name, Tokens tokens, Wi
                                       Need need);
 
 // A list of examples, of which there must be at least one. Training passes over them in epochs.
-std::unique_ptr<Dataset> list_dataset(std::vector<Example> examples);
+// They are sorted by length, unless their order matters.
+std::unique_ptr<Dataset> list_dataset(std::vector<Example> examples, bool keep_order = false);
+
+// `data`, drawn in epochs: each example comes once in each, so its last batch may be short.
+std::unique_ptr<Dataset> in_epochs(std::unique_ptr<Dataset> data);
+inline int64_t steps_per_epoch(const Dataset& data, int64_t batch_size) {
+  return (data.size() + batch_size - 1) / batch_size;
+}
 
 }  // namespace tapeformer

@@ -13,7 +13,12 @@ struct Example {
   std::vector<int32_t> source;   // what an encoder-decoder's encoder reads
   int32_t prefix = 0;            // in a prefix LM, how many leading tokens all see each other
   std::vector<int32_t> positions,
-      span_positions;  // GLM's two position ids for each token, or empty
+      span_positions;          // GLM's two position ids for each token, or empty
+  std::vector<int32_t> types;  // BERT's segment id for each token, or empty
+  float score = 0;             // what a model with one output should give
+  // In contrastive training: a text that belongs with this one, and then any that do not.
+  std::vector<std::vector<int32_t>> others;
+  int64_t row = -1;  // of the data, if it was made from one
 };
 
 }  // namespace tapeformer

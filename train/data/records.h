@@ -16,7 +16,8 @@ constexpr size_t kLongestRow = 16 << 20;  // in bytes
 // What a caller wants of each row.
 struct Fields {
   std::vector<std::string> names;
-  std::string keys;  // of the config, which set those names. Errors point to them
+  std::string keys;       // of the config, which set those names. Errors point to them
+  bool optional = false;  // the names only help to find a table's header, which need not have them
 };
 
 // The rows of one file in one format.

@@ -129,6 +129,7 @@ class TableRows : public RowReader {
       const std::vector<size_t> found = columns_named(heading_.cells, name);
       if (found.size() > 1)
         refuse("{} has {} columns named \"{}\". Rename all but one", name_, found.size(), name);
+      if (found.empty() && fields.optional) continue;
       if (found.empty()) {
         refuse(
             "{} has no column \"{}\". Its columns are {}. Name the column in {}, add a header row "

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "train/io/progress.h"
 
 namespace tapeformer {
@@ -18,12 +20,18 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
   for (int64_t done = 0, batches = 0; done < count;) {
     const Example& example = batch.emplace_back(data.spread(done++, count));
     const size_t length = std::max(example.tokens.size(), example.source.size());
-    if (done < count && batch.size() * length < kTokensPerBatch) continue;
+    const bool is_full = task.scored_together() > 0 ? std::ssize(batch) == task.scored_together()
+                                                    : batch.size() * length >= kTokensPerBatch;
+    if (done < count && !is_full) continue;
     if (batches % ranks.count == 0 && ranks.largest(stop_requests()) > options.stops_so_far)
       throw Stopped();
     if (batches++ % ranks.count == ranks.index) {
       const Score part = task.score(model, batch, options.hooks);
       score.loss += part.loss;
+      if (!part.outcomes.empty()) {
+        score.outcomes.resize(count);
+        std::ranges::copy(part.outcomes, score.outcomes.begin() + done - std::ssize(batch));
+      }
       score.bytes += part.bytes;
       for (const auto& [name, metric] : part.metrics) score.metrics[name] += metric;
     }
@@ -36,6 +44,11 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
   over_ranks(score.loss);
   for (auto& entry : score.metrics) over_ranks(entry.second);
   score.bytes = ranks.sum(score.bytes);
+  if (ranks.largest(score.outcomes.empty() ? 0 : 1) != 0) {
+    score.outcomes.resize(count);
+    ranks.sum({&score.outcomes[0].wanted, count * sizeof(Outcome) / sizeof(float)});
+  }
+  task.conclude(score);
   return score;
 }
 

@@ -215,4 +215,11 @@ std::string Job::library() { return "none"; }
 PendingSums::PendingSums() : requests_(std::make_unique<Requests>()) {}
 PendingSums::~PendingSums() = default;
 
+void Ranks::sum(std::span<float> values) const {
+  if (count == 1) return;
+  PendingSums pending;
+  pending.start(values);
+  pending.finish();
+}
+
 }  // namespace tapeformer

@@ -24,6 +24,7 @@ struct Ranks {
   void broadcast(std::span<float> values) const;
   // Over all ranks.
   double sum(double value) const;
+  void sum(std::span<float> values) const;  // in place
   int largest(int value) const;
   // Returns when all ranks have called it, and takes no processor time while it waits.
   void wait_for_all() const;

@@ -1,5 +1,7 @@
 #include "train/engine/trainer.h"
 
+#include <algorithm>
+
 #include "autograd/tape.h"
 #include "core/random.h"
 #include "train/engine/gradient_sum.h"
@@ -33,6 +35,15 @@ StepResult Trainer::step(std::span<const Example> examples,
   const double weight = first < end ? 1 : 0;
   if (first == end) std::tie(first, end) = std::pair(0, 1);
 
+  const auto batch_of = [&](int64_t begin, int64_t rows) {
+    Batch batch = collate(examples.subspan(begin, rows));
+    batch.step = examples;
+    batch.input.dropout_keys = dropout_keys(step, begin, rows);
+    batch.input.hooks = hooks;
+    return batch;
+  };
+  const Tensor joint = gather_joint(std::ssize(examples), first, end, weight, batch_of);
+
   std::optional<GradientSum> over_ranks;
   if (ranks_.count > 1) over_ranks.emplace(model_.parameters());
   Var loss(Tensor::zeros({}));
@@ -43,12 +54,11 @@ StepResult Trainer::step(std::span<const Example> examples,
       throw Stopped();
     }
     rows = std::min(config_.train.micro_batch(), end - first);
-    Batch batch = collate(examples.subspan(first, rows));
-    batch.input.dropout_keys = dropout_keys(step, first, rows);
+    Batch batch = batch_of(first, rows);
+    batch.joint = joint;
     Balance balance{static_cast<float>(weight / static_cast<double>(examples.size()))};
     batch.input.balance = &balance;
     batch.input.recompute = config_.train.recompute;
-    batch.input.hooks = hooks;
     if (over_ranks && first + rows == end) {
       batch.input.gradients_ready = [&](int64_t offset) { over_ranks->ready(offset); };
     }
@@ -70,8 +80,27 @@ StepResult Trainer::step(std::span<const Example> examples,
   if (config_.model.experts > 1) result.balance_loss = ranks_.sum(balance_loss);
   for (const Example& example : examples) {
     result.tokens += std::ssize(example.tokens) + std::ssize(example.source);
+    for (const Ids& other : example.others) result.tokens += std::ssize(other);
   }
   return result;
+}
+
+// Each rank fills in its own rows, [first, end), and the sum over the ranks has them all.
+Tensor Trainer::gather_joint(int64_t all, int64_t first, int64_t end, double weight,
+                             const std::function<Batch(int64_t, int64_t)>& batch_of) const {
+  Tensor joint;
+  if (ranks_.count == 1 && config_.train.micro_batch() >= all) return joint;
+  for (int64_t rows = 0; first < end; first += rows) {
+    rows = std::min(config_.train.micro_batch(), end - first);
+    const Tensor part = task_->joint_part(model_, batch_of(first, rows));
+    if (!part) return joint;
+    if (!joint) joint = Tensor::zeros(part.shape().with(0, all));
+    if (weight > 0)
+      std::ranges::copy(part.floats(),
+                        joint.mutable_floats().begin() + first * (part.elements() / rows));
+  }
+  ranks_.sum(joint.mutable_floats());
+  return joint;
 }
 
 // A row's key depends on its place in the whole batch, so micro-batching changes no mask.

@@ -13,6 +13,8 @@ namespace tapeformer {
 namespace {
 
 constexpr uint32_t kVersion = 2;
+constexpr const char* kFrozenWeights = "frozen.weights";
+constexpr std::string_view kFrozenMagic = "TAPEFROZ";
 constexpr int64_t kChunkElements = 4 << 20;
 constexpr int64_t kLargestRecord = 512 << 20;
 
@@ -28,6 +30,21 @@ void write_record(AtomicFile& file, const std::string& bytes) {
 std::string preamble(uint32_t version) {
   const std::string bytes = std::string(kCheckpointMagic) + bytes_of_number(version);
   return bytes + bytes_of_number(checksum(bytes));
+}
+
+void write_chunks(AtomicFile& file, const Parameter& parameter, const Tensor& flat, size_t moment) {
+  const Shape& shape = parameter.spec().shape;
+  stored::Chunk chunk;
+  chunk.set_name(parameter.spec().name);
+  chunk.set_moment(moment);
+  for (const int64_t size : shape) chunk.add_shape(size);
+  for (int64_t first = 0; first < shape.elements(); first += kChunkElements) {
+    const std::string_view data = bytes_of(flat.floats().subspan(
+        parameter.offset() + first, std::min(kChunkElements, shape.elements() - first)));
+    chunk.set_first_element(first);
+    chunk.set_data(data.data(), data.size());
+    write_record(file, chunk.SerializeAsString());
+  }
 }
 
 using TensorMessages = google::protobuf::RepeatedPtrField<stored::RawTensor>;
@@ -108,6 +125,8 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
                                           header.state.initial_logits.end());
   }
   message.set_evaluation_due(header.state.evaluation_due);
+  message.set_best_step(header.state.best_step);
+  if (header.state.frozen_checksum) message.set_frozen_checksum(*header.state.frozen_checksum);
   message.set_data_as_format_1(header.config.data.as_format_1);
   pack(header.description, *message.mutable_description());
   message.set_moments(moments.size());
@@ -117,27 +136,38 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
     const Tensor& flat = moment == 0 ? parameters.values() : moments[moment - 1];
     for (const Parameter& parameter : parameters.all()) {
       if (moment > 0 && parameter.frozen()) continue;
-      const Shape& shape = parameter.spec().shape;
-      stored::Chunk chunk;
-      chunk.set_name(parameter.spec().name);
-      chunk.set_moment(moment);
-      for (const int64_t size : shape) chunk.add_shape(size);
-      for (int64_t first = 0; first < shape.elements(); first += kChunkElements) {
-        const std::string_view data = bytes_of(flat.floats().subspan(
-            parameter.offset() + first, std::min(kChunkElements, shape.elements() - first)));
-        chunk.set_first_element(first);
-        chunk.set_data(data.data(), data.size());
-        write_record(file, chunk.SerializeAsString());
-      }
+      if (parameter.frozen() && header.state.frozen_checksum) continue;
+      write_chunks(file, parameter, flat, moment);
     }
   }
   file.commit(keep_old_as);
 }
 
-CheckpointReader::CheckpointReader(const std::filesystem::path& path)
-    : name_(path.string()), file_(path, std::ios::binary) {
+uint32_t save_frozen_weights(const std::filesystem::path& folder, const Parameters& parameters) {
+  check_replaceable(folder / kFrozenWeights, starts_with(folder / kFrozenWeights, kFrozenMagic),
+                    "frozen weights");
+  AtomicFile file(folder / kFrozenWeights);
+  file.write(kFrozenMagic);
+  uint32_t sum = 0;
+  for (const Parameter& parameter : parameters.all()) {
+    if (!parameter.frozen()) continue;
+    write_chunks(file, parameter, parameters.values(), 0);
+    sum = checksum(bytes_of(parameter.var().value().floats()), sum);
+  }
+  file.commit();
+  return sum;
+}
+
+void CheckpointReader::open(const std::filesystem::path& path) {
+  name_ = path.string();
+  file_ = std::ifstream(path, std::ios::binary);
   if (!file_) refuse("cannot read {}: {}", name_, std::strerror(errno));
   size_ = static_cast<int64_t>(std::filesystem::file_size(path));
+  position_ = 0;
+}
+
+CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
+  open(path);
   const std::string start = read_bytes(std::ssize(preamble(kVersion)));
   const uint32_t version = number_from_bytes<uint32_t>(start.substr(kCheckpointMagic.size()));
   if (start != preamble(version)) damaged("it does not start as a checkpoint does");
@@ -172,6 +202,8 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path)
   header_.state.initial_logits.assign(message.initial_logits().begin(),
                                       message.initial_logits().end());
   header_.state.evaluation_due = message.evaluation_due();
+  header_.state.best_step = message.best_step();
+  if (message.has_frozen_checksum()) header_.state.frozen_checksum = message.frozen_checksum();
   moments_ = message.moments();
   first_tensor_ = position_;
 }
@@ -186,13 +218,42 @@ void CheckpointReader::read(Parameters& parameters, const std::vector<Tensor>& m
            name_);
   }
   file_.seekg(position_ = first_tensor_);
-  if (moments_ > 2 || parameters.count() > size_ / 4) damaged("it is cut short");
+  std::optional<CheckpointReader> frozen;
+  if (header_.state.frozen_checksum) frozen = open_frozen_weights();
+  if (moments_ > 2 || parameters.count() > (size_ + (frozen ? frozen->size_ : 0)) / 4)
+    damaged("it is cut short");
   parameters.allocate();
-  std::map<std::pair<std::string, size_t>, int64_t> filled;
-  const auto stored_shape = [&](const Parameter& parameter) {
-    const Shape& shape = parameter.spec().shape;
-    return later_rows(parameter).empty() ? shape : shape.with(0, header_.config.model.context);
-  };
+  Filled filled;
+  read_chunks(parameters, moments, filled);
+  if (frozen && frozen->read_chunks(parameters, {}, filled) != header_.state.frozen_checksum)
+    refuse("{} is from another run than {}", frozen->name_, name_);
+  check_filled(parameters, !moments.empty(), filled);
+}
+
+CheckpointReader CheckpointReader::open_frozen_weights() const {
+  const std::filesystem::path path = std::filesystem::path(name_).replace_filename(kFrozenWeights);
+  if (!std::filesystem::exists(path)) {
+    refuse(
+        "{} holds only adapters, and needs {} beside it. Copy that from its run folder too, or "
+        "export the model",
+        name_, kFrozenWeights);
+  }
+  CheckpointReader frozen;
+  frozen.header_ = header_;
+  frozen.open(path);
+  if (frozen.read_bytes(std::ssize(kFrozenMagic)) != kFrozenMagic)
+    frozen.damaged("it does not start as it should");
+  return frozen;
+}
+
+Shape CheckpointReader::stored_shape(const Parameter& parameter) const {
+  const Shape& shape = parameter.spec().shape;
+  return later_rows(parameter).empty() ? shape : shape.with(0, header_.config.model.context);
+}
+
+uint32_t CheckpointReader::read_chunks(const Parameters& parameters,
+                                       const std::vector<Tensor>& moments, Filled& filled) {
+  uint32_t sum = 0;
   stored::Chunk chunk;
   while (position_ < size_) {
     if (!chunk.ParseFromString(read_record())) damaged("a tensor cannot be read");
@@ -209,9 +270,15 @@ void CheckpointReader::read(Parameters& parameters, const std::vector<Tensor>& m
                   4 * count);
     }
     done += count;
+    if (header_.state.frozen_checksum) sum = checksum(chunk.data(), sum);
   }
+  return sum;
+}
+
+void CheckpointReader::check_filled(const Parameters& parameters, bool with_moments,
+                                    Filled& filled) const {
   // Only a model that is frozen as the run was can tell which moments there must be.
-  const size_t expected = moments.empty() && !header_.config.train.freeze.empty() ? 0 : moments_;
+  const size_t expected = !with_moments && !header_.config.train.freeze.empty() ? 0 : moments_;
   for (const Parameter& parameter : parameters.all()) {
     const std::string_view later = later_rows(parameter);
     later.copy(reinterpret_cast<char*>(

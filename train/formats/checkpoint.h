@@ -17,6 +17,8 @@ struct RunState {
   uint32_t data_fingerprint = 0;
   std::vector<float> initial_logits;
   bool evaluation_due = false;  // a stop cut short this step's evaluation
+  int64_t best_step = 0;
+  std::optional<uint32_t> frozen_checksum;  // from save_frozen_weights, if they are kept apart
 };
 
 struct CheckpointHeader {
@@ -34,6 +36,10 @@ void check_storable(const Description& description);
 void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& header,
                      const Parameters& parameters, const std::vector<Tensor>& moments = {},
                      const std::filesystem::path& keep_old_as = {});
+
+// Writes the frozen parameters to one file in `folder`, for the checkpoints there to share, and
+// returns what they must give as their frozen_checksum.
+uint32_t save_frozen_weights(const std::filesystem::path& folder, const Parameters& parameters);
 
 // A file that is cut short or fails a checksum, so that an earlier one may be tried.
 class DamagedCheckpoint : public InputError {
@@ -54,6 +60,18 @@ class CheckpointReader {
   void read(Parameters& parameters, const std::vector<Tensor>& moments = {});
 
  private:
+  // How many elements have been read, by a parameter's name and by moment.
+  using Filled = std::map<std::pair<std::string, size_t>, int64_t>;
+
+  CheckpointReader() = default;
+  void open(const std::filesystem::path& path);
+  CheckpointReader open_frozen_weights() const;
+  // Returns the checksum of their values, if the header has a frozen_checksum.
+  uint32_t read_chunks(const Parameters& parameters, const std::vector<Tensor>& moments,
+                       Filled& filled);
+  // Also fills in the later rows.
+  void check_filled(const Parameters& parameters, bool with_moments, Filled& filled) const;
+  Shape stored_shape(const Parameter& parameter) const;
   std::string read_bytes(int64_t count);
   std::string read_record();
   // The rows that the description holds for a table of the true context. Empty for any other.

@@ -14,6 +14,7 @@ ModelConfig resolved(ModelConfig model) {
   model.kv_heads = heads.keys;
   model.head_size = heads.size;
   model.ffn_width = model.inner_width();
+  model.qkv_bias |= model.bias;
   model.final_norm = model.has_final_norm();
   model.head_bias = model.has_head_bias();
   model.head_transform = model.has_head_transform();
@@ -42,6 +43,13 @@ ModelConfig rewritten(ModelConfig model, const ModelConfig& native) {
   model.attention_scale = native.attention_scale;
   model.embedding_scale = native.embedding_scale;
   model.bias |= native.bias;
+  model.qkv_bias |= native.qkv_bias;
+  if (!model.has_pooler()) model.pooler = native.pooler;
+  if (!model.predicts_tokens()) {
+    model.tie_embeddings = native.tie_embeddings;
+    model.head_transform = native.head_transform;
+    model.head_bias = native.head_bias;
+  }
   model.head_bias = *model.head_bias || *native.head_bias;
   if (model.token_types == 0) model.token_types = native.token_types;
   // The stream is carried as alpha x, which fixed sinusoids do not allow.
@@ -121,7 +129,37 @@ void scale_token_table(const Transformer& model, double factor) {
   if (config.has_head_transform()) last_norm = "head.norm";
   const Rescaler scale(model.parameters());
   scale.layer("embedding", factor);
-  if (config.tie_embeddings) scale.layer(last_norm, 1 / factor);
+  if (config.tie_embeddings && config.predicts_tokens()) scale.layer(last_norm, 1 / factor);
+}
+
+// The name of the class says which head a model has, and id2label names its outputs.
+void read_head(const Architecture& architecture, const Json& json, ModelConfig& model) {
+  const Json& classes = member(json, "architectures");
+  const std::string name = classes.is_array() && !classes.empty() && classes[0].is_string()
+                               ? classes[0].get<std::string>()
+                               : "";
+  const bool of_text = name.ends_with("ForSequenceClassification");
+  if (!of_text && !name.ends_with("ForTokenClassification")) return;
+  if (architecture.class_stem == nullptr) refuse("architectures: {} is not supported", name);
+  const Json& names = member(json, "id2label");
+  for (size_t id = 0; id < (names.empty() ? 2 : names.size()); ++id) {
+    const Json& label = member(names, std::to_string(id));
+    model.labels.push_back(label.is_string() ? label.get<std::string>()
+                                             : fmt::format("LABEL_{}", id));
+  }
+  if (of_text) model.pooling = Pooling::kFirst;
+}
+
+void write_head(const Architecture& architecture, const ModelConfig& model, Json& json) {
+  if (model.predicts_tokens() || architecture.class_stem == nullptr) return;
+  const char* kind =
+      model.pooling == Pooling::kNone ? "ForTokenClassification" : "ForSequenceClassification";
+  json["architectures"] = {architecture.class_stem +
+                           std::string(model.is_embedder() ? "Model" : kind)};
+  for (size_t id = 0; id < model.labels.size(); ++id) {
+    json["id2label"][std::to_string(id)] = model.labels[id];
+    json["label2id"][model.labels[id]] = id;
+  }
 }
 
 }  // namespace
@@ -137,14 +175,18 @@ ModelConfig read_model_config(const Architecture& architecture, Json json) {
     if (!member(settings, "partial_rotary_factor").is_null())
       json["partial_rotary_factor"] = settings["partial_rotary_factor"];
     if (const Json& type = member(settings, "rope_type"); !type.is_null() && type != "default")
-      json["rope_scaling"] = type;
+      json["rope_scaling"] = settings;
   }
   ModelConfig model;
   ConfigFields fields(json, ConfigFields::kRead);
   if (!member(json, "quantization_config").is_null())
     refuse("quantization_config: quantized weights are not supported");
   fields.size("vocab_size", model.vocab_size);
+  read_head(architecture, json, model);
   architecture.describe(fields, model);
+  // A decoder's classifier reads the only token that has seen all the others.
+  if (model.pooling == Pooling::kFirst && model.family != Family::kEncoder)
+    model.pooling = Pooling::kLast;
   return model;
 }
 
@@ -157,11 +199,18 @@ Match match(const Architecture& architecture, const ModelConfig& model) {
   written.encoder_layers = written.encoder_layers.value_or(model.layers);
   ConfigFields fields(result.json, ConfigFields::kWrite);
   architecture.describe(fields, written);
+  write_head(architecture, model, result.json);
   result.native = resolved(read_model_config(architecture, result.json));
+  if (model.is_embedder() &&
+      architecture.class_stem != nullptr) {  // sentence-transformers' files hold these
+    result.native.pooling = model.pooling;
+    result.native.normalize = model.normalize;
+  }
   for (const Difference& difference : differences(
            {.model = rewritten(resolved(model), result.native)}, {.model = result.native})) {
     // Keys that only follow from another difference would bury it.
     if (difference.key == "model.rope_base" && model.positions != result.native.positions) continue;
+    if (difference.key == "model.qkv_bias" && model.bias && !result.native.bias) continue;
     result.obstacles.push_back(fmt::format("{} is {}, where it needs {}", difference.key,
                                            difference.before, difference.after));
   }
@@ -188,8 +237,15 @@ std::unique_ptr<Transformer> rewrite(const Transformer& model, const ModelConfig
 std::vector<TensorLink> link_tensors(const Architecture& architecture, const Transformer& model,
                                      const Json& json) {
   const ModelConfig& config = model.config();
+  // A bare model, with no head, leaves out the first part of each name.
+  const bool is_bare = architecture.class_stem != nullptr && config.is_embedder() &&
+                       member(json, "architectures") ==
+                           Json::array({architecture.class_stem + std::string("Model")});
   std::vector<TensorLink> links;
   int64_t linked = 0;
+  for (const Parameter& parameter : model.parameters().all()) {
+    if (is_adapter(parameter.spec().name)) linked += parameter.spec().shape.elements();
+  }
   for (const TensorName& name : architecture.tensors(config, json)) {
     const bool in_block = name.ours.find("{}") != std::string::npos;
     for (int64_t layer = 0;
@@ -202,11 +258,11 @@ std::vector<TensorLink> link_tensors(const Architecture& architecture, const Tra
       const ParameterSpec& spec = parameter.spec();
       int64_t first_row = 0;
       for (int part = 0; part < name.part; ++part) first_row += spec.parts[part].rows;
-      links.push_back({numbered(name.hugging_face), numbered(name.gguf), name.form, parameter,
-                       spec.shape.with(0, first_row).elements(),
-                       name.part == TensorName::kWhole
-                           ? spec.shape
-                           : spec.shape.with(0, spec.parts[name.part].rows)});
+      links.push_back(
+          {numbered(name.hugging_face).substr(is_bare ? name.hugging_face.find('.') + 1 : 0),
+           numbered(name.gguf), name.form, parameter, spec.shape.with(0, first_row).elements(),
+           name.part == TensorName::kWhole ? spec.shape
+                                           : spec.shape.with(0, spec.parts[name.part].rows)});
       linked += links.back().shape.elements();
     }
   }

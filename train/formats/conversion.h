@@ -37,7 +37,7 @@ struct TensorLink {
 
   Tensor values() const { return parameter.var().value().view(first_element, shape); }
 };
-// They cover every parameter of `model`, which need not be allocated yet.
+// They cover every parameter of `model`, adapters aside. It need not be allocated yet.
 std::vector<TensorLink> link_tensors(const Architecture& architecture, const Transformer& model,
                                      const Json& json);
 

@@ -36,6 +36,13 @@ std::string Description::chat_template() const {
   return given.is_string() ? given.get<std::string>() : "";
 }
 
+void Description::declare_ends(const Ids& ids) {
+  Json settings = json("generation_config.json");
+  settings["eos_token_id"] = ids;
+  settings.erase("_from_model_config");
+  files["generation_config.json"] = settings.dump(2) + "\n";
+}
+
 int64_t Description::bytes() const {
   int64_t total = 0;
   for (const auto& file : files) total += std::ssize(file.second);
@@ -51,6 +58,12 @@ const std::vector<std::string>& tokenizer_files() {
   return names;
 }
 
+const std::vector<std::string>& embedder_files() {
+  static const std::vector<std::string> names = {"modules.json", "sentence_bert_config.json",
+                                                 "1_Pooling", "config_sentence_transformers.json"};
+  return names;
+}
+
 const std::vector<std::string>& model_files() {
   static const std::vector<std::string> names = [] {
     std::vector<std::string> all = {"config.json",     "generation_config.json",
@@ -60,6 +73,7 @@ const std::vector<std::string>& model_files() {
                                     "tokenizer.model", "source.spm",
                                     "target.spm"};
     all.insert(all.end(), tokenizer_files().begin(), tokenizer_files().end());
+    all.insert(all.end(), embedder_files().begin(), embedder_files().end());
     return all;
   }();
   return names;
@@ -75,7 +89,7 @@ Description read_description(const std::filesystem::path& folder,
     if (name == kMoreTemplates && fs::is_directory(folder / name)) {
       for (const fs::path& file : fs::directory_iterator(folder / name))
         description.files[name / file.filename()] = read_file(file, kLargestConfig);
-    } else if (fs::exists(folder / name)) {
+    } else if (fs::exists(folder / name) && name != "1_Pooling") {  // which is written afresh
       description.files[name] =
           read_file(folder / name, name == "config.json" ? kLargestConfig : kLargestFile);
       if (name.ends_with("config.json")) parse_json(description.files[name], folder / name);
@@ -102,7 +116,7 @@ Tokenizer with_declared_roles(const Tokenizer& tokenizer, const Description& des
         add(id.is_number_integer() ? id.get<int64_t>() : -1);
     }
   }
-  return tokenizer.with_roles(roles);
+  return tokenizer.with_roles(roles, description.chat_template());
 }
 
 }  // namespace tapeformer

@@ -33,11 +33,15 @@ struct Description {
   // The default one, or nothing.
   std::string chat_template() const;
   int64_t bytes() const;
+  // Makes generation_config.json name these as the tokens that end a text.
+  void declare_ends(const Ids& ids);
 };
 
 // The names of the files that describe a tokenizer, or a whole model.
 const std::vector<std::string>& tokenizer_files();
 const std::vector<std::string>& model_files();
+// Those of the latter that belong to sentence-transformers.
+const std::vector<std::string>& embedder_files();
 
 // Those of these files that the folder has.
 Description read_description(const std::filesystem::path& folder,

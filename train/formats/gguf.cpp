@@ -196,6 +196,20 @@ NumberFormat format_of(const TensorLink& link, NumberFormat asked) {
   return asked == NumberFormat::kQ8 && link.shape[1] % kQ8Block != 0 ? NumberFormat::kF16 : asked;
 }
 
+// llama.cpp divides each of RoPE's frequencies by one of these.
+TensorLink rope_divisors(const ModelConfig& model, Parameters& holder) {
+  RopeOptions scaled = model.rope_options(0), plain = scaled;
+  plain.scaling = {};
+  const int64_t pairs = scaled.heads.size / 2;
+  const Parameter divisors =
+      Module(holder).declare("divisors", {pairs}, ParameterGroup::kVector, Init());
+  holder.allocate();
+  for (int64_t i = 0; i < pairs; ++i)
+    divisors.var().value().mutable_floats()[i] =
+        static_cast<float>(plain.frequency(i) / scaled.frequency(i));
+  return {"", "rope_freqs.weight", {}, divisors, 0, {pairs}};
+}
+
 std::string padding(int64_t size) {
   return std::string(kAlignment - 1 - (size + kAlignment - 1) % kAlignment, '\0');
 }
@@ -215,6 +229,8 @@ void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer) {
   if (form.derives_head_size(model)) {
     need(model.head_layout().query_width() == model.width, "model.head_size", "width / heads");
   }
+  if (!model.predicts_tokens())
+    match.obstacles.emplace_back("its head gives labels or vectors, where it needs tokens");
   need(model.layers <= 512, "model.layers", "512 or fewer");
   need(*model.head_size > 1, "model.head_size", "2 or more");
   need(window_period(model) > 0, "model.window", "local layers and then a global one, repeating");
@@ -267,6 +283,8 @@ void write_gguf(const std::filesystem::path& path, const Match& match, const Tra
     links.push_back(*std::ranges::find(links, "token_embd.weight", &TensorLink::gguf));
     links.back().gguf = "output.weight";
   }
+  Parameters extra;
+  if (!model.config().rope_scaling.empty()) links.push_back(rope_divisors(model.config(), extra));
   std::string header = "GGUF" + bytes_of_number(uint32_t{3}) +
                        bytes_of_number(uint64_t{links.size()}) + bytes_of_number(data.entries) +
                        data.bytes;

@@ -10,8 +10,11 @@
 #include "train/config/config_keys.h"
 #include "train/formats/conversion.h"
 #include "train/formats/hugging_face_files.h"
+#include "train/formats/peft.h"
 #include "train/formats/safetensors.h"
+#include "train/formats/sentence_transformers.h"
 #include "train/io/files.h"
+#include "train/io/progress.h"
 #include "train/tasks/task.h"
 
 namespace tapeformer {
@@ -66,7 +69,6 @@ Config config_of(const Json& json, const fs::path& file) {
     for (Setting& setting : settings) setting.origin = "as a config here";
     apply_settings(settings, config);
     config.origins.clear();
-    task_kind(config);
   } catch (const std::exception& error) {
     refuse("{}: {}", file.string(), error.what());
   }
@@ -117,20 +119,68 @@ std::vector<RawTensor> unused_tensors(const Architecture& architecture, StoredTe
   return unused;
 }
 
+bool lacks_its_head(const Architecture& architecture, const ModelConfig& config, const Json& json,
+                    const StoredTensors& tensors) {
+  const Transformer model(config);
+  return std::ranges::none_of(link_tensors(architecture, model, json), [&](const TensorLink& link) {
+    return link.parameter.spec().name.starts_with("head.") && tensors.contains(link.hugging_face);
+  });
+}
+
+// By the head, unless the file names one. An encoder with no head that we know gives its mean
+// state.
+void choose_objective(const Architecture& architecture, const Json& json,
+                      const StoredTensors& tensors, const fs::path& file, Config& config) try {
+  ModelConfig& model = config.model;
+  if (model.predicts_tokens() && model.family == Family::kEncoder &&
+      lacks_its_head(architecture, model, json, tensors))
+    model.pooling = Pooling::kMean;
+  if (!model.predicts_tokens())
+    config.objective.kind = model.is_embedder()               ? "contrastive"
+                            : model.pooling == Pooling::kNone ? "tag"
+                                                              : "classify";
+  if (member(json, "problem_type") == "multi_label_classification")
+    config.objective.loss = LabelLoss::kBinary;
+  // transformers keeps our key when it gives one of our exports another head.
+  if (model.predicts_tokens() && task_kind(config).choose_head != use_vocabulary_head)
+    config.objective.kind.reset();
+  task_kind(config);
+} catch (const InputError& error) {
+  refuse("{}: {}", file.string(), error.what());
+}
+
 }  // namespace
 
-ModelSource open_hugging_face(const fs::path& folder) {
+ModelSource open_hugging_face(const fs::path& folder, const fs::path& adapter_folder) {
   const fs::path file = folder / "config.json";
   Description description = read_description(folder, model_files());
-  const Json json = description.json("config.json");
+  Json json = description.json("config.json");
+  std::shared_ptr<const PeftAdapter> adapter;
+  if (!adapter_folder.empty()) {
+    adapter = std::make_shared<PeftAdapter>(adapter_folder);
+    adapter->adapt_config(json);
+    for (auto& [name, contents] : read_description(adapter_folder, model_files()).files) {
+      if (name != "config.json") description.files[name] = contents;
+    }
+    if (fs::exists(adapter_folder / "tokenizer_config.json") &&
+        !fs::exists(adapter_folder / "chat_template.jinja"))
+      description.files.erase("chat_template.jinja");
+  }
+  const auto nearest = [&](const char* name) {
+    return adapter && fs::exists(adapter_folder / name) ? adapter_folder : folder;
+  };
   ModelSource source{config_of(json, file)};
   source.description = std::move(description);
   source.stored_vocabulary = source.config.model.vocab_size;
   source.config.data.as_format_1 = json.contains(kObjectiveKey) && !json.contains(kFormatKey);
   ModelConfig& config = source.config.model;
   const Architecture& architecture = architecture_of(json);
-  const StoredTensors tensors = list_safetensors(folder);
-  if (config.tie_embeddings)
+  StoredTensors tensors = list_safetensors(folder);
+  if (adapter) adapter->adapt_tensors(tensors);
+  if (adapter) adapter->check_targets(tensors);
+  read_embedder(nearest("modules.json"), source);
+  choose_objective(architecture, json, tensors, file, source.config);
+  if (config.tie_embeddings && config.predicts_tokens())
     config.tie_embeddings = !has_own_head(architecture, Transformer(config), json, tensors, folder);
 
   const Transformer stored(config);
@@ -138,14 +188,19 @@ ModelSource open_hugging_face(const fs::path& folder) {
   for (const TensorLink& link : link_tensors(architecture, stored, json))
     in_order.push_back(tensor_for(link, tensors, folder));
   source.description.unused_tensors = unused_tensors(architecture, tensors, in_order);
-  read_tokenizer(folder, source);
+  read_tokenizer(nearest("tokenizer.json"), source);
+  if (adapter)
+    source.stored_vocabulary.reset();  // it is no longer the folder that it was read from
   if (source.tokenizer) config.vocab_size = source.tokenizer->size();
 
-  source.read_weights = [&architecture, json, in_order](Transformer& model) {
+  source.read_weights = [&architecture, json, in_order, adapter](Transformer& model) {
     model.parameters().allocate();
     auto tensor = in_order.begin();
     for (const TensorLink& link : link_tensors(architecture, model, json)) {
-      const Var values = link.form.read(Var(tensor++->read()));
+      Var values = link.form.read(Var(tensor++->read()));
+      if (const Var update =
+              adapter ? adapter->update_of(link.hugging_face, values.shape()) : Var())
+        values = values + update;
       std::copy_n(values.value().floats().begin(), link.shape.elements(),
                   link.values().mutable_floats().begin());
     }
@@ -165,13 +220,38 @@ void write_hugging_face(const fs::path& folder, const Match& match, const Transf
   }
   if (const auto fixed = match.architecture->fixed_tensors)
     std::ranges::move(fixed(model.config()), std::back_inserter(tensors));
+  std::vector<RawTensor> unused;
+  if (came_as(*match.architecture, source)) unused = source.description.unused_tensors;
   write_safetensors(folder / "model.safetensors", tensors, format.value_or(NumberFormat::kF32),
-                    came_as(*match.architecture, source) ? source.description.unused_tensors
-                                                         : std::vector<RawTensor>());
-  for (const auto& [name, contents] : files) {
-    fs::create_directories((folder / name).parent_path());
-    write_file(folder / name, contents);
+                    unused);
+  write_files(folder, files);
+}
+
+std::vector<std::string> take_unused_tensors(Description& description, const Transformer& model) {
+  const Json json = description.json("config.json");
+  const auto architecture = std::ranges::find_if(architectures(), [&](const Architecture& each) {
+    return member(json, "model_type") == each.model_type;
+  });
+  if (architecture == architectures().end()) return {};
+  std::vector<std::string> filled;
+  std::vector<RawTensor> kept;
+  const TensorNames names = architecture->tensors(model.config(), json);
+  for (RawTensor& tensor : description.unused_tensors) {
+    const auto name = std::ranges::find_if(names, [&](const TensorName& each) {
+      return ("." + each.hugging_face).ends_with("." + tensor.name);
+    });
+    const Parameter place = name != names.end() ? model.parameters().find(name->ours) : Parameter();
+    if (place && place.spec().shape == tensor.shape && !name->ours.starts_with("head.output")) {
+      std::ranges::copy(values_of(tensor).floats(), place.var().value().mutable_floats().begin());
+      filled.push_back(name->ours);
+    } else if (const size_t at = tensor.name.find("pooler.");
+               at != std::string::npos && model.config().is_embedder()) {
+      kept.push_back(tensor);
+      kept.back().name.erase(0, at);  // a bare model has one, under this name
+    }
   }
+  description.unused_tensors = kept;
+  return filled;
 }
 
 }  // namespace tapeformer

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "train/config/config_keys.h"
+#include "train/formats/sentence_transformers.h"
 #include "train/tasks/task.h"
 
 namespace tapeformer {
@@ -45,10 +46,37 @@ Json updated_config(const Match& now, const ModelSource& source) {
         !json.contains(key) && !value.is_null() && key.find("drop") == std::string::npos;
     if (missing || value != member(then, key)) json[key] = value;
   }
+  // A class whose head we do not use, such as BertForQuestionAnswering, passes through as it is.
+  if (!source.stored_vocabulary) {
+    for (const char* key :
+         {"id2label", "label2id", "num_labels", "_num_labels", "problem_type", "architectures"}) {
+      json.erase(key);
+      if (now.json.contains(key)) json[key] = now.json[key];
+    }
+  } else if (const Json before = source.description.json("config.json");
+             before.contains("architectures")) {
+    json["architectures"] = before["architectures"];
+  }
   // The first would be a path on someone's machine. The second tells a folder that transformers
   // saved.
   for (const char* key : {"_name_or_path", "transformers_version", kFormatKey}) json.erase(key);
   return json;
+}
+
+void describe_classifier(Json& json, const ModelSource& source) {
+  const ModelConfig& model = source.config.model;
+  if (model.labels.empty() || model.pooling == Pooling::kNone) return;
+  // transformers finds a decoder's last token by the padding after it.
+  if (const std::optional<SpecialTokens> special(source.tokenizer);
+      special && model.family == Family::kDecoder)
+    json["pad_token_id"] = special->pad != kAbsent ? special->pad : special->end;
+  if (source.config.objective.loss == LabelLoss::kBinary)
+    json["problem_type"] = "multi_label_classification";
+  if (model.labels.size() > 1) return;
+  set_unless_given(json, "problem_type", "regression");
+  // Without these, a CrossEncoder would put the score through a sigmoid.
+  json["sbert_ce_default_activation_function"] = json["sentence_transformers"]["activation_fn"] =
+      "torch.nn.modules.linear.Identity";
 }
 
 Json model_settings(const Match& match, const ModelSource& source,
@@ -56,9 +84,11 @@ Json model_settings(const Match& match, const ModelSource& source,
   const bool imported = came_as(*match.architecture, source);
   Json json = imported ? updated_config(match, source) : match.json;
   // Left out, the token ids would default to those of the type's published model.
-  if (!imported)
-    json.update({{"bos_token_id", nullptr}, {"eos_token_id", nullptr}, {"pad_token_id", nullptr}});
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    if (!imported) set_unless_given(json, key, nullptr);
+  }
   add_token_ids(json, source, !imported);
+  if (!source.stored_vocabulary) describe_classifier(json, source);
   // A model that only passes through loads in the type that it did, unless another is asked for.
   if (format || !imported || !source.stored_vocabulary) {
     const auto index = static_cast<size_t>(format.value_or(NumberFormat::kF32));
@@ -100,6 +130,18 @@ Json tokenizer_settings(const Match& match, const ModelSource& source) {
   if (!source.tokenizer) return settings;
   if (!came_as(*match.architecture, source) || settings.empty())
     describe_plain_tokenizer(settings, source);
+  const ModelConfig& model = source.config.model;
+  if (!model.predicts_tokens() && !source.stored_vocabulary) {
+    if (model.family == Family::kDecoder) {
+      const SpecialTokens special(*source.tokenizer);
+      settings["pad_token"] =
+          source.tokenizer->bytes_of(special.pad != kAbsent ? special.pad : special.end);
+      settings["padding_side"] = "right";
+    }
+    // A tagger has learnt each word with a space before it.
+    if (model.pooling == Pooling::kNone && !source.tokenizer->tables().merges.pairs().empty())
+      settings["add_prefix_space"] = true;
+  }
   // transformers 5's name for that class, which 4 does not know.
   if (member(settings, "tokenizer_class") == "TokenizersBackend")
     settings["tokenizer_class"] = "PreTrainedTokenizerFast";
@@ -137,7 +179,7 @@ Json generation_settings(const ModelSource& source) {
   const std::shared_ptr<const Task> task = make_task(source.config, *source.tokenizer);
   const ModelConfig& model = source.config.model;
   // By default, generate() gives up after 20 tokens.
-  if (is_own || (task->answers() && !source.stored_vocabulary))
+  if (is_own || (!source.stored_vocabulary && (task->answers() || !task->chat_template().empty())))
     settings["max_length"] = model.context;
   if (is_own && model.family == Family::kDecoder)
     settings["bos_token_id"] = task->prompt({}).tokens[0];
@@ -155,7 +197,7 @@ std::map<std::string, std::string> files_beside_weights(const Match& match,
 
   // An imported model with no such file keeps its generation settings in config.json.
   const Json generation = generation_settings(source);
-  if (source.config.model.family != Family::kEncoder &&
+  if (source.config.model.family != Family::kEncoder && source.config.model.predicts_tokens() &&
       (files.contains("generation_config.json") || generation.contains("max_length")))
     write("generation_config.json", generation);
 
@@ -168,7 +210,16 @@ std::map<std::string, std::string> files_beside_weights(const Match& match,
   }
   if (!settings.empty()) write("tokenizer_config.json", settings);
   if (source.tokenizer) files["tokenizer.json"] = source.tokenizer->json();
+  write_embedder(source, files);
   return files;
+}
+
+void write_files(const std::filesystem::path& folder,
+                 const std::map<std::string, std::string>& files) {
+  for (const auto& [name, contents] : files) {
+    std::filesystem::create_directories((folder / name).parent_path());
+    write_file(folder / name, contents);
+  }
 }
 
 }  // namespace tapeformer

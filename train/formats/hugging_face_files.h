@@ -29,4 +29,7 @@ std::map<std::string, std::string> files_beside_weights(const Match& match,
                                                         const ModelSource& source,
                                                         std::optional<NumberFormat> format);
 
+void write_files(const std::filesystem::path& folder,
+                 const std::map<std::string, std::string>& files);
+
 }  // namespace tapeformer

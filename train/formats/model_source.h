@@ -20,6 +20,9 @@ struct ModelSource {
   // For a Hugging Face folder: the rows of its embedding, which may go on past the tokenizer's last
   // id.
   std::optional<int64_t> stored_vocabulary;
+  // If it was trained with LoRA: `read_weights` merges the adapters in, and this gives them apart.
+  LoraConfig lora;
+  std::function<std::unique_ptr<Transformer>()> load_with_adapters;
 };
 
 }  // namespace tapeformer

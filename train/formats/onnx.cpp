@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "autograd/ops/support.h"
+#include "nn/pooling.h"
 #include "nn/positions.h"
 #include "train/formats/hugging_face_files.h"
 #include "train/formats/onnx_lowering.h"
@@ -103,6 +104,10 @@ class Tracer : public Recorder {
       const auto call = std::any_cast<kernel::Sinkhorn>(op.attributes);
       return lower_.sinkhorn(in[0], call.size, call.rounds);
     }
+    if (op.name == "pool") {
+      const auto attributes = std::any_cast<PoolAttributes>(op.attributes);
+      return lower_.pool(in[0], value_of(attributes.lengths), attributes.kind);
+    }
     if (op.name == "top_k") return lower_.top_k(in[0], number());
     if (op.name == "take_rows")
       return graph_.node("GatherND", {in[0], lower_.chosen_rows(in[1], number())});
@@ -153,7 +158,11 @@ Sequences declare_inputs(OnnxGraph& graph, Tracer& tracer, const ModelConfig& co
   if (padded) sequences.lengths = stand_in({1}, graph.input("attention_mask", axes));
   if (config.family == Family::kPrefix)
     sequences.prefix_lengths = stand_in({1}, graph.input("prefix_length", {"batch"}));
-  if (config.token_types > 0) sequences.types = stand_in({1, length}, graph.integer(0));
+  if (config.token_types > 0) {
+    const bool reads_pairs = config.token_types > 1 && config.has_pooler();
+    sequences.types =
+        stand_in({1, length}, reads_pairs ? graph.input("token_type_ids", axes) : graph.integer(0));
+  }
   if (config.span_positions) {
     const Value both = graph.input("position_ids", {"batch", int64_t{2}, "length"});
     const auto table = [&](int64_t index) {
@@ -184,9 +193,14 @@ void write_onnx(const std::filesystem::path& path, const Transformer& model,
   Tracer tracer(graph, model.parameters());
   ModelInput input;
   if (two_stacks) input.source = declare_inputs(graph, tracer, config, "", true);
-  input.tokens = declare_inputs(graph, tracer, config, prefix, config.family == Family::kEncoder);
-  graph.output("logits", tracer.value_of(model(input).value()),
-               {"batch", prefix + "length", *config.vocab_size});
+  input.tokens =
+      declare_inputs(graph, tracer, config, prefix,
+                     config.family == Family::kEncoder || config.pooling != Pooling::kNone);
+  const Tensor result = model(input).value();
+  OnnxGraph::Axes axes = {"batch", prefix + "length", result.columns()};
+  if (config.pooling != Pooling::kNone) axes.erase(axes.begin() + 1);
+  graph.output(config.is_embedder() ? "embedding" : "logits", tracer.value_of(result), axes);
+  if (!config.labels.empty()) graph.add_metadata("labels", Json(config.labels).dump());
   graph.add_metadata("context", std::to_string(config.context));
   graph.add_metadata("generation_config", generation_settings(source).dump());
   if (const std::string chat = chat_template_of(source); !chat.empty())

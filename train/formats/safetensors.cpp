@@ -84,27 +84,36 @@ RawTensor StoredTensor::raw() const {
   return {name, dtype, shape, {whole.owner, whole.view.substr(offset, bytes)}};
 }
 
-Tensor StoredTensor::read() const {
-  const auto* type = std::ranges::find(kTypeNames, dtype);
+Tensor values_of(const RawTensor& tensor) {
+  const auto* type = std::ranges::find(kTypeNames, tensor.dtype);
   if (type == kTypeNames.end())
-    refuse("{}: the tensor {} is {}, and not F32, F16 or BF16", file.string(), name, dtype);
+    refuse("the tensor {} is {}, and not F32, F16 or BF16", tensor.name, tensor.dtype);
   const auto format = static_cast<NumberFormat>(type - kTypeNames.begin());
-  if (bytes != encoded_size(shape.elements(), format)) {
-    refuse("{}: the tensor {} has {} bytes, which is not {} of {}", file.string(), name, bytes,
-           shape, dtype);
+  if (std::ssize(tensor.bytes.view) != encoded_size(tensor.shape.elements(), format)) {
+    refuse("the tensor {} has {} bytes, which is not {} of {}", tensor.name,
+           tensor.bytes.view.size(), tensor.shape, tensor.dtype);
   }
-  return decode_numbers(read_part(file, offset, bytes), format, shape);
+  return decode_numbers(tensor.bytes.view, format, tensor.shape);
 }
 
-std::map<std::string, StoredTensor> list_safetensors(const fs::path& folder) {
-  const fs::path index = folder / "model.safetensors.index.json";
-  std::set<std::string> files = {"model.safetensors"};
+Tensor StoredTensor::read() const {
+  const RawTensor stored = raw();
+  try {
+    return values_of(stored);
+  } catch (const InputError& error) {
+    refuse("{}: {}", file.string(), error.what());
+  }
+}
+
+std::map<std::string, StoredTensor> list_safetensors(const fs::path& folder,
+                                                     const std::string& stem) {
+  const fs::path index = folder / (stem + ".safetensors.index.json");
+  std::set<std::string> files = {stem + ".safetensors"};
   if (!fs::exists(folder / *files.begin())) {
     if (!fs::exists(index)) {
       refuse(
-          "{} has no model.safetensors. transformers' save_pretrained writes one from other "
-          "formats",
-          folder.string());
+          "{} has no {}.safetensors. transformers' save_pretrained writes one from other formats",
+          folder.string(), stem);
     }
     files.clear();
     const Json document = parse_json(read_file(index, kLargestHeader), index.string());

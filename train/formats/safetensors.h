@@ -29,8 +29,11 @@ struct StoredTensor {
   Tensor read() const;
   RawTensor raw() const;
 };
+// The same for one in memory.
+Tensor values_of(const RawTensor& tensor);
 
 // The tensors of model.safetensors or of its shards, by name. Each lies within its file.
-std::map<std::string, StoredTensor> list_safetensors(const std::filesystem::path& folder);
+std::map<std::string, StoredTensor> list_safetensors(const std::filesystem::path& folder,
+                                                     const std::string& stem = "model");
 
 }  // namespace tapeformer

@@ -8,6 +8,7 @@
 #include "core/check.h"
 #include "train/config/config_keys.h"
 #include "train/lab/plot/figures.h"
+#include "train/lab/review.h"
 
 namespace tapeformer {
 namespace {
@@ -34,7 +35,10 @@ Points training_loss(const RunRecord& run) {
   Points points;
   for_bins(run.metrics.size(), 300, [&](size_t begin, size_t end) {
     std::vector<double> losses;
-    for (size_t i = begin; i < end; ++i) losses.push_back(run.metrics[i].loss);
+    for (size_t i = begin; i < end; ++i) {
+      if (run.metrics[i].step > 0) losses.push_back(run.metrics[i].loss);
+    }
+    if (losses.empty()) return;
     points.push_back({static_cast<double>(run.metrics[end - 1].step), spread_of(losses).mean});
   });
   return points;
@@ -91,7 +95,9 @@ class Report {
     page_.heading("Findings");
     page_.list(findings(study_));
     if (runs_.size() > 1) add_outcomes();
+    add_main_metric();
     add_losses();
+    if (runs_.size() == 1 && !runs_[0]->review.is_null()) add_review(page_, runs_[0]->review);
     add_diagnostics();
     add_settings();
     return page_;
@@ -106,7 +112,10 @@ class Report {
         losses.push_back(*run->summary->frequency_loss);
     }
     if (losses.empty() || spread_of(losses).deviation > 0.01) return std::nullopt;
-    return LineChart::Series{"token frequencies", {{0, losses[0]}}};
+    return LineChart::Series{runs_[0]->summary && !runs_[0]->summary->main_metric.empty()
+                                 ? "guessing"
+                                 : "token frequencies",
+                             {{0, losses[0]}}};
   }
 
   void add_outcomes() {
@@ -162,7 +171,7 @@ class Report {
   Scale loss_scale(const std::vector<LineChart>& charts) const {
     double ceiling = 0;
     for (const RunRecord* run : runs_) {
-      if (!run->metrics.empty()) ceiling = std::fmax(ceiling, 1.25 * run->metrics[0].loss);
+      ceiling = std::fmax(ceiling, 1.25 * run->first_loss());
     }
     std::vector<double> values;
     for (const LineChart& chart : charts) {
@@ -199,6 +208,21 @@ class Report {
     for (size_t i = 0; i < charts.size(); ++i) {
       page_.figure(charts.size() > 1 ? fmt::format("{}_{}", name, i + 1) : name, draw(charts[i]));
     }
+  }
+
+  // The metric that chose best.ckpt, if the task has one.
+  void add_main_metric() {
+    const std::string name = runs_[0]->summary ? runs_[0]->summary->main_metric : "";
+    if (name.empty()) return;
+    page_.heading("Validation " + name);
+    add_figures("validation_metric", panels("Validation " + name, name, [&](const RunRecord& run) {
+                  Points points;
+                  for (const Metrics& line : run.metrics) {
+                    if (line.val_metrics.contains(name))
+                      points.push_back({static_cast<double>(line.step), line.val_metrics.at(name)});
+                  }
+                  return points;
+                }));
   }
 
   void add_losses() {

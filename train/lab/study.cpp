@@ -20,8 +20,20 @@ RunRecord RunRecord::read(const std::filesystem::path& folder) {
   if (!std::filesystem::exists(folder / "metrics.jsonl")) {
     refuse("{} is not a run folder: it has no metrics.jsonl", folder.string());
   }
-  return {std::filesystem::canonical(folder).filename(), load_config(folder / "config.yaml"),
-          read_summary(folder), read_metrics(folder), read_diagnostics(folder)};
+  RunRecord run;
+  run.name = std::filesystem::canonical(folder).filename();
+  run.config = load_config(folder / "config.yaml");
+  run.summary = read_summary(folder);
+  run.metrics = read_metrics(folder);
+  run.diagnostics = read_diagnostics(folder);
+  run.review = read_review(folder);
+  return run;
+}
+
+double RunRecord::first_loss() const {
+  const auto first =
+      std::ranges::find_if(metrics, [](const Metrics& line) { return line.step > 0; });
+  return first != metrics.end() ? first->loss : NAN;
 }
 
 RunOutcome RunRecord::outcome() const {
@@ -133,7 +145,7 @@ std::vector<std::pair<std::string, double>> Study::learning_rate_sensitivity() c
     std::vector<double> capped;
     for (const RunRecord& run : arm.runs) {
       if (run.outcome() > RunOutcome::kDiverged || run.metrics.empty()) continue;
-      capped.push_back(std::fmin(run.val_loss(), run.metrics.front().loss));
+      capped.push_back(std::fmin(run.val_loss(), run.first_loss()));
     }
     if (capped.empty()) continue;
     const std::string name = label(arm, axis - axes.begin());

@@ -30,6 +30,10 @@ struct RunRecord {
   std::vector<Diagnostics> diagnostics;
   bool failed = false;
   std::vector<std::string> values;  // along the study's axes
+  Json review;
+
+  // Of the first batch, and so of the model as it started.
+  double first_loss() const;
 };
 
 // The runs that differ only in their seed.

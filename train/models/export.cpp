@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <set>
 
+#include "train/config/config_file.h"
 #include "train/config/config_value.h"
 #include "train/formats/gguf.h"
 #include "train/formats/hugging_face.h"
 #include "train/formats/hugging_face_files.h"
 #include "train/formats/onnx.h"
+#include "train/formats/peft.h"
 #include "train/io/files.h"
 #include "train/io/progress.h"
 
@@ -26,7 +28,7 @@ Match best_match(const std::string& format, const ModelConfig& model, const Toke
     if (format == "gguf" && !architecture.gguf) continue;
     matches.push_back(match(architecture, model));
     if (format == "gguf") add_gguf_obstacles(matches.back(), tokenizer);
-    if (format == "hf" && architecture.heads_divide_width && model.width % model.heads != 0) {
+    if (format != "gguf" && architecture.heads_divide_width && model.width % model.heads != 0) {
       matches.back().obstacles.push_back(
           fmt::format("model.width is {}, where it needs a multiple of model.heads ({})",
                       model.width, model.heads));
@@ -79,6 +81,11 @@ void check_destination(const std::string& format, const fs::path& out) {
     return;
   }
   if (!fs::exists(out) || (fs::is_directory(out) && fs::is_empty(out))) return;
+  if (format == "peft") {
+    if (fs::exists(out / kPeftNotes)) return;
+    refuse("--out {} holds something other than an earlier adapter of ours. Choose another",
+           out.string());
+  }
   // When transformers saves one of our exports again, it keeps our key and adds its version.
   const Json config = Json::parse(start_of_file(out / "config.json", 1 << 20), nullptr, false);
   if (!config.contains(kObjectiveKey) || config.contains("transformers_version")) {
@@ -95,10 +102,33 @@ int chosen(const std::string& flag, const std::string& word,
   }
 }
 
+// An adapter is of use only with the very model that it was trained on.
+std::string base_of_adapter(const ModelSource& source, const Match& found) {
+  if (!source.load_with_adapters)
+    refuse(
+        "--format peft is for the folder or checkpoint of a run with lora.rank. Export this model "
+        "as hf");
+  const std::string base =
+      source.config.init_from.empty() ? "" : source.config.init_from[0].string();
+  const bool on_hub = base.starts_with(kHubPrefix);
+  if (!came_as(*found.architecture, source) ||
+      !(on_hub || fs::exists(fs::path(base) / "config.json"))) {
+    refuse(
+        "an adapter needs a Hugging Face model as its base, and init_from was {}. Export this "
+        "model as hf, which merges it",
+        base.empty() ? "not set" : base);
+  }
+  if (member(source.description.json("config.json"), "vocab_size") <
+      source.config.model.vocab_size.value_or(0))
+    refuse(
+        "this run added tokens to its base, and an adapter has no place for them. Export it as hf");
+  return base.substr(on_hub ? kHubPrefix.size() : 0);
+}
+
 void note_prompt_format(const ModelSource& source) {
   if (!source.tokenizer) return;
   const std::shared_ptr<const Task> task = make_task(source.config, *source.tokenizer);
-  if (task->chat_template().empty()) return;
+  if (!task->answers() || task->chat_template().empty()) return;
   note(fmt::format(
       "this model answers a prompt that ends in {}. The export's chat template adds that",
       source.tokenizer->bytes_of(task->prompt({}).tokens.back())));
@@ -117,7 +147,7 @@ std::vector<std::string> export_formats(const ModelConfig& model, const Tokenize
 
 void export_model(ModelSource source, const std::string& format_name, const fs::path& out,
                   const std::optional<std::string>& dtype) {
-  const std::vector<std::string> formats = {"hf", "gguf", "onnx"};
+  const std::vector<std::string> formats = {"hf", "gguf", "onnx", "peft"};
   const std::string& format = formats[chosen("--format", format_name, formats)];
   std::optional<NumberFormat> numbers;
   if (dtype)
@@ -137,13 +167,21 @@ void export_model(ModelSource source, const std::string& format_name, const fs::
   fs::path place = fs::absolute(out).lexically_normal();
   if (!place.has_filename()) place = place.parent_path();
   check_destination(format, place);
-  std::unique_ptr<Transformer> model = load_model(source);
-  if (format != "onnx") model = rewrite(*model, found.native);
+  const bool is_folder = format == "hf" || format == "peft";
+  const std::string base = format == "peft" ? base_of_adapter(source, found) : "";
+  std::unique_ptr<Transformer> model =
+      format == "peft" ? source.load_with_adapters() : load_model(source);
+  if (format == "hf" || format == "gguf") model = rewrite(*model, found.native);
 
   const Staging staging(place);
   const fs::path file = staging.folder() / place.filename();
   std::string detail = fmt::format(", as the model type {}", found.architecture->model_type);
   if (format == "hf") write_hugging_face(staging.folder(), found, *model, source, numbers);
+  if (format == "peft") {
+    write_peft(staging.folder(), found, *model, source.lora, base,
+               files_beside_weights(found, source, numbers), numbers.value_or(NumberFormat::kF32));
+    detail = ", an adapter for " + base;
+  }
   if (format == "gguf")
     write_gguf(file, found, *model, source, numbers.value_or(NumberFormat::kF32));
   if (format == "onnx") {
@@ -157,9 +195,9 @@ void export_model(ModelSource source, const std::string& format_name, const fs::
   }
   check_for_stop();
   for (const std::string& stale : model_files()) {
-    if (format == "hf" && stale != "config.json") fs::remove_all(place / stale);
+    if (is_folder && stale != "config.json") fs::remove_all(place / stale);
   }
-  staging.move_to(format == "hf" ? place : place.parent_path());
+  staging.move_to(is_folder ? place : place.parent_path());
   note("wrote " + out.string() + detail);
   note_prompt_format(source);
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "train/config/config_keys.h"
+#include "train/formats/hugging_face.h"
 #include "train/io/progress.h"
 
 namespace tapeformer {
@@ -28,6 +29,9 @@ void adopt_architecture(const Config& source, int64_t window, Config& config) {
   config.model = source.model;
   config.model.dropout = asked.model.dropout;
   if (asked.model.block != ModelConfig().block) config.model.block = asked.model.block;
+  if (asked.origins.contains("model.labels")) config.model.labels = asked.model.labels;
+  if (asked.origins.contains("model.pooling")) config.model.pooling = asked.model.pooling;
+  if (asked.origins.contains("model.normalize")) config.model.normalize = asked.model.normalize;
   config.data.tokenizer = source.data.tokenizer;
   config.data.vocab_size = source.data.vocab_size;
   if (!config.objective.kind) config.objective.kind = source.objective.kind;
@@ -50,9 +54,13 @@ void adopt_architecture(const Config& source, int64_t window, Config& config) {
 Config with_vocabulary(Config config) {
   if (!config.init_from.empty()) adopt_architecture(StoredModel(config.init_from[0]), config);
   task_kind(config);
-  if (config.model.vocab_size) return config;
+  const bool needs_labels =
+      task_kind(config).choose_head != use_vocabulary_head && !config.data.path.empty();
+  if (config.model.vocab_size && !needs_labels) return config;
   if (config.data.path.empty()) refuse("set data.path, or model.vocab_size");
-  config.model.vocab_size = make_tokenizer(config, read_corpus(config)).size();
+  const Corpus corpus = read_corpus(config);
+  task_kind(config).choose_head(config, corpus);
+  if (!config.model.vocab_size) config.model.vocab_size = make_tokenizer(config, corpus).size();
   return config;
 }
 
@@ -61,12 +69,21 @@ Description take_weights(const StoredModel& source, const Transformer& model) {
   const int64_t context = from->config().context;
   Description description = source.source().description;
   if (model.config().context < context) description.context = context;
+  const ModelConfig &before = from->config(), &now = model.config();
+  const auto kind_of_head = [](const ModelConfig& config) {
+    return std::pair(config.labels.empty(), config.pooling == Pooling::kNone);
+  };
+  const bool same_head = kind_of_head(before) == kind_of_head(now);
+  const std::vector<std::string> filled =
+      same_head ? std::vector<std::string>() : take_unused_tensors(description, model);
   std::vector<std::string> fresh, unused;
   for (const Parameter& parameter : model.parameters().all()) {
     const ParameterSpec& spec = parameter.spec();
     const Parameter stored = from->parameters().find(spec.name);
-    if (!stored) {
-      fresh.push_back(spec.name);
+    if (!stored ||
+        (spec.name.starts_with("head.output.") && !(same_head && before.labels == now.labels))) {
+      if (!is_adapter(spec.name) && std::ranges::count(filled, spec.name) == 0)
+        fresh.push_back(spec.name);
       continue;
     }
     const Shape& shape = stored.spec().shape;

@@ -4,11 +4,13 @@
 
 #include <algorithm>
 
+#include "core/backend.h"
 #include "core/check.h"
 #include "train/config/config_file.h"
 #include "train/config/config_value.h"
 #include "train/formats/checkpoint.h"
 #include "train/formats/hugging_face.h"
+#include "train/formats/peft.h"
 #include "train/io/files.h"
 #include "train/io/libraries.h"
 #include "train/io/progress.h"
@@ -34,19 +36,31 @@ ModelSource open_checkpoint(const fs::path& file) {
   int64_t& context = source.config.model.context;
   context = std::max(context, std::exchange(source.description.context, 0));
   source.description.later_positions.clear();
+  if (header.config.lora.rank == 0) return source;
+  source.load_with_adapters = [reader, config = source.config] {
+    std::unique_ptr<Transformer> model = make_model(config);
+    reader->read(model->parameters());
+    return model;
+  };
+  source.lora = std::exchange(source.config.lora, {});
+  source.read_weights = [load = source.load_with_adapters,
+                         scale = source.lora.scale()](Transformer& model) {
+    merge_adapters(*load(), scale, model);
+    backend().pool.release_free_blocks();
+  };
   return source;
 }
 
 bool is_on_hub(const fs::path& path) { return path.native().starts_with(kHubPrefix); }
 
 // Only what we can read, so no pickles, and no copies of the weights in other formats.
-ModelSource open_from_hub(const std::string& typed) {
+fs::path download(const std::string& typed) {
   std::vector<std::string> patterns = model_files();
   patterns.insert(
       patterns.end(),
       {"model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors",
        "additional_chat_templates/*.jinja", "preprocessor_config.json", "adapter_config.json",
-       "adapter_model.safetensors", "modules.json", "sentence_bert_config.json",
+       "adapter_model.safetensors", kPeftNotes, "modules.json", "sentence_bert_config.json",
        "config_sentence_transformers.json", "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors"});
   fs::path folder;
   try {
@@ -54,10 +68,22 @@ ModelSource open_from_hub(const std::string& typed) {
   } catch (const InputError& error) {
     refuse("{}: {}", typed, error.what());
   }
-  if (!fs::exists(folder / "config.json"))
+  if (!fs::exists(folder / "config.json") && !PeftAdapter::is_at(folder))
     refuse("{} has no config.json, so it is not a model in transformers' format", typed);
   note(fmt::format("loaded {}, from {}", typed, folder.string()));
-  return open_hugging_face(folder);
+  return folder;
+}
+
+// An adapter names its base as PEFT would load it: a folder, or else a model on the hub.
+ModelSource open_folder(const fs::path& folder) {
+  if (!PeftAdapter::is_at(folder)) return open_hugging_face(folder);
+  const std::string base = PeftAdapter(folder).base();
+  note(fmt::format("merging the adapter into its base, {}", base));
+  if (fs::path(base).is_absolute() && !fs::is_directory(base))
+    refuse("{}: its base, {}, is gone. Set base_model_name_or_path in adapter_config.json",
+           folder.string(), base);
+  return open_hugging_face(
+      fs::is_directory(base) ? fs::path(base) : download(std::string(kHubPrefix) + base), folder);
 }
 
 // Whether just the last two parts of a path are missing, as when ORG/NAME was typed for one.
@@ -70,7 +96,7 @@ bool looks_like_hub_name(const fs::path& path) {
 
 ModelSource open_model(const fs::path& path) {
   if (path.empty()) refuse("the path of a model cannot be empty");
-  if (is_on_hub(path)) return open_from_hub(path);
+  if (is_on_hub(path)) return open_folder(download(path));
   if (looks_like_hub_name(path)) {
     refuse("{} does not exist. For a model on Hugging Face's hub, write {}{}", path.string(),
            kHubPrefix, (path.parent_path().filename() / path.filename()).string());
@@ -79,7 +105,7 @@ ModelSource open_model(const fs::path& path) {
   for (const char* name : {"best.ckpt", "last.ckpt", "previous.ckpt"}) {
     if (fs::exists(path / name)) return open_checkpoint(path / name);
   }
-  if (fs::exists(path / "config.json")) return open_hugging_face(path);
+  if (fs::exists(path / "config.json") || PeftAdapter::is_at(path)) return open_folder(path);
   refuse("{} holds no model: it has no best.ckpt, last.ckpt or config.json", path.string());
 }
 
@@ -97,11 +123,11 @@ StoredModel::StoredModel(const fs::path& path, const std::vector<std::string>& o
   for (const Setting& setting : settings) {
     const std::string& key = setting.key;
     if (key == "train.device" || key == "train.threads" || key == "train.precision" ||
-        key == "data.encoding")
+        key == "data.encoding" || key == "data.format" || key.ends_with("_field"))
       continue;
     refuse(
         "command line: a trained model takes only train.device, train.threads, "
-        "train.precision and data.encoding, not {}",
+        "train.precision, data.encoding, data.format and the data's fields, not {}",
         key);
   }
 }

@@ -24,7 +24,7 @@ void save_model(const std::filesystem::path& file, const ModelSource& source,
 class StoredModel {
  public:
   // The stored train.device, train.threads and train.precision belong to the machine that trained
-  // the model, and are dropped. `overrides` may set those three, and data.encoding.
+  // the model, and are dropped. `overrides` may set those three, and how data is read.
   explicit StoredModel(const std::filesystem::path& path,
                        const std::vector<std::string>& overrides = {});
 
@@ -38,6 +38,14 @@ class StoredModel {
   std::string input_encoding() const {
     return config().origins.contains("data.encoding") ? config().data.encoding
                                                       : DataConfig().encoding;
+  }
+  // How to read the files that a command is given. Of the training run's settings, only the names
+  // of fields carry over.
+  DataConfig input_settings() const {
+    DataConfig data = config().data;
+    data.encoding = input_encoding();
+    if (!config().origins.contains("data.format")) data.format = "auto";
+    return data;
   }
   bool has_tokenizer() const { return source_.tokenizer.has_value(); }
   // These throw an InputError if the model has none.

@@ -20,6 +20,14 @@ DType writing_precision(const Config& config) {
   return config.train.precision == PrecisionChoice::kAuto ? DType::kF32 : fastest;
 }
 
+// An embedder crops its texts where it did in training, as sentence-transformers does.
+Config config_for_use(const ModelSource& source) {
+  Config config = source.config;
+  if (config.model.is_embedder() && source.training_context > 0)
+    config.model.context = source.training_context;
+  return config;
+}
+
 Task::Choose chooser(const TextModel::Sampling& sampling) {
   return [options = sampling.options,
           random = Random(sampling.seed).fork("sample")](std::span<const float> logits) mutable {
@@ -31,10 +39,11 @@ Task::Choose chooser(const TextModel::Sampling& sampling) {
 
 TextModel::TextModel(ModelSource source)
     : source_(std::move(source)),
-      task_(source_.tokenizer ? make_task(config(), *source_.tokenizer) : nullptr),
+      task_(source_.tokenizer ? make_task(config_for_use(source_), *source_.tokenizer) : nullptr),
       model_(load_model(source_)),
       precision_(writing_precision(config())) {
-  source_.read_weights = {};  // which holds the file open
+  source_.read_weights = {};  // these hold the file open
+  source_.load_with_adapters = {};
 }
 
 TextModel TextModel::untrained(const Config& config) {
@@ -117,10 +126,17 @@ void TextModel::sample(const std::string& prompt, const Sampling& sampling,
 void TextModel::sample_ids(const Ids& prompt, const Sampling& sampling,
                            const Task::OnToken& write) const {
   const Precision precision(precision_);
+  if (!config().model.predicts_tokens())
+    refuse("this model gives labels or vectors, and no tokens");
   const Example input = example(prompt);
   SpanLimits limits{.most = sampling.tokens, .hooks = sampling.hooks};
   if (task_) limits.ends = task_->special().ends;
   write_span(*model_, {input.tokens, input.source}, limits, chooser(sampling), write);
+}
+
+std::vector<OrderedJson> TextModel::predict(std::span<const Row> rows, int64_t tokens) const {
+  const Precision precision(precision_);
+  return task().predict(*model_, rows, tokens);
 }
 
 std::vector<std::vector<Candidate>> TextModel::fill(const std::string& prompt,
@@ -190,6 +206,17 @@ Tensor TextModel::embed(const std::vector<std::string>& lines) const {
   const int64_t width = config().model.width;
   const int64_t room = config().model.context - std::ssize(task().framed({}));
   Tensor vectors = Tensor::zeros({std::ssize(lines), width});
+  if (config().model.is_embedder()) {
+    std::vector<Row> rows(lines.size());
+    for (size_t i = 0; i < lines.size(); ++i) {
+      rows[i].values["text"] = lines[i];
+      rows[i].place = fmt::format("line {}", i + 1);
+    }
+    auto place = vectors.mutable_floats().begin();
+    for (const OrderedJson& result : predict(rows, 0))
+      place = std::ranges::copy(result["embedding"].get<std::vector<float>>(), place).out;
+    return vectors;
+  }
   for (size_t i = 0; i < lines.size(); ++i) {
     const Ids ids = encode_line(lines, i, room);
     if (ids.empty()) continue;

@@ -42,13 +42,17 @@ class TextModel {
   // The same from ids, which are read as they are.
   void sample_ids(const Ids& prompt, const Sampling& sampling, const Task::OnToken& write) const;
 
+  // A line of JSON for each row; see Task::predict.
+  std::vector<OrderedJson> predict(std::span<const Row> rows, int64_t tokens) const;
+
   // For each [MASK]: the likeliest `count` tokens or, from a model of spans, the greedy span.
   std::vector<std::vector<Candidate>> fill(const std::string& prompt, int64_t count) const;
 
   // One line for each line. Notes those that had to be cropped.
   std::vector<std::string> translate(const std::vector<std::string>& lines, int64_t beams) const;
 
-  // [lines, width]: the mean of each line's last hidden states; zeros for an empty line.
+  // [lines, width]: an embedder's own vectors. From any other model, the mean of each line's last
+  // hidden states, and zeros for an empty line.
   Tensor embed(const std::vector<std::string>& lines) const;
 
  private:

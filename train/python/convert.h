@@ -22,12 +22,14 @@ namespace nb = nanobind;
 inline bool is_anything(PyObject* /*object*/) { return true; }
 
 // These two take any argument, so that a wrong one gets a message of ours.
+// NOLINTBEGIN(bugprone-macro-parentheses,google-explicit-constructor)
 class Operand : public nb::object {
   NB_OBJECT_DEFAULT(Operand, object, "Var | numpy.typing.ArrayLike", is_anything)
 };
 class Integers : public nb::object {
   NB_OBJECT_DEFAULT(Integers, object, "numpy.typing.ArrayLike", is_anything)
 };
+// NOLINTEND(bugprone-macro-parentheses,google-explicit-constructor)
 
 // A Var as it is, or a constant with a copy of an array's numbers.
 Var var_of(nb::handle value);

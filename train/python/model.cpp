@@ -4,6 +4,7 @@
 #include "core/check.h"
 #include "train/config/config_keys.h"
 #include "train/data/batch.h"
+#include "train/models/conversation.h"
 #include "train/models/export.h"
 #include "train/models/text_model.h"
 #include "train/python/bindings.h"
@@ -29,7 +30,7 @@ auto use_model(const TextModel& model, nb::handle display, const Work& work) {
 // Each of `sequences` is a text or a list of ids.
 ModelInput input_of(const TextModel& model, const nb::list& sequences,
                     const std::optional<nb::list>& decoder_ids) {
-  if (sequences.size() == 0) refuse("there is no sequence to read");
+  if (sequences.empty()) refuse("there is no sequence to read");
   if (decoder_ids && decoder_ids->size() != sequences.size())
     refuse("there are {} sequences, but decoder ids for {}", sequences.size(), decoder_ids->size());
   std::vector<Example> examples;
@@ -57,14 +58,43 @@ auto forward(const TextModel& model, const nb::list& sequences,
   return std::pair(std::move(logits), std::move(seen));
 }
 
+TextModel::Sampling sampling_of(int64_t tokens, double temperature, int64_t top_k, double top_p,
+                                uint64_t seed) {
+  if (!(tokens >= 0 && temperature >= 0 && top_k >= 0 && top_p >= 0 && top_p <= 1))
+    refuse("tokens, temperature and top_k must be 0 or more, and top_p from 0 to 1");
+  return {tokens, {temperature, top_k, top_p}, seed};
+}
+
+std::string chat(const TextModel& model, const std::string& json, int64_t tokens,
+                 double temperature, int64_t top_k, double top_p, uint64_t seed,
+                 nb::handle display) {
+  return use_model(model, display, [&] {
+    Row row;
+    row.values["prompt"] = parse_json(json, row.place = "messages");
+    Conversation conversation(model, sampling_of(tokens, temperature, top_k, top_p, seed));
+    return conversation.answer(ChatFormat::messages_of(row),
+                               [](const std::string&) { check_for_stop(); });
+  });
+}
+
+std::string predict(const TextModel& model, const std::string& json, int64_t tokens,
+                    nb::handle display) {
+  return use_model(model, display, [&] {
+    const Columns columns = model.task().input_columns(model.config().data);
+    std::vector<Row> rows;
+    for (const Json& record : parse_json(json, "rows"))
+      rows.push_back(row_of(record, columns, fmt::format("row {}", rows.size())));
+    return OrderedJson(model.predict(rows, std::max<int64_t>(1, tokens))).dump();
+  });
+}
+
 // `write` gets each piece of text or, if the prompt is ids, each id.
 void generate(const TextModel& model, nb::handle prompt, int64_t tokens, double temperature,
               int64_t top_k, double top_p, uint64_t seed, nb::handle functions, nb::handle write,
               nb::handle display) {
-  if (!(tokens >= 0 && temperature >= 0 && top_k >= 0 && top_p >= 0 && top_p <= 1))
-    refuse("tokens, temperature and top_k must be 0 or more, and top_p from 0 to 1");
   const Hooks hooks = hooks_of(functions);
-  const TextModel::Sampling sampling{tokens, {temperature, top_k, top_p}, seed, &hooks};
+  TextModel::Sampling sampling = sampling_of(tokens, temperature, top_k, top_p, seed);
+  sampling.hooks = &hooks;
   const bool is_text = nb::isinstance<nb::str>(prompt);
   const std::string text = is_text ? utf8_of(prompt) : "";
   const Ids ids = is_text ? Ids() : ids_of(prompt);
@@ -124,6 +154,8 @@ void bind_model(nb::module_& module) {
            "display"_a)
       .def("generate", generate, "prompt"_a, "tokens"_a, "temperature"_a, "top_k"_a, "top_p"_a,
            "seed"_a, "hooks"_a.none(), "write"_a, "display"_a)
+      .def("chat", chat)
+      .def("predict", predict)
       .def("embed",
            [](const TextModel& model, const Strings& lines, nb::handle display) {
              return array_of(use_model(model, display, [&] { return model.embed(lines); }));

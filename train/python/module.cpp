@@ -55,7 +55,7 @@ void bind_program(nb::module_& module) {
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace tapeformer::python;
   nb::set_leak_warnings(false);  // registered blocks last as long as the process
-  module.attr("__version__") = TAPEFORMER_VERSION;
+  module.attr("version") = TAPEFORMER_VERSION;
   bind_errors(module);
   bind_autograd(module);
   bind_ops(module);

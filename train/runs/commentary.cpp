@@ -33,7 +33,7 @@ void Commentary::stepped(const Metrics& metrics) {
                   with_commas(std::llround(metrics.tokens_per_s)),
                   format_duration(per_step * static_cast<double>(steps_ - metrics.step)));
   if (!metrics.val_loss) return show_status(line);
-  note(fmt::format("{}  val_loss {:.3f}", line, *metrics.val_loss));
+  note(line + "  " + describe_score(*metrics.val_loss, metrics.val_metrics, metrics.main_metric));
 }
 
 void Commentary::ended(const RunResult& result) {
@@ -51,9 +51,16 @@ void Commentary::ended(const RunResult& result) {
     line += fmt::format(": val_loss {:.4f}", *summary.val_loss);
     if (summary.scored_share < 1)
       line += fmt::format(" on {:.2g}% of the split", 100 * summary.scored_share);
-    line +=
-        fmt::format(", where token frequencies score {:.4f}", summary.frequency_loss.value_or(NAN));
+    line += fmt::format(", where {} {:.4f}",
+                        summary.main_metric.empty() ? "token frequencies score" : "guessing scores",
+                        summary.frequency_loss.value_or(NAN));
+    if (!summary.main_metric.empty())
+      line += fmt::format("; val_{} {:.4f}; best.ckpt is of step {}", summary.main_metric,
+                          summary.val_metrics.at(summary.main_metric), summary.best_step);
   }
+  if (summary.status == RunStatus::kCompleted && summary.steps < steps_)
+    note(fmt::format("stopping early, as train.patience asks: there has been no gain since step {}",
+                     summary.best_step));
   note(line + (summary.status == RunStatus::kCompleted ? "" : ". Continue with --resume"));
 }
 

@@ -36,8 +36,9 @@ class Loop {
 
   RunResult run() {
     if (folder_ != nullptr) start_folder();
+    if (state_.step == 0 && settings_.eval_at_start) score_the_start();
     bool finite = catch_up();
-    while (finite && state_.step < std::min(options_.stop_after, settings_.steps) && stops() == 0) {
+    while (finite && !is_over() && state_.step < options_.stop_after && stops() == 0) {
       finite = step();
     }
     if (finite && saved_step_ != state_.step) finite = save_last();
@@ -58,12 +59,33 @@ class Loop {
  private:
   int stops() const { return options_.ranks.largest(stop_requests()); }
 
+  // At the last step, or at an evaluation that ends the run's patience.
+  bool is_over(bool just_evaluated = false) const {
+    const bool is_weary =
+        settings_.patience > 0 && (just_evaluated || !state_.evaluation_due) &&
+        is_due(state_.step, settings_.eval_every) &&
+        state_.step - state_.best_step >= settings_.patience * settings_.eval_every;
+    return state_.step == settings_.steps || is_weary;
+  }
+
+  void score_the_start() {
+    const std::optional<Score> result = score(settings_.eval_windows);
+    if (!result || folder_ == nullptr) return;
+    folder_->log_start(result->loss.value(), values_of(*result));
+    note(fmt::format(
+        "before training:  {}",
+        describe_score(result->loss.value(), values_of(*result), run_.task->main_metric(*result))));
+  }
+
   void start_folder() {
     if (state_.step > 0)
       earlier_seconds_ = read_summary(folder_->path()).value_or(Summary()).wall_s;
     folder_->start(to_yaml(run_.config), state_.step);
     for (RunObserver* observer : options_.observers) observer->started(run_, folder_->path());
-    if (state_.step == 0) state_.initial_logits = logits_now();
+    if (state_.step > 0) return;
+    state_.initial_logits = logits_now();
+    if (run_.config.lora.rank > 0)
+      state_.frozen_checksum = save_frozen_weights(folder_->path(), run_.model->parameters());
   }
 
   // A resumed run first makes the evaluation that a stop cut short. One that is at its last step
@@ -71,7 +93,7 @@ class Loop {
   // diverged.
   bool catch_up() {
     const bool was_cut_short = state_.evaluation_due;
-    if (!was_cut_short && state_.step != settings_.steps) return true;
+    if (!was_cut_short && !is_over()) return true;
     const std::optional<Score> score = validate();
     if (!score) return true;
     if (was_cut_short && folder_ != nullptr)
@@ -100,6 +122,7 @@ class Loop {
     if (const std::optional<Score> score = evaluates ? validate() : std::nullopt) {
       metrics.val_loss = score->loss.value();
       metrics.val_metrics = values_of(*score);
+      metrics.main_metric = run_.task->main_metric(*score);
       finite = std::isfinite(*metrics.val_loss);
       if (folder_ != nullptr) folder_->log_score(step, *metrics.val_loss, metrics.val_metrics);
     }
@@ -151,24 +174,37 @@ class Loop {
     const Stopwatch watch;
     std::optional<Score> result = score(settings_.eval_windows);
     if (!result) return result;
-    const double on_windows = result->loss.value();
+    const double badness = badness_of(*result);
+    const bool is_best =
+        options_.ranks.largest(
+            folder_ != nullptr && badness < state_.best_score.value_or(INFINITY) ? 1 : 0) != 0;
+    if (is_best) state_.best_step = state_.step;
+    const bool ends = is_over(true);
     const int64_t all = run_.validation->size();
-    if (state_.step == settings_.steps && settings_.eval_windows < all) {
+    if (ends && settings_.eval_windows < all) {
       const double seconds =
           watch.seconds() * static_cast<double>(all) / static_cast<double>(settings_.eval_windows);
-      if (seconds > kSecondsWorthASave && std::isfinite(on_windows) && saved_step_ != state_.step)
+      if (seconds > kSecondsWorthASave && std::isfinite(badness) && saved_step_ != state_.step)
         save_last();
       if (!(result = score(all))) return result;
     }
     state_.evaluation_due = false;
-    if (state_.step == settings_.steps) report(*result);
-    if (folder_ != nullptr && std::isfinite(result->loss.value()) &&
-        on_windows < state_.best_score.value_or(INFINITY)) {
-      state_.best_score = on_windows;
+    if (ends) report(*result);
+    if (is_best && folder_ != nullptr && std::isfinite(result->loss.value())) {
+      state_.best_score = badness;
       state_.best_val_loss = result->loss.value();
+      folder_->write_review(state_.step,
+                            run_.task->review(*result, *run_.validation, run_.validation_split));
       save_checkpoint(folder_->best(), header(), run_.model->parameters());
     }
     return result;
+  }
+
+  // The loss or, for a task with a metric of its own, minus that. The loss then only breaks ties.
+  double badness_of(const Score& score) const {
+    const std::string name = run_.task->main_metric(score);
+    return name.empty() ? score.loss.value()
+                        : 1e-9 * score.loss.value() - score.metrics.at(name).value();
   }
 
   // As many validation examples as two cores score in a few seconds.
@@ -195,6 +231,7 @@ class Loop {
   void report(const Score& score) {
     summary_.val_loss = score.loss.value();
     summary_.val_metrics = values_of(score);
+    summary_.main_metric = run_.task->main_metric(score);
   }
 
   // An update can overflow though its gradient was finite. That must not replace a good save.
@@ -223,6 +260,7 @@ class Loop {
     summary_.parameters = run_.model->parameters().count();
     summary_.wall_s = earlier_seconds_ + since_start_.seconds();
     summary_.best_val_loss = state_.best_val_loss;
+    summary_.best_step = state_.best_step;
     if (folder_ != nullptr) folder_->write_summary(summary_);
   }
 

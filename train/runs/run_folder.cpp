@@ -124,20 +124,36 @@ std::vector<Diagnostics> read_diagnostics(const fs::path& folder) {
   return all;
 }
 
+Json read_review(const fs::path& folder) {
+  const Json review = Json::parse(start_of_file(folder / "review.json", 64 << 20), nullptr, false);
+  return review.is_object() ? review : Json();
+}
+
+std::string describe_score(double loss, const TaskMetrics& metrics,
+                           const std::string& main_metric) {
+  const auto found = metrics.find(main_metric);
+  return fmt::format("val_loss {:.3f}", loss) +
+         (found != metrics.end() ? fmt::format("  val_{} {:.3f}", found->first, found->second)
+                                 : "");
+}
+
 std::optional<Summary> read_summary(const fs::path& folder) {
   if (!fs::exists(folder / "summary.json")) return std::nullopt;
   const Json record = Json::parse(read_file(folder / "summary.json"), nullptr, false);
   for (size_t status = 0; status < kStatusNames.size(); ++status) {
     if (member(record, "status") != kStatusNames[status]) continue;
-    return Summary{static_cast<RunStatus>(status),
-                   std::llround(number_in(record, "steps").value_or(0)),
-                   std::llround(number_in(record, "parameters").value_or(0)),
-                   number_in(record, "wall_s").value_or(0),
-                   number_in(record, "best_val_loss"),
-                   number_in(record, "val_loss"),
-                   number_in(record, "frequency_loss"),
-                   task_metrics_in(record),
-                   number_in(record, "scored_share").value_or(1)};
+    Summary summary{static_cast<RunStatus>(status),
+                    std::llround(number_in(record, "steps").value_or(0)),
+                    std::llround(number_in(record, "parameters").value_or(0)),
+                    number_in(record, "wall_s").value_or(0),
+                    number_in(record, "best_val_loss"),
+                    number_in(record, "val_loss"),
+                    number_in(record, "frequency_loss"),
+                    task_metrics_in(record),
+                    number_in(record, "scored_share").value_or(1)};
+    if (member(record, "main_metric").is_string()) summary.main_metric = record["main_metric"];
+    summary.best_step = std::llround(number_in(record, "best_step").value_or(0));
+    return summary;
   }
   return std::nullopt;
 }
@@ -203,7 +219,7 @@ void RunFolder::start(const std::string& config_yaml, int64_t step) {
   for (const char* name : {"metrics.jsonl", "diagnostics.jsonl"}) {
     std::string kept;
     for (const auto& [line, record] : read_log(path_ / name)) {
-      if (record.at("step") <= step) kept += line + "\n";
+      if (step > 0 && record.at("step") <= step) kept += line + "\n";
     }
     write_file(path_ / name, kept);
   }
@@ -236,6 +252,21 @@ void RunFolder::log_score(int64_t step, double loss, const TaskMetrics& metrics)
   events_->write(step, scalars);
 }
 
+void RunFolder::log_start(double loss, const TaskMetrics& metrics) const {
+  OrderedJson line = {{"step", 0}};
+  for (const auto& [key, value] : validation_scalars(loss, metrics)) line[key] = value;
+  append_to_file(path_ / "metrics.jsonl", line.dump() + "\n");
+  events_->write(0, validation_scalars(loss, metrics));
+}
+
+void RunFolder::write_review(int64_t step, Json review) const {
+  if (review.is_null()) return;
+  review["step"] = step;
+  check_replaceable(path_ / "review.json", read_review(path_).contains("mistakes"),
+                    "a run's review");
+  write_file(path_ / "review.json", review.dump() + "\n");
+}
+
 void RunFolder::log(const Diagnostics& diagnostics) const {
   constexpr size_t kMostLayersPlotted = 64;  // TensorBoard draws a chart for each
   std::vector<std::pair<std::string, double>> scalars = {
@@ -265,6 +296,8 @@ void RunFolder::write_summary(const Summary& summary) const {
                         {"val_loss", summary.val_loss.value_or(NAN)},
                         {"frequency_loss", summary.frequency_loss.value_or(NAN)}};
   for (const auto& [name, value] : summary.val_metrics) record["val_" + name] = value;
+  if (!summary.main_metric.empty()) record["main_metric"] = summary.main_metric;
+  if (summary.best_step > 0) record["best_step"] = summary.best_step;
   if (summary.scored_share < 1) record["scored_share"] = summary.scored_share;
   write_file(path_ / "summary.json", record.dump(2) + "\n");
 }

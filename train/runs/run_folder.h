@@ -6,6 +6,7 @@
 
 #include "train/engine/diagnostics.h"
 #include "train/io/files.h"
+#include "train/io/json.h"
 #include "train/io/tensorboard.h"
 
 namespace tapeformer {
@@ -19,7 +20,11 @@ struct Metrics {
   double loss = 0, lr = 0, grad_norm = 0, tokens_per_s = 0;
   std::optional<double> val_loss, balance_loss;
   TaskMetrics val_metrics;
+  std::string main_metric;  // the one of those to show, if any. It is not stored here
 };
+
+// Such as "val_loss 0.412  val_accuracy 0.913".
+std::string describe_score(double loss, const TaskMetrics& metrics, const std::string& main_metric);
 
 // By their names in that file, without the step.
 using Scalars = std::vector<std::pair<std::string, double>>;
@@ -37,10 +42,13 @@ struct Summary {
   std::optional<double> best_val_loss, val_loss, frequency_loss;
   TaskMetrics val_metrics;
   double scored_share = 1;  // of the validation split; a run that stops early may score a sample
+  std::string main_metric;  // the one that chose best.ckpt, if not the loss
+  int64_t best_step = 0;
 };
 
 std::vector<Metrics> read_metrics(const std::filesystem::path& folder);
 std::vector<Diagnostics> read_diagnostics(const std::filesystem::path& folder);
+Json read_review(const std::filesystem::path& folder);  // null if there is none
 std::optional<Summary> read_summary(const std::filesystem::path& folder);
 
 // Makes a folder, and keeps every other process from locking it while this one lives.
@@ -76,7 +84,11 @@ class RunFolder {
   void log(const Metrics& metrics);
   // Adds the validation scores to the line of `step`, which is the last one.
   void log_score(int64_t step, double loss, const TaskMetrics& metrics) const;
+  // A line for step 0, which has validation scores only.
+  void log_start(double loss, const TaskMetrics& metrics) const;
   void log(const Diagnostics& diagnostics) const;
+  // Task::review of the best model so far, unless that is null.
+  void write_review(int64_t step, Json review) const;
   void write_summary(const Summary& summary) const;
 
  private:

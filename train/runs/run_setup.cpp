@@ -2,6 +2,9 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <cmath>
+
 #include "core/backend.h"
 #include "core/check.h"
 #include "train/config/config_file.h"
@@ -16,6 +19,23 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Rows are often far shorter than the context.
+void check_memory_for_rows(Config config, const Dataset& data, DType precision) {
+  config.model.context = task_kind(config).shortest_context;
+  for (int64_t i = 0; i < data.size(); ++i)
+    config.model.context = std::max(config.model.context, data.length(i));
+  check_memory(config, *make_model(config), precision);
+}
+
+void count_steps(Config& config, const Dataset& training) {
+  TrainConfig& train = config.train;
+  if (!train.epochs) return;
+  const int64_t each = steps_per_epoch(training, train.batch_size);
+  train.steps = static_cast<int64_t>(
+      std::clamp(std::ceil(*train.epochs * static_cast<double>(each)), 1.0, 1e9));
+  if (!config.origins.contains("train.eval_every")) train.eval_every = each;
+}
+
 // Everything but the weights and the trainer.
 RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer& tokenizer) {
   RunSetup run{config, nullptr, {.data_fingerprint = corpus.fingerprint()}};
@@ -24,10 +44,16 @@ RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer
   }
   run.config.model.vocab_size = tokenizer.size();
   run.model = make_model(run.config);
-  check_memory(run.config, *run.model, prepare_device(config));
+  const DType precision = prepare_device(config);
+  const bool of_rows = task_kind(config).draws_in_epochs;
+  if (!of_rows) check_memory(run.config, *run.model, precision);
   run.task = make_task(run.config, tokenizer);
   run.training = run.task->dataset(corpus.training);
   run.validation = run.task->dataset(corpus.validation);
+  run.validation_split = corpus.validation;
+  if (of_rows) check_memory_for_rows(run.config, *run.training, precision);
+  if (of_rows || config.train.epochs) run.training = in_epochs(std::move(run.training));
+  count_steps(run.config, *run.training);
   return run;
 }
 
@@ -41,13 +67,12 @@ Description tokenizer_description(const Config& config) {
              : Description();
 }
 
-// Refuses what a resumed run cannot change, and returns the other differences.
-std::vector<Difference> compare_with_saved(Config config, const CheckpointHeader& saved,
-                                           uint32_t data_fingerprint, const fs::path& file) {
+// Refuses what a resumed run cannot change.
+void compare_with_saved(Config config, const CheckpointHeader& saved, uint32_t data_fingerprint,
+                        const fs::path& file) {
   config.model.vocab_size = saved.config.model.vocab_size;
-  std::vector<Difference> changes = differences(saved.config, config);
   std::vector<std::string> obstacles;
-  for (const Difference& change : changes) {
+  for (const Difference& change : differences(saved.config, config)) {
     if (!change.fixed) continue;
     obstacles.push_back(
         fmt::format("{} was {} and is now {}", change.key, change.before, change.after));
@@ -61,7 +86,6 @@ std::vector<Difference> compare_with_saved(Config config, const CheckpointHeader
         "the weights",
         file.string(), fmt::join(obstacles, "; "));
   }
-  return changes;
 }
 
 RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
@@ -72,14 +96,14 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
     adopt_architecture(saved.config, saved.config.model.context, config);
   config.data.as_format_1 = saved.config.data.as_format_1;
   const Corpus corpus = given != nullptr ? *given : read_corpus(config);
-  const std::vector<Difference> changes =
-      compare_with_saved(config, saved, corpus.fingerprint(), file);
-  if (config.train.steps < saved.state.step) {
+  task_kind(config).choose_head(config, corpus);
+  compare_with_saved(config, saved, corpus.fingerprint(), file);
+  RunSetup run = declare_run(config, corpus, *saved.tokenizer);
+  if (run.config.train.steps < saved.state.step) {
     config.refuse_keys({"train.steps"},
                        fmt::format("train.steps is {}, but {} is at step {} already",
-                                   config.train.steps, file.string(), saved.state.step));
+                                   run.config.train.steps, file.string(), saved.state.step));
   }
-  RunSetup run = declare_run(config, corpus, *saved.tokenizer);
   run.state = saved.state;
   run.description = saved.description;
   run.model->parameters().allocate();
@@ -87,7 +111,7 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   reader.read(run.model->parameters(), run.trainer->optimizer().moments());
   run.trainer->optimizer().set_steps(run.state.step);
   note(fmt::format("resuming at step {} from {}", run.state.step, file.string()));
-  for (const Difference& change : changes) {
+  for (const Difference& change : differences(saved.config, run.config)) {
     note(fmt::format("  {} changes from {} to {}", change.key, change.before, change.after));
   }
   return run;
@@ -100,6 +124,7 @@ void keep_the_best(const RunFolder& folder, RunState& state) {
     const RunState best = CheckpointReader(folder.best()).header().state;
     state.best_score = best.best_score;
     state.best_val_loss = best.best_val_loss;
+    state.best_step = best.step;
   } catch (const DamagedCheckpoint& error) {
     note(fmt::format("{}. The next evaluation replaces it", error.what()));
     state.best_score = state.best_val_loss = std::nullopt;
@@ -116,12 +141,16 @@ RunSetup set_up_run(const Config& config, const Corpus* corpus) {
     adopt_architecture(*source, own);
   }
   const Corpus data = corpus != nullptr ? *corpus : read_corpus(own);
+  task_kind(own).choose_head(own, data);
   const Description beside = source ? Description() : tokenizer_description(own);
   const Tokenizer plain =
       source ? source->tokenizer() : with_declared_roles(plain_tokenizer(own, data), beside);
   RunSetup run = declare_run(own, data, with_tokens_for(own, plain));
   run.model->parameters().initialize(config.seed);
   run.description = source ? take_weights(*source, *run.model) : beside;
+  if (const Ids ends = run.task->end_tokens();
+      !std::ranges::is_permutation(ends, run.task->special().ends))
+    run.description.declare_ends(ends);
   check_storable(run.description);
   backend().pool.release_free_blocks();
   run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
@@ -165,11 +194,11 @@ RunSetup resume_run(const Config& config, const RunFolder& folder, const Corpus*
 void share_run(RunSetup& run, const Ranks& ranks) {
   if (ranks.count == 1) return;
   ranks.wait_for_all();  // the leader may be tokenizing, and needs the cores
-  std::array<std::string, 4> parts;
+  std::array<std::string, 5> parts;
   if (ranks.leads()) {
     parts = {to_yaml(run.config), run.task->tokenizer().json(),
              bytes_of_number(run.state.data_fingerprint),
-             Json(run.task->tokenizer().roles()).dump()};
+             Json(run.task->tokenizer().roles()).dump(), run.task->tokenizer().chat_template()};
   }
   for (std::string& part : parts) ranks.broadcast(part);
   const bool as_format_1 = ranks.largest(run.config.data.as_format_1 ? 1 : 0) != 0;
@@ -182,12 +211,14 @@ void share_run(RunSetup& run, const Ranks& ranks) {
       refuse("the text in data.path on rank {} is not the same as on rank 0", ranks.index);
     }
     run = declare_run(config, corpus,
-                      Tokenizer(parts[1], "rank 0's tokenizer").with_roles(Json::parse(parts[3])));
+                      Tokenizer(parts[1], "rank 0's tokenizer", as_format_1)
+                          .with_roles(Json::parse(parts[3]), parts[4]));
     run.model->parameters().allocate();
     run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
   }
   run.trainer->join(ranks);
   run.state.step = run.trainer->optimizer().steps();
+  run.state.best_step = ranks.largest(static_cast<int>(run.state.best_step));
   run.state.evaluation_due = ranks.largest(run.state.evaluation_due ? 1 : 0) != 0;
 }
 

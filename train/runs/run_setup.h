@@ -15,6 +15,7 @@ struct RunSetup {
   std::unique_ptr<Dataset> training, validation;
   std::unique_ptr<Transformer> model;
   std::unique_ptr<Trainer> trainer;
+  Split validation_split;
 };
 
 // A run at step 0, with new weights or those of init_from. It writes nothing.

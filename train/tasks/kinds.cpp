@@ -23,6 +23,10 @@ const std::vector<TaskKind>& task_kinds() {
     TAPEFORMER_TASK(masked);
     TAPEFORMER_TASK(span_corruption);
     TAPEFORMER_TASK(pairs);
+    TAPEFORMER_TASK(chat);
+    TAPEFORMER_TASK(classify);
+    TAPEFORMER_TASK(tag);
+    TAPEFORMER_TASK(contrastive);
 #undef TAPEFORMER_TASK
     return kinds;
   }();

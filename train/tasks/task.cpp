@@ -6,6 +6,8 @@
 #include "core/check.h"
 #include "train/data/example_source.h"
 #include "train/io/json.h"
+#include "train/io/text.h"
+#include "train/tasks/chat_format.h"
 #include "train/tasks/token_loss.h"
 #include "train/tasks/writing.h"
 
@@ -115,6 +117,40 @@ Prompt Task::prompt(const Ids& text) const {
   if (special_.end != SpecialTokens::kAbsent) return {{special_.end}};
   const auto newline = tokenizer_.tables().ids.find("\n");
   return {{newline != tokenizer_.tables().ids.end() ? newline->second : 0}};
+}
+
+Columns Task::input_columns(const DataConfig& data) const {
+  return ChatFormat::columns(data, false);
+}
+
+RowFile Task::read_input(const std::filesystem::path& path, const DataConfig& data) const {
+  return read_rows(identify_rows({path}, data).front(), data, input_columns(data));
+}
+
+// A model that writes is asked through its chat template.
+std::vector<OrderedJson> Task::predict(const Transformer& model, std::span<const Row> rows,
+                                       int64_t tokens) const {
+  const ChatFormat format(*this);
+  std::vector<Ids> prompts;
+  for (const Row& row : rows) {
+    Json messages = ChatFormat::messages_of(row);
+    while (messages.size() > 1 && messages.back()["role"] == "assistant")
+      messages.erase(messages.size() - 1);
+    prompts.push_back(tokenizer_.encode(format.render(messages, true)));
+    if (std::ssize(prompts.back()) > config_.model.context)
+      row.reject(fmt::format("this prompt has {} tokens, and model.context is {}",
+                             prompts.back().size(), config_.model.context));
+  }
+  std::vector<OrderedJson> results;
+  for (const Ids& answer : answer_greedily(model, prompts, format.end_tokens(), tokens))
+    results.emplace_back()["answer"] = valid_utf8(tokenizer_.decode(answer));
+  return results;
+}
+
+void use_vocabulary_head(Config& config, const Corpus& /*corpus*/) {
+  config.model.labels.clear();
+  config.model.pooling = Pooling::kNone;
+  config.model.normalize = false;
 }
 
 Task::Question Task::at_end_of(const Prompt& prompt) {

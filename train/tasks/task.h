@@ -9,6 +9,7 @@
 #include "nn/generation.h"
 #include "train/data/corpus.h"
 #include "train/data/dataset.h"
+#include "train/data/rows.h"
 #include "train/tokenizers/special_tokens.h"
 
 namespace tapeformer {
@@ -24,10 +25,17 @@ struct Fraction {
   }
 };
 
+// What a model gave for one example, where its task judges more than a mean.
+struct Outcome {
+  float wanted = 0, given = 0;  // two scores, or the indices of two labels
+  float loss = 0;
+};
+
 struct Score {
   Fraction loss;                            // plain cross-entropy in nats, over the targets
   double bytes = 0;                         // of the text that those targets stand for
   std::map<std::string, Fraction> metrics;  // such as "accuracy"
+  std::vector<Outcome> outcomes;            // for each example, or none
 };
 
 // One way to fill a blank.
@@ -56,9 +64,26 @@ class Task : public std::enable_shared_from_this<Task> {
   // The sum of the batch's training losses. The caller runs backward from it with a gradient of
   // `batch.weight`, so a task may do part of that backward pass early, to save memory.
   virtual Var loss(const Transformer& model, const Batch& batch) const;
+  // For a loss that ties all the rows of a step together: what the others need to know of these,
+  // as [rows, ...]. Where a step is cut into batches, each then gets the whole in `batch.joint`.
+  virtual Tensor joint_part(const Transformer& /*model*/, const Batch& /*batch*/) const {
+    return {};
+  }
+
   // With no examples, the metrics' names and zeros.
   virtual Score score(const Transformer& model, std::span<const Example> examples,
                       const Hooks* hooks = nullptr) const;
+  // How many examples `score` must be given at once, or 0 if that changes nothing.
+  virtual int64_t scored_together() const { return 0; }
+  // Adds the metrics that take all the outcomes, such as a rank correlation.
+  virtual void conclude(Score& /*score*/) const {}
+  // The metric, if any, that says how good a model is, and so chooses best.ckpt. Higher is better.
+  virtual std::string main_metric(const Score& /*score*/) const { return ""; }
+  // What went wrong on the validation data, for the report. Null if there is nothing to show.
+  virtual Json review(const Score& /*score*/, const Dataset& /*data*/,
+                      const Split& /*split*/) const {
+    return {};
+  }
   // The loss of a model that has learnt nothing from its input, on up to `most` examples.
   virtual double frequency_loss(const Dataset& training, const Dataset& validation,
                                 int64_t most = INT64_MAX) const;
@@ -73,7 +98,15 @@ class Task : public std::enable_shared_from_this<Task> {
   virtual bool answers() const { return false; }
 
   // If a single stack answers: the Jinja template with which other tools lay out its prompts.
-  std::string chat_template() const;
+  virtual std::string chat_template() const;
+  // The tokens that end what it writes.
+  virtual Ids end_tokens() const { return special_.ends; }
+
+  // What `predict` needs of each row, and its result for each. It writes up to `tokens` for one.
+  virtual Columns input_columns(const DataConfig& data) const;
+  virtual RowFile read_input(const std::filesystem::path& path, const DataConfig& data) const;
+  virtual std::vector<OrderedJson> predict(const Transformer& model, std::span<const Row> rows,
+                                           int64_t tokens) const;
 
   // What the model reads for one prediction about `text`, and the place where it makes it.
   struct Question {
@@ -102,6 +135,8 @@ class Task : public std::enable_shared_from_this<Task> {
   virtual std::unique_ptr<Dataset> examples_of(const Split& split, Need need) const = 0;
 };
 
+void use_vocabulary_head(Config& config, const Corpus& corpus);
+
 // What is known of an objective before there is a tokenizer.
 struct TaskKind {
   std::string name;              // as in objective.kind
@@ -110,9 +145,12 @@ struct TaskKind {
   // The special tokens that it needs, in the order that they are added.
   std::function<std::vector<std::string>(const Config&)> tokens;
   OpenSource open = open_running_text;
-  HeadMaker head = vocabulary_head;
+  HeadMaker head = standard_head;
   int64_t shortest_context = 4;
   bool span_positions = false;  // what model.span_positions must be
+  // Fills in the keys of the head, such as model.labels. By default it is the vocabulary's.
+  void (*choose_head)(Config&, const Corpus&) = use_vocabulary_head;
+  bool draws_in_epochs = false;  // even where train.epochs is not set
 };
 
 template <typename Derived>

@@ -83,12 +83,15 @@ class Tokenizer {
   Tokenizer closed_with(int32_t end) const;
 
   // tokenizer.json does not say which token ends a text, so that comes from the files beside it.
-  Tokenizer with_roles(TokenRoles roles) const {
+  // So does the Jinja template that lays out a conversation, if there is one.
+  Tokenizer with_roles(TokenRoles roles, std::string chat_template = "") const {
     Tokenizer result = *this;
     result.roles_ = std::move(roles);
+    result.chat_template_ = std::move(chat_template);
     return result;
   }
   const TokenRoles& roles() const { return roles_; }
+  const std::string& chat_template() const { return chat_template_; }
 
   const std::string& json() const { return *json_; }
   const TokenizerTables& tables() const { return *tables_; }
@@ -125,6 +128,7 @@ class Tokenizer {
   std::shared_ptr<const std::string> json_;
   std::shared_ptr<const TokenizerTables> tables_;
   TokenRoles roles_;
+  std::string chat_template_;
 };
 
 // Turns tokens into text as they come. Part of a character waits for the rest.

@@ -89,6 +89,9 @@ struct Architecture {
   std::vector<std::string> redundant = {"lm_head.weight", ".position_ids", ".inv_freq"};
   // Whether transformers refuses a width that the number of heads does not divide.
   bool heads_divide_width = false;
+  // How the names of its other classes start, as "Bert" does BertForSequenceClassification and the
+  // bare BertModel. Null if we use only its head of tokens.
+  const char* class_stem = nullptr;
 };
 
 // In order of preference, where several can hold one model.
@@ -97,6 +100,9 @@ const std::vector<Architecture>& architectures();
 // What related architectures share. Each is in the file that its name starts with.
 void gpt2_describe_shared(ConfigFields& f, ModelConfig& m);
 TensorNames gpt2_tensors_with(const std::string& token_table, const std::string& position_table);
+void bert_describe_shared(ConfigFields& f, ModelConfig& m);
+void bert_list_body(Listing& list, const std::string& prefix, const StoredForm& positions = {});
+Architecture roberta_architecture();
 void pegasus_describe(ConfigFields& f, ModelConfig& m);
 void pegasus_list_stack(Listing& list, const std::string& stack);
 Architecture pegasus_architecture();
@@ -106,6 +112,7 @@ struct LlamaDefaults {  // transformers', for the keys that a config.json leaves
   double norm_eps = 1e-6;
   bool tied = false;
   std::optional<int64_t> head_size;
+  bool scales_rope = false;  // whether it describes rope_scaling itself
 };
 void llama_describe_shared(ConfigFields& f, ModelConfig& m, const LlamaDefaults& defaults);
 TensorNames llama_tensors(const ModelConfig& model, const Json& json);

@@ -1,4 +1,4 @@
-// BERT: a Post-Norm encoder, with its masked-token head.
+// BERT: a Post-Norm encoder.
 
 #include <algorithm>
 
@@ -8,45 +8,53 @@ namespace tapeformer {
 namespace {
 
 void describe_bert(ConfigFields& f, ModelConfig& m) {
-  m.family = Family::kEncoder;
-  m.norm_placement = NormPlacement::kPost;
-  m.embedding_norm = true;
-  m.token_types = std::max<int64_t>(1, m.token_types);
   describe_sizes(f, m);
-  f.size("intermediate_size", m.ffn_width);
-  f.size("type_vocab_size", m.token_types, 2);
-  f.number("layer_norm_eps", m.norm_eps, 1e-12);
-  f.activation("hidden_act", m.activation, "gelu", plain_activations());
-  f.constant("tie_word_embeddings", true);
-  f.constant("position_embedding_type", "absolute");
-  f.constant("is_decoder", false);
-  f.constant("add_cross_attention", false);
-  f.write_only({{"hidden_dropout_prob", m.dropout}, {"attention_probs_dropout_prob", 0.0}});
+  bert_describe_shared(f, m);
 }
 
 TensorNames bert_tensors(const ModelConfig& /*model*/, const Json& /*json*/) {
   Listing list;
   list.names.push_back({"head.bias", "cls.predictions.bias"});
   list.in("head.", "cls.predictions.transform.").add("transform", "dense").add("norm", "LayerNorm");
-  list.in("", "bert.embeddings.")
-      .add("embedding", "word_embeddings")
-      .add("encoder.positions", "position_embeddings");
-  list.add("encoder.types", "token_type_embeddings").add("encoder.embedding_norm", "LayerNorm");
-  list.in_blocks("encoder", "bert.encoder.layer")
-      .add_parts("attention.qkv", "attention.self.", {"query", "key", "value"});
-  list.add("attention.out", "attention.output.dense")
-      .add("attention.norm", "attention.output.LayerNorm");
-  return list.add("ffn.up", "intermediate.dense")
-      .add("ffn.down", "output.dense")
-      .add("ffn.norm", "output.LayerNorm")
-      .names;
+  list.in("head.", "").add("pooler", "bert.pooler.dense").add("output", "classifier");
+  bert_list_body(list, "bert.");
+  return list.names;
 }
 
 }  // namespace
 
+void bert_describe_shared(ConfigFields& f, ModelConfig& m) {
+  m.family = Family::kEncoder;
+  m.norm_placement = NormPlacement::kPost;
+  m.embedding_norm = true;
+  m.token_types = std::max<int64_t>(1, m.token_types);
+  f.size("intermediate_size", m.ffn_width);
+  f.size("type_vocab_size", m.token_types, 2);
+  f.number("layer_norm_eps", m.norm_eps, 1e-12);
+  f.activation("hidden_act", m.activation, "gelu", plain_activations());
+  if (m.predicts_tokens()) f.constant("tie_word_embeddings", true);
+  f.constant("position_embedding_type", "absolute");
+  f.constant("is_decoder", false);
+  f.constant("add_cross_attention", false);
+  f.write_only({{"hidden_dropout_prob", m.dropout}, {"attention_probs_dropout_prob", 0.0}});
+}
+
+void bert_list_body(Listing& list, const std::string& prefix, const StoredForm& positions) {
+  list.in("", prefix + "embeddings.").add("embedding", "word_embeddings");
+  list.add("encoder.positions", "position_embeddings", "", TensorName::kWhole, positions);
+  list.add("encoder.types", "token_type_embeddings").add("encoder.embedding_norm", "LayerNorm");
+  list.in_blocks("encoder", prefix + "encoder.layer");
+  list.add_parts("attention.qkv", "attention.self.", {"query", "key", "value"});
+  list.add("attention.out", "attention.output.dense");
+  list.add("attention.norm", "attention.output.LayerNorm");
+  list.add("ffn.up", "intermediate.dense").add("ffn.down", "output.dense");
+  list.add("ffn.norm", "output.LayerNorm");
+}
+
 Architecture bert_architecture() {
   Architecture result = {"bert", "BertForMaskedLM", describe_bert, bert_tensors};
   result.redundant = {".position_ids", "predictions.decoder.weight", "predictions.decoder.bias"};
+  result.class_stem = "Bert";
   return result;
 }
 

@@ -34,7 +34,7 @@ TensorNames gpt2_tensors_with(const std::string& token_table, const std::string&
                               },
                               flip, flip};
   Listing list;
-  list.add("head", "lm_head", "output").in("", "transformer.");
+  list.add("head", "lm_head", "output").add("head.output", "score").in("", "transformer.");
   list.add("embedding", token_table, "token_embd");
   list.add("decoder.positions", position_table, "position_embd");
   list.add("decoder.final_norm", "ln_f", "output_norm").in_blocks("decoder", "transformer.h");
@@ -55,6 +55,7 @@ Architecture gpt2_architecture() {
       GgufForm{"gpt2", Activation::kGeluTanh}};
   result.redundant = {"lm_head.weight", ".attn.bias",
                       ".attn.masked_bias"};  // the last two are its causal mask
+  result.class_stem = "GPT2";
   return result;
 }
 

@@ -5,9 +5,26 @@
 namespace tapeformer {
 namespace {
 
+void describe_rope_scaling(ConfigFields& f, ModelConfig& m) {
+  Json json = member(f.json(), "rope_scaling");
+  if (f.reading() ? member(json, "rope_type") != "llama3" : m.rope_scaling.empty())
+    return f.constant("rope_scaling", nullptr);
+  json["rope_type"] = "llama3";
+  ConfigFields fields(json, f.reading() ? ConfigFields::kRead : ConfigFields::kWrite);
+  m.rope_scaling.resize(4);
+  auto context = static_cast<int64_t>(m.rope_scaling[3]);
+  fields.number("factor", m.rope_scaling[0], 8);
+  fields.number("low_freq_factor", m.rope_scaling[1], 1);
+  fields.number("high_freq_factor", m.rope_scaling[2], 4);
+  fields.size("original_max_position_embeddings", context);
+  m.rope_scaling[3] = static_cast<double>(context);
+  f.write_only({{"rope_scaling", json}});
+}
+
 void describe_llama(ConfigFields& f, ModelConfig& m) {
   bool bias = m.bias;
-  llama_describe_shared(f, m, {});
+  llama_describe_shared(f, m, {.scales_rope = true});
+  describe_rope_scaling(f, m);
   f.number("rope_theta", m.rope_base[0], 10000);
   f.flag("attention_bias", bias, false);
   f.constant("mlp_bias", m.bias = bias, false);
@@ -29,14 +46,14 @@ void llama_describe_shared(ConfigFields& f, ModelConfig& m, const LlamaDefaults&
                 {"gelu_pytorch_tanh", Activation::kGeGlu},
                 {"gelu_new", Activation::kGeGlu}});
   f.flag("tie_word_embeddings", m.tie_embeddings, defaults.tied);
-  f.constant("rope_scaling", nullptr);
+  if (!defaults.scales_rope) f.constant("rope_scaling", nullptr);
   f.constant("partial_rotary_factor", 1.0);
 }
 
 TensorNames llama_tensors(const ModelConfig& /*model*/, const Json& /*json*/) {
   Listing list;
   list.add("head", "lm_head", "output").add("embedding", "model.embed_tokens", "token_embd");
-  list.add("decoder.final_norm", "model.norm", "output_norm");
+  list.add("head.output", "score").add("decoder.final_norm", "model.norm", "output_norm");
   list.in_blocks("decoder", "model.layers");
   list.add_parts("attention.qkv", "self_attn.", {"q_proj", "k_proj", "v_proj"},
                  {"attn_q", "attn_k", "attn_v"});
@@ -59,6 +76,7 @@ Architecture llama_architecture() {
       "llama", "LlamaForCausalLM", describe_llama, llama_tensors,
       GgufForm{.name = "llama", .activation = Activation::kSwiGlu, .rotates_neighbours = true}};
   result.heads_divide_width = true;
+  result.class_stem = "Llama";
   return result;
 }
 

@@ -19,8 +19,10 @@ void describe_qwen3(ConfigFields& f, ModelConfig& m) {
 }  // namespace
 
 Architecture qwen3_architecture() {
-  return {"qwen3", "Qwen3ForCausalLM", describe_qwen3, llama_tensors,
-          GgufForm{"qwen3", Activation::kSwiGlu}};
+  Architecture result = {"qwen3", "Qwen3ForCausalLM", describe_qwen3, llama_tensors,
+                         GgufForm{"qwen3", Activation::kSwiGlu}};
+  result.class_stem = "Qwen3";
+  return result;
 }
 
 }  // namespace tapeformer

@@ -8,7 +8,7 @@ from pathlib import Path as _Path
 
 from . import _core, nn, ops
 from ._blocks import block
-from ._core import Error, InputError, Tape, Var, __version__
+from ._core import Error, InputError, Tape, Var
 from ._model import Model, export, load
 from ._runs import Probe, Report, Run, Sweep, probe, report, sweep, train
 from ._weights import Optimizer
@@ -36,4 +36,5 @@ __all__ = [
     "train",
 ]
 
+__version__: str = _core.version
 _core.add_config_folder(_Path(__file__).parent / "configs")

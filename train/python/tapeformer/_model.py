@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from . import _core
 from ._display import display
+from ._rows import plain, rows_of
 from ._settings import PathLike, Settings, flattened, parsed
 from ._weights import Weights
 
@@ -89,7 +91,7 @@ class Model(Weights):
         return self._forward(input, decoder_ids, hooks, [])[0]
 
     def logits(self, input: Input, *, decoder_ids: ArrayLike | None = None, hooks: Hooks | None = None) -> Array:
-        """[batch, length, vocabulary].
+        """[batch, length, vocabulary]. A classifier gives [batch, labels], and a tagger [batch, length, labels].
 
         Args:
             decoder_ids: What the decoder of an encoder-decoder reads. By default that is its start token.
@@ -190,6 +192,29 @@ class Model(Weights):
         with self._lock, display() as shown:
             return self._model.translate(_texts(texts), beams, shown)
 
+    def predict(self, rows: str | Iterable[str | Mapping[str, Any]], tokens: int = 256) -> list[dict[str, Any]]:
+        """A dict for each row, as `tapeformer predict` prints it. A row is a text, or a dict like those of training.
+
+        It has `label` and `scores`, or `score`, or `entities`, or `embedding`, or an `answer` of up to `tokens`.
+        """
+        records = json.dumps([rows] if isinstance(rows, str | Mapping) else list(rows_of(rows)), default=plain)
+        with self._lock, display() as shown:
+            return list(json.loads(self._model.predict(records, tokens, shown)))
+
+    def chat(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        tokens: int = 500,
+        *,
+        temperature: float = 0.8,
+        top_k: int = 0,
+        top_p: float = 1,
+        seed: int = 1,
+    ) -> str:
+        """The assistant's next turn, after one text from the user or a list of {"role": ..., "content": ...}."""
+        with self._lock, display() as shown:
+            return self._model.chat(json.dumps(messages), tokens, temperature, top_k, top_p, seed, shown)
+
     def save(self, file: PathLike) -> None:
         """Writes a checkpoint, which `load`, init_from and every command take. It replaces only a checkpoint."""
         self._model.save(file)
@@ -212,7 +237,7 @@ def export(
     """Writes a Model, or anything that `load` takes, as `tapeformer export` does, and returns `out`.
 
     Args:
-        format: "hf" for a transformers folder, "gguf" for llama.cpp, or "onnx".
+        format: "hf" for a transformers folder, "gguf" for llama.cpp, "onnx", or "peft" for a run's LoRA adapter.
         dtype: "f32", "f16", "bf16" or, for GGUF, "q8_0".
     """
     with display(quiet) as shown:

@@ -14,14 +14,14 @@ from ._settings import PathLike
 Data = PathLike | Iterable[str | Mapping[str, Any]]
 
 
-def _plain(value: Any) -> object:
+def plain(value: Any) -> object:
     for method in ("tolist", "isoformat"):
         if hasattr(value, method):
             return getattr(value, method)()
     raise TypeError(f"it holds a {type(value).__name__}, which is not text, a number, a list or a dict")
 
 
-def _rows_of(data: Any) -> Iterable[object]:
+def rows_of(data: Any) -> Iterable[object]:
     if hasattr(data, "to_pylist"):  # an Arrow table
         data = data.to_pylist()
     elif hasattr(data, "iterrows"):  # a data frame, which would give its columns' names
@@ -38,7 +38,7 @@ def _line(index: int, row: object, text_field: str) -> bytes:
             raise TypeError(f"it is a {type(row).__name__}, and not a text or a dict. Several files go in data.path")
         record = dict(row) if isinstance(row, Mapping) else {text_field: row}
         record = {key: None if isinstance(value, float) and value != value else value for key, value in record.items()}
-        return json.dumps(record, ensure_ascii=False, allow_nan=False, default=_plain).encode() + b"\n"
+        return json.dumps(record, ensure_ascii=False, allow_nan=False, default=plain).encode() + b"\n"
     except (TypeError, ValueError) as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"row {index} of the data: {error}") from None
 
@@ -54,7 +54,7 @@ def path_of(data: Data, settings: Mapping[str, Any]) -> PathLike:
     digest = hashlib.sha256()
     with tempfile.TemporaryDirectory(dir=folder) as staging:
         with open(Path(staging, "rows"), "wb") as file:
-            for index, row in enumerate(_rows_of(data)):
+            for index, row in enumerate(rows_of(data)):
                 line = _line(index, row, text_field)
                 digest.update(line)
                 file.write(line)

@@ -1,0 +1,13 @@
+# One label, or one score, for each text or pair of texts.
+#   tapeformer train tasks/classify init_from=hf:sentence-transformers/all-MiniLM-L6-v2 data.path=tickets.csv
+extends: base.yaml
+objective:
+  kind: classify
+  label_smoothing: 0.1
+model:
+  dropout: 0.1
+optimizer:
+  lr: 1.5e-4
+  head_lr: 2.0e-3  # the head is new, and has the furthest to go
+train:
+  epochs: 6

@@ -1,0 +1,13 @@
+# Named entities, or any other BIO tags, from CoNLL or JSON Lines.
+#   tapeformer train tasks/tag init_from=hf:google-bert/bert-base-cased data.path=train.conll
+extends: base.yaml
+objective:
+  kind: tag
+model:
+  dropout: 0.1
+optimizer:
+  lr: 7.0e-5
+  head_lr: 1.0e-3
+train:
+  epochs: 3
+  batch_size: 16

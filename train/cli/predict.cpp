@@ -1,0 +1,36 @@
+#include "train/cli/command.h"
+#include "train/io/progress.h"
+#include "train/models/text_model.h"
+
+namespace tapeformer::cli {
+namespace {
+
+struct Predict {
+  Positionals model;
+  std::string input;
+  int64_t tokens = 256;
+
+  Command describe() {
+    return {"predict", "Print a JSON line for each row: its label, score, entities or answer",
+            "runs/classify-1 --input tickets.csv > labels.jsonl",
+            model.as_model(
+                {{"--input", &input, "Rows like those of training, or a text on each line", true},
+                 {"--tokens", &tokens, "The most tokens in a chat model's answer", false, 1}})};
+  }
+
+  int run() const {
+    const StoredModel stored(model.path, model.overrides);
+    const RowFile file = stored.task()->read_input(input, stored.input_settings());
+    note(fmt::format("{}{}{}", counted(std::ssize(file.rows), "row"),
+                     file.columns.empty() ? "" : ", with ", file.columns));
+    for (const OrderedJson& result : TextModel(stored).predict(file.rows, tokens))
+      print(result.dump() + "\n");
+    return 0;
+  }
+};
+
+}  // namespace
+
+Command predict_command() { return make_command<Predict>(); }
+
+}  // namespace tapeformer::cli

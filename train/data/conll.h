@@ -1,0 +1,14 @@
+#pragma once
+
+#include "train/data/rows.h"
+
+namespace tapeformer {
+
+// Each line has a word first and its tag last, and a blank line ends a sentence. A row has the
+// lists "words" and "tags". `name` stands for the text in errors.
+std::vector<Row> parse_conll(std::string_view text, const std::string& name);
+
+// O, or a type after B-, I-, E-, S-, L- or U-.
+bool is_entity_tag(std::string_view tag);
+
+}  // namespace tapeformer

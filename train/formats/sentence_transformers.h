@@ -1,0 +1,15 @@
+#pragma once
+
+// The files with which sentence-transformers makes an embedder of a bare model.
+
+#include "train/formats/model_source.h"
+
+namespace tapeformer {
+
+// If the folder has a pooling stage, gives `source` that pooling, its normalising and its length.
+void read_embedder(const std::filesystem::path& folder, ModelSource& source);
+
+// Adds them to `files` for an embedder, and removes them for any other model.
+void write_embedder(const ModelSource& source, std::map<std::string, std::string>& files);
+
+}  // namespace tapeformer

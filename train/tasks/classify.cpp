@@ -1,0 +1,241 @@
+// One label of many, or one score, for a text or for a pair of texts. A reranker scores pairs.
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "train/io/progress.h"
+#include "train/tasks/row_task.h"
+#include "train/tasks/writing.h"
+
+namespace tapeformer {
+namespace {
+
+std::string label_of(const Row& row) { return label_text(member(row.values, "label")); }
+
+std::optional<double> score_of(const std::string& label) {
+  if (label == "true" || label == "True") return 1;
+  return label == "false" || label == "False" ? 0 : number_in_text(label);
+}
+
+class Classify : public RowTask {
+ public:
+  using RowTask::RowTask;
+
+  Var loss(const Transformer& model, const Batch& batch) const override {
+    return sum(losses(model(batch.input), batch.examples,
+                      static_cast<float>(config_.objective.label_smoothing)));
+  }
+
+  Score score(const Transformer& model, std::span<const Example> examples,
+              const Hooks* hooks) const override {
+    Score score;
+    score.metrics[gives_score() ? "spearman" : "accuracy"] = {};
+    if (examples.empty()) return score;
+    const Var logits = outputs_for(model, examples, hooks);
+    const Tensor each = losses(logits, examples, 0).value();
+    for (size_t i = 0; i < examples.size(); ++i) {
+      const std::span<const float> row =
+          logits.value().floats().subspan(i * labels().size(), labels().size());
+      Outcome outcome{examples[i].score, row[0], each.floats()[i]};
+      if (!gives_score()) {
+        outcome.wanted = static_cast<float>(examples[i].targets[0]);
+        outcome.given = static_cast<float>(std::ranges::max_element(row) - row.begin());
+        score.metrics["accuracy"] += {outcome.wanted == outcome.given ? 1.0 : 0.0, 1};
+      }
+      score.loss += {outcome.loss, 1};
+      score.outcomes.push_back(outcome);
+    }
+    return score;
+  }
+
+  void conclude(Score& score) const override {
+    if (gives_score()) score.metrics["spearman"] = {spearman(score.outcomes), 1};
+  }
+
+  // A score is guessed to be the mean of those in training.
+  double frequency_loss(const Dataset& training, const Dataset& validation,
+                        int64_t most) const override {
+    if (!gives_score())
+      return label_frequency_loss(training, validation, std::ssize(labels()), most);
+    Fraction mean, loss;
+    for (int64_t i = 0; i < training.size(); ++i) mean += {training.at(i).score, 1};
+    const double p = std::clamp(mean.value(), 1e-9, 1 - 1e-9);
+    for (int64_t i = 0; i < std::min(most, validation.size()); ++i) {
+      const double y = validation.spread(i, most).score;
+      loss += {is_binary() ? -y * std::log(p) - (1 - y) * std::log(1 - p)
+                           : std::pow(y - mean.value(), 2),
+               1};
+    }
+    return loss.value();
+  }
+
+  // How often each label was taken for each, and the rows with the highest loss.
+  Json review(const Score& score, const Dataset& data, const Split& split) const override {
+    constexpr size_t kMostMistakes = 25;
+    const auto shown = [&](float value) {
+      return gives_score() ? fmt::format("{:.3g}", value) : labels()[static_cast<size_t>(value)];
+    };
+    std::map<std::pair<std::string, std::string>, int64_t> counts;
+    std::multimap<float, int64_t, std::greater<>> worst;
+    for (int64_t i = 0; i < std::ssize(score.outcomes); ++i) {
+      const Outcome& outcome = score.outcomes[i];
+      if (!gives_score()) ++counts[{shown(outcome.wanted), shown(outcome.given)}];
+      if (outcome.wanted != outcome.given) worst.emplace(outcome.loss, i);
+    }
+    Json result = {{"confusion", Json::array()}, {"mistakes", Json::array()}};
+    for (const auto& [pair, count] : counts)
+      result["confusion"].push_back(Json::array({pair.first, pair.second, count}));
+    for (const auto& [loss, i] : worst) {
+      if (result["mistakes"].size() == kMostMistakes) break;
+      const Row& row = RowSource::of(split)[data.spread(i, std::ssize(score.outcomes)).row];
+      const float given = score.outcomes[i].given;
+      result["mistakes"].push_back(
+          {{"place", valid_utf8(std::filesystem::path(row.place).filename().string())},
+           {"text", row.text("text")},
+           {"pair", row.text("pair")},
+           {"label", shown(score.outcomes[i].wanted)},
+           {"predicted", shown(gives_score() && is_binary() ? 1 / (1 + std::exp(-given)) : given)},
+           {"loss", loss}});
+    }
+    return result;
+  }
+
+  Columns input_columns(const DataConfig& data) const override {
+    return {text_column(data), pair_column(data, Column::kOptional)};
+  }
+
+  std::vector<OrderedJson> predict(const Transformer& model, std::span<const Row> rows,
+                                   int64_t /*tokens*/) const override {
+    std::vector<OrderedJson> results(rows.size());
+    for_outputs(model, inputs_of(rows, "the input"),
+                [&](size_t index, std::span<const float> logits) {
+                  if (gives_score()) {
+                    results[index]["score"] = logits[0];
+                    return;
+                  }
+                  results[index]["label"] = labels()[greedy(logits)];
+                  const std::vector<float> shares = probabilities_of(logits);
+                  // An imported model may have been trained to give each label its own yes or no.
+                  for (size_t i = 0; i < shares.size(); ++i)
+                    results[index]["scores"][labels()[i]] =
+                        is_binary() ? 1 / (1 + std::exp(-logits[i])) : shares[i];
+                });
+    return results;
+  }
+
+ private:
+  const std::vector<std::string>& labels() const { return config_.model.labels; }
+  bool gives_score() const { return labels().size() == 1; }
+  bool is_binary() const { return config_.objective.loss == LabelLoss::kBinary; }
+
+  // [examples], from logits of [examples, labels].
+  Var losses(const Var& logits, std::span<const Example> examples, float smoothing) const {
+    const Shape shape = {std::ssize(examples)};
+    Ids targets;
+    std::vector<float> scores;
+    for (const Example& example : examples) {
+      targets.push_back(example.targets[0]);
+      scores.push_back(example.score);
+    }
+    if (!gives_score())
+      return cross_entropy(logits, Tensor::from_ints(shape, targets), {smoothing});
+    const Var z = reshape(logits, shape), y(Tensor::from_floats(shape, scores));
+    if (!is_binary()) return (z - y) * (z - y);
+    // -y log(p) - (1 - y) log(1 - p), with p = sigmoid(z), is log(1 + e^z) - y z.
+    const Var against_zero = concat({Var(Tensor::zeros(logits.shape())), logits}, 1);
+    return cross_entropy(against_zero, Tensor::from_ints(shape, targets)) - y * z;
+  }
+
+  std::vector<Example> inputs_of(std::span<const Row> rows, const std::string& where) const {
+    const Tokenizer::Encode encode = tokenizer_.encoder();
+    std::vector<Example> examples;
+    int64_t cropped = 0;
+    for_rows(rows, [&](const Row& row, int64_t number) {
+      const auto second =
+          row.values.contains("pair") ? std::optional(encode(row.text("pair"))) : std::nullopt;
+      examples.emplace_back(input_of(encode(row.text("text")), second, cropped)).row = number;
+    });
+    note_cropped(cropped, where);
+    return examples;
+  }
+
+  // An example's one target stands at its first token. For a score, that is 0.
+  std::unique_ptr<Dataset> examples_of(const Split& split, Need /*need*/) const override {
+    std::vector<Example> examples = inputs_of(RowSource::of(split), split.name);
+    for_rows(split, [&](const Row& row, int64_t number) {
+      const std::string label = label_of(row);
+      const std::optional<double> score = score_of(label);
+      const std::optional<int32_t> index = gives_score() ? 0 : label_index(labels(), label);
+      if (!index)
+        refuse("the label \"{}\" is not among the model's: {}", label, first_few(labels()));
+      if (gives_score() && !score)
+        refuse("the label \"{}\" is not a number, and this model gives a score", label);
+      if (gives_score() && is_binary() && (*score < 0 || *score > 1))
+        refuse(
+            "the score {} is not from 0 to 1, as objective.loss: binary needs. Use squared_error",
+            label);
+      examples[number].targets[0] = *index;
+      examples[number].score = static_cast<float>(score.value_or(0));
+    });
+    return dataset_of_rows(split, std::move(examples));
+  }
+};
+
+std::shared_ptr<Source> open_labelled(const Paths& /*paths*/, const Paths& files,
+                                      const DataConfig& config) {
+  const Columns columns = {text_column(config), pair_column(config, Column::kOptional),
+                           label_column(config, Column::kRequiredOrLast)};
+  return std::make_shared<RowSource>(
+      identify_rows(files, config),
+      [&](const DataFile& file) { return read_rows(file, config, columns); },
+      [](const Row& row) {
+        return member(row.values, "label").is_structured() ? "" : label_of(row);
+      });
+}
+
+void choose_classifier_head(Config& config, const Corpus& corpus) {
+  ModelConfig& model = config.model;
+  std::set<std::string> found;
+  for (const Split& split : {corpus.training, corpus.validation})
+    for_rows(split, [&](const Row& row, int64_t /*number*/) { found.insert(label_of(row)); });
+  const bool was_classifier = !model.labels.empty() && model.pooling != Pooling::kNone;
+  const auto has_fraction = [](const std::string& label) {
+    return std::fmod(number_in_text(label).value_or(0), 1) != 0;
+  };
+  const LabelLoss loss = config.objective.loss;
+  const bool is_score =
+      loss != LabelLoss::kAuto
+          ? loss != LabelLoss::kCrossEntropy
+          : std::ranges::all_of(
+                found,
+                [](const std::string& label) { return number_in_text(label).has_value(); }) &&
+                (model.labels.size() == 1 || std::ranges::any_of(found, has_fraction));
+  if (!is_score) choose_labels(config, found, was_classifier);
+  if (is_score && model.labels.size() != 1) model.labels = {"score"};
+  if (!is_score && model.labels.size() < 2)
+    refuse("every row has the label \"{}\", and a classifier needs at least two",
+           model.labels.at(0));
+  if (model.pooling == Pooling::kNone ||
+      !(was_classifier || config.origins.contains("model.pooling")))
+    model.pooling = model.family == Family::kEncoder ? Pooling::kFirst : Pooling::kLast;
+  model.normalize = false;
+  note(is_score ? fmt::format("learning one score, by {}",
+                              loss == LabelLoss::kBinary ? "binary cross-entropy" : "squared error")
+                : fmt::format("{}: {}", counted(std::ssize(model.labels), "label"),
+                              first_few(model.labels)));
+}
+
+}  // namespace
+
+TaskKind classify_task() {
+  return {.name = "classify",
+          .families = {Family::kEncoder, Family::kDecoder},
+          .make = construct<Classify>,
+          .tokens = padding_token,
+          .open = open_labelled,
+          .choose_head = choose_classifier_head,
+          .draws_in_epochs = true};
+}
+
+}  // namespace tapeformer

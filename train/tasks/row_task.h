@@ -1,0 +1,83 @@
+#pragma once
+
+// What the objectives on rows share.
+
+#include <set>
+
+#include "train/tasks/task.h"
+
+namespace tapeformer {
+
+// An objective whose model gives labels or vectors, and writes no text.
+class RowTask : public Task {
+ public:
+  using Task::Task;
+
+  Question question(const std::string& /*text*/) const override { refuse_to_write(); }
+  void write(const Transformer& /*model*/, const Ids& /*text*/, int64_t /*count*/,
+             const Choose& /*choose*/, const OnToken& /*on_token*/,
+             const Hooks* /*hooks*/) const override {
+    refuse_to_write();
+  }
+  std::vector<std::vector<Candidate>> fill(const Transformer& /*model*/,
+                                           const std::string& /*text*/,
+                                           int64_t /*count*/) const override {
+    refuse_to_write();
+  }
+
+  // The first of "spearman", "f1" and "accuracy" that there is.
+  std::string main_metric(const Score& score) const override;
+
+ protected:
+  // A text, or a pair if `second` is given, in its frame and with no target. Where that is longer
+  // than the context, the longer text loses its end, and `cropped` goes up by one.
+  Example input_of(Ids first, std::optional<Ids> second, int64_t& cropped) const;
+  static void note_cropped(int64_t cropped, const std::string& where);
+  // The model's outputs for some examples, outside any tape.
+  static Var outputs_for(const Transformer& model, std::span<const Example> examples,
+                         const Hooks* hooks);
+
+ private:
+  [[noreturn]] void refuse_to_write() const;
+};
+
+// Calls visit(row, its index) on each row. Errors get the row's place.
+void for_rows(std::span<const Row> rows, const std::function<void(const Row&, int64_t)>& visit);
+inline void for_rows(const Split& split, const std::function<void(const Row&, int64_t)>& visit) {
+  for_rows(RowSource::of(split), visit);
+}
+
+// Throws an InputError if there are no examples.
+std::unique_ptr<Dataset> dataset_of_rows(const Split& split, std::vector<Example> examples,
+                                         bool keep_order = false);
+
+// Runs the model on examples in batches of like length, and calls visit(index, its outputs). Where
+// the model has no pooling, those of each token follow each other.
+void for_outputs(const Transformer& model, const std::vector<Example>& examples,
+                 const std::function<void(size_t, std::span<const float>)>& visit);
+
+// The usual columns.
+Column text_column(const DataConfig& data);
+Column pair_column(const DataConfig& data, Column::Need need);
+Column label_column(const DataConfig& data, Column::Need need);
+
+// A label as text, whether it was written as 1, 1.0, "1" or " 1".
+std::string label_text(const Json& value);
+std::optional<double> number_in_text(const std::string& text);
+// Its place among `labels` or, if it is not one of them but a whole number, that number.
+std::optional<int32_t> label_index(const std::vector<std::string>& labels,
+                                   const std::string& label);
+// Keeps the model's labels if they were asked for, or serve for all those `found`. Otherwise it
+// gets those, sorted.
+void choose_labels(Config& config, const std::set<std::string>& found, bool has_such_a_head);
+
+// A decoder's tokenizer needs an end token, with which other tools pad its batches.
+std::vector<std::string> padding_token(const Config& config);
+
+// The loss of guessing each target by how often it is one in training.
+double label_frequency_loss(const Dataset& training, const Dataset& validation, int64_t labels,
+                            int64_t most);
+// The correlation between the ranks of the wanted and the given scores.
+double spearman(std::span<const Outcome> outcomes);
+
+}  // namespace tapeformer

@@ -1,0 +1,303 @@
+// A tag for each word, as in named-entity recognition. A word's first token carries its tag.
+
+#include <utf8proc.h>
+
+#include <algorithm>
+
+#include "train/data/conll.h"
+#include "train/io/progress.h"
+#include "train/tasks/row_task.h"
+#include "train/tasks/writing.h"
+
+namespace tapeformer {
+namespace {
+
+using Words = std::vector<std::string>;
+
+struct Entity {
+  std::string type;
+  size_t begin, end;  // in words
+
+  auto operator<=>(const Entity&) const = default;
+};
+
+// As conlleval counts them: I- starts an entity too, unless it goes on with one of its type.
+std::vector<Entity> entities_of(const Words& tags) {
+  std::vector<Entity> entities;
+  bool is_open = false;
+  for (size_t i = 0; i < tags.size(); ++i) {
+    const char mark = is_entity_tag(tags[i]) ? tags[i][0] : 'S';
+    const std::string type = is_entity_tag(tags[i]) && mark != 'O' ? tags[i].substr(2) : tags[i];
+    if (is_open && (mark == 'I' || mark == 'E' || mark == 'L') && entities.back().type == type) {
+      ++entities.back().end;
+    } else if (mark != 'O') {
+      entities.push_back({type, i, i + 1});
+    }
+    is_open = mark == 'B' || mark == 'I';
+  }
+  return entities;
+}
+
+// A text with its words. Their places count characters, as Python's indices do.
+struct Sentence {
+  std::u32string text;
+  std::vector<std::pair<size_t, size_t>> places;
+
+  std::string between(size_t begin, size_t end) const {
+    std::string bytes;
+    for (const char32_t character : text.substr(begin, end - begin)) bytes += to_utf8(character);
+    return bytes;
+  }
+};
+
+// As BERT's tokenizer finds them: each punctuation mark and each ideograph is a word.
+Sentence split_into_words(std::string_view text) {
+  Sentence sentence;
+  for (bool in_word = false; !text.empty();) {
+    const bool is_space = without_leading_space(text).size() < text.size();
+    const char32_t character = take_character(text);
+    const bool is_alone = (character < 128 && std::ispunct(static_cast<int>(character)) != 0) ||
+                          utf8proc_category_string(static_cast<int32_t>(character))[0] == 'P' ||
+                          (character >= 0x3400 && character <= 0x9FFF);
+    if (!is_space && (is_alone || !in_word)) sentence.places.emplace_back(sentence.text.size(), 0);
+    sentence.text += character;
+    if (!is_space) sentence.places.back().second = sentence.text.size();
+    in_word = !is_space && !is_alone;
+  }
+  return sentence;
+}
+
+Words list_in(const Row& row, const char* role) {
+  if (!member(row.values, role).is_array()) refuse("the {} must be a list", role);
+  Words items;
+  for (const Json& item : row.values[role])
+    items.push_back(item.is_string() ? item.get<std::string>() : label_text(item));
+  return items;
+}
+
+Sentence sentence_of(const Row& row) {
+  if (!member(row.values, "words").is_array()) return split_into_words(row.text("words"));
+  Sentence sentence;
+  for (const std::string& word : list_in(row, "words")) {
+    if (!sentence.places.empty()) sentence.text += U' ';
+    const size_t begin = sentence.text.size();
+    for (std::string_view rest = word; !rest.empty();) sentence.text += take_character(rest);
+    sentence.places.emplace_back(begin, sentence.text.size());
+  }
+  return sentence;
+}
+
+Columns tag_columns(const DataConfig& data) {
+  Columns columns = {text_column(data), label_column(data, Column::kRequiredOrLast)};
+  columns[0].role = "words";
+  columns[0].usual = {"tokens", "words", "text", "sentence"};
+  columns[1].role = "tags";
+  columns[1].usual = {"tags", "ner_tags", "labels", "label"};
+  return columns;
+}
+
+RowFile read_conll(const std::filesystem::path& path, const DataConfig& config) {
+  RowFile found;
+  found.rows = parse_conll(read_text(path, config.encoding), path);
+  found.columns = "words and tags as in CoNLL";
+  return found;
+}
+
+class Tag : public RowTask {
+ public:
+  using RowTask::RowTask;
+
+  Var loss(const Transformer& model, const Batch& batch) const override {
+    const Tensor targets = Tensor::from_ints(batch.input.tokens.ids.shape(), batch.targets);
+    return sum(cross_entropy(model(batch.input), targets,
+                             {static_cast<float>(config_.objective.label_smoothing)}));
+  }
+
+  // F1 is twice the entities that are right, over those that are wanted plus those that are given.
+  Score score(const Transformer& model, std::span<const Example> examples,
+              const Hooks* hooks) const override {
+    Score score{.metrics = {{"accuracy", {}}, {"f1", {}}}};
+    if (examples.empty()) return score;
+    const Tensor logits = outputs_for(model, examples, hooks).value();
+    const Tensor targets = Tensor::from_ints({logits.rows()}, collate(examples).targets);
+    score.loss = {sum(cross_entropy(Var(logits), targets)).value().item(),
+                  static_cast<double>(count_targets(examples))};
+    for (size_t i = 0; i < examples.size(); ++i) {
+      Words wanted, given;
+      for (size_t place = 0; place < examples[i].targets.size(); ++place) {
+        if (examples[i].targets[place] == kNoTarget) continue;
+        const auto row = logits.floats().subspan((i * logits.shape()[1] + place) * labels().size(),
+                                                 labels().size());
+        wanted.push_back(labels()[examples[i].targets[place]]);
+        given.push_back(labels()[std::ranges::max_element(row) - row.begin()]);
+        score.metrics["accuracy"] += {wanted.back() == given.back() ? 1.0 : 0.0, 1};
+      }
+      const std::vector<Entity> true_ones = entities_of(wanted);
+      score.metrics["f1"] += {0, static_cast<double>(true_ones.size())};
+      for (const Entity& entity : entities_of(given))
+        score.metrics["f1"] += {2 * static_cast<double>(std::ranges::count(true_ones, entity)), 1};
+    }
+    return score;
+  }
+
+  double frequency_loss(const Dataset& training, const Dataset& validation,
+                        int64_t most) const override {
+    return label_frequency_loss(training, validation, std::ssize(labels()), most);
+  }
+
+  Columns input_columns(const DataConfig& data) const override { return {tag_columns(data)[0]}; }
+
+  // A text file that is not CoNLL has a text on each line.
+  RowFile read_input(const std::filesystem::path& path, const DataConfig& data) const override {
+    const std::vector<std::string> lines = split_lines(valid_utf8(start_of_file(path, 4096)));
+    const bool has_tags = std::ranges::any_of(lines, [](const std::string& line) {
+      const std::string_view rest = without_trailing_space(line),
+                             last = rest.substr(rest.find_last_of(" \t") + 1);
+      return last.size() < rest.size() && is_entity_tag(last) &&
+             std::ranges::count_if(rest, [](char c) { return c == ' ' || c == '\t'; }) < 4;
+    });
+    return has_tags || path.extension() == ".conll" ? read_conll(path, data)
+                                                    : RowTask::read_input(path, data);
+  }
+
+  std::vector<OrderedJson> predict(const Transformer& model, std::span<const Row> rows,
+                                   int64_t /*tokens*/) const override {
+    const Tokenizer::Encode encode = tokenizer_.encoder();
+    std::vector<Sentence> sentences;
+    std::vector<Example> examples;
+    for_rows(rows, [&](const Row& row, int64_t number) {
+      const Sentence& sentence = sentences.emplace_back(sentence_of(row));
+      Words words;
+      Ids indices;  // as targets, they mark where each word starts
+      for (const auto& [begin, end] : sentence.places) {
+        indices.push_back(static_cast<int32_t>(words.size()));
+        words.push_back(sentence.between(begin, end));
+      }
+      add_examples(encode, words, indices, number, examples);
+    });
+    std::vector<Words> tags;
+    std::vector<std::vector<float>> shares;
+    for (const Sentence& sentence : sentences) {
+      tags.emplace_back(sentence.places.size(), "O");
+      shares.emplace_back(sentence.places.size());
+    }
+    for_outputs(model, examples, [&](size_t index, std::span<const float> logits) {
+      const Example& example = examples[index];
+      for (size_t place = 0; place < example.targets.size(); ++place) {
+        if (example.targets[place] == kNoTarget) continue;
+        const auto row = logits.subspan(place * labels().size(), labels().size());
+        tags[example.row][example.targets[place]] = labels()[greedy(row)];
+        shares[example.row][example.targets[place]] = std::ranges::max(probabilities_of(row));
+      }
+    });
+    std::vector<OrderedJson> results(rows.size());
+    for (size_t i = 0; i < rows.size(); ++i) {
+      OrderedJson& list = results[i]["entities"] = OrderedJson::array();
+      for (const Entity& entity : entities_of(tags[i])) {
+        const size_t start = sentences[i].places[entity.begin].first,
+                     end = sentences[i].places[entity.end - 1].second;
+        Fraction share;
+        for (size_t word = entity.begin; word < entity.end; ++word) share += {shares[i][word], 1};
+        list.push_back({{"label", entity.type},
+                        {"text", sentences[i].between(start, end)},
+                        {"start", start},
+                        {"end", end},
+                        {"score", share.value()}});
+      }
+    }
+    return results;
+  }
+
+ private:
+  const Words& labels() const { return config_.model.labels; }
+
+  // A sentence that is longer than the context is cut between two words, into several examples.
+  void add_examples(const Tokenizer::Encode& encode, const Words& words, const Ids& targets,
+                    int64_t row, std::vector<Example>& examples) const {
+    const int64_t before = std::ssize(tokenizer_.tables().before);
+    const size_t room = config_.model.context - tokenizer_.framed({}).size();
+    // A BPE's token holds the space before its word. The other kinds add their own, or have none.
+    const bool needs_space = tokenizer_.tables().kind != TokenizerTables::kForeign &&
+                             !tokenizer_.tables().add_prefix_space;
+    Ids ids, own;
+    const auto close = [&] {
+      int64_t cropped = 0;
+      Example& example = examples.emplace_back(input_of(std::exchange(ids, {}), {}, cropped));
+      std::ranges::copy(std::exchange(own, {}), example.targets.begin() + before);
+      example.row = row;
+    };
+    for (size_t i = 0; i < words.size(); ++i) {
+      Ids word = encode((needs_space ? " " : "") + words[i]);
+      word.resize(std::min(word.size(), room));
+      if (word.empty()) continue;  // the tokenizer drops all its characters
+      if (ids.size() + word.size() > room) close();
+      own.resize(ids.size() + word.size(), kNoTarget);
+      own[ids.size()] = targets[i];
+      ids.insert(ids.end(), word.begin(), word.end());
+    }
+    if (!ids.empty()) close();
+  }
+
+  std::unique_ptr<Dataset> examples_of(const Split& split, Need /*need*/) const override {
+    const Tokenizer::Encode encode = tokenizer_.encoder();
+    std::vector<Example> examples;
+    for_rows(split, [&](const Row& row, int64_t number) {
+      const Words words = list_in(row, "words");
+      Ids targets;
+      for (const std::string& tag : list_in(row, "tags")) {
+        const std::optional<int32_t> index = label_index(labels(), tag);
+        if (!index) refuse("the tag \"{}\" is not among the model's: {}", tag, first_few(labels()));
+        targets.push_back(*index);
+      }
+      if (targets.size() != words.size())
+        refuse("there are {} words, but {} tags", words.size(), targets.size());
+      add_examples(encode, words, targets, number, examples);
+    });
+    return dataset_of_rows(split, std::move(examples));
+  }
+};
+
+// A table's cell holds no list, so all but JSON and Parquet is CoNLL.
+std::shared_ptr<Source> open_tagged(const Paths& /*paths*/, const Paths& files,
+                                    const DataConfig& config) {
+  const auto read = [&](const DataFile& file) {
+    if (file.format == "json" || file.format == "Parquet")
+      return read_rows(file, config, tag_columns(config));
+    return read_conll(file.path, config);
+  };
+  return std::make_shared<RowSource>(identify_rows(files, config), read, nullptr, " ");
+}
+
+void choose_tagger_head(Config& config, const Corpus& corpus) {
+  std::set<std::string> found;
+  for (const Split& split : {corpus.training, corpus.validation}) {
+    for_rows(split, [&](const Row& row, int64_t /*number*/) {
+      for (const std::string& tag : list_in(row, "tags")) found.insert(tag);
+    });
+  }
+  choose_labels(config, found, config.model.pooling == Pooling::kNone);
+  if (config.model.labels.size() < 2 || std::ranges::none_of(config.model.labels, is_entity_tag)) {
+    refuse(
+        "the tags are {}, and this needs at least two such as O, B-PER and I-PER. If they are "
+        "numbers, list "
+        "their names in model.labels",
+        first_few(config.model.labels));
+  }
+  config.model.pooling = Pooling::kNone;
+  config.model.normalize = false;
+  note(fmt::format("{}: {}", counted(std::ssize(config.model.labels), "tag"),
+                   first_few(config.model.labels)));
+}
+
+}  // namespace
+
+TaskKind tag_task() {
+  return {.name = "tag",
+          .families = {Family::kEncoder},
+          .make = construct<Tag>,
+          .open = open_tagged,
+          .choose_head = choose_tagger_head,
+          .draws_in_epochs = true};
+}
+
+}  // namespace tapeformer
