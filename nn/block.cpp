@@ -74,7 +74,7 @@ Residual::Residual(const Module& parent, std::string_view name, const ModelConfi
       connection_(make_connection(*this, config, block.layer * block.sublayers() + place,
                                   block.layers * block.sublayers())),
       dropout_(*this, "dropout", config.dropout) {
-  if (placement_ != NormPlacement::kOutput) norm_.emplace(*this, "norm", config);
+  if (placement_ != NormPlacement::kOutput && placement_ != NormPlacement::kNone) norm_.emplace(*this, "norm", config);
   if (placement_ == NormPlacement::kSandwich || placement_ == NormPlacement::kOutput) {
     output_norm_.emplace(*this, "output_norm", config);
   }
@@ -104,6 +104,8 @@ Stream Residual::apply(Stream x, const Branch& f, const Pass& pass) const {
       return x.plus(drop((*output_norm_)(f(x.normalised(*norm_, operands)))), alpha_);
     case NormPlacement::kOutput:  // x + N(F(x))
       return x.plus(drop((*output_norm_)(f(x.value()))), alpha_);
+    case NormPlacement::kNone:  // x + F(x)
+      return x.plus(drop(f(x.value())), alpha_);
   }
   fail("there is no such norm placement");
 }
@@ -111,9 +113,11 @@ Stream Residual::apply(Stream x, const Branch& f, const Pass& pass) const {
 Block::Block(const Module& parent, std::string_view name, const ModelConfig& config,
              const BlockOptions& options)
     : Module(parent, name),
-      attention_{{*this, "attention", config, options}, {*this, "attention", config, options}},
-      ffn_{{*this, "ffn", config, options, options.sublayers() - 1},
-           make_ffn(*this, config, options)} {
+      attention_{{*this, "attention", config, options}, {*this, "attention", config, options}} {
+  if (options.ffn) {
+    ffn_ = {{*this, "ffn", config, options, options.sublayers() - 1},
+            make_ffn(*this, config, options)};
+  }
   if (options.cross_attention) {
     cross_attention_ = {{*this, "cross_attention", config, options, 1},
                         {*this, "cross_attention", config, options, Attention::kMemory}};
@@ -127,7 +131,7 @@ Stream Block::operator()(Stream x, const Pass& pass) const {
   };
   through(attention_);
   if (cross_attention_) through(*cross_attention_);
-  through(ffn_);
+  if (ffn_) through(*ffn_);
   return x;
 }
 

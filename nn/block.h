@@ -82,7 +82,7 @@ class Block : public Module {
 
   Sublayer<Attention> attention_;
   std::optional<Sublayer<Attention>> cross_attention_;
-  Sublayer<std::function<Var(const Var&, const Pass&)>> ffn_;  // dense, or experts
+  std::optional<Sublayer<std::function<Var(const Var&, const Pass&)>>> ffn_;  // dense, or experts
 };
 
 // Any block, once it has declared its parameters, and what makes one for a layer of a stack.

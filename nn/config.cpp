@@ -96,11 +96,14 @@ void ModelConfig::validate() const {
                                    {"model.kv_heads", kv_heads.value_or(1)},
                                    {"model.head_size", head_size.value_or(1)},
                                    {"model.width", width},
-                                   {"model.ffn_width", ffn_width.value_or(1)},
+                                   
                                    {"model.context", context},
                                    {"model.experts", experts}}) {
     need(value > 0, {key}, fmt::format("{} must be at least one, not {}", key, value));
   }
+  need(inner_width() > 0 || (inner_width() == 0 && experts == 1),
+       {"model.ffn_width", "model.experts"},
+       "model.ffn_width must be positive, or 0 for a model with no FFN and so no model.experts");
   need(!rope_base.empty() && !window.empty(), {"model.rope_base", "model.window"},
        "model.rope_base and model.window each need at least one value");
   need(head_size || width % heads == 0, {"model.heads", "model.width"},

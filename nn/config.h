@@ -10,7 +10,7 @@
 namespace tapeformer {
 
 enum class Family { kDecoder, kPrefix, kEncoder, kEncoderDecoder };
-enum class NormPlacement { kPre, kPost, kDeepNorm, kSandwich, kOutput };
+enum class NormPlacement { kPre, kPost, kDeepNorm, kSandwich, kOutput, kNone };
 enum class Positions { kLearned, kSinusoidal, kRope, kRelative, kNone };
 enum class QueryKeyNorm { kNone, kHead, kFull };
 enum class InitScheme { kGpt2, kNormal, kXavier, kFanIn };
@@ -89,7 +89,9 @@ struct ModelConfig {
   }
   int64_t experts_per_token() const { return active_experts.value_or(experts > 1 ? 2 : 1); }
   bool normalises_stream() const;  // Post-Norm and DeepNorm
-  bool has_final_norm() const { return final_norm.value_or(!normalises_stream()); }
+  bool has_final_norm() const {
+    return final_norm.value_or(!normalises_stream() && norm_placement != NormPlacement::kNone);
+  }
   bool has_head_transform() const { return head_transform.value_or(family == Family::kEncoder); }
   bool has_head_bias() const { return head_bias.value_or(has_head_transform() && bias); }
 

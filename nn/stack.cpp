@@ -22,6 +22,7 @@ BlockOptions block_options(const ModelConfig& config, Stack::Role role, int64_t 
   if (config.init == InitScheme::kGpt2) {
     options.output_gain = 1 / std::sqrt(static_cast<float>(2 * layers));
   }
+  options.ffn = config.inner_width() > 0;
   if (config.zero_init_outputs) options.output_gain = 0;
   return options;
 }

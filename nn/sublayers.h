@@ -19,7 +19,8 @@ struct BlockOptions {
   float output_gain = 1;   // further scales the initial weights of each sub-layer's last matrix
   bool causal = true;      // whether the stack masks later tokens; used to count attention's cost
 
-  int64_t sublayers() const { return cross_attention ? 3 : 2; }
+  bool ffn = true;
+  int64_t sublayers() const { return 1 + (cross_attention ? 1 : 0) + (ffn ? 1 : 0); }
 };
 
 // Collects the load-balancing losses of a forward pass through mixtures of experts.

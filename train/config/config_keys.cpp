@@ -80,19 +80,19 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
   key.fixed("model.head_size", c.head_size, integer(1, 4096),
       "The size of an attention head. Unset: `width / heads`.");
   key.fixed("model.width", c.width, integer(1, 1 << 20), "The size of each token's vector (d_model).");
-  key.fixed("model.ffn_width", c.ffn_width, integer(1, 1 << 22),
-      "The FFN's inner width. Unset: 4 `width`; if gated, 8/3 `width` rounded up to a multiple of 32.");
+  key.fixed("model.ffn_width", c.ffn_width, integer(0, 1 << 22),
+      "The FFN's inner width, or 0 for blocks of attention alone. Unset: 4 `width`; if gated, 8/3 `width` rounded up to a multiple of 32.");
   key.fixed("model.context", c.context, integer(1, 1 << 24), "The longest sequence, in tokens.");
   key.fixed("model.vocab_size", c.vocab_size, integer(1, 1 << 24),
       "For `info`, `bench` and `probe` without data. In training the tokenizer decides.");
   key.fixed("model.block", c.block, text(),
       "`standard`, or a block that your program registers; see [the library](library.md#your-own-block).");
-  key.fixed("model.norm_placement", c.norm_placement, choice<NormPlacement>({"pre", "post", "deepnorm", "sandwich", "output"}),
+  key.fixed("model.norm_placement", c.norm_placement, choice<NormPlacement>({"pre", "post", "deepnorm", "sandwich", "output", "none"}),
       "Where the norms stand around each sub-layer; see [families](families.md#norm-placements).");
-  key.fixed("model.norm", c.norm, choice<NormKind>({"layernorm", "rmsnorm"}), "The kind of every norm.");
+  key.fixed("model.norm", c.norm, choice<NormKind>({"layernorm", "rmsnorm"}), "The kind of every norm. For a model with none, set `norm_placement`.");
   key.fixed("model.norm_eps", c.norm_eps, number(1e-30, 1), "Added to the variance in every norm.");
   key.fixed("model.final_norm", c.final_norm, boolean(),
-      "A norm after the last block. Unset: true, except under `post` and `deepnorm`.");
+      "A norm after the last block. Unset: true, except under `post`, `deepnorm` and `none`.");
   key.fixed("model.residual", c.residual, choice<ResidualKind>({"add", "none", "mhc", "attention"}),
       "How sub-layers read and write the stream; see [families](families.md#residual-streams).");
   key.fixed("model.residual_streams", c.residual_streams, integer(2, 16),

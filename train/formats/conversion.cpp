@@ -197,6 +197,7 @@ Match match(const Architecture& architecture, const ModelConfig& model) {
                 {"vocab_size", *model.vocab_size}}};
   ModelConfig written = resolved(model);
   written.encoder_layers = written.encoder_layers.value_or(model.layers);
+  written.ffn_width = std::max<int64_t>(1, model.inner_width());  // every architecture has an FFN
   ConfigFields fields(result.json, ConfigFields::kWrite);
   architecture.describe(fields, written);
   write_head(architecture, model, result.json);
