@@ -62,6 +62,10 @@ void Parameters::lay_out() {
   }
 }
 
+void Parameters::revise(const std::function<void(ParameterSpec&)>& change) {
+  for (const Parameter& parameter : all_) change(parameter.state_->spec);
+}
+
 void Parameters::freeze(const std::function<bool(const ParameterSpec&)>& chosen) {
   std::vector<Tensor> kept;
   for (const Parameter& parameter : all_) {

@@ -32,6 +32,8 @@ struct ParameterSpec {
   ParameterGroup group = ParameterGroup::kMatrix;
   std::vector<Part> parts;  // their rows add up to shape[0]
   bool sparse = false;      // a step need not use it; its gradient is then zero, and not an error
+  // Under muP, how many times wider this is than the matrix that the learning rate was tuned on.
+  float width_ratio = 1;
 };
 
 // A handle to a declared parameter, usable as a Var once its set is allocated. A default handle is
@@ -67,6 +69,8 @@ class Parameters {
   Parameters& operator=(const Parameters&) = delete;
 
   Parameter declare(ParameterSpec spec);
+  // Lets `change` alter how each parameter starts and learns, but not its name or shape.
+  void revise(const std::function<void(ParameterSpec&)>& change);
   const std::vector<Parameter>& all() const { return all_; }
   Parameter find(const std::string& name) const;  // absent if there is none
   // The number of values in the parameters whose names start with `prefix`.

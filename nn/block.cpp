@@ -4,6 +4,7 @@
 #include "core/check.h"
 #include "nn/connections.h"
 #include "nn/experts.h"
+#include "nn/mup.h"
 
 namespace tapeformer {
 
@@ -71,6 +72,7 @@ Residual::Residual(const Module& parent, std::string_view name, const ModelConfi
     : Module(parent, name),
       placement_(config.norm_placement),
       alpha_(stream_weight(config, block)),
+      update_scale_(1 / depth_ratio(config)),
       connection_(make_connection(*this, config, block.layer * block.sublayers() + place,
                                   block.layers * block.sublayers())),
       dropout_(*this, "dropout", config.dropout) {
@@ -92,7 +94,8 @@ Stream Residual::apply(Stream x, const Branch& f, const Pass& pass) const {
   const DType operands = Precision::operands();
   const auto drop = [&](const Var& update) {
     x.hook(*this, Site::kResidual, pass);
-    return pass.hook(*this, Site::kUpdate, dropout_(update, pass.dropout_keys));
+    const Var scaled = update_scale_ == 1 ? update : update * update_scale_;
+    return pass.hook(*this, Site::kUpdate, dropout_(scaled, pass.dropout_keys));
   };
   switch (placement_) {
     case NormPlacement::kPre:  // x + F(N(x))

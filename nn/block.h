@@ -60,6 +60,7 @@ class Residual : public Module {
 
   NormPlacement placement_;
   float alpha_;  // x's weight in the sum: 1, DeepNorm's alpha, or 0 with no residual connection
+  float update_scale_;  // F's weight in it: 1, unless model.base_layers is set
   std::shared_ptr<const Connection> connection_;  // absent for the plain stream
   std::optional<LayerNorm> norm_, output_norm_;
   Dropout dropout_;

@@ -98,6 +98,8 @@ void ModelConfig::validate() const {
                                    {"model.width", width},
                                    
                                    {"model.context", context},
+{"model.base_width", base_width.value_or(1)},
+{"model.base_layers", base_layers.value_or(1)},
                                    {"model.experts", experts}}) {
     need(value > 0, {key}, fmt::format("{} must be at least one, not {}", key, value));
   }
@@ -154,6 +156,12 @@ void ModelConfig::validate() const {
       "model.positions: rope");
   need(std::set(labels.begin(), labels.end()).size() == labels.size(), {"model.labels"},
        "model.labels has a name twice");
+  need((!base_width && !base_layers) || (residual == ResidualKind::kAdd && experts == 1),
+       {"model.base_width", "model.base_layers", "model.residual", "model.experts"},
+       "model.base_width and model.base_layers have no rule for model.experts, or for a "
+       "model.residual other than add");
+  need(!base_layers || !normalises_stream(), {"model.base_layers", "model.norm_placement"},
+       "model.base_layers has no rule for model.norm_placement: post or deepnorm");
   check_size(*this);
 }
 

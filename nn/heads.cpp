@@ -2,9 +2,15 @@
 
 #include "nn/pooling.h"
 #include "nn/transformer.h"
+#include "nn/mup.h"
 
 namespace tapeformer {
 namespace {
+
+// Under muP, the logits are divided by the width ratio.
+Var logits_of(const Linear& output, const Var& x, float m) {
+  return output(m == 1 ? x : x * (1 / m), DType::kF32);
+}
 
 Head label_head(const Module& root, const ModelConfig& config) {
   const Module head(root, "head");
@@ -13,12 +19,12 @@ Head label_head(const Module& root, const ModelConfig& config) {
   std::optional<Linear> pooler;
   if (config.has_pooler()) pooler.emplace(head, "pooler", config.width, config.width, options);
   const Linear output(head, "output", config.width, std::ssize(config.labels), options);
-  return [=, kind = config.pooler](Var x) {
+  return [=, kind = config.pooler, m = width_ratio(config)](Var x) {
     if (pooler) {
       x = (*pooler)(x, DType::kF32);
       x = kind == PoolerActivation::kTanh ? tanh(x) : activation(Activation::kRelu, x);
     }
-    return output(x, DType::kF32);
+    return logits_of(output, x, m);
   };
 }
 
@@ -50,8 +56,8 @@ Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedd
     bias = head.declare("bias", {vocabulary}, ParameterGroup::kVector, Init());
 
   return [=, output = Linear(head, "", weight, bias),
-          kind = ungated(config.activation)](const Var& x) {
-    return output(transform ? (*norm)(activation(kind, (*transform)(x))) : x, DType::kF32);
+          kind = ungated(config.activation), m = width_ratio(config)](const Var& x) {
+    return logits_of(output, transform ? (*norm)(activation(kind, (*transform)(x))) : x, m);
   };
 }
 

@@ -7,6 +7,7 @@
 #include "nn/block_registry.h"
 #include "nn/connections.h"
 #include "nn/positions.h"
+#include "nn/mup.h"
 
 namespace tapeformer {
 namespace {
@@ -20,7 +21,7 @@ BlockOptions block_options(const ModelConfig& config, Stack::Role role, int64_t 
     options.branch_gain = static_cast<float>(beta);
   }
   if (config.init == InitScheme::kGpt2) {
-    options.output_gain = 1 / std::sqrt(static_cast<float>(2 * layers));
+    options.output_gain = 1 / std::sqrt(static_cast<float>(2 * layers) / depth_ratio(config));
   }
   options.ffn = config.inner_width() > 0;
   if (config.zero_init_outputs) options.output_gain = 0;

@@ -3,6 +3,7 @@
 #include "core/check.h"
 #include "nn/pooling.h"
 #include "nn/stack.h"
+#include "nn/mup.h"
 
 namespace tapeformer {
 namespace {
@@ -29,6 +30,7 @@ Transformer::Transformer(const ModelConfig& config, const HeadMaker& make_head,
   if (config.family == Family::kEncoderDecoder) encoder_ = stack(Stack::kEncoder);
   stack_ = stack(config.family == Family::kEncoder ? Stack::kEncoder : Stack::kDecoder);
   head_ = make_head(root_, config_, embedding_);
+  parameters_.revise(std::bind_front(scale_for_width, config));
 }
 
 Transformer::~Transformer() = default;

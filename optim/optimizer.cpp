@@ -35,6 +35,10 @@ Optimizer::Optimizer(Parameters& parameters, const OptimizerConfig& config)
                             .decay = spec.group == ParameterGroup::kVector
                                          ? 0
                                          : static_cast<float>(config.weight_decay)};
+    // An update by Adam acts on a wider input, so it must be smaller. Muon's has the same spectral
+    // norm at any width. Decoupled decay is multiplied by the rate, and must not shrink with it.
+    if (!muon) segment.rate /= spec.width_ratio;
+    if (!muon && config.name != OptimizerKind::kAdam) segment.decay *= spec.width_ratio;
     for (const ParameterSpec::Part& part : spec.parts) {
       segment.rows = part.rows;
       (muon ? segments_->orthogonalised : segments_->elementwise).push_back(segment);

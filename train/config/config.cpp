@@ -25,6 +25,11 @@ void Config::validate() const {
   } catch (const ConfigError& error) {
     refuse_keys(error.keys(), error.what());
   }
+  if ((model.base_width || model.base_layers) && optimizer.name == OptimizerKind::kSgd) {
+    refuse_keys({"model.base_width", "model.base_layers", "optimizer.name"},
+                "model.base_width and model.base_layers have no rule for optimizer.name: sgd. Use "
+                "adam, adamw or muon");
+  }
 }
 
 }  // namespace tapeformer

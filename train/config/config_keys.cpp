@@ -133,6 +133,10 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
       "A bias on the logits. Unset: true where `head_transform` and `bias` are.");
   key.fixed("model.init", c.init, choice<InitScheme>({"gpt2", "normal", "xavier", "fan_in"}),
       "How the weights start; see [families](families.md#inits).");
+  key.fixed("model.base_width", c.base_width, integer(1, 1 << 20),
+      "Turns on [muP](lab.md#mup): the `width` at which the learning rate was tuned.");
+  key.fixed("model.base_layers", c.base_layers, integer(1, 10'000),
+      "The same for depth: the `layers` at which it was tuned.");
   key.fixed("model.zero_init_outputs", c.zero_init_outputs, boolean(),
       "Start each sub-layer's last matrix, and an untied head, at zero.");
   key.fixed("model.bias", c.bias, boolean(), "Biases in the blocks' projections and in LayerNorm.");

@@ -6,15 +6,23 @@
 #include "core/random.h"
 #include "train/engine/gradient_sum.h"
 #include "train/io/progress.h"
+#include "nn/mup.h"
 
 namespace tapeformer {
+
+// Under muP, gradients shrink as the model grows, so Adam's epsilon must too.
+OptimizerConfig optimizer_settings(const Config& config) {
+  OptimizerConfig settings = config.optimizer;
+  settings.eps /= width_ratio(config.model) * depth_ratio(config.model);
+  return settings;
+}
 
 Trainer::Trainer(const Config& config, Transformer& model, std::shared_ptr<const Task> task)
     : config_(config),
       model_(model),
       task_(std::move(task)),
       precision_(prepare_device(config)),
-      optimizer_(model.parameters(), config.optimizer) {}
+      optimizer_(model.parameters(), optimizer_settings(config)) {}
 
 void Trainer::join(const Ranks& ranks) {
   ranks_ = ranks;

@@ -16,6 +16,9 @@ struct StepResult {
   int64_t tokens = 0;  // that the model read, without padding
 };
 
+// The `optimizer` section, as it applies to this model.
+OptimizerConfig optimizer_settings(const Config& config);
+
 // Takes training steps on a model, which must have its weights and outlive the trainer.
 class Trainer {
  public:

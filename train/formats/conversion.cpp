@@ -4,6 +4,7 @@
 
 #include "nn/stack.h"
 #include "train/config/config_keys.h"
+#include "nn/mup.h"
 
 namespace tapeformer {
 namespace {
@@ -42,6 +43,7 @@ ModelConfig rewritten(ModelConfig model, const ModelConfig& native) {
   model.active_experts = native.active_experts;
   model.attention_scale = native.attention_scale;
   model.embedding_scale = native.embedding_scale;
+  model.base_width = model.base_layers = std::nullopt;
   model.bias |= native.bias;
   model.qkv_bias |= native.qkv_bias;
   if (!model.has_pooler()) model.pooler = native.pooler;
@@ -119,8 +121,24 @@ double move_alpha(const ModelConfig& from, const Transformer& to) {
   return from.embedding_norm ? 1 : alpha;
 }
 
-// A tied head grows with the table, so the last norm shrinks to match.
-void scale_token_table(const Transformer& model, double factor) {
+// muP's divisor for depth goes into whatever ends each sub-layer.
+void move_depth_ratio(const ModelConfig& from, const Transformer& to) {
+  const Rescaler scale(to.parameters());
+  const bool ends_in_norm = from.norm_placement == NormPlacement::kSandwich ||
+                            from.norm_placement == NormPlacement::kOutput;
+  for (const Stack* stack : to.stacks()) {
+    for (const Stack::Layer& layer : stack->layers()) {
+      for (const auto& [part, last] : {std::pair("attention", "out"), {"cross_attention", "out"}, {"ffn", "down"}}) {
+        scale.layer(fmt::format("{}.{}.{}", layer.module.name(), part, ends_in_norm ? "output_norm" : last),
+                    1 / double{depth_ratio(from)});
+      }
+    }
+  }
+}
+
+// A tied head grows with the table, and has no matrix of its own to scale, so there the last norm
+// makes up the difference.
+void scale_table_and_logits(const Transformer& model, double table, double logits) {
   const ModelConfig& config = model.config();
   const std::string& stack = model.last_stack().name();
   std::string last_norm = config.has_final_norm()
@@ -128,8 +146,9 @@ void scale_token_table(const Transformer& model, double factor) {
                               : block_name(stack, config.layers - 1) + "ffn.norm";
   if (config.has_head_transform()) last_norm = "head.norm";
   const Rescaler scale(model.parameters());
-  scale.layer("embedding", factor);
-  if (config.tie_embeddings && config.predicts_tokens()) scale.layer(last_norm, 1 / factor);
+  scale.layer("embedding", table);
+  if (config.tie_embeddings && config.predicts_tokens()) scale.layer(last_norm, logits / table);
+  for (const char* own : {"head.weight", "head.output.weight"}) scale.tensor(own, logits);
 }
 
 // The name of the class says which head a model has, and id2label names its outputs.
@@ -230,8 +249,10 @@ std::unique_ptr<Transformer> rewrite(const Transformer& model, const ModelConfig
   }
   const ModelConfig& from = model.config();
   move_attention_scale(from, *result);
-  scale_token_table(*result, move_alpha(from, *result) * static_cast<float>(from.embedding_scale) /
-                                 static_cast<float>(native.embedding_scale));
+  move_depth_ratio(from, *result);
+  const double table = move_alpha(from, *result) * static_cast<float>(from.embedding_scale) /
+                       static_cast<float>(native.embedding_scale);
+  scale_table_and_logits(*result, table, 1 / double{width_ratio(from)});
   return result;
 }
 
