@@ -20,7 +20,7 @@ struct DataConfig {
   Paths path;
   std::string format = "auto";
   std::string encoding = "utf-8";
-  std::string tokenizer = "char";  // or "byte", "bpe" or a path
+  std::string tokenizer = "char";  // or "byte", "word", "bpe" or a path
   int64_t vocab_size = 1024;
   double validation_fraction = 0.1;
   Paths validation_path;

@@ -22,9 +22,9 @@ Codec<std::array<double, 2>> pair_of(const Codec<double>& inner) {
 }
 
 Codec<std::string> tokenizer_choice() {
-  const std::string accepts = "char, byte, bpe, or the path of a tokenizer.json";
+  const std::string accepts = "char, byte, word, bpe, or the path of a tokenizer.json";
   const auto built_in = [](const std::string& word) {
-    return word == "char" || word == "byte" || word == "bpe";
+    return word == "char" || word == "byte" || word == "word" || word == "bpe";
   };
   return {accepts,
           [=](const RawValue& raw) {
@@ -158,7 +158,7 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
       "How to read the files. `auto` goes by their names, and `text` is the raw file.");
   key.free("data.encoding", c.encoding, text(), "Any name that `iconv -l` lists.");
   key.fixed("data.tokenizer", c.tokenizer, tokenizer_choice(),
-      "`char` covers both splits. `bpe` is byte-level, and trained on up to 12 MiB of the training split.");
+      "`char` and `word` cover both splits; a word is a run between white space. `bpe` is byte-level, and trained on up to 12 MiB of the training split.");
   key.fixed("data.vocab_size", c.vocab_size, integer(257, 1 << 24),
       "The most tokens that `bpe` makes, special ones included.");
   key.fixed("data.validation_fraction", c.validation_fraction, number(0, 1, Ends::kOpenBelow),

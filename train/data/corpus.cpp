@@ -77,8 +77,9 @@ Corpus read_corpus(const Config& config, OpenSource open) {
   if (data.validation_path.empty()) {
     // Characters, unlike tokens, give every tokenizer the same validation text.
     corpus.validation = corpus.training;
-    corpus.training.end = corpus.validation.begin = static_cast<int64_t>(
-        (1 - data.validation_fraction) * static_cast<double>(corpus.training.end));
+    auto cut = static_cast<int64_t>((1 - data.validation_fraction) * static_cast<double>(corpus.training.end));
+    if (data.tokenizer == "word") cut = corpus.training.source->end_of_word(cut);
+    corpus.training.end = corpus.validation.begin = cut;
   } else {
     account += ". Validation: ";
     corpus.validation = open_and_account(data.validation_path, config, open, account);
@@ -93,6 +94,12 @@ Tokenizer plain_tokenizer(const Config& config, const Corpus& corpus, int64_t sp
   const std::string& kind = config.data.tokenizer;
   if (kind == "char") return own_alphabet(corpus);
   if (kind == "byte") return Tokenizer::bytes();
+  if (kind == "word") {
+    return Tokenizer::words([&](const Tokenizer::VisitText& visit) {
+      corpus.training.source->visit_texts(visit);
+      if (corpus.validation.source != corpus.training.source) corpus.validation.source->visit_texts(visit);
+    });
+  }
   if (kind != "bpe") return Tokenizer::from_file(kind);
   if (config.data.vocab_size < 256 + specials) {
     config.refuse_keys({"data.vocab_size"},

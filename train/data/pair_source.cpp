@@ -87,6 +87,10 @@ class PairSource : public TextRows {
     return Tokenizer::bpe(train_bpe({sides_.begin(), sides_.begin() + 2 * end}, size));
   }
 
+  void visit_texts(const Tokenizer::VisitText& visit) const override {
+    for (const std::string& side : sides_) visit(side);
+  }
+
   std::span<const std::string> row(int64_t index) const override {
     return std::span(sides_).subspan(2 * index, 2);
   }

@@ -193,6 +193,10 @@ std::span<const Row> RowSource::of(const Split& split) {
   return std::span(source->rows_).subspan(split.begin, split.end - split.begin);
 }
 
+void RowSource::visit_texts(const Tokenizer::VisitText& visit) const {
+  for (const Row& row : rows_) for_texts(row.values, [&](const std::string& text) { visit(text); });
+}
+
 Tokenizer RowSource::learn_bpe(int64_t end, int64_t size) const {
   std::vector<std::string_view> texts;
   for (const Row& row : std::span(rows_).first(end))

@@ -59,6 +59,7 @@ class RowSource : public Source {
 
   static std::span<const Row> of(const Split& split);
   Tokenizer learn_bpe(int64_t end, int64_t size) const override;
+  void visit_texts(const Tokenizer::VisitText& visit) const override;
 
  private:
   void shuffle(const ClassOf& class_of);

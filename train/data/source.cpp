@@ -20,6 +20,10 @@ std::shared_ptr<Source> open_running_text(const Paths& paths, const Paths& files
   return open_token_files(paths, known, config);
 }
 
+void Source::visit_texts(const Tokenizer::VisitText& /*visit*/) const {
+  refuse("data.tokenizer: word needs text, and this data has only ids");
+}
+
 std::string Source::Survey::json() const {
   return Json::array({units, bytes, fingerprint, alphabet, id_bound, tally.rows,
                       tally.rows_left_out, tally.empty_files})

@@ -36,6 +36,10 @@ class Source {
   const std::string& description() const { return description_; }
   // A BPE of up to `size` tokens, learnt from the units before `end`.
   virtual Tokenizer learn_bpe(int64_t end, int64_t size) const = 0;
+  // Shows `visit` all the text, in pieces that cut no word. Data that is only ids refuses.
+  virtual void visit_texts(const Tokenizer::VisitText& visit) const;
+  // The first unit from `unit` on that is not inside a word.
+  virtual int64_t end_of_word(int64_t unit) const { return unit; }
 
  protected:
   Survey survey_;

@@ -167,6 +167,16 @@ class TextSource : public RunningText {
     return {json.read(), "the token cache"};
   }
 
+  void visit_texts(const Tokenizer::VisitText& visit) const override {
+    TextPass pass(files_, config_, "listing the words");
+    while (const std::optional<Piece> piece = pass.next()) visit(piece->text);
+  }
+
+  int64_t end_of_word(int64_t unit) const override {
+    const std::string rest = TextPass(files_, config_, "reading", unit).next().value_or(Piece()).text;
+    return unit + std::ranges::count_if(rest.substr(0, rest.find_first_of(" \t\n")), starts_character);
+  }
+
   Tokens tokens(const Split& split, const Tokenizer& tokenizer, const Ids& between) const override {
     const StoredBytes bytes = cache_.get(
         fmt::format("tokens {} {} {} {}", split.begin, split.end, fmt::join(between, ","),

@@ -59,7 +59,7 @@ const char* splitting_name(const TokenizerTables& tables) {
 }
 
 bool is_plain(const TokenizerTables& tables) {
-  return tables.merges.pairs().empty() && tables.kind != TokenizerTables::kWordPiece &&
+  return tables.merges.pairs().empty() && tables.kind != TokenizerTables::kWordPiece && tables.kind != TokenizerTables::kWords &&
          !tables.add_prefix_space;
 }
 

@@ -11,6 +11,8 @@ namespace tapeformer {
 constexpr std::string_view kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
+constexpr std::string_view kWordPattern = R"(\S+)";
+
 // Cuts text into the pieces that a BPE never merges across.
 class Splitter {
  public:

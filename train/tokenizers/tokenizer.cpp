@@ -79,7 +79,15 @@ class Encoder {
     ids_.push_back(*tables_.unknown);
   }
 
+  void add_whole_word(std::string_view word) {
+    const auto found = tables_.ids.find(" " + std::string(word));
+    if (found == tables_.ids.end() && !tables_.unknown)
+      refuse("'{}' is not in this model's vocabulary", word);
+    ids_.push_back(found != tables_.ids.end() ? found->second : *tables_.unknown);
+  }
+
   void add_word(std::string_view word) {
+    if (tables_.kind == TokenizerTables::kWords) return add_whole_word(word);
     if (tables_.kind == TokenizerTables::kWordPiece) return add_word_pieces(word);
     if (tables_.merges.pairs().empty() && !tables_.whole_words_first)
       return add_symbols(word, ids_);
@@ -202,6 +210,7 @@ std::string Tokenizer::decode(std::span<const int32_t> ids) const {
   if (is_foreign()) return library()->decode(ids);
   std::string bytes;
   for (const int32_t id : ids) bytes += bytes_of(id);
+  if (tables_->kind == TokenizerTables::kWords && bytes.starts_with(' ')) bytes.erase(0, 1);
   return valid_utf8(bytes);
 }
 

@@ -30,7 +30,7 @@ struct FramedPair {
 struct TokenizerTables {
   // A foreign tokenizer is one that our reader does not reproduce exactly, such as SentencePiece's.
   // Hugging Face's library encodes and decodes for it, and we read only its tokens and framing.
-  enum Kind { kCharacters, kBytes, kWordPiece, kForeign };
+  enum Kind { kCharacters, kBytes, kWordPiece, kWords, kForeign };
   static constexpr int32_t kFirstText = -1, kSecondText = -2;
 
   Kind kind = kBytes;                            // what a word is cut into before any merge
@@ -70,6 +70,10 @@ class Tokenizer {
   static Tokenizer from_file(const std::filesystem::path& path);
   // One token for each character of `texts`, in order of code point.
   static Tokenizer characters(const std::vector<std::string_view>& texts);
+  // One token for each run between white space in the texts that `read` visits. Whole numbers come
+  // first, in numeric order.
+  using VisitText = std::function<void(std::string_view)>;
+  static Tokenizer words(const std::function<void(const VisitText&)>& read);
   // Each byte's id is its value.
   static Tokenizer bytes();
   // For ids whose text is not known: each is spelt as its number.

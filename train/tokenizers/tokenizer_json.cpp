@@ -89,6 +89,9 @@ void read_pre_tokenizer(const Json& stage, TokenizerTables& tables) {
       const std::string marks = class_members(unicode_tables::kPunctuation);
       const std::string pattern = fmt::format(R"([^\s{0}]+|[{0}])", marks);
       add_splitter(tables, pattern, pattern, Splitter::kDropGaps);
+    } else if (type == "WhitespaceSplit") {
+      tables.kind = TokenizerTables::kWords;
+      add_splitter(tables, kWordPattern, kWordPattern, Splitter::kDropGaps);
     } else if (type == "Digits") {
       const std::string repeat = step.value("individual_digits", false) ? "" : "+";
       add_splitter(
@@ -107,7 +110,7 @@ void read_pre_tokenizer(const Json& stage, TokenizerTables& tables) {
 
 // Ours joins the tokens' bytes, which is all that these decoders do.
 void read_decoder(const Json& stage, TokenizerTables& tables) {
-  const char* own = std::array{"Fuse", "ByteLevel", "WordPiece"}.at(tables.kind);
+  const char* own = std::array{"Fuse", "ByteLevel", "WordPiece", "none"}.at(tables.kind);
   for (const Json& step : steps_of(stage, "decoders")) {
     if (step.at("type") != own) tables.foreign_part = "the decoder " + step.at("type").dump();
   }
@@ -192,11 +195,12 @@ TokenizerTables read_own_tables(const Json& document) {
   // Older files leave out the type. A list of scored tokens is SentencePiece's.
   const char* likely = member(model, "vocab").is_array() ? "Unigram" : "WordPiece";
   const std::string type = model.value("type", model.contains("merges") ? "BPE" : likely);
-  if (type != "BPE" && type != "WordPiece") unsupported("the model " + type);
+  if (type != "BPE" && type != "WordPiece" && type != "WordLevel") unsupported("the model " + type);
   read_normalizer(member(document, "normalizer"), tables);
   read_pre_tokenizer(member(document, "pre_tokenizer"), tables);
   read_decoder(member(document, "decoder"), tables);
-  if ((type == "WordPiece") != (tables.kind == TokenizerTables::kWordPiece))
+  if ((type == "WordPiece") != (tables.kind == TokenizerTables::kWordPiece) ||
+ (type == "WordLevel") != (tables.kind == TokenizerTables::kWords))
     unsupported(type + " after this pre-tokenizer");
   for (const Json& token : member(document, "added_tokens")) {
     if (token.value("single_word", false)) unsupported("single_word on an added token");

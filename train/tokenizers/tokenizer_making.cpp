@@ -1,11 +1,13 @@
 // Writing a tokenizer.json for each tokenizer that is built or extended here.
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "train/io/json.h"
 #include "train/io/text.h"
 #include "train/tokenizers/tokenizer.h"
 #include "train/tokenizers/vocabulary_json.h"
+#include "core/check.h"
 
 namespace tapeformer {
 namespace {
@@ -35,6 +37,25 @@ Tokenizer Tokenizer::characters(const std::vector<std::string_view>& texts) {
     spellings.push_back(to_utf8(take_character(rest)));
   return build(spellings, {{"type", "BPE"}, {"merges", Json::array()}}, nullptr,
                {{"type", "Fuse"}});
+}
+
+Tokenizer Tokenizer::words(const std::function<void(const VisitText&)>& read) {
+  constexpr size_t kMostWords = 1 << 20;
+  const Splitter splitter(kWordPattern, Splitter::kDropGaps);
+  std::unordered_set<std::string> seen;
+  read([&](std::string_view text) {
+    splitter.split(text, [&](std::string_view word) { seen.emplace(word); });
+    if (seen.size() > kMostWords)
+      refuse("the data has over {} different words, the limit of data.tokenizer: word. Use bpe", kMostWords);
+  });
+  if (seen.empty()) refuse("data.tokenizer is word, and the data has only white space");
+  std::vector<std::string> spellings(seen.begin(), seen.end());
+  std::ranges::sort(spellings, {}, [](std::string_view word) {
+    const bool is_number = word.find_first_not_of("0123456789") == std::string_view::npos;
+    return std::pair(is_number ? word.size() : SIZE_MAX, word);
+  });
+  return build(spellings, {{"type", "WordLevel"}, {"unk_token", "[UNK]"}},
+               {{"type", "WhitespaceSplit"}}, nullptr);
 }
 
 Tokenizer Tokenizer::numbers(int64_t size) {

@@ -57,6 +57,7 @@ std::string text_of(const std::string& spelling, TokenizerTables::Kind kind) {
   if (kind == TokenizerTables::kBytes) return from_byte_alphabet(spelling);
   if (kind == TokenizerTables::kCharacters) return spelling;
   if (kind == TokenizerTables::kForeign) return from_sentence_piece(spelling);
+  if (kind == TokenizerTables::kWords) return " " + spelling;
   return spelling.size() > 2 && spelling.starts_with("##") ? spelling.substr(2) : " " + spelling;
 }
 
