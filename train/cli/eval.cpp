@@ -5,6 +5,7 @@
 #include "train/engine/evaluation.h"
 #include "train/io/json.h"
 #include "train/models/stored_model.h"
+#include "train/data/toys.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -13,7 +14,7 @@ Split validation_split(const StoredModel& stored) {
   const Paths& paths = stored.config().data.path;
   if (paths.empty())
     refuse("this model has no validation split. Give the text to score with --data");
-  if (std::filesystem::exists(paths[0])) {
+  if (is_toy(paths[0]) || std::filesystem::exists(paths[0])) {
     Corpus corpus = read_corpus(stored.config());
     if (corpus.fingerprint() == stored.data_fingerprint()) return std::move(corpus.validation);
   }
@@ -38,7 +39,7 @@ struct Eval {
     const StoredModel stored(model.path, model.overrides);
     Config config = stored.config();
     config.model.context = stored.training_context();
-    config.data.encoding = stored.input_encoding();
+    config.data = stored.input_settings();
     if (target && !data) refuse("--target goes with --data");
     Paths files;
     for (const auto& file : {data, target}) {

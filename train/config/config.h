@@ -69,6 +69,7 @@ struct TrainConfig {
   std::optional<double> epochs;  // if set, a run works out `steps` from it
   int64_t patience = 0;
   bool eval_at_start = false;
+  int64_t keep_every = 0;
 
   int64_t micro_batch() const {
     return std::min(batch_size, micro_batch_size.value_or(batch_size));

@@ -153,7 +153,7 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
 
 void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.free("data.path", c.path, list(path(), 0),
-      "Files or folders of text, JSON, CSV, TSV or `.bin` tokens; see [data](data.md). Required for training.");
+      "Files or folders of text, JSON, CSV, TSV or `.bin` tokens; see [data](data.md). Or a [toy](lab.md#toy-tasks). Required for training.");
   key.free("data.format", c.format, name_among({"auto", "text", "json", "jsonl", "csv", "tsv", "tsv_unquoted", "ids16", "ids32", "ids64"}),
       "How to read the files. `auto` goes by their names, and `text` is the raw file.");
   key.free("data.encoding", c.encoding, text(), "Any name that `iconv -l` lists.");
@@ -236,6 +236,8 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
       "How many fixed windows, or pairs, an evaluation during the run scores.");
   key.free("train.checkpoint_every", c.checkpoint_every, count(0),
       "Steps between saves; 0 saves only when the run stops. Unset: `eval_every`.");
+  key.free("train.keep_every", c.keep_every, count(0),
+      "Also keep the weights of step 0 and of every so many steps, as `step-N.ckpt`; 0 keeps none.");
   key.free("train.log_every", c.log_every, count(), "Steps between lines of `metrics.jsonl`.");
   key.free("train.precision", c.precision, choice<PrecisionChoice>(precision_names()), precision_meaning());
   key.free("train.threads", c.threads, integer(0, 1024),

@@ -12,6 +12,8 @@ namespace tapeformer {
 
 // What starts the name of a model on Hugging Face's hub, as in hf:openai-community/gpt2.
 constexpr std::string_view kHubPrefix = "hf:";
+// Likewise for data that the program makes itself.
+constexpr std::string_view kToyPrefix = "toy:";
 
 // A value as it was written: nothing, a scalar, or a list. `items` are its scalars.
 struct RawValue {
@@ -42,7 +44,7 @@ Codec<double> number(double least, double most, Ends ends = Ends::kClosed);
 Codec<bool> boolean();
 Codec<std::string> text();
 Codec<std::string> keyword();         // made lower case, with _ for all but letters and digits
-Codec<std::filesystem::path> path();  // made absolute, unless it starts with kHubPrefix
+Codec<std::filesystem::path> path();  // made absolute, unless it starts with one of those prefixes
 // The index of one of `names`.
 Codec<int> choice_index(const std::vector<std::string>& names);
 

@@ -6,6 +6,7 @@
 #include "train/data/listing.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
+#include "train/data/toys.h"
 
 namespace tapeformer {
 namespace {
@@ -24,7 +25,10 @@ Tokenizer own_alphabet(const Corpus& corpus) {
 // Appends what was read, and what was not, to `account`.
 Split open_and_account(const Paths& paths, const Config& config, OpenSource open,
                        std::string& account) {
-  const FileListing listing(paths, config.data);
+  const bool has_toy = std::ranges::any_of(paths, is_toy);
+  if (has_toy && (paths.size() > 1 || open != open_pairs))
+    refuse("a toy goes alone in data.path, and needs objective.kind: pairs");
+  const FileListing listing(has_toy ? Paths() : paths, config.data);
   Split all{paths.front().string() + (paths.size() > 1 ? " and the rest" : "")};
   all.source = open(paths, listing.files, config.data);
   all.end = all.source->survey().units;
@@ -65,7 +69,7 @@ Corpus read_corpus(const Config& config, OpenSource open) {
   for (const auto& [key, paths] :
        {std::pair("data.path", data.path), {"data.validation_path", data.validation_path}}) {
     for (const fs::path& path : paths) {
-      if (fs::exists(path)) continue;
+      if (is_toy(path) || fs::exists(path)) continue;
       config.refuse_keys({key},
                          fmt::format("{0}: there is no file {1}. Name your own with {0}=FILE", key,
                                      path.string()));

@@ -6,6 +6,7 @@
 #include "train/data/records.h"
 #include "train/data/source.h"
 #include "train/io/progress.h"
+#include "train/data/toys.h"
 
 namespace tapeformer {
 namespace {
@@ -65,10 +66,8 @@ Sides read_aligned_pairs(const DataFiles& files, const DataConfig& config, Tally
 
 class PairSource : public TextRows {
  public:
-  PairSource(const DataFiles& files, const DataConfig& config) {
-    Tally& tally = survey_.tally;
-    sides_ = files[0].holds_rows() ? read_pairs_in_rows(files, config, tally)
-                                   : read_aligned_pairs(files, config, tally);
+  PairSource(Sides sides, const Tally& counted, const std::string& origin) : sides_(std::move(sides)) {
+    Tally& tally = survey_.tally = counted;
     int64_t characters = 0;
     Alphabet alphabet;
     for (const std::string& side : sides_) {
@@ -80,7 +79,7 @@ class PairSource : public TextRows {
     }
     survey_.units = tally.rows = std::ssize(sides_) / 2;
     survey_.alphabet = alphabet.text();
-    description_ = describe(files) + ", " + tally.text(characters);
+    description_ = origin + ", " + tally.text(characters);
   }
 
   Tokenizer learn_bpe(int64_t end, int64_t size) const override {
@@ -103,6 +102,7 @@ class PairSource : public TextRows {
 
 std::shared_ptr<Source> open_pairs(const Paths& paths, const Paths& files,
                                    const DataConfig& config) {
+  if (is_toy(paths[0])) return std::make_shared<PairSource>(toy_pairs(paths[0]), Tally(), paths[0]);
   DataConfig for_pairs = config;
   for_pairs.text_field.reset();  // which would make rows of every file
   const DataFiles known = identify(files, for_pairs);
@@ -115,7 +115,9 @@ std::shared_ptr<Source> open_pairs(const Paths& paths, const Paths& files,
         ".json, .csv or .tsv files. Set data.format if their names do not say which",
         paths.front().string());
   }
-  return std::make_shared<PairSource>(known, config);
+  Tally tally;
+  Sides sides = (are_aligned ? read_aligned_pairs : read_pairs_in_rows)(known, config, tally);
+  return std::make_shared<PairSource>(std::move(sides), tally, describe(known));
 }
 
 }  // namespace tapeformer

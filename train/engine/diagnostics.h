@@ -14,6 +14,7 @@ enum LayerMeasure {
   kUpdateRatio,
   kLargestLogit,
   kEntropy,
+  kWeightNorm,
   kLayerMeasures,
 };
 
@@ -28,6 +29,7 @@ constexpr std::array<MeasureName, kLayerMeasures> kMeasureNames = {{
     {"update_ratio", "Update-to-weight ratio"},
     {"max_attention_logit", "Largest attention logit"},
     {"attention_entropy", "Attention entropy (nats)"},
+    {"weight_norm", "Weight norm"},
 }};
 
 // One line of diagnostics.jsonl.
@@ -36,6 +38,7 @@ struct Diagnostics {
   std::array<std::vector<double>, kLayerMeasures> layers;
   double log_z = 0;
   double output_change = 0;
+  double total_weight_norm = 0;
   std::vector<std::vector<double>> expert_load;  // by layer: each expert's share of the assignments
 };
 

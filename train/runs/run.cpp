@@ -86,6 +86,14 @@ class Loop {
     state_.initial_logits = logits_now();
     if (run_.config.lora.rank > 0)
       state_.frozen_checksum = save_frozen_weights(folder_->path(), run_.model->parameters());
+    keep_if_due();
+  }
+
+  void keep_if_due() const {
+    if (folder_ == nullptr || !is_due(state_.step, settings_.keep_every)) return;
+    const std::filesystem::path file = folder_->kept(state_.step);
+    check_replaceable(file, CheckpointReader::recognises(file), "a checkpoint");
+    save_checkpoint(file, header(), run_.model->parameters());
   }
 
   // A resumed run first makes the evaluation that a stop cut short. One that is at its last step
@@ -115,6 +123,7 @@ class Loop {
     bool finite = std::isfinite(result->loss) && std::isfinite(result->gradient_norm);
     const bool evaluates =
         finite && (step == settings_.steps || is_due(step, settings_.eval_every));
+    if (finite) keep_if_due();
     // The line goes out before a long evaluation can be cut short, and gains its score afterwards.
     const bool logs = !finite || evaluates || step == 1 || is_due(step, settings_.log_every);
     if (logs && folder_ != nullptr) folder_->log(metrics);

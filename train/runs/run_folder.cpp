@@ -114,7 +114,8 @@ std::vector<Diagnostics> read_diagnostics(const fs::path& folder) {
     Diagnostics& entry = all.emplace_back(
         Diagnostics{.step = record.at("step"),
                     .log_z = number_in(record, "log_z").value_or(NAN),
-                    .output_change = number_in(record, "output_change").value_or(NAN)});
+                    .output_change = number_in(record, "output_change").value_or(NAN),
+ .total_weight_norm = number_in(record, "total_weight_norm").value_or(NAN)});
     for (size_t measure = 0; measure < kLayerMeasures; ++measure) {
       entry.layers[measure] = numbers_in(member(record, kMeasureNames[measure].key));
     }
@@ -270,7 +271,7 @@ void RunFolder::write_review(int64_t step, Json review) const {
 void RunFolder::log(const Diagnostics& diagnostics) const {
   constexpr size_t kMostLayersPlotted = 64;  // TensorBoard draws a chart for each
   std::vector<std::pair<std::string, double>> scalars = {
-      {"log_z", diagnostics.log_z}, {"output_change", diagnostics.output_change}};
+      {"log_z", diagnostics.log_z}, {"output_change", diagnostics.output_change}, {"total_weight_norm", diagnostics.total_weight_norm}};
   OrderedJson line = {{"step", diagnostics.step}};
   for (const auto& [key, value] : scalars) line[key] = value;
   for (size_t measure = 0; measure < kLayerMeasures; ++measure) {

@@ -78,6 +78,7 @@ class RunFolder {
   std::filesystem::path last() const { return path_ / "last.ckpt"; }
   std::filesystem::path previous() const { return path_ / "previous.ckpt"; }
   std::filesystem::path best() const { return path_ / "best.ckpt"; }
+  std::filesystem::path kept(int64_t step) const { return path_ / ("step-" + std::to_string(step) + ".ckpt"); }
 
   // Writes config.yaml, and drops what was logged after `step`, which is about to be run again.
   void start(const std::string& config_yaml, int64_t step);
