@@ -126,6 +126,7 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
   }
   message.set_evaluation_due(header.state.evaluation_due);
   message.set_best_step(header.state.best_step);
+  if (header.state.tokens) message.set_tokens(*header.state.tokens);
   if (header.state.frozen_checksum) message.set_frozen_checksum(*header.state.frozen_checksum);
   message.set_data_as_format_1(header.config.data.as_format_1);
   pack(header.description, *message.mutable_description());
@@ -203,6 +204,7 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
                                       message.initial_logits().end());
   header_.state.evaluation_due = message.evaluation_due();
   header_.state.best_step = message.best_step();
+  if (message.has_tokens()) header_.state.tokens = message.tokens();
   if (message.has_frozen_checksum()) header_.state.frozen_checksum = message.frozen_checksum();
   moments_ = message.moments();
   first_tensor_ = position_;

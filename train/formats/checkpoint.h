@@ -19,6 +19,7 @@ struct RunState {
   bool evaluation_due = false;  // a stop cut short this step's evaluation
   int64_t best_step = 0;
   std::optional<uint32_t> frozen_checksum;  // from save_frozen_weights, if they are kept apart
+  std::optional<int64_t> tokens;  // read in all the steps so far, unless it began with format 1
 };
 
 struct CheckpointHeader {

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <charconv>
+#include <cmath>
 
 #include "core/check.h"
 #include "train/io/signatures.h"
@@ -108,6 +110,14 @@ std::string read_text(const std::filesystem::path& path, const std::string& enco
   while (reader.read_more(text)) {
   }
   return text;
+}
+
+std::optional<double> number_in_text(const std::string& text) {
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  return error == std::errc() && end == text.data() + text.size() && std::isfinite(value)
+             ? std::optional(value)
+             : std::nullopt;
 }
 
 std::string case_folded(std::string_view text) {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 #include <vector>
+#include <optional>
 
 #include "train/io/unpacker.h"
 
@@ -40,6 +41,9 @@ std::string read_text(const std::filesystem::path& path, const std::string& enco
 inline bool is_blank(std::string_view line) {
   return line.find_first_not_of(" \t") == std::string::npos;
 }
+
+// Nothing unless the whole text is a finite number.
+std::optional<double> number_in_text(const std::string& text);
 
 // For comparing names whatever their case.
 std::string case_folded(std::string_view text);

@@ -8,16 +8,15 @@
 #include "train/config/config_keys.h"
 #include "train/lab/plot/svg.h"
 #include "train/lab/study.h"
+#include "train/lab/scaling.h"
 
 namespace tapeformer {
 namespace {
 
 using Sentences = std::vector<std::string>;
 
-int64_t failures(const Arm& arm) {
-  return arm.count(RunOutcome::kStalled) + arm.count(RunOutcome::kDiverged);
-}
-
+constexpr std::array kWaysToFail = {RunOutcome::kOverfit, RunOutcome::kStalled, RunOutcome::kDiverged};
+bool fails(const RunRecord& run) { return std::ranges::count(kWaysToFail, run.outcome()) > 0; }
 bool always_trains(const Arm& arm) {
   return arm.count(RunOutcome::kTrained) == std::ssize(arm.runs);
 }
@@ -55,12 +54,17 @@ Sentences about_one_run(const RunRecord& run) {
   if (!summary.val_loss) return {fmt::format("The run was interrupted at step {}.", summary.steps)};
   const double gain = summary.frequency_loss.value_or(NAN) - run.val_loss();
   Sentences sentences = {fmt::format(
-      "The run {}. After {} of {} steps its validation loss is {:.3f}, which is {:.2f} {} that of "
-      "guessing each token by "
-      "its frequency.{}",
-      run.outcome() == RunOutcome::kUnfinished ? "is unfinished" : name_of(run.outcome()),
-      summary.steps, run.config.train.steps, run.val_loss(), std::abs(gain),
-      gain > 0 ? "below" : "above", symptoms(run))};
+      "The run {}{}. After {} of {} steps its validation loss is {:.3f}, which is {:.2f} {} that of "
+      "guessing with no regard to the input.{}",
+      run.outcome() == RunOutcome::kUnfinished ? "is unfinished, and so far it has " : "",
+      name_of(verdict_of(summary)), summary.steps, run.config.train.steps, run.val_loss(),
+      std::abs(gain), gain > 0 ? "below" : "above", symptoms(run))};
+  if (const std::string name = run.shown_metric(); summary.train_metrics.contains(name)) {
+    sentences.push_back(fmt::format("Its {} is {:.3f} on training rows, and {:.3f} on validation rows.",
+        metric_words(name), summary.train_metrics.at(name), summary.val_metrics.at(name)));
+  } else if (verdict_of(summary) == RunOutcome::kOverfit) {
+    sentences.push_back(fmt::format("Its training loss is {:.3f}.", summary.train_metrics.at("loss")));
+  }
   if (summary.best_val_loss.value_or(INFINITY) < run.val_loss() - 0.05) {
     sentences.push_back(
         fmt::format("An earlier evaluation scored {:.3f}. best.ckpt keeps those weights.",
@@ -119,19 +123,17 @@ void add_failures(const Study& study, Sentences& sentences) {
   const size_t axis = study.axes.size() > 1 ? study.axes.size() - 1 : SIZE_MAX;
   for (size_t i = 0; i < study.arms.size(); ++i) {
     const Arm& arm = study.arms[i];
-    if (failures(arm) == 0) continue;
+    const auto example = std::ranges::find_if(arm.runs, fails);
+    if (example == arm.runs.end()) continue;
     if (!place.emplace(study.label(arm, axis), sentences.size()).second) {
       later[study.label(arm, axis)].push_back(study.label(axis, arm.values[axis]));
       continue;
     }
     Sentences ways;
-    for (const RunOutcome outcome : {RunOutcome::kStalled, RunOutcome::kDiverged}) {
+    for (const RunOutcome outcome : kWaysToFail) {
       if (arm.count(outcome) > 0)
         ways.push_back(fmt::format("{} in {}", name_of(outcome), arm.count(outcome)));
     }
-    const auto example = std::ranges::find_if(arm.runs, [](const RunRecord& run) {
-      return run.outcome() == RunOutcome::kStalled || run.outcome() == RunOutcome::kDiverged;
-    });
     sentences.push_back(fmt::format("With {}, training {} of {} seed(s).{}{}", study.label(arm),
                                     fmt::join(ways, " and "), arm.runs.size(), symptoms(*example),
                                     remedy(study, i)));
@@ -139,6 +141,25 @@ void add_failures(const Study& study, Sentences& sentences) {
   for (const auto& [row, values] : later) {
     sentences[place[row]] += fmt::format(" Training also failed with {}.", fmt::join(values, "; "));
   }
+}
+
+// For each setting of the other axes.
+void add_best_rates(const Study& study, Sentences& sentences) {
+  const size_t axis = study.rate_axis();
+  if (axis == SIZE_MAX || study.axes.size() < 2) return;
+  std::vector<const Arm*> best;
+  for (const Arm& arm : study.arms) {
+    if (!always_trains(arm)) continue;
+    const auto rival = std::ranges::find(best, study.label(arm, axis), [&](const Arm* other) { return study.label(*other, axis); });
+    if (rival == best.end()) {
+      best.push_back(&arm);
+    } else if (arm.loss().mean < (*rival)->loss().mean) {
+      *rival = &arm;
+    }
+  }
+  Sentences parts;
+  for (const Arm* arm : best) parts.push_back(fmt::format("{} for {}", arm->values[axis], study.label(*arm, axis)));
+  if (parts.size() > 1) sentences.push_back(fmt::format("The best learning rate is {}.", fmt::join(parts, "; ")));
 }
 
 std::string conditions(const Study& study) {
@@ -166,6 +187,8 @@ std::vector<std::string> findings(const Study& study) {
   } else {
     sentences = {tally(study)};
     add_ranking(study, sentences);
+    add_best_rates(study, sentences);
+    if (const std::string law = Scaling(study).finding(); !law.empty()) sentences.push_back(law);
     add_failures(study, sentences);
   }
   Sentences sensitivities;

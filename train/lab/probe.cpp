@@ -195,7 +195,7 @@ Page probe_page(const std::vector<ProbeResult>& results) {
     if (result.config.model.layers != deepest.model.layers) continue;
     LineChart::Series& series = series_named(by_layer, placement_of(result));
     for (const Spread& norm : result.gradient_by_layer)
-      series.points.push_back(point_at(std::ssize(series.points) + 1, norm));
+      series.points.push_back(point_at(std::ssize(series.points), norm));
     findings.push_back(fmt::format(
         "At {} layers, {} keeps a cosine of {:.2f} with its input and multiplies its length by "
         "{:.2f}. Its first "

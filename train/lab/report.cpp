@@ -9,12 +9,14 @@
 #include "train/config/config_keys.h"
 #include "train/lab/plot/figures.h"
 #include "train/lab/review.h"
+#include "train/lab/curves.h"
+#include "train/lab/diagnostic_maps.h"
+#include "train/lab/scaling.h"
+#include "train/io/text.h"
 
 namespace tapeformer {
 namespace {
 
-using Points = std::vector<LineChart::Point>;
-using Curve = std::function<Points(const RunRecord&)>;
 using Strings = std::vector<std::string>;
 
 // The place of `item` in `items`, to which it is added if new.
@@ -22,62 +24,6 @@ size_t index_in(Strings& items, const std::string& item) {
   const size_t index = std::ranges::find(items, item) - items.begin();
   if (index == items.size()) items.push_back(item);
   return index;
-}
-
-// Calls visit(begin, end) on at most `most` near-equal runs of [0, count).
-template <typename Visit>
-void for_bins(size_t count, size_t most, const Visit& visit) {
-  const size_t size = (count + most - 1) / most;
-  for (size_t begin = 0; begin < count; begin += size) visit(begin, std::min(count, begin + size));
-}
-
-Points training_loss(const RunRecord& run) {
-  Points points;
-  for_bins(run.metrics.size(), 300, [&](size_t begin, size_t end) {
-    std::vector<double> losses;
-    for (size_t i = begin; i < end; ++i) {
-      if (run.metrics[i].step > 0) losses.push_back(run.metrics[i].loss);
-    }
-    if (losses.empty()) return;
-    points.push_back({static_cast<double>(run.metrics[end - 1].step), spread_of(losses).mean});
-  });
-  return points;
-}
-
-Points validation_loss(const RunRecord& run) {
-  Points points;
-  for (const Metrics& line : run.metrics) {
-    if (line.val_loss) points.push_back({static_cast<double>(line.step), *line.val_loss});
-  }
-  return points;
-}
-
-template <typename Line>
-Curve curve_of(std::vector<Line> RunRecord::*lines, double Line::*field) {
-  return [=](const RunRecord& run) {
-    Points points;
-    for_bins((run.*lines).size(), 300, [&](size_t begin, size_t /*end*/) {
-      points.push_back({static_cast<double>((run.*lines)[begin].step), (run.*lines)[begin].*field});
-    });
-    return points;
-  };
-}
-
-// The mean of the values, in a band from the least to the greatest. One NaN makes it a gap.
-LineChart::Point banded(double x, const std::vector<double>& values) {
-  const double mean = spread_of(values).mean;
-  if (values.size() == 1 || !std::isfinite(mean)) return {x, mean};
-  return {x, mean, std::ranges::min(values), std::ranges::max(values)};
-}
-
-Points over_seeds(const Arm& arm, const Curve& curve) {
-  std::map<double, std::vector<double>> by_step;
-  for (const RunRecord& run : arm.runs) {
-    for (const LineChart::Point& point : curve(run)) by_step[point.x].push_back(point.y);
-  }
-  Points points;
-  for (const auto& [step, values] : by_step) points.push_back(banded(step, values));
-  return points;
 }
 
 class Report {
@@ -95,10 +41,11 @@ class Report {
     page_.heading("Findings");
     page_.list(findings(study_));
     if (runs_.size() > 1) add_outcomes();
-    add_main_metric();
+    Scaling(study_).add_to(page_);
+    add_learning();
     add_losses();
     if (runs_.size() == 1 && !runs_[0]->review.is_null()) add_review(page_, runs_[0]->review);
-    add_diagnostics();
+    add_diagnostics(page_, study_);
     add_settings();
     return page_;
   }
@@ -112,19 +59,12 @@ class Report {
         losses.push_back(*run->summary->frequency_loss);
     }
     if (losses.empty() || spread_of(losses).deviation > 0.01) return std::nullopt;
-    return LineChart::Series{runs_[0]->summary && !runs_[0]->summary->main_metric.empty()
-                                 ? "guessing"
-                                 : "token frequencies",
-                             {{0, losses[0]}}};
+    return LineChart::Series{"guessing", {{0, losses[0]}}};
   }
 
   void add_outcomes() {
     page_.heading("Outcomes");
-    page_.paragraph(
-        fmt::format("Each mark is a seed, and each number the mean validation loss. A run has "
-                    "stalled if it ends "
-                    "less than {} nat below the loss of guessing each token by its frequency.",
-                    kStallMargin));
+    page_.paragraph("Each mark is a seed, and each number the mean validation loss. " + verdict_rule());
     OutcomeGrid grid{"Outcome and validation loss",
                      last_axis_ == SIZE_MAX ? "" : study_.axes.back()};
     for (const Arm& arm : study_.arms) {
@@ -149,15 +89,14 @@ class Report {
     Strings names;
     std::vector<double> xs;
     for (const Arm& arm : study_.arms) {
-      char* end = nullptr;
-      xs.push_back(std::strtod(arm.values.back().c_str(), &end));
-      if (*end != '\0') return;
+      const std::optional<double> x = number_in_text(arm.values.back());
+      if (!x) return;
+      xs.push_back(*x);
       std::vector<double> losses;
       for (const RunRecord& run : arm.runs) losses.push_back(run.val_loss());
       const size_t index = index_in(names, study_.label(arm, study_.axes.size() - 1));
       if (index == chart.series.size()) chart.series.push_back({names[index]});
       chart.series[index].points.push_back(banded(xs.back(), losses));
-      std::ranges::sort(chart.series[index].points, {}, &LineChart::Point::x);
     }
     if (chart.series[0].points.size() < 3) return;
     chart.logarithmic_x =
@@ -172,6 +111,10 @@ class Report {
     double ceiling = 0;
     for (const RunRecord* run : runs_) {
       ceiling = std::fmax(ceiling, 1.25 * run->first_loss());
+      // Overfitting can take the validation loss far above that, and is no explosion.
+      if (run->summary && run->summary->train_metrics.contains("loss") && run->summary->train_metrics.at("loss") < run->first_loss()) {
+        for (const LineChart::Point& point : validation_loss(*run)) ceiling = std::fmax(ceiling, std::min(point.y, 4 * run->first_loss()));
+      }
     }
     std::vector<double> values;
     for (const LineChart& chart : charts) {
@@ -210,23 +153,43 @@ class Report {
     }
   }
 
-  // The metric that chose best.ckpt, if the task has one.
-  void add_main_metric() {
-    const std::string name = runs_[0]->summary ? runs_[0]->summary->main_metric : "";
-    if (name.empty()) return;
-    page_.heading("Validation " + name);
-    add_figures("validation_metric", panels("Validation " + name, name, [&](const RunRecord& run) {
-                  Points points;
-                  for (const Metrics& line : run.metrics) {
-                    if (line.val_metrics.contains(name))
-                      points.push_back({static_cast<double>(line.step), line.val_metrics.at(name)});
-                  }
-                  return points;
-                }));
+  // Training and validation on one plot: the task's metric, and the loss. Where there are many
+  // evaluations, steps go by their logarithm, which shows a quick start and a slow change alike.
+  void add_learning() {
+    constexpr size_t kManyEvaluations = 30, kMostArms = 4;
+    if (std::ranges::none_of(runs_, [](const RunRecord* run) { return validation_loss(*run).size() > 1; })) return;
+    page_.heading("Training and validation");
+    const std::string name = runs_[0]->shown_metric();
+    const bool folds = study_.arms.size() > kMostArms;
+    if (folds) page_.begin_fold("For each arm", false);
+    std::vector<LineChart> metrics, losses;
+    for (const Arm& arm : study_.arms) {
+      const auto both = [&](const std::string& what, const char* unit, const Curve& training, const Curve& validation) {
+        LineChart chart{study_.arms.size() > 1 ? fmt::format("{}: {}", what, study_.label(arm)) : what, "step", unit,
+                        {{"training", over_seeds(arm, training)}, {"validation", over_seeds(arm, validation)}}};
+        chart.logarithmic_x = chart.series[1].points.size() >= kManyEvaluations;
+        if (chart.series[0].points.empty()) chart.series[0].name = "";
+        return chart;
+      };
+      std::string title = metric_words(name);
+      title[0] = static_cast<char>(std::toupper(title[0]));
+      metrics.push_back(both(title, name == "exact_match" ? "accuracy" : name.c_str(),
+                             metric_curve(&Metrics::train_metrics, name), metric_curve(&Metrics::val_metrics, name)));
+      if (name != "spearman") metrics.back().y_scale = Scale{-0.02, 1.02};
+      losses.push_back(both("Loss", "loss (nats)", training_loss, validation_loss));
+      losses.back().reference = frequency_line();
+    }
+    const Scale scale = loss_scale(losses);
+    for (LineChart& chart : losses) chart.y_scale = scale;
+    if (!metrics[0].series[1].points.empty()) add_figures("metric", metrics);
+    add_figures("loss", losses);
+    if (folds) page_.end_fold();
   }
 
   void add_losses() {
-    page_.heading("Loss");
+    const bool evaluated = std::ranges::any_of(runs_, [](const RunRecord* run) { return validation_loss(*run).size() > 1; });
+    const bool is_shown = evaluated && runs_.size() == 1;  // by add_learning
+    page_.heading(is_shown ? "Updates" : "Loss");
     if (runs_.size() > study_.arms.size()) {
       page_.paragraph(
           "A line is the mean over seeds, and its band runs from the lowest seed to the highest.");
@@ -238,11 +201,8 @@ class Report {
       for (LineChart& chart : charts) chart.y_scale = scale;
       add_figures(name, charts);
     };
-    add("training_loss", "Training loss", training_loss);
-    if (std::ranges::any_of(
-            runs_, [](const RunRecord* run) { return validation_loss(*run).size() > 1; })) {
-      add("validation_loss", "Validation loss", validation_loss);
-    }
+    if (!is_shown) add("training_loss", "Training loss", training_loss);
+    if (!is_shown && evaluated) add("validation_loss", "Validation loss", validation_loss);
     if (last_axis_ != SIZE_MAX) return;
     add_figures("learning_rate",
                 panels("Learning rate", "rate", curve_of(&RunRecord::metrics, &Metrics::lr)));
@@ -250,82 +210,6 @@ class Report {
                                           curve_of(&RunRecord::metrics, &Metrics::grad_norm));
     norms.front().logarithmic_y = true;
     add_figures("gradient_norm", norms);
-  }
-
-  // Deep or long runs are averaged down to what a figure can show.
-  static HeatMap heat_map(const std::vector<Diagnostics>& lines, size_t measure) {
-    HeatMap map{kMeasureNames[measure].title, "step", "layer"};
-    for_bins(lines.size(), 60, [&](size_t begin, size_t /*end*/) {
-      map.columns.push_back(std::to_string(lines[begin].step));
-    });
-    for_bins(lines[0].layers[measure].size(), 50, [&](size_t first_layer, size_t end_layer) {
-      map.rows.insert(map.rows.begin(), std::to_string(first_layer + 1));
-      std::vector<double>& row = *map.values.emplace(map.values.begin());
-      for_bins(lines.size(), 60, [&](size_t begin, size_t end) {
-        std::vector<double> values;
-        for (size_t i = begin; i < end; ++i) {
-          const std::vector<double>& layers = lines[i].layers[measure];
-          for (size_t layer = first_layer; layer < end_layer; ++layer)
-            values.push_back(layer < layers.size() ? layers[layer] : NAN);
-        }
-        row.push_back(spread_of(values).mean);
-      });
-    });
-    return map;
-  }
-
-  void add_expert_load(const Diagnostics& last) {
-    HeatMap map{fmt::format("Each expert's share of the tokens, at step {}", last.step), "expert",
-                "layer"};
-    double largest = 0;
-    for (const std::vector<double>& shares : last.expert_load) {
-      if (shares.empty() || shares.size() != last.expert_load[0].size()) return;
-      map.values.insert(map.values.begin(), shares);
-      map.rows.insert(map.rows.begin(), std::to_string(map.values.size()));
-      largest = std::max(largest, std::ranges::max(shares));
-    }
-    while (map.columns.size() < map.values[0].size())
-      map.columns.push_back(std::to_string(map.columns.size() + 1));
-    map.scale = {0, largest};
-    page_.figure("expert_load", draw(map));
-  }
-
-  void add_diagnostics() {
-    if (std::ranges::all_of(runs_, [](const RunRecord* run) { return run->diagnostics.empty(); }))
-      return;
-    page_.heading("Inside the model");
-    page_.paragraph(study_.arms.size() > 1
-                        ? "The maps are of each arm's first seed. Each has its own colour scale. "
-                          "White is a value that was not finite."
-                        : "White is a value that was not finite.");
-    for (const Arm& arm : study_.arms) {
-      const RunRecord& run = arm.runs.front();
-      if (run.diagnostics.empty()) continue;
-      page_.begin_fold(fmt::format("{}: {}", study_.label(arm), name_of(run.outcome())),
-                       study_.arms.size() <= 2 || (run.outcome() != RunOutcome::kTrained &&
-                                                   !std::exchange(shown_a_failure_, true)));
-      for (size_t measure = 0; measure < kLayerMeasures; ++measure) {
-        HeatMap map = heat_map(run.diagnostics, measure);
-        if (map.rows.empty()) continue;
-        std::vector<double> values;
-        for (const std::vector<double>& row : map.values)
-          values.insert(values.end(), row.begin(), row.end());
-        map.scale = Scale::fitting(values);
-        page_.figure(kMeasureNames[measure].key, draw(map));
-      }
-      if (!run.diagnostics.back().expert_load.empty()) add_expert_load(run.diagnostics.back());
-      const auto chart = [&](const char* name, const char* title, const char* unit,
-                             double Diagnostics::*field) {
-        page_.figure(name, draw(LineChart{
-                               title,
-                               "step",
-                               unit,
-                               {{"", over_seeds(arm, curve_of(&RunRecord::diagnostics, field))}}}));
-      };
-      chart("log_z", "log Z of the logits", "log Z", &Diagnostics::log_z);
-      chart("output_change", "Change in the logits since init", "RMS", &Diagnostics::output_change);
-      page_.end_fold();
-    }
   }
 
   void add_settings() {
@@ -356,7 +240,6 @@ class Report {
   const Study& study_;
   const size_t last_axis_;  // where there are several, it gives the grid's columns and the panels
   std::vector<const RunRecord*> runs_;
-  bool shown_a_failure_ = false;
 };
 
 }  // namespace

@@ -8,13 +8,9 @@
 #include "core/check.h"
 #include "train/config/config_file.h"
 #include "train/config/config_keys.h"
+#include "train/io/text.h"
 
 namespace tapeformer {
-
-const char* name_of(RunOutcome outcome) {
-  constexpr std::array kNames = {"trained", "stalled", "diverged", "failed", "unfinished"};
-  return kNames.at(static_cast<size_t>(outcome));
-}
 
 RunRecord RunRecord::read(const std::filesystem::path& folder) {
   if (!std::filesystem::exists(folder / "metrics.jsonl")) {
@@ -36,12 +32,22 @@ double RunRecord::first_loss() const {
   return first != metrics.end() ? first->loss : NAN;
 }
 
+std::string RunRecord::shown_metric() const {
+  if (summary && !summary->main_metric.empty()) return summary->main_metric;
+  return summary && summary->val_metrics.contains("exact_match") ? "exact_match" : "accuracy";
+}
+
+std::string metric_words(const std::string& name) {
+  if (name == "exact_match") return "accuracy on whole answers";
+  if (name == "f1") return "F1";
+  return name == "spearman" ? "Spearman correlation" : name;
+}
+
 RunOutcome RunRecord::outcome() const {
   if (failed) return RunOutcome::kFailed;
   if (!summary || summary->status == RunStatus::kInterrupted) return RunOutcome::kUnfinished;
   if (summary->status == RunStatus::kDiverged) return RunOutcome::kDiverged;
-  const bool learnt = val_loss() <= summary->frequency_loss.value_or(NAN) - kStallMargin;
-  return learnt ? RunOutcome::kTrained : RunOutcome::kStalled;
+  return verdict_of(*summary);
 }
 
 int64_t Arm::count(RunOutcome outcome) const {
@@ -67,6 +73,19 @@ std::vector<std::string> differing_keys(const std::vector<const RunRecord*>& run
   return keys;
 }
 
+// Along each axis, numbers go by size, and names in the order that they first come.
+static void put_in_order(std::vector<Arm>& arms, size_t axes) {
+  std::vector<std::map<std::string, double>> ranks(axes);
+  for (size_t axis = 0; axis < axes; ++axis) {
+    const auto number = [axis](const Arm& arm) { return number_in_text(arm.values[axis]); };
+    const bool numeric = std::ranges::all_of(arms, [&](const Arm& arm) { return number(arm).has_value(); });
+    for (const Arm& arm : arms)
+      ranks[axis].emplace(arm.values[axis], numeric ? *number(arm) : static_cast<double>(ranks[axis].size()));
+  }
+  for (size_t axis = axes; axis-- > 0;)
+    std::ranges::stable_sort(arms, {}, [&](const Arm& arm) { return ranks[axis][arm.values[axis]]; });
+}
+
 Study::Study(std::vector<std::string> all_axes, std::vector<RunRecord> runs)
     : axes(std::move(all_axes)) {
   const auto seed = std::ranges::find(axes, "seed") - axes.begin();
@@ -78,6 +97,7 @@ Study::Study(std::vector<std::string> all_axes, std::vector<RunRecord> runs)
     (found != arms.end() ? *found : arms.emplace_back(Arm{run.values}))
         .runs.push_back(std::move(run));
   }
+  put_in_order(arms, axes.size());
 }
 
 Study Study::of(std::vector<RunRecord> runs) {
@@ -132,13 +152,17 @@ Table Study::table() const {
   return table;
 }
 
-// The mean over rates of min(loss, loss at init), less the best of those. A diverged run counts as
-// its loss at init, which is that of its first batch.
-std::vector<std::pair<std::string, double>> Study::learning_rate_sensitivity() const {
+size_t Study::rate_axis() const {
   const auto axis = std::ranges::find_if(axes, [](const std::string& key) {
     return key.starts_with("optimizer.") && key.ends_with("lr");
   });
-  if (axis == axes.end()) return {};
+  return axis != axes.end() ? axis - axes.begin() : SIZE_MAX;
+}
+
+// The mean over rates of min(loss, loss at init), less the best of those. A diverged run counts as
+// its loss at init, which is that of its first batch.
+std::vector<std::pair<std::string, double>> Study::learning_rate_sensitivity() const {
+  if (rate_axis() == SIZE_MAX) return {};
   std::vector<std::string> names;
   std::map<std::string, std::vector<double>> losses;
   for (const Arm& arm : arms) {
@@ -148,7 +172,7 @@ std::vector<std::pair<std::string, double>> Study::learning_rate_sensitivity() c
       capped.push_back(std::fmin(run.val_loss(), run.first_loss()));
     }
     if (capped.empty()) continue;
-    const std::string name = label(arm, axis - axes.begin());
+    const std::string name = label(arm, rate_axis());
     if (!losses.contains(name)) names.push_back(name);
     losses[name].push_back(spread_of(capped).mean);
   }

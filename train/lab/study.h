@@ -8,14 +8,9 @@
 #include "train/engine/measures.h"
 #include "train/lab/plot/page.h"
 #include "train/runs/run_folder.h"
+#include "train/runs/verdict.h"
 
 namespace tapeformer {
-
-enum class RunOutcome { kTrained, kStalled, kDiverged, kFailed, kUnfinished };
-const char* name_of(RunOutcome outcome);
-
-// A run that ends less than this far below its frequency_loss has stalled.
-constexpr double kStallMargin = 0.1;
 
 struct RunRecord {
   static RunRecord read(const std::filesystem::path& folder);
@@ -34,7 +29,12 @@ struct RunRecord {
 
   // Of the first batch, and so of the model as it started.
   double first_loss() const;
+  // The task's main metric, or else the share of whole answers, or else of tokens, that are right.
+  std::string shown_metric() const;
 };
+
+// A metric's name as a reader would say it.
+std::string metric_words(const std::string& name);
 
 // The runs that differ only in their seed.
 struct Arm {
@@ -46,7 +46,8 @@ struct Arm {
 };
 
 struct Study {
-  // Groups runs by their `values`. An axis named "seed" is folded into the arms.
+  // Groups runs by their `values`. An axis named "seed" is folded into the arms. Along an axis
+  // of numbers, the arms go in numeric order.
   Study(std::vector<std::string> axes, std::vector<RunRecord> runs);
   // Takes as axes the settings that differ, or the runs' names if there are too many of those.
   static Study of(std::vector<RunRecord> runs);
@@ -56,6 +57,8 @@ struct Study {
   std::string label(size_t axis, const std::string& value) const;
   // A row for each arm: its values, mean loss and outcomes.
   Table table() const;
+  // The axis of a learning rate, or SIZE_MAX if there is none.
+  size_t rate_axis() const;
   // Wortsman et al.'s measure, for each setting of the other axes. Empty without a rate axis.
   std::vector<std::pair<std::string, double>> learning_rate_sensitivity() const;
 

@@ -32,10 +32,7 @@ class StepCallback : public RunObserver {
       nb::dict named;
       named["step"] = metrics.step;
       for (const auto& [name, value] : training_scalars(metrics)) named[name.c_str()] = value;
-      if (metrics.val_loss) {
-        for (const auto& [name, value] : validation_scalars(*metrics.val_loss, metrics.val_metrics))
-          named[name.c_str()] = value;
-      }
+      for (const auto& [name, value] : evaluation_scalars(metrics)) named[name.c_str()] = value;
       if (!nb::cast<bool>(on_step_(named))) guest_.request_stop();
     });
   }

@@ -1,4 +1,5 @@
 #include "train/runs/commentary.h"
+#include "train/runs/verdict.h"
 
 #include <fmt/format.h>
 
@@ -33,7 +34,7 @@ void Commentary::stepped(const Metrics& metrics) {
                   with_commas(std::llround(metrics.tokens_per_s)),
                   format_duration(per_step * static_cast<double>(steps_ - metrics.step)));
   if (!metrics.val_loss) return show_status(line);
-  note(line + "  " + describe_score(*metrics.val_loss, metrics.val_metrics, metrics.main_metric));
+  note(line + "  " + describe_score(metrics));
 }
 
 void Commentary::ended(const RunResult& result) {
@@ -51,9 +52,8 @@ void Commentary::ended(const RunResult& result) {
     line += fmt::format(": val_loss {:.4f}", *summary.val_loss);
     if (summary.scored_share < 1)
       line += fmt::format(" on {:.2g}% of the split", 100 * summary.scored_share);
-    line += fmt::format(", where {} {:.4f}",
-                        summary.main_metric.empty() ? "token frequencies score" : "guessing scores",
-                        summary.frequency_loss.value_or(NAN));
+    line += fmt::format(", where guessing scores {:.4f} ({})", summary.frequency_loss.value_or(NAN),
+                        name_of(verdict_of(summary)));
     if (!summary.main_metric.empty())
       line += fmt::format("; val_{} {:.4f}; best.ckpt is of step {}", summary.main_metric,
                           summary.val_metrics.at(summary.main_metric), summary.best_step);

@@ -21,6 +21,13 @@ TaskMetrics values_of(const Score& score) {
   return values;
 }
 
+// The mean over the last tenth of the logged batches.
+double recent_loss(const std::vector<Metrics>& lines) {
+  Fraction loss;
+  for (size_t i = lines.size() * 9 / 10; i < lines.size(); ++i) loss += {lines[i].loss, 1};
+  return lines.empty() ? NAN : loss.value();
+}
+
 // What happens between one step and the next. Every rank runs it and comes to the same decisions.
 // Only the leader has a folder.
 class Loop {
@@ -35,6 +42,7 @@ class Loop {
         saved_step_(state_.step) {}
 
   RunResult run() {
+    if (state_.step == 0) state_.tokens = 0;
     if (folder_ != nullptr) start_folder();
     if (state_.step == 0 && settings_.eval_at_start) score_the_start();
     bool finite = catch_up();
@@ -69,12 +77,18 @@ class Loop {
   }
 
   void score_the_start() {
-    const std::optional<Score> result = score(settings_.eval_windows);
+    const std::optional<Score> result = score_both(settings_.eval_windows);
     if (!result || folder_ == nullptr) return;
-    folder_->log_start(result->loss.value(), values_of(*result));
-    note(fmt::format(
-        "before training:  {}",
-        describe_score(result->loss.value(), values_of(*result), run_.task->main_metric(*result))));
+    folder_->log_score(with_score({}, *result));
+    note("before training:  " + describe_score(with_score({}, *result)));
+  }
+
+  Metrics with_score(Metrics metrics, const Score& score) const {
+    metrics.val_loss = score.loss.value();
+    metrics.val_metrics = values_of(score);
+    metrics.main_metric = run_.task->main_metric(score);
+    metrics.train_metrics = on_training_rows_;
+    return metrics;
   }
 
   void start_folder() {
@@ -105,7 +119,7 @@ class Loop {
     const std::optional<Score> score = validate();
     if (!score) return true;
     if (was_cut_short && folder_ != nullptr)
-      folder_->log_score(state_.step, score->loss.value(), values_of(*score));
+      folder_->log_score(with_score({state_.step}, *score));
     return std::isfinite(score->loss.value()) && (!was_cut_short || save_last());
   }
 
@@ -114,6 +128,7 @@ class Loop {
     const std::optional<StepResult> result = update(state_.step + 1);
     if (!result) return true;
     const int64_t step = ++state_.step;
+    if (state_.tokens) *state_.tokens += result->tokens;
     unlogged_seconds_ += watch.seconds();
     unlogged_tokens_ += static_cast<double>(result->tokens);
     Metrics metrics{step, result->loss, result->lr, result->gradient_norm,
@@ -129,11 +144,9 @@ class Loop {
     if (logs && folder_ != nullptr) folder_->log(metrics);
     if (logs) unlogged_seconds_ = unlogged_tokens_ = 0;
     if (const std::optional<Score> score = evaluates ? validate() : std::nullopt) {
-      metrics.val_loss = score->loss.value();
-      metrics.val_metrics = values_of(*score);
-      metrics.main_metric = run_.task->main_metric(*score);
+      metrics = with_score(metrics, *score);
       finite = std::isfinite(*metrics.val_loss);
-      if (folder_ != nullptr) folder_->log_score(step, *metrics.val_loss, metrics.val_metrics);
+      if (folder_ != nullptr) folder_->log_score(metrics);
     }
     const int64_t interval = settings_.checkpoint_every.value_or(settings_.eval_every);
     const bool saves = is_due(step, interval) || saved_step_ == step;
@@ -167,12 +180,25 @@ class Loop {
   }
 
   // Nothing if more than `stops_so_far` requests to stop come.
-  std::optional<Score> score(int64_t examples, int stops_so_far = 0) const try {
+  std::optional<Score> score(const Dataset& data, int64_t examples, int stops_so_far = 0) const try {
     const Precision precision(run_.trainer->precision());
-    return evaluate(*run_.model, *run_.task, *run_.validation,
+    return evaluate(*run_.model, *run_.task, data,
                     {examples, options_.ranks, options_.hooks, stops_so_far});
   } catch (const Stopped&) {
     return std::nullopt;
+  }
+
+  // The validation score. Rows come again in each epoch and so can be memorised, and there a sample
+  // of the training split is scored first.
+  std::optional<Score> score_both(int64_t examples, int stops_so_far = 0) {
+    constexpr int64_t kTrainingRows = 256;
+    if (run_.training->length(0) > 0) {
+      const auto seen = score(*run_.training, std::min(examples, kTrainingRows), stops_so_far);
+      if (!seen) return std::nullopt;
+      on_training_rows_ = values_of(*seen);
+      on_training_rows_["loss"] = seen->loss.value();
+    }
+    return score(*run_.validation, examples, stops_so_far);
   }
 
   // The last step reports the whole split, but competes for best.ckpt on the same windows as the
@@ -181,7 +207,7 @@ class Loop {
     constexpr double kSecondsWorthASave = 5;
     state_.evaluation_due = true;
     const Stopwatch watch;
-    std::optional<Score> result = score(settings_.eval_windows);
+    std::optional<Score> result = score_both(settings_.eval_windows);
     if (!result) return result;
     const double badness = badness_of(*result);
     const bool is_best =
@@ -195,7 +221,7 @@ class Loop {
           watch.seconds() * static_cast<double>(all) / static_cast<double>(settings_.eval_windows);
       if (seconds > kSecondsWorthASave && std::isfinite(badness) && saved_step_ != state_.step)
         save_last();
-      if (!(result = score(all))) return result;
+      if (!(result = score(*run_.validation, all))) return result;
     }
     state_.evaluation_due = false;
     if (ends) report(*result);
@@ -230,7 +256,7 @@ class Loop {
   // The run is saved by now. A second request to stop skips this.
   void score_the_stop(int64_t examples) {
     write_summary();
-    const std::optional<Score> result = score(examples, 1);
+    const std::optional<Score> result = score_both(examples, 1);
     if (!result) return;
     report(*result);
     summary_.scored_share =
@@ -241,6 +267,9 @@ class Loop {
     summary_.val_loss = score.loss.value();
     summary_.val_metrics = values_of(score);
     summary_.main_metric = run_.task->main_metric(score);
+    summary_.train_metrics = on_training_rows_;
+    if (on_training_rows_.empty() && folder_ != nullptr)
+      summary_.train_metrics["loss"] = recent_loss(read_metrics(folder_->path()));
   }
 
   // An update can overflow though its gradient was finite. That must not replace a good save.
@@ -270,6 +299,10 @@ class Loop {
     summary_.wall_s = earlier_seconds_ + since_start_.seconds();
     summary_.best_val_loss = state_.best_val_loss;
     summary_.best_step = state_.best_step;
+    if (state_.tokens) {
+      summary_.tokens = static_cast<double>(*state_.tokens);
+      summary_.flops = *summary_.tokens * training_flops_per_token(*run_.model);
+    }
     if (folder_ != nullptr) folder_->write_summary(summary_);
   }
 
@@ -282,6 +315,7 @@ class Loop {
   int64_t saved_step_;
   double earlier_seconds_ = 0;
   double unlogged_seconds_ = 0, unlogged_tokens_ = 0;
+  TaskMetrics on_training_rows_;  // at the last evaluation
   Summary summary_;
 };
 

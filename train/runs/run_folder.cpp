@@ -10,6 +10,7 @@
 #include "train/io/json.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
+#include "train/runs/verdict.h"
 
 namespace tapeformer {
 namespace {
@@ -29,11 +30,11 @@ std::vector<double> numbers_in(const Json& list) {
   return numbers;
 }
 
-TaskMetrics task_metrics_in(const Json& record) {
+TaskMetrics task_metrics_in(const Json& record, std::string_view prefix) {
   TaskMetrics metrics;
   for (const auto& entry : record.items()) {
-    if (entry.key().starts_with("val_") && entry.key() != "val_loss")
-      metrics[entry.key().substr(4)] = number_in(record, entry.key().c_str()).value_or(NAN);
+    if (entry.key().starts_with(prefix) && entry.key() != "val_loss")
+      metrics[entry.key().substr(prefix.size())] = number_in(record, entry.key().c_str()).value_or(NAN);
   }
   return metrics;
 }
@@ -89,9 +90,11 @@ Scalars training_scalars(const Metrics& metrics) {
   return scalars;
 }
 
-Scalars validation_scalars(double loss, const TaskMetrics& metrics) {
-  Scalars scalars = {{"val_loss", loss}};
-  for (const auto& [name, value] : metrics) scalars.emplace_back("val_" + name, value);
+Scalars evaluation_scalars(const Metrics& metrics) {
+  if (!metrics.val_loss) return {};
+  Scalars scalars = {{"val_loss", *metrics.val_loss}};
+  for (const auto& [name, value] : metrics.val_metrics) scalars.emplace_back("val_" + name, value);
+  for (const auto& [name, value] : metrics.train_metrics) scalars.emplace_back("train_" + name, value);
   return scalars;
 }
 
@@ -103,7 +106,8 @@ std::vector<Metrics> read_metrics(const fs::path& folder) {
     Metrics& line = all.emplace_back(Metrics{record.at("step"), number("loss"), number("lr"),
                                              number("grad_norm"), number("tokens_per_s")});
     if (record.contains("val_loss")) line.val_loss = number("val_loss");
-    line.val_metrics = task_metrics_in(record);
+    line.val_metrics = task_metrics_in(record, "val_");
+    line.train_metrics = task_metrics_in(record, "train_");
   }
   return all;
 }
@@ -130,12 +134,13 @@ Json read_review(const fs::path& folder) {
   return review.is_object() ? review : Json();
 }
 
-std::string describe_score(double loss, const TaskMetrics& metrics,
-                           const std::string& main_metric) {
-  const auto found = metrics.find(main_metric);
-  return fmt::format("val_loss {:.3f}", loss) +
-         (found != metrics.end() ? fmt::format("  val_{} {:.3f}", found->first, found->second)
-                                 : "");
+std::string describe_score(const Metrics& metrics) {
+  std::string text = fmt::format("val_loss {:.3f}", metrics.val_loss.value_or(NAN));
+  const std::string name = metrics.main_metric.empty() ? "exact_match" : metrics.main_metric;
+  for (const auto& [split, values] : {std::pair("val", metrics.val_metrics), {"train", metrics.train_metrics}}) {
+    if (values.contains(name)) text += fmt::format("  {}_{} {:.3f}", split, name, values.at(name));
+  }
+  return text;
 }
 
 std::optional<Summary> read_summary(const fs::path& folder) {
@@ -150,10 +155,13 @@ std::optional<Summary> read_summary(const fs::path& folder) {
                     number_in(record, "best_val_loss"),
                     number_in(record, "val_loss"),
                     number_in(record, "frequency_loss"),
-                    task_metrics_in(record),
+                    task_metrics_in(record, "val_"),
                     number_in(record, "scored_share").value_or(1)};
     if (member(record, "main_metric").is_string()) summary.main_metric = record["main_metric"];
     summary.best_step = std::llround(number_in(record, "best_step").value_or(0));
+    summary.train_metrics = task_metrics_in(record, "train_");
+    summary.tokens = number_in(record, "tokens");
+    summary.flops = number_in(record, "flops");
     return summary;
   }
   return std::nullopt;
@@ -196,7 +204,8 @@ RunFolder::RunFolder(const fs::path& path, bool resume) : path_(path), lock_(pat
   const std::string logged = start_of_file(metrics, 256);
   check_replaceable(
       metrics,
-      logged.starts_with(R"({"step":)") && logged.find(R"(,"tokens_per_s":)") != std::string::npos,
+      logged.starts_with(R"({"step":0,"val_loss":)") ||
+      (logged.starts_with(R"({"step":)") && logged.find(R"(,"tokens_per_s":)") != std::string::npos),
       "a log");
   for (const char* name : {"config.yaml", "diagnostics.jsonl", "summary.json", "report.html"}) {
     if (!holds_run && fs::exists(path / name)) {
@@ -242,22 +251,15 @@ void RunFolder::log(const Metrics& metrics) {
 }
 
 // The line grows in place, by one write over its closing brace.
-void RunFolder::log_score(int64_t step, double loss, const TaskMetrics& metrics) const {
+void RunFolder::log_score(const Metrics& metrics) const {
   constexpr std::string_view kLineEnd = "}\n";
-  const Scalars scalars = validation_scalars(loss, metrics);
+  const Scalars scalars = evaluation_scalars(metrics);
   OrderedJson more;
   for (const auto& [key, value] : scalars) more[key] = value;
-  if (open_line_ == step)
-    replace_end_of_file(path_ / "metrics.jsonl", kLineEnd.size(),
-                        "," + more.dump().substr(1) + "\n");
-  events_->write(step, scalars);
-}
-
-void RunFolder::log_start(double loss, const TaskMetrics& metrics) const {
-  OrderedJson line = {{"step", 0}};
-  for (const auto& [key, value] : validation_scalars(loss, metrics)) line[key] = value;
-  append_to_file(path_ / "metrics.jsonl", line.dump() + "\n");
-  events_->write(0, validation_scalars(loss, metrics));
+  const std::string rest = "," + more.dump().substr(1) + "\n";
+  if (metrics.step == 0) append_to_file(path_ / "metrics.jsonl", R"({"step":0)" + rest);
+  if (open_line_ == metrics.step) replace_end_of_file(path_ / "metrics.jsonl", kLineEnd.size(), rest);
+  events_->write(metrics.step, scalars);
 }
 
 void RunFolder::write_review(int64_t step, Json review) const {
@@ -297,6 +299,10 @@ void RunFolder::write_summary(const Summary& summary) const {
                         {"val_loss", summary.val_loss.value_or(NAN)},
                         {"frequency_loss", summary.frequency_loss.value_or(NAN)}};
   for (const auto& [name, value] : summary.val_metrics) record["val_" + name] = value;
+  for (const auto& [name, value] : summary.train_metrics) record["train_" + name] = value;
+  if (summary.val_loss) record["outcome"] = name_of(verdict_of(summary));
+  if (summary.tokens) record["tokens"] = std::llround(*summary.tokens);
+  if (summary.flops) record["flops"] = *summary.flops;
   if (!summary.main_metric.empty()) record["main_metric"] = summary.main_metric;
   if (summary.best_step > 0) record["best_step"] = summary.best_step;
   if (summary.scored_share < 1) record["scored_share"] = summary.scored_share;

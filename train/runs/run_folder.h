@@ -21,15 +21,16 @@ struct Metrics {
   std::optional<double> val_loss, balance_loss;
   TaskMetrics val_metrics;
   std::string main_metric;  // the one of those to show, if any. It is not stored here
+  TaskMetrics train_metrics;  // "loss" too. On a sample of the training rows, if the data is rows
 };
 
 // Such as "val_loss 0.412  val_accuracy 0.913".
-std::string describe_score(double loss, const TaskMetrics& metrics, const std::string& main_metric);
+std::string describe_score(const Metrics& metrics);
 
 // By their names in that file, without the step.
 using Scalars = std::vector<std::pair<std::string, double>>;
 Scalars training_scalars(const Metrics& metrics);
-Scalars validation_scalars(double loss, const TaskMetrics& metrics);
+Scalars evaluation_scalars(const Metrics& metrics);  // none if the step was not evaluated
 
 enum class RunStatus { kCompleted, kInterrupted, kDiverged };
 const char* name_of(RunStatus status);
@@ -44,6 +45,8 @@ struct Summary {
   double scored_share = 1;  // of the validation split; a run that stops early may score a sample
   std::string main_metric;  // the one that chose best.ckpt, if not the loss
   int64_t best_step = 0;
+  TaskMetrics train_metrics;  // as in Metrics. For running text, the loss of the last logged batches
+  std::optional<double> tokens, flops;  // of all its steps
 };
 
 std::vector<Metrics> read_metrics(const std::filesystem::path& folder);
@@ -83,10 +86,8 @@ class RunFolder {
   // Writes config.yaml, and drops what was logged after `step`, which is about to be run again.
   void start(const std::string& config_yaml, int64_t step);
   void log(const Metrics& metrics);
-  // Adds the validation scores to the line of `step`, which is the last one.
-  void log_score(int64_t step, double loss, const TaskMetrics& metrics) const;
-  // A line for step 0, which has validation scores only.
-  void log_start(double loss, const TaskMetrics& metrics) const;
+  // Adds an evaluation to the line of its step, which is the last one. Step 0 has no other line.
+  void log_score(const Metrics& metrics) const;
   void log(const Diagnostics& diagnostics) const;
   // Task::review of the best model so far, unless that is null.
   void write_review(int64_t step, Json review) const;

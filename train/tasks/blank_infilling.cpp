@@ -83,6 +83,8 @@ class BlankInfilling : public SpanTask {
   }
 
  private:
+  bool targets_are_answers() const override { return true; }
+
   // The earlier spans are read as text.
   Prompt blank_prompt(const std::vector<Ids>& pieces,
                       const std::vector<Ids>& spans) const override {

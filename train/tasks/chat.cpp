@@ -33,6 +33,8 @@ class Chat : public Task {
   Ids end_tokens() const override { return ChatFormat(*this).end_tokens(); }
 
  private:
+  bool targets_are_answers() const override { return true; }
+
   // The conversation up to and with the assistant's turn at `index`, of which only that is scored.
   Example last_turn(const ChatFormat& format, const Tokenizer::Encode& encode, const Json& messages,
                     int64_t index) const {

@@ -134,14 +134,6 @@ Column label_column(const DataConfig& data, Column::Need need) {
                    need);
 }
 
-std::optional<double> number_in_text(const std::string& text) {
-  double value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  return error == std::errc() && end == text.data() + text.size() && std::isfinite(value)
-             ? std::optional(value)
-             : std::nullopt;
-}
-
 std::string label_text(const Json& value) {
   if (value.is_structured())
     refuse("a label is one name or one number, and not a JSON {}", value.type_name());

@@ -63,7 +63,6 @@ Column label_column(const DataConfig& data, Column::Need need);
 
 // A label as text, whether it was written as 1, 1.0, "1" or " 1".
 std::string label_text(const Json& value);
-std::optional<double> number_in_text(const std::string& text);
 // Its place among `labels` or, if it is not one of them but a whole number, that number.
 std::optional<int32_t> label_index(const std::vector<std::string>& labels,
                                    const std::string& label);

@@ -10,22 +10,9 @@
 #include "train/tasks/chat_format.h"
 #include "train/tasks/token_loss.h"
 #include "train/tasks/writing.h"
+#include "train/tasks/guessing.h"
 
 namespace tapeformer {
-namespace {
-
-// Calls visit(target) on each target of up to `most` examples, spread evenly over the data.
-template <typename Visit>
-void for_targets(const Dataset& data, int64_t most, const Visit& visit) {
-  for (int64_t i = 0; i < std::min(most, data.size()); ++i) {
-    for (const int32_t target : data.spread(i, most).targets) {
-      if (target != kNoTarget) visit(target);
-    }
-  }
-}
-
-}  // namespace
-
 Task::Task(const Config& config, const Tokenizer& tokenizer)
     : config_(config), tokenizer_(tokenizer), special_(tokenizer) {}
 
@@ -71,22 +58,10 @@ Score Task::score(const Transformer& model, std::span<const Example> examples,
   return score;
 }
 
-// Each target is predicted by how often it is one in up to 8 million tokens of the training split.
 double Task::frequency_loss(const Dataset& training, const Dataset& validation,
                             int64_t most) const {
-  constexpr int64_t kMostTokens = 8'000'000;
-  std::vector<double> counts(tokenizer_.size());
-  double total = 0;
-  for_targets(training, 1 + kMostTokens / std::ssize(training.at(0).tokens), [&](int32_t target) {
-    ++counts[target];
-    ++total;
-  });
-  // A token that training never has counts as seen once.
-  std::vector<double> nats = counts;
-  for (double& value : nats) value = std::log(std::max(1.0, total) / std::max(1.0, value));
-  Fraction loss;
-  for_targets(validation, most, [&](int32_t target) { loss += {nats[target], 1}; });
-  return loss.value();
+  const GuessingRules rules{tokenizer_.size(), targets_are_answers(), special_.sentinels};
+  return guessing_loss(rules, training, validation, most);
 }
 
 Ids Task::framed(const Ids& text) const {

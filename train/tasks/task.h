@@ -124,6 +124,8 @@ class Task : public std::enable_shared_from_this<Task> {
 
  protected:
   bool has_two_stacks() const { return config_.model.family == Family::kEncoderDecoder; }
+  // Whether each run of targets is a text that starts at its first and ends in an end token.
+  virtual bool targets_are_answers() const { return answers() || has_two_stacks(); }
   // The question at the last token of a prompt.
   static Question at_end_of(const Prompt& prompt);
 

@@ -30,6 +30,12 @@ double widest(const std::vector<std::string>& labels) {
   return width;
 }
 
+double widest(const std::vector<double>& ticks) {
+  double width = 0;
+  for (const double tick : ticks) width = std::max(width, width_of(short_number(tick)));
+  return width;
+}
+
 // A rectangle of the figure, and the scales along its sides.
 struct Plot {
   double left, top, right, bottom;
@@ -41,6 +47,18 @@ struct Plot {
   }
   bool shows(const LineChart::Point& point) const { return x.shows(point.x) && y.shows(point.y); }
 };
+
+// A tick whose label would run into the one before gets none.
+void draw_x_ticks(Svg& svg, const Plot& plot, const std::vector<double>& ticks) {
+  double free_from = 0;
+  for (const double tick : ticks) {
+    const double x = plot.across(tick), half = width_of(short_number(tick)) / 2;
+    svg.line(x, plot.top, x, plot.bottom + 4, tick == 0 ? kAxisColour : kGridColour);
+    if (x - half < free_from) continue;
+    svg.text(x, plot.bottom + 19, short_number(tick), Svg::kMiddle);
+    free_from = x + half + 4;
+  }
+}
 
 // Colour is never the only difference between neighbouring lines.
 std::string stroke_of(size_t index) {
@@ -112,6 +130,7 @@ class Legend {
 void draw_mark(Svg& svg, double x, double y, OutcomeGrid::Mark mark) {
   constexpr std::array kShapes = {
       R"(m-5 0a5 5 0 1 0 10 0a5 5 0 1 0-10 0" fill="#0072b2")",
+      R"(m-6 5h12l-6-11z" fill="#a8548a")",
       R"(m-5-5h10v10h-10z" fill="#e69f00")",
       R"(m-4.5-4.5l9 9m0-9l-9 9" stroke="#a02800" stroke-width="2.5")",
       R"(m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0" fill="none" stroke="#666")"};
@@ -144,23 +163,14 @@ std::string draw(const LineChart& chart) {
   }
   if (chart.reference) ys.push_back(chart.reference->points.front().y);
   Svg svg(chart.title);
-  const Plot plot{
-      72,
-      svg.top() + 4,
-      Svg::kWidth - 24,
-      svg.top() + 214,
-      Scale::fitting(xs, chart.logarithmic_x),
-      chart.y_scale.value_or(chart.logarithmic_y ? Scale::fitting(ys) : Scale::fitting(ys, false))};
+  const Scale y = chart.y_scale.value_or(chart.logarithmic_y ? Scale::fitting(ys) : Scale::fitting(ys, false));
+  const Plot plot{std::max(64.0, 36 + widest(y.ticks())), svg.top() + 4, Svg::kWidth - 24, svg.top() + 214,
+                  Scale::fitting(xs, chart.logarithmic_x), y};
   std::ranges::sort(xs);
   xs.erase(std::unique(xs.begin(), xs.end()), xs.end());
   std::erase_if(xs, [&](double x) { return !plot.x.shows(x); });
-  for (const double tick :
-       chart.logarithmic_x&& xs.size() <= 7
-           ? xs
-           : plot.x.ticks(!chart.logarithmic_x && !xs.empty() && xs.back() > 1)) {
-    svg.line(plot.across(tick), plot.top, plot.across(tick), plot.bottom + 4, kGridColour);
-    svg.text(plot.across(tick), plot.bottom + 19, short_number(tick), Svg::kMiddle);
-  }
+  const bool at_points = chart.logarithmic_x && xs.size() <= 7;
+  draw_x_ticks(svg, plot, at_points ? xs : plot.x.ticks(!chart.logarithmic_x && !xs.empty() && xs.back() > 1));
   for (const double tick : plot.y.ticks()) {
     svg.line(plot.left - 4, plot.up(tick), plot.right, plot.up(tick), kGridColour);
     svg.text(plot.left - 7, plot.up(tick) + 5, short_number(tick), Svg::kEnd);
@@ -185,29 +195,37 @@ std::string draw(const LineChart& chart) {
   for (size_t i = 0; i < chart.series.size(); ++i)
     add(chart.series[i], stroke_of(i), series_colour(i));
   if (chart.reference) {
-    const double y = chart.reference->points.front().y;
-    add({chart.reference->name, {{plot.x.low, y}, {plot.x.high, y}}}, kReferenceStroke, "");
+    LineChart::Series line = *chart.reference;
+    if (line.points.size() == 1) line.points = {{plot.x.low, line.points[0].y}, {plot.x.high, line.points[0].y}};
+    add(line, kReferenceStroke, "");
   }
   return svg.finish(legend.bottom());
 }
 
 std::string draw(const HeatMap& map) {
-  Svg svg(map.title + (map.scale.logarithmic ? ", log scale" : ""));
-  const double left = 42 + widest(map.rows);
-  const double height = map.labels_are_tokens ? std::max(150.0, 16 * real(map.rows.size())) : 170;
-  const Plot plot{left, svg.top() + 4, Svg::kWidth - 72, svg.top() + 4 + height};
+  // Many tokens get small type, and a wider figure.
+  const double zoom = map.labels_are_tokens && std::max(map.rows.size(), map.columns.size()) > 18 ? 0.5 : 1;
+  const double token = map.labels_are_tokens ? 14 * zoom : 0;
+  const double left = 36 + zoom * widest(map.rows), bar = 28 + widest(map.scale.ticks());
+  const double width = std::max(Svg::kWidth, left + token * real(map.columns.size()) + bar);
+  const double height = std::max(170.0, 1.1 * token * real(map.rows.size()));
+  const std::string type = zoom < 1 ? R"(font-size="7")" : "";
+  Svg svg(map.title + (map.scale.logarithmic ? ", log scale" : ""), width);
+  const Plot plot{left, svg.top() + 4, width - bar, svg.top() + 4 + height};
   const double cell_width = (plot.right - plot.left) / real(map.columns.size());
   const double cell_height = height / real(map.rows.size());
 
-  // One path for each shade keeps a page with many maps small.
+  // One path for each shade, with one box for each run of it, keeps a page with many maps small.
   constexpr double kShades = 47;
+  const auto shade_of = [&](double value) {
+    return std::isfinite(value) ? std::llround(kShades * std::clamp(map.scale.share(value), 0.0, 1.0)) : -1;
+  };
   std::map<int64_t, std::string> paths;
   for (size_t row = 0; row < map.rows.size(); ++row) {
-    for (size_t column = 0; column < map.columns.size(); ++column) {
-      const double value = map.values[row][column];
-      if (!std::isfinite(value)) continue;
-      const int64_t shade = std::llround(kShades * std::clamp(map.scale.share(value), 0.0, 1.0));
-      paths[shade] += fmt::format("M{} {}h1v1h-1z", column, row);
+    for (size_t first = 0, end = 0; first < map.columns.size(); first = end) {
+      const int64_t shade = shade_of(map.values[row][first]);
+      while (end < map.columns.size() && shade_of(map.values[row][end]) == shade) ++end;
+      if (shade >= 0) paths[shade] += fmt::format("M{0} {1}h{2}v1h-{2}z", first, row, end - first);
     }
   }
   svg.add(fmt::format(
@@ -225,19 +243,18 @@ std::string draw(const HeatMap& map) {
   };
   for (size_t row = 0; row < map.rows.size(); row += every(20, cell_height)) {
     const size_t shown = map.rows.size() - 1 - row;  // counted from the bottom
-    svg.text(plot.left - 5, plot.top + (real(shown) + 0.5) * cell_height + 5, map.rows[shown],
-             Svg::kEnd);
+    svg.text(plot.left - 5, plot.top + (real(shown) + 0.5) * cell_height + 5 * zoom, map.rows[shown], Svg::kEnd, type);
   }
   for (size_t column = 0; column < map.columns.size();
        column += every(widest(map.columns) + 24, cell_width)) {
     const double x = plot.left + (real(column) + 0.5) * cell_width;
     if (map.labels_are_tokens) {
-      svg.upright_text(x + 5, plot.bottom + 5, map.columns[column], Svg::kEnd);
+      svg.upright_text(x + 5 * zoom, plot.bottom + 5, map.columns[column], Svg::kEnd, type);
     } else {
       svg.text(x, plot.bottom + 18, map.columns[column], Svg::kMiddle);
     }
   }
-  const double bottom = plot.bottom + 24 + (map.labels_are_tokens ? widest(map.columns) : 14);
+  const double bottom = plot.bottom + 24 + (map.labels_are_tokens ? zoom * widest(map.columns) : 14);
   svg.text((plot.left + plot.right) / 2, bottom, map.x_label, Svg::kMiddle);
   svg.upright_text(18, (plot.top + plot.bottom) / 2, map.y_label);
   draw_colour_bar(svg, plot, map.scale);
@@ -245,8 +262,8 @@ std::string draw(const HeatMap& map) {
 }
 
 std::string draw(const OutcomeGrid& grid) {
-  constexpr std::array kNames = {"trained", "stalled", "diverged", "failed or unfinished"};
-  constexpr std::array kFills = {"#e3f0f8", "#fdf1d6", "#f9dfd6", "#f1f1f1"};
+  constexpr std::array kNames = {"trained", "overfit", "stalled", "diverged", "failed or unfinished"};
+  constexpr std::array kFills = {"#e3f0f8", "#f6e6f0", "#fdf1d6", "#f9dfd6", "#f1f1f1"};
   Svg svg(grid.title);
   const double left = 16 + std::min(150.0, std::max(widest(grid.rows), width_of(grid.y_label) / 2));
   const double width = (Svg::kWidth - 8 - left) / real(grid.columns.size());
@@ -307,11 +324,7 @@ std::string draw(const BarChart& chart) {
   }
   const Plot plot{24 + widest(names), svg.top(), Svg::kWidth - 24,
                   svg.top() + kRow * real(names.size()), Scale::fitting(values, false)};
-  for (const double tick : plot.x.ticks()) {
-    svg.line(plot.across(tick), plot.top, plot.across(tick), plot.bottom + 4,
-             tick == 0 ? kAxisColour : kGridColour);
-    svg.text(plot.across(tick), plot.bottom + 19, short_number(tick), Svg::kMiddle);
-  }
+  draw_x_ticks(svg, plot, plot.x.ticks());
   double y = plot.top;
   for (const auto& [name, value] : chart.bars) {
     svg.text(plot.left - 12, y + 15, name, Svg::kEnd);

@@ -24,7 +24,7 @@ struct LineChart {
   bool logarithmic_x = false;
   bool logarithmic_y = false;       // only where the values span enough for that
   std::optional<Scale> y_scale;     // to share with other charts; by default it fits the data
-  std::optional<Series> reference;  // a dashed grey line
+  std::optional<Series> reference;  // a dashed grey line; with one point, a level one
 };
 std::string draw(const LineChart& chart);
 
@@ -33,12 +33,12 @@ struct HeatMap {
   std::vector<std::string> columns, rows;   // labels; as many are shown as fit
   std::vector<std::vector<double>> values;  // by row, from the top
   Scale scale;
-  bool labels_are_tokens = false;  // show every label, the columns' upright
+  bool labels_are_tokens = false;  // show every label, the columns' upright. The figure grows to fit
 };
 std::string draw(const HeatMap& map);
 
 struct OutcomeGrid {
-  enum Mark { kTrained, kStalled, kDiverged, kOther };
+  enum Mark { kTrained, kOverfit, kStalled, kDiverged, kOther };
   struct Cell {
     std::vector<Mark> runs;
     double loss = NAN;

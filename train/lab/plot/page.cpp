@@ -21,8 +21,8 @@ h1 { font-size: 1.6em; line-height: 1.2 }
 h2 { font-size: 1.2em; margin-top: 1.8em; border-bottom: 1px solid #ddd }
 p, ul { max-width: 46em }
 ul { padding-left: 1.2em }
-figure { display: inline-block; vertical-align: top; width: 460px; max-width: 100%; margin: 8px 12px 8px 0 }
-figure svg { display: block; width: 100%; height: auto }
+figure { display: inline-block; vertical-align: top; max-width: 100%; margin: 8px 12px 8px 0 }
+figure svg { display: block; max-width: 100%; height: auto }
 figure button { font-size: 13px; color: #0060a0; background: none; border: 0; padding: 4px 8px; cursor: pointer }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }

@@ -109,8 +109,9 @@ std::vector<double> Scale::ticks(bool whole_numbers) const {
   return marks;
 }
 
-Svg::Svg(std::string title)
+Svg::Svg(std::string title, double width)
     : title_(std::move(title)),
+      width_(std::ceil(width)),
       top_(wrapped_text(8, 20, title_, 0.88 * kWidth, R"(font-weight="bold")") - 4) {}
 
 void Svg::text(double x, double y, std::string_view words, Anchor anchor,
@@ -120,8 +121,8 @@ void Svg::text(double x, double y, std::string_view words, Anchor anchor,
                        kAnchors[anchor], attributes, escaped(words));
 }
 
-void Svg::upright_text(double x, double y, std::string_view words, Anchor anchor) {
-  text(x, y, words, anchor, fmt::format(R"x(transform="rotate(-90 {:.1f} {:.1f})")x", x, y));
+void Svg::upright_text(double x, double y, std::string_view words, Anchor anchor, std::string_view attributes) {
+  text(x, y, words, anchor, fmt::format(R"x(transform="rotate(-90 {:.1f} {:.1f})" {})x", x, y, attributes));
 }
 
 double Svg::wrapped_text(double x, double y, std::string_view words, double width,
@@ -158,7 +159,7 @@ std::string Svg::finish(double height) const {
       R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {0} {1:.0f}" width="{0}" height="{1:.0f}" )"
       R"(role="img" font-family="Helvetica,Arial,sans-serif" font-size="14" fill="#222">)"
       R"(<title>{2}</title><rect width="{0}" height="{1:.0f}" fill="#fff"/>{3}</svg>)",
-      kWidth, height, escaped(title_), body_);
+      width_, height, escaped(title_), body_);
 }
 
 }  // namespace tapeformer

@@ -42,13 +42,13 @@ class Svg {
 
   enum Anchor { kStart, kMiddle, kEnd };
 
-  explicit Svg(std::string title);
+  explicit Svg(std::string title, double width = kWidth);
 
   // Where the drawing may start, below the title.
   double top() const { return top_; }
   void text(double x, double y, std::string_view words, Anchor anchor = kStart,
             std::string_view attributes = "");
-  void upright_text(double x, double y, std::string_view words, Anchor anchor = kMiddle);
+  void upright_text(double x, double y, std::string_view words, Anchor anchor = kMiddle, std::string_view attributes = "");
   // Broken into lines of at most `width`. Returns the y of the line after them.
   double wrapped_text(double x, double y, std::string_view words, double width,
                       std::string_view attributes = "");
@@ -62,7 +62,7 @@ class Svg {
 
  private:
   std::string title_, body_;
-  double top_;
+  double width_, top_;
 };
 
 }  // namespace tapeformer

@@ -1,0 +1,16 @@
+// Whether a run has learnt, judged against the loss of knowing nothing.
+#pragma once
+
+#include "train/runs/run_folder.h"
+
+namespace tapeformer {
+
+enum class RunOutcome { kTrained, kOverfit, kStalled, kDiverged, kFailed, kUnfinished };
+const char* name_of(RunOutcome outcome);
+
+// Trained, overfit or stalled: what the losses at the run's last stop say.
+RunOutcome verdict_of(const Summary& summary);
+// The rule, in a few sentences for a report.
+std::string verdict_rule();
+
+}  // namespace tapeformer
