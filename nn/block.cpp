@@ -76,7 +76,8 @@ Residual::Residual(const Module& parent, std::string_view name, const ModelConfi
       connection_(make_connection(*this, config, block.layer * block.sublayers() + place,
                                   block.layers * block.sublayers())),
       dropout_(*this, "dropout", config.dropout) {
-  if (placement_ != NormPlacement::kOutput && placement_ != NormPlacement::kNone) norm_.emplace(*this, "norm", config);
+  if (placement_ != NormPlacement::kOutput && placement_ != NormPlacement::kNone)
+    norm_.emplace(*this, "norm", config);
   if (placement_ == NormPlacement::kSandwich || placement_ == NormPlacement::kOutput) {
     output_norm_.emplace(*this, "output_norm", config);
   }

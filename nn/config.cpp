@@ -96,10 +96,10 @@ void ModelConfig::validate() const {
                                    {"model.kv_heads", kv_heads.value_or(1)},
                                    {"model.head_size", head_size.value_or(1)},
                                    {"model.width", width},
-                                   
+
                                    {"model.context", context},
-{"model.base_width", base_width.value_or(1)},
-{"model.base_layers", base_layers.value_or(1)},
+                                   {"model.base_width", base_width.value_or(1)},
+                                   {"model.base_layers", base_layers.value_or(1)},
                                    {"model.experts", experts}}) {
     need(value > 0, {key}, fmt::format("{} must be at least one, not {}", key, value));
   }

@@ -72,7 +72,8 @@ struct ModelConfig {
   Pooling pooling = Pooling::kNone;
   PoolerActivation pooler = PoolerActivation::kTanh;
   bool normalize = false;
-  // The size at which the learning rate was tuned. nn/mup.h has the rules that carry it to this one.
+  // The size at which the learning rate was tuned. nn/mup.h has the rules that carry it to this
+  // one.
   std::optional<int64_t> base_width, base_layers;
 
   bool predicts_tokens() const { return labels.empty() && pooling == Pooling::kNone; }

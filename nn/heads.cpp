@@ -1,8 +1,8 @@
 // What a model ends in: logits over its vocabulary, logits over labels, or a vector.
 
+#include "nn/mup.h"
 #include "nn/pooling.h"
 #include "nn/transformer.h"
-#include "nn/mup.h"
 
 namespace tapeformer {
 namespace {
@@ -55,8 +55,8 @@ Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedd
   if (config.has_head_bias())
     bias = head.declare("bias", {vocabulary}, ParameterGroup::kVector, Init());
 
-  return [=, output = Linear(head, "", weight, bias),
-          kind = ungated(config.activation), m = width_ratio(config)](const Var& x) {
+  return [=, output = Linear(head, "", weight, bias), kind = ungated(config.activation),
+          m = width_ratio(config)](const Var& x) {
     return logits_of(output, transform ? (*norm)(activation(kind, (*transform)(x))) : x, m);
   };
 }

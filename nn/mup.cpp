@@ -20,7 +20,8 @@ float variance_factor(const ModelConfig& config, const ParameterSpec& spec) {
   if (is_hidden_matrix(spec)) return shrinks ? 1 : 1 / m;
   if (!shrinks) return 1;
   if (spec.group == ParameterGroup::kHead && config.init == InitScheme::kXavier) {
-    const auto inputs = static_cast<float>(config.width), outputs = static_cast<float>(spec.shape[0]);
+    const auto inputs = static_cast<float>(config.width),
+               outputs = static_cast<float>(spec.shape[0]);
     return (inputs + outputs) / (inputs / m + outputs);
   }
   const bool is_tied = spec.group == ParameterGroup::kEmbedding && config.tie_embeddings;
@@ -32,7 +33,8 @@ float variance_factor(const ModelConfig& config, const ParameterSpec& spec) {
 void scale_for_width(const ModelConfig& config, ParameterSpec& spec) {
   if (is_hidden_matrix(spec)) spec.width_ratio = width_ratio(config);
   for (ParameterSpec::Part& part : spec.parts) {
-    if (part.init.kind != Init::kConstant) part.init.scale *= std::sqrt(variance_factor(config, spec));
+    if (part.init.kind != Init::kConstant)
+      part.init.scale *= std::sqrt(variance_factor(config, spec));
   }
 }
 

@@ -15,10 +15,12 @@ namespace tapeformer {
 
 // Both are 1 for a plain model.
 inline float width_ratio(const ModelConfig& config) {
-  return static_cast<float>(config.width) / static_cast<float>(config.base_width.value_or(config.width));
+  return static_cast<float>(config.width) /
+         static_cast<float>(config.base_width.value_or(config.width));
 }
 inline float depth_ratio(const ModelConfig& config) {
-  return static_cast<float>(config.layers) / static_cast<float>(config.base_layers.value_or(config.layers));
+  return static_cast<float>(config.layers) /
+         static_cast<float>(config.base_layers.value_or(config.layers));
 }
 
 // Applies the first two rules to a parameter that was declared as for a plain model.

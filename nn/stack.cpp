@@ -6,8 +6,8 @@
 #include "core/check.h"
 #include "nn/block_registry.h"
 #include "nn/connections.h"
-#include "nn/positions.h"
 #include "nn/mup.h"
+#include "nn/positions.h"
 
 namespace tapeformer {
 namespace {

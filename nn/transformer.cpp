@@ -1,9 +1,9 @@
 #include "nn/transformer.h"
 
 #include "core/check.h"
+#include "nn/mup.h"
 #include "nn/pooling.h"
 #include "nn/stack.h"
-#include "nn/mup.h"
 
 namespace tapeformer {
 namespace {

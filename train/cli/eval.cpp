@@ -2,10 +2,10 @@
 
 #include "autograd/tape.h"
 #include "train/cli/command.h"
+#include "train/data/toys.h"
 #include "train/engine/evaluation.h"
 #include "train/io/json.h"
 #include "train/models/stored_model.h"
-#include "train/data/toys.h"
 
 namespace tapeformer::cli {
 namespace {

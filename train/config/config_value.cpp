@@ -148,7 +148,8 @@ Codec<std::filesystem::path> path() {
           [](const RawValue& raw) {
             const std::string& word = scalar_of(raw, "a path");
             if (word.empty()) mismatch("a path", word);
-            if (word.starts_with(kHubPrefix) || word.starts_with(kToyPrefix)) return std::filesystem::path(word);
+            if (word.starts_with(kHubPrefix) || word.starts_with(kToyPrefix))
+              return std::filesystem::path(word);
             const char* home = word.starts_with("~/") ? std::getenv("HOME")
                                                       : nullptr;  // a shell leaves it after "a.b="
             return std::filesystem::absolute(raw.folder /

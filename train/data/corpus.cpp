@@ -4,9 +4,9 @@
 
 #include "core/check.h"
 #include "train/data/listing.h"
+#include "train/data/toys.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
-#include "train/data/toys.h"
 
 namespace tapeformer {
 namespace {
@@ -81,7 +81,8 @@ Corpus read_corpus(const Config& config, OpenSource open) {
   if (data.validation_path.empty()) {
     // Characters, unlike tokens, give every tokenizer the same validation text.
     corpus.validation = corpus.training;
-    auto cut = static_cast<int64_t>((1 - data.validation_fraction) * static_cast<double>(corpus.training.end));
+    auto cut = static_cast<int64_t>((1 - data.validation_fraction) *
+                                    static_cast<double>(corpus.training.end));
     if (data.tokenizer == "word") cut = corpus.training.source->end_of_word(cut);
     corpus.training.end = corpus.validation.begin = cut;
   } else {
@@ -101,7 +102,8 @@ Tokenizer plain_tokenizer(const Config& config, const Corpus& corpus, int64_t sp
   if (kind == "word") {
     return Tokenizer::words([&](const Tokenizer::VisitText& visit) {
       corpus.training.source->visit_texts(visit);
-      if (corpus.validation.source != corpus.training.source) corpus.validation.source->visit_texts(visit);
+      if (corpus.validation.source != corpus.training.source)
+        corpus.validation.source->visit_texts(visit);
     });
   }
   if (kind != "bpe") return Tokenizer::from_file(kind);

@@ -5,8 +5,8 @@
 #include "core/check.h"
 #include "train/data/records.h"
 #include "train/data/source.h"
-#include "train/io/progress.h"
 #include "train/data/toys.h"
+#include "train/io/progress.h"
 
 namespace tapeformer {
 namespace {
@@ -66,7 +66,8 @@ Sides read_aligned_pairs(const DataFiles& files, const DataConfig& config, Tally
 
 class PairSource : public TextRows {
  public:
-  PairSource(Sides sides, const Tally& counted, const std::string& origin) : sides_(std::move(sides)) {
+  PairSource(Sides sides, const Tally& counted, const std::string& origin)
+      : sides_(std::move(sides)) {
     Tally& tally = survey_.tally = counted;
     int64_t characters = 0;
     Alphabet alphabet;

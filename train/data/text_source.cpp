@@ -173,8 +173,10 @@ class TextSource : public RunningText {
   }
 
   int64_t end_of_word(int64_t unit) const override {
-    const std::string rest = TextPass(files_, config_, "reading", unit).next().value_or(Piece()).text;
-    return unit + std::ranges::count_if(rest.substr(0, rest.find_first_of(" \t\n")), starts_character);
+    const std::string rest =
+        TextPass(files_, config_, "reading", unit).next().value_or(Piece()).text;
+    return unit +
+           std::ranges::count_if(rest.substr(0, rest.find_first_of(" \t\n")), starts_character);
   }
 
   Tokens tokens(const Split& split, const Tokenizer& tokenizer, const Ids& between) const override {

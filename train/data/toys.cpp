@@ -21,7 +21,8 @@ ToyPairs modular(int64_t size) {
   ToyPairs pairs;
   for (int64_t a = 0; a < size; ++a) {
     for (int64_t b = 0; b < size; ++b)
-      pairs.emplace_back(fmt::format("{} {}", a, b), std::to_string((Operation()(a, b) + size) % size));
+      pairs.emplace_back(fmt::format("{} {}", a, b),
+                         std::to_string((Operation()(a, b) + size) % size));
   }
   return pairs;
 }
@@ -48,8 +49,10 @@ ToyPairs repeats(int64_t size) {
 
 std::vector<std::string> toy_pairs(const std::string& name) {
   constexpr int64_t kLargest = 1000;
-  for (const auto& [stem, make] : {std::pair("add", &modular<std::plus<>>), {"subtract", modular<std::minus<>>},
-                                   {"multiply", modular<std::multiplies<>>}, {"repeat", repeats}}) {
+  for (const auto& [stem, make] : {std::pair("add", &modular<std::plus<>>),
+                                   {"subtract", modular<std::minus<>>},
+                                   {"multiply", modular<std::multiplies<>>},
+                                   {"repeat", repeats}}) {
     for (int64_t size = 2; size <= kLargest; ++size) {
       if (name != fmt::format("{}{}-{}", kToyPrefix, stem, size)) continue;
       ToyPairs pairs = make(size);
@@ -59,7 +62,10 @@ std::vector<std::string> toy_pairs(const std::string& name) {
       return sides;
     }
   }
-  refuse("{}: the toys are toy:add-N, toy:subtract-N, toy:multiply-N and toy:repeat-N, with N from 2 to {}", name, kLargest);
+  refuse(
+      "{}: the toys are toy:add-N, toy:subtract-N, toy:multiply-N and toy:repeat-N, with N from 2 "
+      "to {}",
+      name, kLargest);
 }
 
 }  // namespace tapeformer

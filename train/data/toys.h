@@ -9,7 +9,9 @@
 
 namespace tapeformer {
 
-inline bool is_toy(const std::filesystem::path& path) { return path.native().starts_with(kToyPrefix); }
+inline bool is_toy(const std::filesystem::path& path) {
+  return path.native().starts_with(kToyPrefix);
+}
 
 // Source, target, source, target, ... in an order that is random, and the same every time.
 std::vector<std::string> toy_pairs(const std::string& name);

@@ -152,7 +152,8 @@ StepResult diagnosed_step(Trainer& trainer, const Transformer& model,
       },
       &hooks);
   watcher.report(diagnostics);
-  const std::vector<double>& weights = diagnostics.layers[kWeightNorm] = norms_by_layer(model, before);
+  const std::vector<double>& weights = diagnostics.layers[kWeightNorm] =
+      norms_by_layer(model, before);
   diagnostics.total_weight_norm = l2_norm(before);
   kernels().combine({.a = learning, .b = before, .b_scale = -1, .out = {before}});
   std::vector<double>& ratios = diagnostics.layers[kUpdateRatio] = norms_by_layer(model, before);

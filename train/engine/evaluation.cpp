@@ -46,7 +46,7 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
   score.bytes = ranks.sum(score.bytes);
   if (ranks.largest(score.outcomes.empty() ? 0 : 1) != 0) {
     score.outcomes.resize(count);
-    ranks.sum({&score.outcomes[0].wanted, count * sizeof(Outcome) / sizeof(float)});
+    ranks.sum({&score.outcomes[0].wanted, count * sizeof(RowResult) / sizeof(float)});
   }
   task.conclude(score);
   return score;

@@ -4,9 +4,9 @@
 
 #include "autograd/tape.h"
 #include "core/random.h"
+#include "nn/mup.h"
 #include "train/engine/gradient_sum.h"
 #include "train/io/progress.h"
-#include "nn/mup.h"
 
 namespace tapeformer {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "nn/mup.h"
 #include "nn/stack.h"
 #include "train/config/config_keys.h"
-#include "nn/mup.h"
 
 namespace tapeformer {
 namespace {
@@ -128,9 +128,11 @@ void move_depth_ratio(const ModelConfig& from, const Transformer& to) {
                             from.norm_placement == NormPlacement::kOutput;
   for (const Stack* stack : to.stacks()) {
     for (const Stack::Layer& layer : stack->layers()) {
-      for (const auto& [part, last] : {std::pair("attention", "out"), {"cross_attention", "out"}, {"ffn", "down"}}) {
-        scale.layer(fmt::format("{}.{}.{}", layer.module.name(), part, ends_in_norm ? "output_norm" : last),
-                    1 / double{depth_ratio(from)});
+      for (const auto& [part, last] :
+           {std::pair("attention", "out"), {"cross_attention", "out"}, {"ffn", "down"}}) {
+        scale.layer(
+            fmt::format("{}.{}.{}", layer.module.name(), part, ends_in_norm ? "output_norm" : last),
+            1 / double{depth_ratio(from)});
       }
     }
   }

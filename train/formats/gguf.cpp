@@ -59,8 +59,8 @@ const char* splitting_name(const TokenizerTables& tables) {
 }
 
 bool is_plain(const TokenizerTables& tables) {
-  return tables.merges.pairs().empty() && tables.kind != TokenizerTables::kWordPiece && tables.kind != TokenizerTables::kWords &&
-         !tables.add_prefix_space;
+  return tables.merges.pairs().empty() && tables.kind != TokenizerTables::kWordPiece &&
+         tables.kind != TokenizerTables::kWords && !tables.add_prefix_space;
 }
 
 void describe_model(Metadata& data, const std::string& architecture, const ModelConfig& model) {

@@ -4,9 +4,9 @@
 #include <utf8proc.h>
 
 #include <algorithm>
-#include <cstring>
 #include <charconv>
 #include <cmath>
+#include <cstring>
 
 #include "core/check.h"
 #include "train/io/signatures.h"

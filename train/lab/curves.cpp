@@ -29,7 +29,8 @@ Curve metric_curve(TaskMetrics Metrics::*split, const std::string& name) {
   return [=](const RunRecord& run) {
     Points points;
     for (const Metrics& line : run.metrics) {
-      if ((line.*split).contains(name)) points.push_back({static_cast<double>(line.step), (line.*split).at(name)});
+      if ((line.*split).contains(name))
+        points.push_back({static_cast<double>(line.step), (line.*split).at(name)});
     }
     return points;
   };

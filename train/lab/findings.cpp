@@ -7,15 +7,16 @@
 
 #include "train/config/config_keys.h"
 #include "train/lab/plot/svg.h"
-#include "train/lab/study.h"
 #include "train/lab/scaling.h"
+#include "train/lab/study.h"
 
 namespace tapeformer {
 namespace {
 
 using Sentences = std::vector<std::string>;
 
-constexpr std::array kWaysToFail = {RunOutcome::kOverfit, RunOutcome::kStalled, RunOutcome::kDiverged};
+constexpr std::array kWaysToFail = {RunOutcome::kOverfit, RunOutcome::kStalled,
+                                    RunOutcome::kDiverged};
 bool fails(const RunRecord& run) { return std::ranges::count(kWaysToFail, run.outcome()) > 0; }
 bool always_trains(const Arm& arm) {
   return arm.count(RunOutcome::kTrained) == std::ssize(arm.runs);
@@ -54,16 +55,19 @@ Sentences about_one_run(const RunRecord& run) {
   if (!summary.val_loss) return {fmt::format("The run was interrupted at step {}.", summary.steps)};
   const double gain = summary.frequency_loss.value_or(NAN) - run.val_loss();
   Sentences sentences = {fmt::format(
-      "The run {}{}. After {} of {} steps its validation loss is {:.3f}, which is {:.2f} {} that of "
+      "The run {}{}. After {} of {} steps its validation loss is {:.3f}, which is {:.2f} {} that "
+      "of "
       "guessing with no regard to the input.{}",
       run.outcome() == RunOutcome::kUnfinished ? "is unfinished, and so far it has " : "",
       name_of(verdict_of(summary)), summary.steps, run.config.train.steps, run.val_loss(),
       std::abs(gain), gain > 0 ? "below" : "above", symptoms(run))};
   if (const std::string name = run.shown_metric(); summary.train_metrics.contains(name)) {
-    sentences.push_back(fmt::format("Its {} is {:.3f} on training rows, and {:.3f} on validation rows.",
-        metric_words(name), summary.train_metrics.at(name), summary.val_metrics.at(name)));
+    sentences.push_back(fmt::format(
+        "Its {} is {:.3f} on training rows, and {:.3f} on validation rows.", metric_words(name),
+        summary.train_metrics.at(name), summary.val_metrics.at(name)));
   } else if (verdict_of(summary) == RunOutcome::kOverfit) {
-    sentences.push_back(fmt::format("Its training loss is {:.3f}.", summary.train_metrics.at("loss")));
+    sentences.push_back(
+        fmt::format("Its training loss is {:.3f}.", summary.train_metrics.at("loss")));
   }
   if (summary.best_val_loss.value_or(INFINITY) < run.val_loss() - 0.05) {
     sentences.push_back(
@@ -150,7 +154,8 @@ void add_best_rates(const Study& study, Sentences& sentences) {
   std::vector<const Arm*> best;
   for (const Arm& arm : study.arms) {
     if (!always_trains(arm)) continue;
-    const auto rival = std::ranges::find(best, study.label(arm, axis), [&](const Arm* other) { return study.label(*other, axis); });
+    const auto rival = std::ranges::find(
+        best, study.label(arm, axis), [&](const Arm* other) { return study.label(*other, axis); });
     if (rival == best.end()) {
       best.push_back(&arm);
     } else if (arm.loss().mean < (*rival)->loss().mean) {
@@ -158,8 +163,10 @@ void add_best_rates(const Study& study, Sentences& sentences) {
     }
   }
   Sentences parts;
-  for (const Arm* arm : best) parts.push_back(fmt::format("{} for {}", arm->values[axis], study.label(*arm, axis)));
-  if (parts.size() > 1) sentences.push_back(fmt::format("The best learning rate is {}.", fmt::join(parts, "; ")));
+  for (const Arm* arm : best)
+    parts.push_back(fmt::format("{} for {}", arm->values[axis], study.label(*arm, axis)));
+  if (parts.size() > 1)
+    sentences.push_back(fmt::format("The best learning rate is {}.", fmt::join(parts, "; ")));
 }
 
 std::string conditions(const Study& study) {

@@ -25,7 +25,8 @@ TrialLaw law_at(double exponent, bool with_floor, const std::vector<PowerLaw::Po
   }
   const double floor = with_floor ? std::max(0.0, (uu * v1 - uv * u1) / (uu * vv - uv * uv)) : 0;
   TrialLaw trial{{floor, (u1 - floor * uv) / uu * std::pow(unit, exponent), exponent}};
-  for (const auto& [compute, loss] : points) trial.squares += std::pow(trial.law(compute) / loss - 1, 2);
+  for (const auto& [compute, loss] : points)
+    trial.squares += std::pow(trial.law(compute) / loss - 1, 2);
   return trial;
 }
 
@@ -34,7 +35,8 @@ TrialLaw law_at(double exponent, bool with_floor, const std::vector<PowerLaw::Po
 double chance_factor(size_t freedom) {
   constexpr std::array kFirst = {12.706, 4.303, 3.182, 2.776, 2.571};
   const auto n = static_cast<double>(freedom);
-  const double t = freedom <= kFirst.size() ? kFirst.at(freedom - 1) : 1.96 + 2.37 / n + 3.3 / (n * n);
+  const double t =
+      freedom <= kFirst.size() ? kFirst.at(freedom - 1) : 1.96 + 2.37 / n + 3.3 / (n * n);
   return 1 + t * t / n;
 }
 
@@ -43,7 +45,8 @@ TrialLaw best_law(bool with_floor, const std::vector<PowerLaw::Point>& points) {
   constexpr int kTrials = 20'000;
   constexpr double kLargestExponent = 2;
   std::vector<TrialLaw> trials;
-  for (int i = 1; i <= kTrials; ++i) trials.push_back(law_at(kLargestExponent * i / kTrials, with_floor, points));
+  for (int i = 1; i <= kTrials; ++i)
+    trials.push_back(law_at(kLargestExponent * i / kTrials, with_floor, points));
   TrialLaw best = *std::ranges::min_element(trials, {}, &TrialLaw::squares);
   const double bound = best.squares * chance_factor(points.size() - (with_floor ? 3 : 2));
   std::erase_if(trials, [&](const TrialLaw& trial) { return trial.squares > bound; });

@@ -7,12 +7,12 @@
 
 #include "core/check.h"
 #include "train/config/config_keys.h"
-#include "train/lab/plot/figures.h"
-#include "train/lab/review.h"
+#include "train/io/text.h"
 #include "train/lab/curves.h"
 #include "train/lab/diagnostic_maps.h"
+#include "train/lab/plot/figures.h"
+#include "train/lab/review.h"
 #include "train/lab/scaling.h"
-#include "train/io/text.h"
 
 namespace tapeformer {
 namespace {
@@ -64,7 +64,8 @@ class Report {
 
   void add_outcomes() {
     page_.heading("Outcomes");
-    page_.paragraph("Each mark is a seed, and each number the mean validation loss. " + verdict_rule());
+    page_.paragraph("Each mark is a seed, and each number the mean validation loss. " +
+                    verdict_rule());
     OutcomeGrid grid{"Outcome and validation loss",
                      last_axis_ == SIZE_MAX ? "" : study_.axes.back()};
     for (const Arm& arm : study_.arms) {
@@ -112,8 +113,10 @@ class Report {
     for (const RunRecord* run : runs_) {
       ceiling = std::fmax(ceiling, 1.25 * run->first_loss());
       // Overfitting can take the validation loss far above that, and is no explosion.
-      if (run->summary && run->summary->train_metrics.contains("loss") && run->summary->train_metrics.at("loss") < run->first_loss()) {
-        for (const LineChart::Point& point : validation_loss(*run)) ceiling = std::fmax(ceiling, std::min(point.y, 4 * run->first_loss()));
+      if (run->summary && run->summary->train_metrics.contains("loss") &&
+          run->summary->train_metrics.at("loss") < run->first_loss()) {
+        for (const LineChart::Point& point : validation_loss(*run))
+          ceiling = std::fmax(ceiling, std::min(point.y, 4 * run->first_loss()));
       }
     }
     std::vector<double> values;
@@ -157,16 +160,22 @@ class Report {
   // evaluations, steps go by their logarithm, which shows a quick start and a slow change alike.
   void add_learning() {
     constexpr size_t kManyEvaluations = 30, kMostArms = 4;
-    if (std::ranges::none_of(runs_, [](const RunRecord* run) { return validation_loss(*run).size() > 1; })) return;
+    if (std::ranges::none_of(runs_,
+                             [](const RunRecord* run) { return validation_loss(*run).size() > 1; }))
+      return;
     page_.heading("Training and validation");
     const std::string name = runs_[0]->shown_metric();
     const bool folds = study_.arms.size() > kMostArms;
     if (folds) page_.begin_fold("For each arm", false);
     std::vector<LineChart> metrics, losses;
     for (const Arm& arm : study_.arms) {
-      const auto both = [&](const std::string& what, const char* unit, const Curve& training, const Curve& validation) {
-        LineChart chart{study_.arms.size() > 1 ? fmt::format("{}: {}", what, study_.label(arm)) : what, "step", unit,
-                        {{"training", over_seeds(arm, training)}, {"validation", over_seeds(arm, validation)}}};
+      const auto both = [&](const std::string& what, const char* unit, const Curve& training,
+                            const Curve& validation) {
+        LineChart chart{
+            study_.arms.size() > 1 ? fmt::format("{}: {}", what, study_.label(arm)) : what,
+            "step",
+            unit,
+            {{"training", over_seeds(arm, training)}, {"validation", over_seeds(arm, validation)}}};
         chart.logarithmic_x = chart.series[1].points.size() >= kManyEvaluations;
         if (chart.series[0].points.empty()) chart.series[0].name = "";
         return chart;
@@ -174,7 +183,8 @@ class Report {
       std::string title = metric_words(name);
       title[0] = static_cast<char>(std::toupper(title[0]));
       metrics.push_back(both(title, name == "exact_match" ? "accuracy" : name.c_str(),
-                             metric_curve(&Metrics::train_metrics, name), metric_curve(&Metrics::val_metrics, name)));
+                             metric_curve(&Metrics::train_metrics, name),
+                             metric_curve(&Metrics::val_metrics, name)));
       if (name != "spearman") metrics.back().y_scale = Scale{-0.02, 1.02};
       losses.push_back(both("Loss", "loss (nats)", training_loss, validation_loss));
       losses.back().reference = frequency_line();
@@ -187,7 +197,8 @@ class Report {
   }
 
   void add_losses() {
-    const bool evaluated = std::ranges::any_of(runs_, [](const RunRecord* run) { return validation_loss(*run).size() > 1; });
+    const bool evaluated = std::ranges::any_of(
+        runs_, [](const RunRecord* run) { return validation_loss(*run).size() > 1; });
     const bool is_shown = evaluated && runs_.size() == 1;  // by add_learning
     page_.heading(is_shown ? "Updates" : "Loss");
     if (runs_.size() > study_.arms.size()) {

@@ -16,12 +16,14 @@ Scaling::Scaling(const Study& study) {
     const RunRecord& run = arm.runs[0];
     // Losses for each token mean different things under different tokenizers.
     const Config& first = study.arms[0].runs[0].config;
-    if (run.config.data.tokenizer != first.data.tokenizer || run.config.data.vocab_size != first.data.vocab_size) {
+    if (run.config.data.tokenizer != first.data.tokenizer ||
+        run.config.data.vocab_size != first.data.vocab_size) {
       by_size_.clear();
       return;
     }
     if (run.summary->flops.value_or(0) <= 0 || arm.loss().mean <= 0) continue;
-    by_size_[run.summary->parameters].push_back(all.emplace_back(PowerLaw::Point{*run.summary->flops, arm.loss().mean}));
+    by_size_[run.summary->parameters].push_back(
+        all.emplace_back(PowerLaw::Point{*run.summary->flops, arm.loss().mean}));
   }
   if (by_size_.empty() || by_size_.rbegin()->first < 2 * by_size_.begin()->first) {
     by_size_.clear();
@@ -40,24 +42,27 @@ Scaling::Scaling(const Study& study) {
 std::string Scaling::finding() const {
   if (!law_) return "";
   return fmt::format(
-      "Over the {} best settings for their compute, the loss is {}{} × FLOPs^-{:.4f}. The exponent's 95% "
+      "Over the {} best settings for their compute, the loss is {}{} × FLOPs^-{:.4f}. The "
+      "exponent's 95% "
       "interval is {:.4f} to {:.4f}.",
-      best_.size(), law_->floor > 0 ? short_number(law_->floor) + " + " : "", short_number(law_->scale),
-      law_->exponent, law_->least_exponent, law_->most_exponent);
+      best_.size(), law_->floor > 0 ? short_number(law_->floor) + " + " : "",
+      short_number(law_->scale), law_->exponent, law_->least_exponent, law_->most_exponent);
 }
 
 void Scaling::add_to(Page& page) const {
   if (by_size_.empty()) return;
   page.heading("Scaling");
   page.paragraph(std::string("Each point is a setting that trained in every seed. ") +
-                 (law_ ? "The power law is fitted to those that no other beats with as little compute. Its interval "
+                 (law_ ? "The power law is fitted to those that no other beats with as little "
+                         "compute. Its interval "
                          "shows their scatter, and says nothing of sizes that were not tried."
                        : "A fit needs three that each gain from more compute."));
   LineChart chart{"Validation loss against compute", "training FLOPs", "loss (nats)"};
   chart.logarithmic_x = true;
   std::vector<double> losses;
   for (auto [parameters, points] : by_size_) {
-    LineChart::Series& series = chart.series.emplace_back(LineChart::Series{with_commas(parameters) + " parameters"});
+    LineChart::Series& series =
+        chart.series.emplace_back(LineChart::Series{with_commas(parameters) + " parameters"});
     std::ranges::sort(points, {}, &PowerLaw::Point::compute);
     for (const auto& [compute, loss] : points) {
       series.points.push_back({compute, loss});
@@ -68,7 +73,9 @@ void Scaling::add_to(Page& page) const {
     constexpr int kPieces = 24;
     chart.reference = {fmt::format("fit, exponent {:.3f}", law_->exponent)};
     for (int i = 0; i <= kPieces; ++i) {
-      const double compute = best_.front().compute * std::pow(best_.back().compute / best_.front().compute, 1.0 * i / kPieces);
+      const double compute =
+          best_.front().compute *
+          std::pow(best_.back().compute / best_.front().compute, 1.0 * i / kPieces);
       chart.reference->points.push_back({compute, (*law_)(compute)});
       losses.push_back((*law_)(compute));
     }

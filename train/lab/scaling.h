@@ -17,7 +17,8 @@ class Scaling {
 
  private:
   std::map<int64_t, std::vector<PowerLaw::Point>> by_size_;  // a point for each arm that has one
-  std::vector<PowerLaw::Point> best_;  // those that nothing beats with about as much compute, or less
+  std::vector<PowerLaw::Point>
+      best_;  // those that nothing beats with about as much compute, or less
   std::optional<PowerLaw> law_;
 };
 

@@ -78,12 +78,15 @@ static void put_in_order(std::vector<Arm>& arms, size_t axes) {
   std::vector<std::map<std::string, double>> ranks(axes);
   for (size_t axis = 0; axis < axes; ++axis) {
     const auto number = [axis](const Arm& arm) { return number_in_text(arm.values[axis]); };
-    const bool numeric = std::ranges::all_of(arms, [&](const Arm& arm) { return number(arm).has_value(); });
+    const bool numeric =
+        std::ranges::all_of(arms, [&](const Arm& arm) { return number(arm).has_value(); });
     for (const Arm& arm : arms)
-      ranks[axis].emplace(arm.values[axis], numeric ? *number(arm) : static_cast<double>(ranks[axis].size()));
+      ranks[axis].emplace(arm.values[axis],
+                          numeric ? *number(arm) : static_cast<double>(ranks[axis].size()));
   }
   for (size_t axis = axes; axis-- > 0;)
-    std::ranges::stable_sort(arms, {}, [&](const Arm& arm) { return ranks[axis][arm.values[axis]]; });
+    std::ranges::stable_sort(arms, {},
+                             [&](const Arm& arm) { return ranks[axis][arm.values[axis]]; });
 }
 
 Study::Study(std::vector<std::string> all_axes, std::vector<RunRecord> runs)

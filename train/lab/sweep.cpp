@@ -224,8 +224,7 @@ std::optional<SweepResult> run_sweep(const SweepPlan& plan, const SweepOptions& 
     refuse("{} holds a single run. Choose another --out", folder.string());
   const std::string table = start_of_file(folder / "results.csv", 1 << 16);
   check_replaceable(folder / "results.csv",
-                    table.find("val_loss,outcome,folder") < table.find('\n'),
-                    "a table");
+                    table.find("val_loss,outcome,folder") < table.find('\n'), "a table");
   Page::check_replaceable(folder / "report.html");
   if (ranks.leads())
     write_file(folder / ".tapeformer-sweep", "");  // so that it is never read as data
@@ -235,15 +234,19 @@ std::optional<SweepResult> run_sweep(const SweepPlan& plan, const SweepOptions& 
 
   std::vector<RunRecord> runs;
   Table results = {plan.axes};
-  results[0].insert(results[0].end(), {"val_loss", "outcome", "folder", "parameters", "tokens", "flops", "seconds"});
+  results[0].insert(results[0].end(),
+                    {"val_loss", "outcome", "folder", "parameters", "tokens", "flops", "seconds"});
   for (size_t i = 0; i < plan.cells.size(); ++i) {
     const RunRecord& run = runs.emplace_back(sweep.record(i));
     std::vector<std::string>& row = results.emplace_back(run.values);
-    const auto cell = [](double value) { return std::isfinite(value) ? fmt::format("{}", value) : ""; };
+    const auto cell = [](double value) {
+      return std::isfinite(value) ? fmt::format("{}", value) : "";
+    };
     row.insert(row.end(), {cell(run.val_loss()), name_of(run.outcome()), run.name});
     if (const std::optional<Summary>& summary = run.summary) {
-      row.insert(row.end(), {std::to_string(summary->parameters), cell(summary->tokens.value_or(NAN)),
-                             cell(std::round(summary->flops.value_or(NAN))), cell(summary->wall_s)});
+      row.insert(row.end(),
+                 {std::to_string(summary->parameters), cell(summary->tokens.value_or(NAN)),
+                  cell(std::round(summary->flops.value_or(NAN))), cell(summary->wall_s)});
     }
     row.resize(results[0].size());
   }

@@ -118,8 +118,7 @@ class Loop {
     if (!was_cut_short && !is_over()) return true;
     const std::optional<Score> score = validate();
     if (!score) return true;
-    if (was_cut_short && folder_ != nullptr)
-      folder_->log_score(with_score({state_.step}, *score));
+    if (was_cut_short && folder_ != nullptr) folder_->log_score(with_score({state_.step}, *score));
     return std::isfinite(score->loss.value()) && (!was_cut_short || save_last());
   }
 
@@ -180,7 +179,8 @@ class Loop {
   }
 
   // Nothing if more than `stops_so_far` requests to stop come.
-  std::optional<Score> score(const Dataset& data, int64_t examples, int stops_so_far = 0) const try {
+  std::optional<Score> score(const Dataset& data, int64_t examples, int stops_so_far = 0) const
+      try {
     const Precision precision(run_.trainer->precision());
     return evaluate(*run_.model, *run_.task, data,
                     {examples, options_.ranks, options_.hooks, stops_so_far});

@@ -34,7 +34,8 @@ TaskMetrics task_metrics_in(const Json& record, std::string_view prefix) {
   TaskMetrics metrics;
   for (const auto& entry : record.items()) {
     if (entry.key().starts_with(prefix) && entry.key() != "val_loss")
-      metrics[entry.key().substr(prefix.size())] = number_in(record, entry.key().c_str()).value_or(NAN);
+      metrics[entry.key().substr(prefix.size())] =
+          number_in(record, entry.key().c_str()).value_or(NAN);
   }
   return metrics;
 }
@@ -94,7 +95,8 @@ Scalars evaluation_scalars(const Metrics& metrics) {
   if (!metrics.val_loss) return {};
   Scalars scalars = {{"val_loss", *metrics.val_loss}};
   for (const auto& [name, value] : metrics.val_metrics) scalars.emplace_back("val_" + name, value);
-  for (const auto& [name, value] : metrics.train_metrics) scalars.emplace_back("train_" + name, value);
+  for (const auto& [name, value] : metrics.train_metrics)
+    scalars.emplace_back("train_" + name, value);
   return scalars;
 }
 
@@ -119,7 +121,7 @@ std::vector<Diagnostics> read_diagnostics(const fs::path& folder) {
         Diagnostics{.step = record.at("step"),
                     .log_z = number_in(record, "log_z").value_or(NAN),
                     .output_change = number_in(record, "output_change").value_or(NAN),
- .total_weight_norm = number_in(record, "total_weight_norm").value_or(NAN)});
+                    .total_weight_norm = number_in(record, "total_weight_norm").value_or(NAN)});
     for (size_t measure = 0; measure < kLayerMeasures; ++measure) {
       entry.layers[measure] = numbers_in(member(record, kMeasureNames[measure].key));
     }
@@ -137,7 +139,8 @@ Json read_review(const fs::path& folder) {
 std::string describe_score(const Metrics& metrics) {
   std::string text = fmt::format("val_loss {:.3f}", metrics.val_loss.value_or(NAN));
   const std::string name = metrics.main_metric.empty() ? "exact_match" : metrics.main_metric;
-  for (const auto& [split, values] : {std::pair("val", metrics.val_metrics), {"train", metrics.train_metrics}}) {
+  for (const auto& [split, values] :
+       {std::pair("val", metrics.val_metrics), {"train", metrics.train_metrics}}) {
     if (values.contains(name)) text += fmt::format("  {}_{} {:.3f}", split, name, values.at(name));
   }
   return text;
@@ -202,11 +205,11 @@ RunFolder::RunFolder(const fs::path& path, bool resume) : path_(path), lock_(pat
   // Other trainers write a metrics.jsonl too.
   const fs::path metrics = path / "metrics.jsonl";
   const std::string logged = start_of_file(metrics, 256);
-  check_replaceable(
-      metrics,
-      logged.starts_with(R"({"step":0,"val_loss":)") ||
-      (logged.starts_with(R"({"step":)") && logged.find(R"(,"tokens_per_s":)") != std::string::npos),
-      "a log");
+  check_replaceable(metrics,
+                    logged.starts_with(R"({"step":0,"val_loss":)") ||
+                        (logged.starts_with(R"({"step":)") &&
+                         logged.find(R"(,"tokens_per_s":)") != std::string::npos),
+                    "a log");
   for (const char* name : {"config.yaml", "diagnostics.jsonl", "summary.json", "report.html"}) {
     if (!holds_run && fs::exists(path / name)) {
       refuse("{} has a {} that a run would overwrite. Choose another --out", path.string(), name);
@@ -258,7 +261,8 @@ void RunFolder::log_score(const Metrics& metrics) const {
   for (const auto& [key, value] : scalars) more[key] = value;
   const std::string rest = "," + more.dump().substr(1) + "\n";
   if (metrics.step == 0) append_to_file(path_ / "metrics.jsonl", R"({"step":0)" + rest);
-  if (open_line_ == metrics.step) replace_end_of_file(path_ / "metrics.jsonl", kLineEnd.size(), rest);
+  if (open_line_ == metrics.step)
+    replace_end_of_file(path_ / "metrics.jsonl", kLineEnd.size(), rest);
   events_->write(metrics.step, scalars);
 }
 
@@ -273,7 +277,9 @@ void RunFolder::write_review(int64_t step, Json review) const {
 void RunFolder::log(const Diagnostics& diagnostics) const {
   constexpr size_t kMostLayersPlotted = 64;  // TensorBoard draws a chart for each
   std::vector<std::pair<std::string, double>> scalars = {
-      {"log_z", diagnostics.log_z}, {"output_change", diagnostics.output_change}, {"total_weight_norm", diagnostics.total_weight_norm}};
+      {"log_z", diagnostics.log_z},
+      {"output_change", diagnostics.output_change},
+      {"total_weight_norm", diagnostics.total_weight_norm}};
   OrderedJson line = {{"step", diagnostics.step}};
   for (const auto& [key, value] : scalars) line[key] = value;
   for (size_t measure = 0; measure < kLayerMeasures; ++measure) {

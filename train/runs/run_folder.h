@@ -20,7 +20,7 @@ struct Metrics {
   double loss = 0, lr = 0, grad_norm = 0, tokens_per_s = 0;
   std::optional<double> val_loss, balance_loss;
   TaskMetrics val_metrics;
-  std::string main_metric;  // the one of those to show, if any. It is not stored here
+  std::string main_metric;    // the one of those to show, if any. It is not stored here
   TaskMetrics train_metrics;  // "loss" too. On a sample of the training rows, if the data is rows
 };
 
@@ -45,7 +45,8 @@ struct Summary {
   double scored_share = 1;  // of the validation split; a run that stops early may score a sample
   std::string main_metric;  // the one that chose best.ckpt, if not the loss
   int64_t best_step = 0;
-  TaskMetrics train_metrics;  // as in Metrics. For running text, the loss of the last logged batches
+  TaskMetrics
+      train_metrics;  // as in Metrics. For running text, the loss of the last logged batches
   std::optional<double> tokens, flops;  // of all its steps
 };
 
@@ -81,7 +82,9 @@ class RunFolder {
   std::filesystem::path last() const { return path_ / "last.ckpt"; }
   std::filesystem::path previous() const { return path_ / "previous.ckpt"; }
   std::filesystem::path best() const { return path_ / "best.ckpt"; }
-  std::filesystem::path kept(int64_t step) const { return path_ / ("step-" + std::to_string(step) + ".ckpt"); }
+  std::filesystem::path kept(int64_t step) const {
+    return path_ / ("step-" + std::to_string(step) + ".ckpt");
+  }
 
   // Writes config.yaml, and drops what was logged after `step`, which is about to be run again.
   void start(const std::string& config_yaml, int64_t step);

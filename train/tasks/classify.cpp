@@ -37,7 +37,7 @@ class Classify : public RowTask {
     for (size_t i = 0; i < examples.size(); ++i) {
       const std::span<const float> row =
           logits.value().floats().subspan(i * labels().size(), labels().size());
-      Outcome outcome{examples[i].score, row[0], each.floats()[i]};
+      RowResult outcome{examples[i].score, row[0], each.floats()[i]};
       if (!gives_score()) {
         outcome.wanted = static_cast<float>(examples[i].targets[0]);
         outcome.given = static_cast<float>(std::ranges::max_element(row) - row.begin());
@@ -79,7 +79,7 @@ class Classify : public RowTask {
     std::map<std::pair<std::string, std::string>, int64_t> counts;
     std::multimap<float, int64_t, std::greater<>> worst;
     for (int64_t i = 0; i < std::ssize(score.outcomes); ++i) {
-      const Outcome& outcome = score.outcomes[i];
+      const RowResult& outcome = score.outcomes[i];
       if (!gives_score()) ++counts[{shown(outcome.wanted), shown(outcome.given)}];
       if (outcome.wanted != outcome.given) worst.emplace(outcome.loss, i);
     }

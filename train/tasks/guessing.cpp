@@ -11,14 +11,16 @@ namespace {
 
 // Calls visit(target, its place in its run of targets) on up to `most` examples, spread evenly.
 template <typename Visit>
-void for_targets(const GuessingRules& rules, const Dataset& data, int64_t most, const Visit& visit) {
+void for_targets(const GuessingRules& rules, const Dataset& data, int64_t most,
+                 const Visit& visit) {
   for (int64_t i = 0; i < std::min(most, data.size()); ++i) {
     size_t place = 0;
     for (const int32_t target : data.spread(i, most).targets) {
       if (target == kNoTarget) {
         place = 0;
       } else {
-        visit(std::ranges::count(rules.sentinels, target) > 0 ? rules.sentinels[0] : target, place++);
+        visit(std::ranges::count(rules.sentinels, target) > 0 ? rules.sentinels[0] : target,
+              place++);
       }
     }
   }
@@ -59,7 +61,8 @@ double guessing_loss(const GuessingRules& rules, const Dataset& training, const 
     // A token that training never has counts as seen once.
     const double overall = std::max(1.0, counts[target]) / std::max(1.0, total);
     plain -= std::log(overall);
-    by_place -= std::log(place < places.size() ? places[place].probability(target, overall) : overall);
+    by_place -=
+        std::log(place < places.size() ? places[place].probability(target, overall) : overall);
     ++scored;
   });
   return std::min(plain, by_place) / std::max(1.0, scored);

@@ -11,13 +11,13 @@ namespace tapeformer {
 namespace {
 
 // Equal values share the mean of their ranks.
-std::vector<double> ranks_of(std::span<const Outcome> outcomes, float Outcome::*field) {
+std::vector<double> ranks_of(std::span<const RowResult> outcomes, float RowResult::*field) {
   std::vector<float> sorted;
-  for (const Outcome& outcome : outcomes)
+  for (const RowResult& outcome : outcomes)
     sorted.push_back(std::isnan(outcome.*field) ? 0 : outcome.*field);
   std::ranges::sort(sorted);
   std::vector<double> ranks;
-  for (const Outcome& outcome : outcomes) {
+  for (const RowResult& outcome : outcomes) {
     const auto [first, end] = std::ranges::equal_range(sorted, outcome.*field);
     ranks.push_back(static_cast<double>((first - sorted.begin()) + (end - sorted.begin()) - 1) / 2);
   }
@@ -192,9 +192,9 @@ double label_frequency_loss(const Dataset& training, const Dataset& validation, 
   return loss.value();
 }
 
-double spearman(std::span<const Outcome> outcomes) {
-  const std::vector<double> a = ranks_of(outcomes, &Outcome::wanted),
-                            b = ranks_of(outcomes, &Outcome::given);
+double spearman(std::span<const RowResult> outcomes) {
+  const std::vector<double> a = ranks_of(outcomes, &RowResult::wanted),
+                            b = ranks_of(outcomes, &RowResult::given);
   const double mean = static_cast<double>(outcomes.size() - 1) / 2;
   double ab = 0, aa = 0, bb = 0;
   for (size_t i = 0; i < a.size(); ++i) {

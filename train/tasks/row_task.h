@@ -77,6 +77,6 @@ std::vector<std::string> padding_token(const Config& config);
 double label_frequency_loss(const Dataset& training, const Dataset& validation, int64_t labels,
                             int64_t most);
 // The correlation between the ranks of the wanted and the given scores.
-double spearman(std::span<const Outcome> outcomes);
+double spearman(std::span<const RowResult> outcomes);
 
 }  // namespace tapeformer

@@ -8,9 +8,9 @@
 #include "train/io/json.h"
 #include "train/io/text.h"
 #include "train/tasks/chat_format.h"
+#include "train/tasks/guessing.h"
 #include "train/tasks/token_loss.h"
 #include "train/tasks/writing.h"
-#include "train/tasks/guessing.h"
 
 namespace tapeformer {
 Task::Task(const Config& config, const Tokenizer& tokenizer)

@@ -26,7 +26,7 @@ struct Fraction {
 };
 
 // What a model gave for one example, where its task judges more than a mean.
-struct Outcome {
+struct RowResult {
   float wanted = 0, given = 0;  // two scores, or the indices of two labels
   float loss = 0;
 };
@@ -35,7 +35,7 @@ struct Score {
   Fraction loss;                            // plain cross-entropy in nats, over the targets
   double bytes = 0;                         // of the text that those targets stand for
   std::map<std::string, Fraction> metrics;  // such as "accuracy"
-  std::vector<Outcome> outcomes;            // for each example, or none
+  std::vector<RowResult> outcomes;          // for each example, or none
 };
 
 // One way to fill a blank.

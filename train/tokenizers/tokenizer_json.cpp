@@ -200,7 +200,7 @@ TokenizerTables read_own_tables(const Json& document) {
   read_pre_tokenizer(member(document, "pre_tokenizer"), tables);
   read_decoder(member(document, "decoder"), tables);
   if ((type == "WordPiece") != (tables.kind == TokenizerTables::kWordPiece) ||
- (type == "WordLevel") != (tables.kind == TokenizerTables::kWords))
+      (type == "WordLevel") != (tables.kind == TokenizerTables::kWords))
     unsupported(type + " after this pre-tokenizer");
   for (const Json& token : member(document, "added_tokens")) {
     if (token.value("single_word", false)) unsupported("single_word on an added token");

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "core/check.h"
 #include "train/io/json.h"
 #include "train/io/text.h"
 #include "train/tokenizers/tokenizer.h"
 #include "train/tokenizers/vocabulary_json.h"
-#include "core/check.h"
 
 namespace tapeformer {
 namespace {
@@ -46,7 +46,8 @@ Tokenizer Tokenizer::words(const std::function<void(const VisitText&)>& read) {
   read([&](std::string_view text) {
     splitter.split(text, [&](std::string_view word) { seen.emplace(word); });
     if (seen.size() > kMostWords)
-      refuse("the data has over {} different words, the limit of data.tokenizer: word. Use bpe", kMostWords);
+      refuse("the data has over {} different words, the limit of data.tokenizer: word. Use bpe",
+             kMostWords);
   });
   if (seen.empty()) refuse("data.tokenizer is word, and the data has only white space");
   std::vector<std::string> spellings(seen.begin(), seen.end());

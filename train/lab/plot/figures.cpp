@@ -130,8 +130,7 @@ class Legend {
 void draw_mark(Svg& svg, double x, double y, OutcomeGrid::Mark mark) {
   constexpr std::array kShapes = {
       R"(m-5 0a5 5 0 1 0 10 0a5 5 0 1 0-10 0" fill="#0072b2")",
-      R"(m-6 5h12l-6-11z" fill="#a8548a")",
-      R"(m-5-5h10v10h-10z" fill="#e69f00")",
+      R"(m-6 5h12l-6-11z" fill="#a8548a")", R"(m-5-5h10v10h-10z" fill="#e69f00")",
       R"(m-4.5-4.5l9 9m0-9l-9 9" stroke="#a02800" stroke-width="2.5")",
       R"(m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0" fill="none" stroke="#666")"};
   svg.add(fmt::format(R"(<path d="M{:.1f} {:.1f}{}/>)", x, y, kShapes[mark]));
@@ -163,14 +162,20 @@ std::string draw(const LineChart& chart) {
   }
   if (chart.reference) ys.push_back(chart.reference->points.front().y);
   Svg svg(chart.title);
-  const Scale y = chart.y_scale.value_or(chart.logarithmic_y ? Scale::fitting(ys) : Scale::fitting(ys, false));
-  const Plot plot{std::max(64.0, 36 + widest(y.ticks())), svg.top() + 4, Svg::kWidth - 24, svg.top() + 214,
-                  Scale::fitting(xs, chart.logarithmic_x), y};
+  const Scale y =
+      chart.y_scale.value_or(chart.logarithmic_y ? Scale::fitting(ys) : Scale::fitting(ys, false));
+  const Plot plot{std::max(64.0, 36 + widest(y.ticks())),
+                  svg.top() + 4,
+                  Svg::kWidth - 24,
+                  svg.top() + 214,
+                  Scale::fitting(xs, chart.logarithmic_x),
+                  y};
   std::ranges::sort(xs);
   xs.erase(std::unique(xs.begin(), xs.end()), xs.end());
   std::erase_if(xs, [&](double x) { return !plot.x.shows(x); });
   const bool at_points = chart.logarithmic_x && xs.size() <= 7;
-  draw_x_ticks(svg, plot, at_points ? xs : plot.x.ticks(!chart.logarithmic_x && !xs.empty() && xs.back() > 1));
+  draw_x_ticks(svg, plot,
+               at_points ? xs : plot.x.ticks(!chart.logarithmic_x && !xs.empty() && xs.back() > 1));
   for (const double tick : plot.y.ticks()) {
     svg.line(plot.left - 4, plot.up(tick), plot.right, plot.up(tick), kGridColour);
     svg.text(plot.left - 7, plot.up(tick) + 5, short_number(tick), Svg::kEnd);
@@ -196,7 +201,8 @@ std::string draw(const LineChart& chart) {
     add(chart.series[i], stroke_of(i), series_colour(i));
   if (chart.reference) {
     LineChart::Series line = *chart.reference;
-    if (line.points.size() == 1) line.points = {{plot.x.low, line.points[0].y}, {plot.x.high, line.points[0].y}};
+    if (line.points.size() == 1)
+      line.points = {{plot.x.low, line.points[0].y}, {plot.x.high, line.points[0].y}};
     add(line, kReferenceStroke, "");
   }
   return svg.finish(legend.bottom());
@@ -204,7 +210,8 @@ std::string draw(const LineChart& chart) {
 
 std::string draw(const HeatMap& map) {
   // Many tokens get small type, and a wider figure.
-  const double zoom = map.labels_are_tokens && std::max(map.rows.size(), map.columns.size()) > 18 ? 0.5 : 1;
+  const double zoom =
+      map.labels_are_tokens && std::max(map.rows.size(), map.columns.size()) > 18 ? 0.5 : 1;
   const double token = map.labels_are_tokens ? 14 * zoom : 0;
   const double left = 36 + zoom * widest(map.rows), bar = 28 + widest(map.scale.ticks());
   const double width = std::max(Svg::kWidth, left + token * real(map.columns.size()) + bar);
@@ -218,7 +225,9 @@ std::string draw(const HeatMap& map) {
   // One path for each shade, with one box for each run of it, keeps a page with many maps small.
   constexpr double kShades = 47;
   const auto shade_of = [&](double value) {
-    return std::isfinite(value) ? std::llround(kShades * std::clamp(map.scale.share(value), 0.0, 1.0)) : -1;
+    return std::isfinite(value)
+               ? std::llround(kShades * std::clamp(map.scale.share(value), 0.0, 1.0))
+               : -1;
   };
   std::map<int64_t, std::string> paths;
   for (size_t row = 0; row < map.rows.size(); ++row) {
@@ -243,7 +252,8 @@ std::string draw(const HeatMap& map) {
   };
   for (size_t row = 0; row < map.rows.size(); row += every(20, cell_height)) {
     const size_t shown = map.rows.size() - 1 - row;  // counted from the bottom
-    svg.text(plot.left - 5, plot.top + (real(shown) + 0.5) * cell_height + 5 * zoom, map.rows[shown], Svg::kEnd, type);
+    svg.text(plot.left - 5, plot.top + (real(shown) + 0.5) * cell_height + 5 * zoom,
+             map.rows[shown], Svg::kEnd, type);
   }
   for (size_t column = 0; column < map.columns.size();
        column += every(widest(map.columns) + 24, cell_width)) {
@@ -254,7 +264,8 @@ std::string draw(const HeatMap& map) {
       svg.text(x, plot.bottom + 18, map.columns[column], Svg::kMiddle);
     }
   }
-  const double bottom = plot.bottom + 24 + (map.labels_are_tokens ? zoom * widest(map.columns) : 14);
+  const double bottom =
+      plot.bottom + 24 + (map.labels_are_tokens ? zoom * widest(map.columns) : 14);
   svg.text((plot.left + plot.right) / 2, bottom, map.x_label, Svg::kMiddle);
   svg.upright_text(18, (plot.top + plot.bottom) / 2, map.y_label);
   draw_colour_bar(svg, plot, map.scale);
@@ -262,7 +273,8 @@ std::string draw(const HeatMap& map) {
 }
 
 std::string draw(const OutcomeGrid& grid) {
-  constexpr std::array kNames = {"trained", "overfit", "stalled", "diverged", "failed or unfinished"};
+  constexpr std::array kNames = {"trained", "overfit", "stalled", "diverged",
+                                 "failed or unfinished"};
   constexpr std::array kFills = {"#e3f0f8", "#f6e6f0", "#fdf1d6", "#f9dfd6", "#f1f1f1"};
   Svg svg(grid.title);
   const double left = 16 + std::min(150.0, std::max(widest(grid.rows), width_of(grid.y_label) / 2));

@@ -33,7 +33,8 @@ struct HeatMap {
   std::vector<std::string> columns, rows;   // labels; as many are shown as fit
   std::vector<std::vector<double>> values;  // by row, from the top
   Scale scale;
-  bool labels_are_tokens = false;  // show every label, the columns' upright. The figure grows to fit
+  bool labels_are_tokens =
+      false;  // show every label, the columns' upright. The figure grows to fit
 };
 std::string draw(const HeatMap& map);
 

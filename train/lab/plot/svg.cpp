@@ -121,8 +121,10 @@ void Svg::text(double x, double y, std::string_view words, Anchor anchor,
                        kAnchors[anchor], attributes, escaped(words));
 }
 
-void Svg::upright_text(double x, double y, std::string_view words, Anchor anchor, std::string_view attributes) {
-  text(x, y, words, anchor, fmt::format(R"x(transform="rotate(-90 {:.1f} {:.1f})" {})x", x, y, attributes));
+void Svg::upright_text(double x, double y, std::string_view words, Anchor anchor,
+                       std::string_view attributes) {
+  text(x, y, words, anchor,
+       fmt::format(R"x(transform="rotate(-90 {:.1f} {:.1f})" {})x", x, y, attributes));
 }
 
 double Svg::wrapped_text(double x, double y, std::string_view words, double width,

@@ -48,7 +48,8 @@ class Svg {
   double top() const { return top_; }
   void text(double x, double y, std::string_view words, Anchor anchor = kStart,
             std::string_view attributes = "");
-  void upright_text(double x, double y, std::string_view words, Anchor anchor = kMiddle, std::string_view attributes = "");
+  void upright_text(double x, double y, std::string_view words, Anchor anchor = kMiddle,
+                    std::string_view attributes = "");
   // Broken into lines of at most `width`. Returns the y of the line after them.
   double wrapped_text(double x, double y, std::string_view words, double width,
                       std::string_view attributes = "");
