@@ -103,20 +103,20 @@ TEST_F(Lab, TheContributionsAddUpToTheLogit) {
       {"model.norm_placement=sandwich", "model.norm=rmsnorm", "model.kv_heads=1"},
       {"model.norm_placement=output", "model.head_bias=true", "model.tie_embeddings=false"},
       {"model.final_norm=false", "model.embedding_norm=true"},
+      {"model.base_width=8", "model.base_layers=1"},
+      {"model.norm_placement=none"},
       {"model.family=encoder_decoder"}};
   for (const Strings& settings : models) {
     fs::remove_all(at("a"));
     train(config(settings), {at("a")});
-    const Inspection result = inspect(StoredModel(at("a")), "The cat se", "e");
-    double total = 0;
-    for (const auto& [part, value] : result.contributions) total += value;
-    EXPECT_NEAR(total, result.logit, 1e-4) << settings[0];
-    EXPECT_GE(result.contributions.size(), 8U);
+    const Inspection result = inspect(StoredModel(at("a")), "The cat se", {"e"});
+    EXPECT_NEAR(result.sum_of_parts(), result.logit, 1e-4) << settings[0];
+    EXPECT_GE(result.parts.size(), 8U);
     EXPECT_NEAR(sum(Var(result.attention[0].probabilities)).value().item(),
                 2.0 * std::ssize(result.tokens), 1e-4);
   }
   train(config({"model.norm_placement=post"}), {at("post")});
-  const Inspection post = inspect(StoredModel(at("post")), "The", std::nullopt);
+  const Inspection post = inspect(StoredModel(at("post")), "The");
   EXPECT_THAT(post.why_no_sum, HasSubstr("not a sum"));
   EXPECT_EQ(post.guesses.back().back().token, post.answer);
 }

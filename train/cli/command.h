@@ -81,6 +81,7 @@ Command sweep_command();
 Command cell_command();  // what a sweep's workers run; --help does not list it
 Command report_command();
 Command inspect_command();
+Command neurons_command();
 Command export_command();
 Command keys_command();
 Command doctor_command();

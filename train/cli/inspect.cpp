@@ -8,29 +8,45 @@ namespace {
 struct Inspect {
   Positionals model;
   std::string prompt, out;
-  std::optional<std::string> answer;
-  bool json = false;
+  std::optional<std::string> answer, against;
+  bool json = false, no_removal = false;
 
   Command describe() {
     return {
         "inspect", "Show how a model reaches one prediction",
         "runs/shakespeare-1 --prompt 'ROMEO: I lov' --out inside.html",
-        model.as_model({{"--prompt", &prompt,
-                         "The text before the prediction; for an encoder, with a [MASK]", true},
-                        {"--answer", &answer, "The token to explain; by default the likeliest"},
-                        {"--out", &out, "The HTML file", true},
-                        {"--json", &json, "Also print the answer's logit and its contributions"}})};
+        model.as_model(
+            {{"--prompt", &prompt, "The text before the prediction; for an encoder, with a [MASK]",
+              true},
+             {"--answer", &answer, "The token to explain; by default the likeliest"},
+             {"--against", &against, "A second prompt of the same length, for the patching map"},
+             {"--no-removal", &no_removal,
+              "Skip removing each head and FFN, which takes a pass for each"},
+             {"--out", &out, "The HTML file", true},
+             {"--json", &json, "Also print the answer's logit and what each part does"}})};
   }
 
   int run() const {
     const StoredModel stored(model.path, model.overrides);
-    const Inspection result = inspect(stored, prompt, answer);
+    Page::check_replaceable(out);
+    const Inspection result = inspect(stored, prompt, {answer, against, !no_removal});
     inspection_page(result, stored.tokenizer(), prompt).save(out);
     OrderedJson summary = {{"answer", stored.tokenizer().decode({&result.answer, 1})},
                            {"answer_id", result.answer},
                            {"logit", result.logit},
                            {"probability", result.probability}};
-    for (const auto& [part, value] : result.contributions) summary["contributions"][part] = value;
+    for (const Inspection::Part& part : result.parts) {
+      // Scripts rely on these keys, which count from 1.
+      if (result.why_no_sum.empty()) summary["contributions"][part.name(1)] = part.direct;
+      OrderedJson entry = {{"kind", part.kind}, {"direct", part.direct}, {"removed", part.removed}};
+      if (part.layer >= 0) entry["layer"] = part.layer;
+      if (part.head >= 0) entry["head"] = part.head;
+      summary["parts"].push_back(entry);
+    }
+    if (result.patching) {
+      summary["unpatched"] = result.patching->unpatched;
+      summary["patched"] = result.patching->probabilities;
+    }
     if (json) print(format_result(summary, true));
     return 0;
   }

@@ -5,9 +5,11 @@
 #include <numeric>
 
 #include "core/check.h"
+#include "nn/mup.h"
 #include "nn/stack.h"
 #include "train/data/batch.h"
 #include "train/engine/measures.h"
+#include "train/io/progress.h"
 
 namespace tapeformer {
 namespace {
@@ -25,18 +27,16 @@ double dot(const Vector& a, const Vector& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
-// The site "decoder.blocks.2.cross_attention.heads" is in "layer 3 cross".
-std::string short_name(const Site& site) {
-  std::string layer = fmt::format("layer {}", site.layer + 1);
-  if (site.part == "attention") return layer;
-  if (site.part == "cross_attention") return layer + " cross";
-  return fmt::format("{} {}", layer, site.part == "ffn" ? "FFN" : site.part);
+Vector divided(Vector values, double divisor) {
+  for (double& x : values) x /= divisor;
+  return values;
 }
 
 // What the last stack of a model does in one pass.
 struct Trace {
   struct Sublayer {
-    std::string name, label;
+    std::string name;
+    Inspection::Part part;
     Tensor output;  // what it adds to the stream
     Tensor mixed;   // the heads' outputs, side by side; undefined for an FFN
   };
@@ -55,14 +55,16 @@ struct Trace {
                  in_stack([&](const Site&, const Var& x) { streams.push_back(x); }));
     hooks.read(stack + ".output", [&](const Site&, const Var& x) { streams.back() = x; });
     hooks.read(Site::kPattern, in_stack([&](const Site& site, const Var& x) {
-                 attention.push_back({short_name(site), x.value(), site.part == "cross_attention"});
+                 attention.push_back({Inspection::Part{std::string(site.part), site.layer}.name(),
+                                      x.value(), site.part == "cross_attention"});
                }));
     hooks.read(Site::kHeads, in_stack([&](const Site&, const Var& x) {
                  mixed = x.value().reshaped({x.shape()[1], x.shape()[2] * x.shape()[3]});
                }));
     hooks.read(Site::kUpdate, in_stack([&](const Site& site, const Var& x) {
-                 sublayers.push_back({std::string(site.module), short_name(site), x.value(),
-                                      std::exchange(mixed, {})});
+                 const Inspection::Part part{std::string(site.part), site.layer};
+                 sublayers.push_back(
+                     {std::string(site.module), part, x.value(), std::exchange(mixed, {})});
                }));
     ModelInput input = sequence;
     input.hooks = &hooks;
@@ -79,25 +81,27 @@ struct Trace {
 // is a direction times the stream, plus what the biases give.
 class Attribution {
  public:
-  Attribution(const Transformer& model, Inspection& result) : model_(model), result_(result) {}
+  Attribution(const Transformer& model, const Inspection& result)
+      : model_(model), result_(result) {}
 
-  void run(const Trace& trace) {
+  // In the order of Inspection::parts.
+  Vector shares(const Trace& trace) {
     const std::string head = model_.config().tie_embeddings ? "embedding.weight" : "head.weight";
     if (const Tensor bias = value("head.bias")) biases_ += bias.floats()[result_.answer];
-    const Vector direction = back_through_norm(model_.last_stack().name() + ".final_norm",
-                                               row_of(value(head), result_.answer),
-                                               at_place(trace.streams.back().value()));
-    result_.contributions = {
-        {"embedding", dot(direction, at_place(trace.streams.front().value()))}};
+    const Vector direction = back_through_norm(
+        model_.last_stack().name() + ".final_norm",
+        divided(row_of(value(head), result_.answer), width_ratio(model_.config())),
+        at_place(trace.streams.back().value()));
+    shares_ = {dot(direction, at_place(trace.streams.front().value()))};
     for (const Trace::Sublayer& sublayer : trace.sublayers) {
       if (sublayer.mixed) {
-        add_heads(sublayer, direction);
+        add_heads(sublayer, divided(direction, depth_ratio(model_.config())));
       } else {
-        result_.contributions.emplace_back(sublayer.label,
-                                           dot(direction, at_place(sublayer.output)));
+        shares_.push_back(dot(direction, at_place(sublayer.output)));
       }
     }
-    result_.contributions.emplace_back("biases", biases_);
+    shares_.push_back(biases_);
+    return shares_;
   }
 
  private:
@@ -138,14 +142,12 @@ class Attribution {
       for (size_t i = 0; i < mixed.size(); ++i)
         shares[i / heads.size] += direction[row] * weights[i] * mixed[i];
     }
-    for (size_t head = 0; head < shares.size(); ++head) {
-      result_.contributions.emplace_back(fmt::format("{} head {}", sublayer.label, head + 1),
-                                         shares[head]);
-    }
+    shares_.insert(shares_.end(), shares.begin(), shares.end());
   }
 
   const Transformer& model_;
-  Inspection& result_;
+  const Inspection& result_;
+  Vector shares_;
   double biases_ = 0;
 };
 
@@ -161,32 +163,61 @@ std::string why_no_sum(const ModelConfig& model) {
   return model.has_head_transform() ? "the head has a non-linearity of its own" : "";
 }
 
+std::vector<Inspection::Part> list_parts(const Asking& asking, const Trace& trace, bool removal) {
+  std::vector<Inspection::Part> parts = {{"embedding"}};
+  for (const Trace::Sublayer& sublayer : trace.sublayers) {
+    if (!sublayer.mixed) {
+      parts.push_back(sublayer.part);
+      if (removal && sublayer.part.kind == "ffn")
+        parts.back().removed = without_output(asking, sublayer.name);
+      continue;
+    }
+    const Vector removed = removal ? without_each_head(asking, sublayer.name)
+                                   : Vector(asking.model().config().heads, NAN);
+    for (int64_t head = 0; head < std::ssize(removed); ++head)
+      parts.push_back({sublayer.part.kind, sublayer.part.layer, head, NAN, removed[head]});
+  }
+  parts.push_back({"biases"});
+  return parts;
+}
+
 }  // namespace
 
+std::string Inspection::Part::name(int64_t first) const {
+  if (layer < 0) return kind;
+  std::string text = fmt::format("layer {}", layer + first);
+  if (kind != "attention")
+    text += kind == "ffn" ? " FFN" : kind == "cross_attention" ? " cross" : " " + kind;
+  return head < 0 ? text : fmt::format("{} head {}", text, head + first);
+}
+
+double Inspection::sum_of_parts() const {
+  double total = 0;
+  for (const Part& part : parts) total += part.direct;
+  return total;
+}
+
+bool Inspection::parts_add_up() const {
+  return std::abs(sum_of_parts() - logit) <= 1e-3 * std::max(1.0, std::abs(logit));
+}
+
 Inspection inspect(const StoredModel& stored, const std::string& prompt,
-                   const std::optional<std::string>& answer) {
-  const Task::Question question = stored.task()->question(prompt);
-  const Example& example = question.example;
-  Inspection result{example.tokens, example.source, question.place};
+                   const InspectionOptions& options) {
+  const Asking asking(stored, prompt, options.answer);
+  const Transformer& model = asking.model();
+  const Example& example = asking.example();
+  Inspection result{example.tokens, example.source, asking.place(), asking.answer()};
+  if (options.against) result.patching = patch(asking, *options.against);
   result.first_place = std::max<int64_t>(0, result.place + 1 - kLensPlaces);
-  const std::unique_ptr<Transformer> model = stored.load();
-  const Trace trace(*model, collate({&example, 1}).input);
+  const Trace trace(model, collate({&example, 1}).input);
   const auto shown = [&](const Var& x) {
     return slice(x, 1, result.first_place, result.place + 1);
   };
-  const Vector logits =
-      row_of(model->head(shown(trace.hidden)).value(), result.place - result.first_place);
-  result.answer = static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
-  if (answer) {
-    const Ids ids = stored.tokenizer().encode(*answer);
-    if (ids.size() != 1) refuse("--answer must be one token, and '{}' is {}", *answer, ids.size());
-    result.answer = ids[0];
-  }
-  result.logit = logits[result.answer];
-
+  result.logit = row_of(model.head(shown(trace.hidden)).value(),
+                        result.place - result.first_place)[result.answer];
   for (const Var& stream : trace.streams) {
     const Tensor lens =
-        softmax(model->head(model->last_stack().finish(Stream(shown(stream))))).value();
+        softmax(model.head(model.last_stack().finish(Stream(shown(stream))))).value();
     std::vector<Inspection::Guess>& guesses = result.guesses.emplace_back();
     for (int64_t row = 0; row < lens.rows(); ++row) {
       const Vector probabilities = row_of(lens, row);
@@ -197,8 +228,15 @@ Inspection inspect(const StoredModel& stored, const std::string& prompt,
     result.answer_by_layer.push_back(result.probability);
   }
   result.attention = trace.attention;
-  result.why_no_sum = why_no_sum(model->config());
-  if (result.why_no_sum.empty()) Attribution(*model, result).run(trace);
+  result.parts = list_parts(asking, trace, options.removal);
+  result.why_no_sum = why_no_sum(model.config());
+  if (!result.why_no_sum.empty()) return result;
+  const Vector shares = Attribution(model, result).shares(trace);
+  for (size_t i = 0; i < shares.size(); ++i) result.parts[i].direct = shares[i];
+  if (!result.parts_add_up()) {
+    note(fmt::format("warning: the parts add up to {:.4f}, but the logit is {:.4f}",
+                     result.sum_of_parts(), result.logit));
+  }
   return result;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+#include "train/lab/causes.h"
 #include "train/lab/plot/page.h"
 #include "train/models/stored_model.h"
 
@@ -30,15 +32,29 @@ struct Inspection {
 
   std::vector<Attention> attention;
 
-  // The terms that add up to `logit`, or else why it is not such a sum.
-  std::vector<std::pair<std::string, double>> contributions;
-  std::string why_no_sum;
+  // The embedding, each head and FFN of the last stack, and the biases.
+  struct Part {
+    std::string kind;  // embedding, attention, cross_attention, ffn or biases
+    int64_t layer = -1, head = -1;
+    double direct = NAN;   // its term of the sum that gives `logit`
+    double removed = NAN;  // the answer's probability when its output is set to zero
+    // Such as "layer 2 head 0", with both counted from `first`.
+    std::string name(int64_t first = 0) const;
+  };
+  std::vector<Part> parts;
+  std::string why_no_sum;  // empty if the parts have direct shares
+  std::optional<Patching> patching;
+  double sum_of_parts() const;
+  bool parts_add_up() const;
 };
 
-// `answer` is one token's text; by default, the likeliest.
+struct InspectionOptions {
+  std::optional<std::string> answer;   // one token's text; by default, the likeliest
+  std::optional<std::string> against;  // a second prompt, to patch
+  bool removal = true;                 // which takes a forward pass for each part
+};
 Inspection inspect(const StoredModel& stored, const std::string& prompt,
-                   const std::optional<std::string>& answer);
-
+                   const InspectionOptions& options = {});
 Page inspection_page(const Inspection& inspection, const Tokenizer& tokenizer,
                      const std::string& prompt);
 

@@ -1,6 +1,7 @@
 // Training, sweeps, probes and reports.
 
 #include "autograd/tape.h"
+#include "train/lab/coordinate_check.h"
 #include "train/lab/probe.h"
 #include "train/lab/report.h"
 #include "train/lab/sweep.h"
@@ -110,6 +111,18 @@ void bind_runs(nb::module_& module) {
         return std::pair(probe_page(results), probe_json(results));
       },
       "file"_a.none(), "settings"_a, "depths"_a, "placements"_a, "seeds"_a, "display"_a);
+  module.def(
+      "check_coordinates",
+      [](const std::optional<fs::path>& file, nb::handle settings,
+         const std::vector<std::string>& widths, int64_t seeds, nb::handle display) {
+        const Config config = config_of(file, settings);
+        std::vector<Movement> results;
+        const NoTape apart_from_the_callers;
+        Guest(display).run(
+            [&] { results = check_coordinates(with_vocabulary(config), widths, seeds); });
+        return std::pair(movement_page(results), movement_json(results));
+      },
+      "file"_a.none(), "settings"_a, "widths"_a, "seeds"_a, "display"_a);
 }
 
 }  // namespace tapeformer::python

@@ -202,14 +202,22 @@ def probe(
     *,
     depths: Iterable[int] = (2, 8, 32),
     placements: Iterable[str] = ("pre", "post"),
+    widths: Iterable[int] | None = None,
     seeds: int = 8,
     quiet: bool = False,
 ) -> Probe:
-    """Measures signal and gradient in untrained stacks, as `tapeformer probe` does. `out` is an HTML file."""
+    """Measures signal and gradient in untrained stacks, as `tapeformer probe` does. `out` is an HTML file.
+
+    With `widths`, it runs the coordinate check instead.
+    """
     file, first = (None, flattened(config)) if isinstance(config, Mapping) else (config, [])
     names = [placements] if isinstance(placements, str) else list(placements)
     with display(quiet) as shown:
-        page, results = _core.probe(file, first + flattened(settings), list(map(str, depths)), names, seeds, shown)
+        given = first + flattened(settings)
+        if widths is None:
+            page, results = _core.probe(file, given, list(map(str, depths)), names, seeds, shown)
+        else:
+            page, results = _core.check_coordinates(file, given, list(map(str, widths)), seeds, shown)
     return Probe(page, out, json.loads(results))
 
 
