@@ -27,7 +27,11 @@ def pages(text_file, tmp_path_factory):
     (folder / "sweep.yaml").write_text(json.dumps(sweep))
     tapeformer("sweep", folder / "sweep.yaml", *settings, "--out", folder / "sweep")
     tapeformer("probe", ROOT / "configs/experiments/signal.yaml", "--seeds", 2, "--out", folder / "probe.html")
-    tapeformer("inspect", folder / MARKUP, "--prompt", MARKUP, "--out", folder / "inspect.html")
+    tapeformer("probe", config, *settings, "--widths", "16,32", "--seeds", 1, "--out", folder / "widths.html")
+    asking = [folder / MARKUP, "--prompt", MARKUP]
+    tapeformer("inspect", *asking, "--against", MARKUP.upper(), "--out", folder / "inspect.html")
+    (folder / "markup.txt").write_text(MARKUP * 5)
+    tapeformer("neurons", *asking, "--text", folder / "markup.txt", "--out", folder / "neurons.html")
     return folder
 
 
@@ -40,7 +44,8 @@ def browser():
 @pytest.mark.parametrize("width", [1280, 360])
 @pytest.mark.parametrize(
     "name",
-    [f"{MARKUP}/report.html", "nan/report.html", "report.html", "sweep/report.html", "probe.html", "inspect.html"],
+    [f"{name}report.html" for name in (f"{MARKUP}/", "nan/", "", "sweep/")]
+    + [f"{name}.html" for name in ("probe", "widths", "inspect", "neurons")],
 )
 def test_page_loads_offline_and_fits(pages, browser, name, width):
     page = browser.new_page(viewport={"width": width, "height": 800})
@@ -53,7 +58,7 @@ def test_page_loads_offline_and_fits(pages, browser, name, width):
     assert len(requests) == 1
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.locator("img").count() == 0
-    if name not in ("nan/report.html", "probe.html"):
+    if name not in ("nan/report.html", "probe.html", "widths.html"):
         assert MARKUP in page.inner_text("body")
     with page.expect_download() as download:
         page.locator("figure button").first.click()

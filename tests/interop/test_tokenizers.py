@@ -47,6 +47,17 @@ def test_ids_match(pipeline, text_file, tmp_path):
     assert ours == theirs.encode(text).ids
 
 
+def test_the_word_tokenizer_is_exported_as_it_is(text_file, tmp_path):
+    settings = [f"data.path={text_file}", "data.tokenizer=word", "model.layers=1"]
+    tapeformer("train", ROOT / "configs/quickstart.yaml", *settings, "--out", tmp_path / "run", "--stop-after", 1)
+    tapeformer("export", tmp_path / "run", "--format", "hf", "--out", tmp_path / "hf")
+    theirs = Tokenizer.from_file(str(tmp_path / "hf/tokenizer.json"))
+    ours = json.loads(tapeformer("tokenize", tmp_path / "run", "--file", text_file))
+    text = text_file.read_text(encoding="utf-8")
+    assert ours == theirs.encode(text).ids
+    assert theirs.decode(ours).split(" ") == text.split()
+
+
 def ask(theirs, folder, **request):
     theirs.save(str(folder / "tokenizer.json"))
     (folder / "request.json").write_text(json.dumps(request))

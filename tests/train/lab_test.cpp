@@ -175,15 +175,15 @@ TEST_F(Lab, ASweepGoesOnPastAFailureAndContinuesWhereItStopped) {
   EXPECT_EQ(first.status, 1);
   EXPECT_THAT(first.err, HasSubstr("model.heads (3) does not divide"));
   const Strings rows = split_lines(read("s/results.csv"));
-  ASSERT_THAT(rows,
-              ElementsAre("model.heads,optimizer.lr,optimizer.betas,seed,val_loss,outcome,folder",
-                          HasSubstr("failed"), HasSubstr("failed"),
-                          HasSubstr("3,1e30,\"[0.9, 0.99]\",5,,failed"), HasSubstr("stalled"),
-                          HasSubstr("trained"), HasSubstr("diverged")));
+  ASSERT_THAT(rows, ElementsAre("model.heads,optimizer.lr,optimizer.betas,seed,val_loss,outcome,"
+                                "folder,parameters,tokens,flops,seconds",
+                                HasSubstr("failed"), HasSubstr("failed"),
+                                HasSubstr("3,1e30,\"[0.9, 0.99]\",5,,failed"), HasSubstr("stalled"),
+                                HasSubstr("trained"), HasSubstr("diverged")));
   // Cells of one seed start from the same weights and the same batch.
   const auto folder = [&](size_t row) {
     const size_t start = rows[row].find("heads=");
-    return at("s/" + rows[row].substr(start, rows[row].size() - start - 1));
+    return at("s/" + rows[row].substr(start, rows[row].rfind('"') - start));
   };
   EXPECT_EQ(read_metrics(folder(4))[0].loss, read_metrics(folder(5))[0].loss);
 
@@ -192,7 +192,9 @@ TEST_F(Lab, ASweepGoesOnPastAFailureAndContinuesWhereItStopped) {
   const Outcome again = shell("tapeformer sweep s.yaml seed=5 model.heads=2 --out s");
   EXPECT_EQ(again.status, 0);
   EXPECT_THAT(again.err, HasSubstr("1 of 3 cells to run"));
-  EXPECT_THAT(split_lines(read("s/results.csv")), ElementsAre(rows[0], rows[4], rows[5], rows[6]));
+  const std::string untimed = rows[5].substr(0, rows[5].rfind(','));
+  EXPECT_THAT(split_lines(read("s/results.csv")),
+              ElementsAre(rows[0], rows[4], ::testing::StartsWith(untimed), rows[6]));
   EXPECT_THAT(shell("tapeformer sweep s.yaml seed=5 train.steps=9 --out s").err,
               HasSubstr("was run with train.steps: 40"));
   EXPECT_EQ(shell("tapeformer sweep s.yaml model.widht=9 --out t").status, 2);
