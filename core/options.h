@@ -65,7 +65,6 @@ struct RopeScaling {
     const double kept = std::clamp((turns - low) / (high - low), 0.0, 1.0);
     return factor == 1 ? frequency : frequency * (kept + (1 - kept) / factor);
   }
-  auto operator<=>(const RopeScaling&) const = default;
 };
 
 // Rotates the pair (i, i + size / 2) of each query and key head by position * base^(-2i / size).

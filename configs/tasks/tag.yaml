@@ -4,6 +4,7 @@ extends: base.yaml
 objective:
   kind: tag
 model:
+  family: encoder
   dropout: 0.1
 optimizer:
   lr: 7.0e-5

@@ -1,5 +1,7 @@
 // Rotary positions on a packed [queries | keys | values] row. The values pass through.
 
+#include <array>
+#include <bit>
 #include <map>
 
 #undef HWY_TARGET_INCLUDE
@@ -14,10 +16,12 @@ namespace {
 
 // Rows of [cosines | sines] for at least `positions` positions, kept for each base and head size.
 const float* angle_table(const RopeOptions& options, int64_t positions) {
-  thread_local std::map<std::tuple<double, int64_t, RopeScaling>, std::vector<float>> tables;
+  thread_local std::map<std::tuple<double, int64_t, std::array<double, 4>>, std::vector<float>>
+      tables;
   const int64_t size = options.heads.size;
   const int64_t half = size / 2;
-  std::vector<float>& table = tables[{options.base, size, options.scaling}];
+  std::vector<float>& table =
+      tables[{options.base, size, std::bit_cast<std::array<double, 4>>(options.scaling)}];
   for (int64_t position = std::ssize(table) / size; position < positions; ++position) {
     table.resize(table.size() + size);
     for (int64_t i = 0; i < half; ++i) {

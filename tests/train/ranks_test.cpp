@@ -127,7 +127,12 @@ TEST_F(Launched, ASweepSpreadsItsCells) {
   EXPECT_THAT(succeed(on(2) + "sweep sweep.yaml --out two"),
               AllOf(HasSubstr("rank 0: 2 of 3 cells"), HasSubstr("rank 1: 1 of 3 cells")));
   succeed("tapeformer sweep sweep.yaml --out one");
-  EXPECT_EQ(read("two/results.csv"), read("one/results.csv"));
+  const auto untimed = [&](const std::string& file) {
+    Strings rows = split_lines(read(file));
+    for (std::string& row : rows) row.erase(row.rfind(','));
+    return rows;
+  };
+  EXPECT_EQ(untimed("two/results.csv"), untimed("one/results.csv"));
 }
 
 }  // namespace

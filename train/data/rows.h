@@ -24,7 +24,7 @@ struct Column {
 };
 using Columns = std::vector<Column>;
 
-struct Row {
+struct Row {          // NOLINT(bugprone-exception-escape): destroying Json allocates
   Json values;        // by role. An optional one that the file lacks is missing
   std::string place;  // such as "tickets.csv:12"
 

@@ -18,7 +18,7 @@ std::vector<double> ranks_of(std::span<const RowResult> outcomes, float RowResul
   std::ranges::sort(sorted);
   std::vector<double> ranks;
   for (const RowResult& outcome : outcomes) {
-    const auto [first, end] = std::ranges::equal_range(sorted, outcome.*field);
+    const auto [first, end] = std::equal_range(sorted.begin(), sorted.end(), outcome.*field);
     ranks.push_back(static_cast<double>((first - sorted.begin()) + (end - sorted.begin()) - 1) / 2);
   }
   return ranks;
