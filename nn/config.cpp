@@ -5,6 +5,7 @@
 #include <set>
 
 #include <cmath>
+#include <utility>
 
 namespace tapeformer {
 namespace {
@@ -98,6 +99,7 @@ void ModelConfig::validate() const {
                                    {"model.width", width},
 
                                    {"model.context", context},
+                                   {"model.encoder_context", source_context()},
                                    {"model.base_width", base_width.value_or(1)},
                                    {"model.base_layers", base_layers.value_or(1)},
                                    {"model.experts", experts}}) {
@@ -130,6 +132,16 @@ void ModelConfig::validate() const {
   need(!encoder_layers || family == Family::kEncoderDecoder,
        {"model.encoder_layers", "model.family"},
        "model.encoder_layers is for model.family: encoder_decoder. Use model.layers");
+  need(family == Family::kEncoderDecoder ||
+           (!encoder_context && !encoder_positions && mel_bins == 0),
+       {"model.encoder_context", "model.encoder_positions", "model.mel_bins", "model.family"},
+       "model.encoder_context, model.encoder_positions and model.mel_bins are for model.family: "
+       "encoder_decoder");
+  if (encoder_positions) {
+    ModelConfig encoder = *this;
+    encoder.positions = *std::exchange(encoder.encoder_positions, std::nullopt);
+    encoder.validate();
+  }
   need(residual == ResidualKind::kAdd || norm_placement != NormPlacement::kDeepNorm,
        {"model.residual", "model.norm_placement"},
        "model.norm_placement: deepnorm scales the residual, so it needs model.residual: add");

@@ -75,6 +75,11 @@ struct ModelConfig {
   // The size at which the learning rate was tuned. nn/mup.h has the rules that carry it to this
   // one.
   std::optional<int64_t> base_width, base_layers;
+  // Where an encoder-decoder's encoder differs from its decoder.
+  std::optional<int64_t> encoder_context;
+  std::optional<Positions> encoder_positions;
+  // If set, that encoder reads a spectrogram of so many bins, with two frames for each position.
+  int64_t mel_bins = 0;
 
   bool predicts_tokens() const { return labels.empty() && pooling == Pooling::kNone; }
   bool is_embedder() const { return labels.empty() && pooling != Pooling::kNone; }
@@ -86,7 +91,8 @@ struct ModelConfig {
   Heads head_layout() const;
   int64_t inner_width() const;    // of the FFN
   int64_t source_layers() const;  // of an encoder-decoder's encoder; otherwise 0
-  float score_scale() const;      // what attention multiplies q.k by
+  int64_t source_context() const { return encoder_context.value_or(context); }
+  float score_scale() const;  // what attention multiplies q.k by
   int64_t sublayers_per_source(int64_t in_stack) const {
     return residual_block_size.value_or((in_stack + 7) / 8);
   }

@@ -154,7 +154,7 @@ std::span<const float> Generator::logits() {
     cache_ = KvCache(context);
     read_ = dropped;
   }
-  ModelInput input{.hooks = hooks_};
+  ModelInput input{.hooks = hooks_, .memory = prompt_.memory};
   input.source.ids = one_row(prompt_.source);
   input.tokens.ids = one_row(std::span(prompt_.tokens).subspan(read_));
   input.tokens.prefix_lengths = Tensor::from_ints({1}, {static_cast<int32_t>(prefix_ - dropped)});

@@ -23,6 +23,7 @@ struct Prompt {
   std::vector<int32_t> source;  // for an encoder-decoder
   // For GLM: the index of the [MASK] to fill. The last of `tokens` is then the start-of-span token.
   std::optional<int64_t> blank;
+  Tensor memory;  // for a Generator, in place of `source`: the encoder's output, [1, length, width]
 };
 
 // Feeds a model a token at a time through a KV cache. A prefix model sees the prompt as its prefix.

@@ -110,14 +110,15 @@ Stack::Stack(const Module& parent, const Parameters& parameters, const ModelConf
 Var Stack::operator()(const Var& embedded, const Sequences& sequences, Pass pass) const {
   const int64_t length = cached_length(pass) + embedded.shape()[1];
   if (length > config_.context) {
-    refuse("the input has {} tokens, but model.context is {}", length, config_.context);
+    refuse("the input has {} tokens, but model.{}context is {}", length,
+           role_ == kEncoder && config_.encoder_context ? "encoder_" : "", config_.context);
   }
   const Var x = add_positions(embedded, sequences, pass);
   return finish(run_blocks(x, sequences, std::move(pass)));
 }
 
 Var Stack::add_positions(Var x, const Sequences& sequences, const Pass& pass) const {
-  const Shape& shape = sequences.ids.shape();
+  const Shape shape = {x.shape()[0], x.shape()[1]};
   const auto places = [&] {
     return ids_or_count(sequences.positions, shape, cached_length(pass), 1);
   };

@@ -33,7 +33,7 @@ class Stack : public Module {
   Var finish(Stream x) const;
 
  private:
-  const ModelConfig& config_;
+  const ModelConfig config_;
   Role role_;
   std::optional<Embedding> positions_, span_positions_, types_, relative_bias_;
   mutable Tensor sinusoids_;  // built on first use, so that counting a model allocates nothing

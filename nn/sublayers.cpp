@@ -51,7 +51,7 @@ Attention::Attention(const Module& parent, std::string_view name, const ModelCon
              {config.bias || config.qkv_bias, config.init}),
       output_(writer(*this, "out", heads_.query_width(), config, block)) {
   const double keys = source == kSelf ? keys_seen(config.context, window_, block.causal)
-                                      : static_cast<double>(config.context);
+                                      : static_cast<double>(config.source_context());
   const auto packed = static_cast<double>(heads_.packed_width());
   add_cost({.multiply_adds = 2 * keys * static_cast<double>(heads_.query_width()),
             .saved_operands = packed});

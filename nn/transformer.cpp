@@ -1,6 +1,7 @@
 #include "nn/transformer.h"
 
 #include "core/check.h"
+#include "nn/audio_stem.h"
 #include "nn/mup.h"
 #include "nn/pooling.h"
 #include "nn/stack.h"
@@ -16,6 +17,12 @@ const ModelConfig& checked(const ModelConfig& config) {
   return config;
 }
 
+ModelConfig for_encoder(ModelConfig config) {
+  config.context = config.source_context();
+  config.positions = config.encoder_positions.value_or(config.positions);
+  return config;
+}
+
 }  // namespace
 
 Transformer::Transformer(const ModelConfig& config, const HeadMaker& make_head,
@@ -24,11 +31,12 @@ Transformer::Transformer(const ModelConfig& config, const HeadMaker& make_head,
       root_(parameters_, adapters),
       embedding_(root_, "embedding", *config.vocab_size, config.width, embedding_deviation(config)),
       head_dropout_(root_, "head.dropout", config.labels.empty() ? 0 : config.dropout) {
-  const auto stack = [&](Stack::Role role) {
-    return std::make_unique<Stack>(root_, parameters_, config_, role);
-  };
-  if (config.family == Family::kEncoderDecoder) encoder_ = stack(Stack::kEncoder);
-  stack_ = stack(config.family == Family::kEncoder ? Stack::kEncoder : Stack::kDecoder);
+  if (config.mel_bins > 0) stem_ = std::make_unique<AudioStem>(root_, "encoder.stem", config);
+  if (config.family == Family::kEncoderDecoder)
+    encoder_ = std::make_unique<Stack>(root_, parameters_, for_encoder(config), Stack::kEncoder);
+  stack_ = std::make_unique<Stack>(
+      root_, parameters_, config,
+      config.family == Family::kEncoder ? Stack::kEncoder : Stack::kDecoder);
   head_ = make_head(root_, config_, embedding_);
   parameters_.revise(std::bind_front(scale_for_width, config));
 }
@@ -57,7 +65,7 @@ Var Transformer::hidden(const ModelInput& input, KvCache* cache) const {
             .gradients_ready = input.gradients_ready,
             .hooks = input.hooks};
   if (encoder_ && (cache == nullptr || cache->length() == 0)) {
-    pass.memory = (*encoder_)(embed(input.source), input.source, pass);
+    pass.memory = input.memory ? Var(input.memory) : encode(input.source, pass);
     if (cache != nullptr) cache->source_lengths_ = input.source.lengths;
   }
   pass.memory_lengths = cache != nullptr ? cache->source_lengths_ : input.source.lengths;
@@ -78,8 +86,12 @@ std::vector<const Stack*> Transformer::stacks() const {
   return {stack_.get()};
 }
 
-Var Transformer::encode(const Sequences& text) const {
-  return (encoder_ ? *encoder_ : *stack_)(embed(text), text, {});
+Var Transformer::encode(const Sequences& text) const { return encode(text, {}); }
+
+Var Transformer::encode(const Sequences& source, const Pass& pass) const {
+  if (stem_ && !source.features) refuse("this model reads audio, and not text. Use transcribe");
+  const Var x = stem_ ? (*stem_)(Var(source.features), pass) : embed(source);
+  return (encoder_ ? *encoder_ : *stack_)(x, source, pass);
 }
 
 }  // namespace tapeformer

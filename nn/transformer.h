@@ -16,6 +16,7 @@ struct Sequences {
   Tensor positions;       // [batch, length], for a position table; 0, 1, 2, ... if absent
   Tensor span_positions;  // [batch, length], for GLM's second table; 0 if absent
   Tensor types;           // [batch, length]; 0 if absent
+  Tensor features;  // in place of ids, for an encoder of speech: f32 [batch, frames, mel bins]
 };
 
 struct ModelInput {
@@ -27,6 +28,7 @@ struct ModelInput {
   // Called during backward, after each block: the gradients from `offset` on are complete.
   std::function<void(int64_t offset)> gradients_ready;
   const Hooks* hooks = nullptr;
+  Tensor memory;  // what `encode` gave for the source. If set, the encoder does not run
 };
 
 // The last layer of a model, from hidden states [..., width] to its f32 outputs.
@@ -40,6 +42,7 @@ Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedd
 // That, or the head that the config's labels and pooling ask for.
 Head standard_head(const Module& root, const ModelConfig& config, const Embedding& tokens);
 
+class AudioStem;
 class Stack;
 
 // Every family of model: a token embedding, one stack of blocks or two, and a head.
@@ -74,11 +77,13 @@ class Transformer {
 
  private:
   Var embed(const Sequences& sequences) const;
+  Var encode(const Sequences& source, const Pass& pass) const;
 
   ModelConfig config_;
   Parameters parameters_;
   Module root_;
   Embedding embedding_;
+  std::unique_ptr<AudioStem> stem_;
   std::unique_ptr<Stack> encoder_, stack_;
   Dropout head_dropout_;  // before labels only, as in BERT
   Head head_;

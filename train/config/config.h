@@ -43,6 +43,7 @@ struct ObjectiveConfig {
   double z_loss = 0;
   LabelLoss loss = LabelLoss::kAuto;
   double similarity_scale = 20;
+  std::string language = "en";
 };
 
 struct LoraConfig {

@@ -83,6 +83,10 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
   key.fixed("model.ffn_width", c.ffn_width, integer(0, 1 << 22),
       "The FFN's inner width, or 0 for blocks of attention alone. Unset: 4 `width`; if gated, 8/3 `width` rounded up to a multiple of 32.");
   key.fixed("model.context", c.context, integer(1, 1 << 24), "The longest sequence, in tokens.");
+  key.fixed("model.encoder_context", c.encoder_context, integer(1, 1 << 24),
+      "The longest source of an encoder-decoder. For speech, 50 positions are a second. Unset: `context`.");
+  key.fixed("model.mel_bins", c.mel_bins, integer(0, 201),
+      "Makes that encoder read [speech](speech.md), as a spectrogram of so many bins. 0 for text.");
   key.fixed("model.vocab_size", c.vocab_size, integer(1, 1 << 24),
       "For `info`, `bench` and `probe` without data. In training the tokenizer decides.");
   key.fixed("model.block", c.block, text(),
@@ -109,6 +113,8 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
       "The FFN's non-linearity. `gelu` is exact; `geglu` gates with the tanh form.");
   key.fixed("model.positions", c.positions, choice<Positions>({"learned", "sinusoidal", "rope", "relative", "none"}),
       "How order reaches the model. `relative` is T5's bias.");
+  key.fixed("model.encoder_positions", c.encoder_positions, choice<Positions>({"learned", "sinusoidal", "rope", "relative", "none"}),
+      "The same for an encoder-decoder's encoder. Unset: `positions`.");
   key.fixed("model.span_positions", c.span_positions, boolean(),
       "GLM's second position table, for the place within a blank.");
   key.fixed("model.rope_base", c.rope_base, list(positive()),
@@ -182,6 +188,8 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
       "The mean length of a hidden span.");
   key.fixed("objective.loss", objective.loss, choice<LabelLoss>({"auto", "cross_entropy", "squared_error", "binary"}),
       "For `classify`. The last two learn one score; `binary` is the cross-entropy of its sigmoid. `auto` is `squared_error` if a label has a fraction.");
+  key.fixed("objective.language", objective.language, text(),
+      "For `transcribe` with a multilingual model: the code of the transcripts' language.");
   key.free("objective.similarity_scale", objective.similarity_scale, positive(),
       "For `contrastive`: the logits are this times the cosines.");
   key.free("objective.label_smoothing", objective.label_smoothing, under_one(),
