@@ -87,5 +87,6 @@ Command keys_command();
 Command doctor_command();
 Command chat_command();
 Command predict_command();
+Command transcribe_command();
 
 }  // namespace tapeformer::cli

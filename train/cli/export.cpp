@@ -53,12 +53,13 @@ struct Export {
   std::optional<std::string> dtype;
 
   Command describe() {
-    return {
-        "export", "Write a model for transformers, llama.cpp or ONNX Runtime",
-        "runs/shakespeare-1 --format gguf --dtype q8_0 --out shakespeare.gguf",
-        model.as_model({{"--format", &format, "hf, gguf, onnx, or peft for a LoRA adapter", true},
-                        {"--out", &out, "A folder for hf and peft, and otherwise a file", true},
-                        {"--dtype", &dtype, "f32 (the default), f16, bf16 or, for gguf, q8_0"}})};
+    return {"export", "Write a model for transformers, llama.cpp or ONNX Runtime",
+            "runs/shakespeare-1 --format gguf --dtype q8_0 --out shakespeare.gguf",
+            model.as_model(
+                {{"--format", &format,
+                  "hf, gguf, onnx, peft for a LoRA adapter, or whisper for whisper.cpp", true},
+                 {"--out", &out, "A folder for hf and peft, and otherwise a file", true},
+                 {"--dtype", &dtype, "f32 (the default), f16, bf16 or, for gguf, q8_0"}})};
   }
 
   int run() const {
@@ -66,6 +67,8 @@ struct Export {
     const StopSignals signals;
     export_model(stored.source(), format, out, dtype);
     if (case_folded(format) == "gguf" && stored.has_tokenizer()) print_llama_command(stored, out);
+    if (case_folded(format) == "whisper")
+      print(fmt::format("whisper-cli -m {} -l auto -f speech.wav\n", shell_quoted(out)));
     return 0;
   }
 };

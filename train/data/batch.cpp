@@ -1,6 +1,8 @@
 #include "train/data/batch.h"
 
 #include <algorithm>
+#include "autograd/ops.h"
+#include "train/data/audio.h"
 
 namespace tapeformer {
 namespace {
@@ -45,10 +47,18 @@ Batch collate(std::span<const Example> examples) {
   tokens.types = padded(examples, &Example::types, 0);
   batch.examples = batch.step = examples;
   batch.input.source.ids = padded(examples, &Example::source, 0);
-  batch.input.source.lengths =
-      each(examples, [](const Example& example) { return example.source.size(); });
+  batch.input.source.lengths = each(examples, source_length);
+  std::vector<Var> features;
+  for (const Example& example : examples) {
+    if (example.clip) features.emplace_back(example.clip->features());
+  }
+  if (!features.empty()) batch.input.source.features = concat(features, 0).value();
   batch.targets = padded_ids(examples, &Example::targets, kNoTarget);
   return batch;
+}
+
+int64_t source_length(const Example& example) {
+  return example.clip ? example.clip->positions : std::ssize(example.source);
 }
 
 Ids joined(std::initializer_list<Ids> parts) {

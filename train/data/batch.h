@@ -23,6 +23,9 @@ struct Batch {
 // Pads the examples at their ends to one length.
 Batch collate(std::span<const Example> examples);
 
+// The positions that an encoder-decoder's encoder reads.
+int64_t source_length(const Example& example);
+
 // The parts, one after another.
 Ids joined(std::initializer_list<Ids> parts);
 

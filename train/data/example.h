@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 namespace tapeformer {
+
+struct Clip;
 
 // One sequence for the model, and what it should predict. To predict the next token of "a b c",
 // `tokens` are the ids of "a b" and `targets` those of "b c".
@@ -18,7 +21,8 @@ struct Example {
   float score = 0;             // what a model with one output should give
   // In contrastive training: a text that belongs with this one, and then any that do not.
   std::vector<std::vector<int32_t>> others;
-  int64_t row = -1;  // of the data, if it was made from one
+  int64_t row = -1;            // of the data, if it was made from one
+  std::shared_ptr<Clip> clip;  // what an encoder of speech reads, in place of `source`
 };
 
 }  // namespace tapeformer

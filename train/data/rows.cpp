@@ -127,6 +127,7 @@ RowFile read_rows(const DataFile& file, const DataConfig& config, const Columns&
     const Json record = as_record(records.row(), columns);
     Row& row = result.rows.emplace_back();
     row.place = records.place();
+    row.folder = file.path.parent_path();
     for (const auto& [column, name] : chosen) {
       if (!record.contains(name) && column->need != Column::kOptional)
         row.reject(fmt::format("this row has no field {}", list_of_names({name})));

@@ -24,9 +24,10 @@ struct Column {
 };
 using Columns = std::vector<Column>;
 
-struct Row {          // NOLINT(bugprone-exception-escape): destroying Json allocates
-  Json values;        // by role. An optional one that the file lacks is missing
-  std::string place;  // such as "tickets.csv:12"
+struct Row {                     // NOLINT(bugprone-exception-escape): destroying Json allocates
+  Json values;                   // by role. An optional one that the file lacks is missing
+  std::string place;             // such as "tickets.csv:12"
+  std::filesystem::path folder;  // of its file, from which any paths in it start
 
   // A number is taken as its digits, and null as no text.
   std::string text(const char* role) const;

@@ -19,7 +19,7 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
   const Stopwatch watch;
   for (int64_t done = 0, batches = 0; done < count;) {
     const Example& example = batch.emplace_back(data.spread(done++, count));
-    const size_t length = std::max(example.tokens.size(), example.source.size());
+    const size_t length = std::max<size_t>(example.tokens.size(), source_length(example));
     const bool is_full = task.scored_together() > 0 ? std::ssize(batch) == task.scored_together()
                                                     : batch.size() * length >= kTokensPerBatch;
     if (done < count && !is_full) continue;

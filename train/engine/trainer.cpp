@@ -87,7 +87,7 @@ StepResult Trainer::step(std::span<const Example> examples,
                     factor * config_.optimizer.lr};
   if (config_.model.experts > 1) result.balance_loss = ranks_.sum(balance_loss);
   for (const Example& example : examples) {
-    result.tokens += std::ssize(example.tokens) + std::ssize(example.source);
+    result.tokens += std::ssize(example.tokens) + source_length(example);
     for (const Ids& other : example.others) result.tokens += std::ssize(other);
   }
   return result;

@@ -20,12 +20,14 @@ ModelConfig resolved(ModelConfig model) {
   model.head_bias = model.has_head_bias();
   model.head_transform = model.has_head_transform();
   if (model.source_layers() > 0) model.encoder_layers = model.source_layers();
+  if (model.encoder_context == model.context) model.encoder_context.reset();
+  if (model.encoder_positions == model.positions) model.encoder_positions.reset();
   const ModelConfig given = model;
   model.window.clear();
   model.rope_base.clear();
   for (int64_t layer = 0; layer < std::max(model.layers, model.source_layers()); ++layer) {
     const int64_t window = given.window[layer % given.window.size()];
-    model.window.push_back(window < model.context ? window : 0);
+    model.window.push_back(window < std::max(model.context, model.source_context()) ? window : 0);
     model.rope_base.push_back(
         model.positions == Positions::kRope ? given.rope_base[layer % given.rope_base.size()] : 1);
   }
@@ -288,6 +290,7 @@ std::vector<TensorLink> link_tensors(const Architecture& architecture, const Tra
            name.part == TensorName::kWhole ? spec.shape
                                            : spec.shape.with(0, spec.parts[name.part].rows)});
       linked += links.back().shape.elements();
+      if (!name.is_stored) links.pop_back();
     }
   }
   check(linked == model.parameters().count(), "the tensors of {} do not cover this model",

@@ -66,12 +66,20 @@ const std::vector<std::string>& embedder_files() {
 
 const std::vector<std::string>& model_files() {
   static const std::vector<std::string> names = [] {
-    std::vector<std::string> all = {"config.json",     "generation_config.json",
-                                    "tokenizer.json",  "added_tokens.json",
-                                    "vocab.json",      "vocab.txt",
-                                    "merges.txt",      "spiece.model",
-                                    "tokenizer.model", "source.spm",
-                                    "target.spm"};
+    std::vector<std::string> all = {"config.json",
+                                    "generation_config.json",
+                                    "tokenizer.json",
+                                    "added_tokens.json",
+                                    "vocab.json",
+                                    "vocab.txt",
+                                    "merges.txt",
+                                    "spiece.model",
+                                    "tokenizer.model",
+                                    "source.spm",
+                                    "target.spm",
+                                    "preprocessor_config.json",
+                                    "processor_config.json",
+                                    "normalizer.json"};
     all.insert(all.end(), tokenizer_files().begin(), tokenizer_files().end());
     all.insert(all.end(), embedder_files().begin(), embedder_files().end());
     return all;
@@ -114,6 +122,12 @@ Tokenizer with_declared_roles(const Tokenizer& tokenizer, const Description& des
     for (const Json& file : by_id) {
       for (const Json& id : member(file, role + "_token_id"))
         add(id.is_number_integer() ? id.get<int64_t>() : -1);
+    }
+  }
+  for (const std::string role : {"suppress", "begin_suppress"}) {
+    const Json& file = by_id[by_id[0].contains(role + "_tokens") ? 0 : 1];
+    for (const Json& id : member(file, role + "_tokens")) {
+      if (id.is_number_unsigned() && id < tokenizer.size()) roles[role].push_back(id);
     }
   }
   return tokenizer.with_roles(roles, description.chat_template());

@@ -48,7 +48,8 @@ Description read_description(const std::filesystem::path& folder,
                              const std::vector<std::string>& names);
 
 // `tokenizer`, with the roles that the description gives its tokens: "eos" (every token that ends a
-// text), "bos", "pad", "mask" and "decoder_start".
+// text), "bos", "pad", "mask" and "decoder_start"; and, for speech, the banned tokens as "suppress"
+// and "begin_suppress".
 Tokenizer with_declared_roles(const Tokenizer& tokenizer, const Description& description);
 
 }  // namespace tapeformer

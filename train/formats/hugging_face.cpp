@@ -101,6 +101,7 @@ void read_tokenizer(const fs::path& folder, ModelSource& source) {
     config.data.tokenizer = fs::absolute(folder / "tokenizer.json");
     // The published T5s keep their sentinels, but went on to learn to answer prompts.
     const bool translates = config.model.family == Family::kEncoderDecoder &&
+                            config.model.mel_bins == 0 &&
                             (tokenizer.is_foreign() || SpecialTokens(tokenizer).sentinels.empty());
     if (translates && !config.objective.kind) config.objective.kind = "pairs";
   } catch (const InputError& error) {

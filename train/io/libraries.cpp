@@ -39,6 +39,16 @@ std::string Libraries::render_chat(const std::string& /*chat_template*/,
   needs_package("a chat template");
 }
 
+std::unique_ptr<LibrarySamples> Libraries::open_audio(const std::filesystem::path& /*file*/,
+                                                      int /*rate*/) const {
+  needs_package("reading audio", "'tapeformer[audio]'");
+}
+
+std::vector<float> Libraries::power_spectra(std::span<const float> /*frames*/,
+                                            int /*length*/) const {
+  needs_package("a spectrogram", "'tapeformer[audio]'");
+}
+
 const Libraries& libraries() { return *current_libraries(); }
 
 void supply_libraries(const Libraries& supplied) { current_libraries() = &supplied; }

@@ -32,6 +32,13 @@ class LibraryRows {
   virtual std::optional<std::string> next_batch() = 0;
 };
 
+// The next samples of a recording, or none at its end.
+class LibrarySamples {
+ public:
+  virtual ~LibrarySamples() = default;
+  virtual std::vector<float> next_block() = 0;
+};
+
 // Failures are InputErrors. Those of a file do not name it, which is left to the caller.
 class Libraries {
  public:
@@ -54,6 +61,11 @@ class Libraries {
                                   const std::string& messages_json,
                                   const std::string& variables_json,
                                   bool add_generation_prompt) const;
+  // The mean of its channels, at `rate` samples a second.
+  virtual std::unique_ptr<LibrarySamples> open_audio(const std::filesystem::path& file,
+                                                     int rate) const;
+  // For each run of `length` values, the squared magnitudes of its length / 2 + 1 frequencies.
+  virtual std::vector<float> power_spectra(std::span<const float> frames, int length) const;
 };
 
 const Libraries& libraries();

@@ -40,6 +40,7 @@ std::string RunRecord::shown_metric() const {
 std::string metric_words(const std::string& name) {
   if (name == "exact_match") return "accuracy on whole answers";
   if (name == "f1") return "F1";
+  if (name == "wer") return "word error rate";
   return name == "spearman" ? "Spearman correlation" : name;
 }
 

@@ -12,6 +12,7 @@
 #include "train/formats/hugging_face_files.h"
 #include "train/formats/onnx.h"
 #include "train/formats/peft.h"
+#include "train/formats/whisper_cpp.h"
 #include "train/io/files.h"
 #include "train/io/progress.h"
 
@@ -26,7 +27,9 @@ Match best_match(const std::string& format, const ModelConfig& model, const Toke
   std::vector<Match> matches;
   for (const Architecture& architecture : architectures()) {
     if (format == "gguf" && !architecture.gguf) continue;
+    if (format == "whisper" && format != architecture.model_type) continue;
     matches.push_back(match(architecture, model));
+    if (format == "whisper") add_whisper_cpp_obstacles(matches.back(), tokenizer);
     if (format == "gguf") add_gguf_obstacles(matches.back(), tokenizer);
     if (format != "gguf" && architecture.heads_divide_width && model.width % model.heads != 0) {
       matches.back().obstacles.push_back(
@@ -75,6 +78,8 @@ fs::path tokenizer_beside(const fs::path& onnx) {
 // An export replaces an earlier export, and nothing else.
 void check_destination(const std::string& format, const fs::path& out) {
   if (format == "gguf") return check_replaceable(out, is_our_gguf(out), "a GGUF export");
+  if (format == "whisper")
+    return check_replaceable(out, is_our_whisper_cpp(out), "a whisper.cpp export");
   if (format == "onnx") {
     for (const fs::path& file : {out, tokenizer_beside(out), fs::path(out) += ".data"})
       check_replaceable(file, is_our_onnx(out), "part of an ONNX export");
@@ -138,23 +143,27 @@ void note_prompt_format(const ModelSource& source) {
 
 std::vector<std::string> export_formats(const ModelConfig& model, const Tokenizer* tokenizer) {
   std::vector<std::string> formats;
-  for (const char* format : {"hf", "gguf"}) {
+  for (const char* format : {"hf", "gguf", "whisper"}) {
     if (best_match(format, model, tokenizer).obstacles.empty()) formats.emplace_back(format);
   }
-  formats.emplace_back("onnx");
+  if (model.mel_bins == 0) formats.emplace_back("onnx");
   return formats;
 }
 
 void export_model(ModelSource source, const std::string& format_name, const fs::path& out,
                   const std::optional<std::string>& dtype) {
-  const std::vector<std::string> formats = {"hf", "gguf", "onnx", "peft"};
+  const std::vector<std::string> formats = {"hf", "gguf", "onnx", "peft", "whisper"};
   const std::string& format = formats[chosen("--format", format_name, formats)];
   std::optional<NumberFormat> numbers;
   if (dtype)
     numbers = static_cast<NumberFormat>(chosen("--dtype", *dtype, {"f32", "f16", "bf16", "q8_0"}));
   if (numbers == NumberFormat::kQ8 && format != "gguf")
     refuse("--dtype q8_0 is for --format gguf only");
+  if (format == "whisper" && numbers.value_or(NumberFormat::kF16) != NumberFormat::kF16)
+    refuse("--format whisper has only --dtype f16");
   ModelConfig& config = source.config.model;
+  if (format == "onnx" && config.mel_bins > 0)
+    refuse("a model of speech has no ONNX export. Use hf or whisper");
   // A folder that only passes through keeps the rows that pad its vocabulary.
   if (format == "hf" && source.stored_vocabulary) config.vocab_size = source.stored_vocabulary;
   const Tokenizer* tokenizer = source.tokenizer ? &*source.tokenizer : nullptr;
@@ -171,7 +180,7 @@ void export_model(ModelSource source, const std::string& format_name, const fs::
   const std::string base = format == "peft" ? base_of_adapter(source, found) : "";
   std::unique_ptr<Transformer> model =
       format == "peft" ? source.load_with_adapters() : load_model(source);
-  if (format == "hf" || format == "gguf") model = rewrite(*model, found.native);
+  if (format != "peft" && format != "onnx") model = rewrite(*model, found.native);
 
   const Staging staging(place);
   const fs::path file = staging.folder() / place.filename();
@@ -184,6 +193,7 @@ void export_model(ModelSource source, const std::string& format_name, const fs::
   }
   if (format == "gguf")
     write_gguf(file, found, *model, source, numbers.value_or(NumberFormat::kF32));
+  if (format == "whisper") write_whisper_cpp(file, found, *model, tokenizer_of(source));
   if (format == "onnx") {
     write_onnx(file, *model, source, numbers.value_or(NumberFormat::kF32));
     const std::string json =

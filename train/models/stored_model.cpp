@@ -59,9 +59,9 @@ fs::path download(const std::string& typed) {
   patterns.insert(
       patterns.end(),
       {"model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors",
-       "additional_chat_templates/*.jinja", "preprocessor_config.json", "adapter_config.json",
-       "adapter_model.safetensors", kPeftNotes, "modules.json", "sentence_bert_config.json",
-       "config_sentence_transformers.json", "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors"});
+       "additional_chat_templates/*.jinja", "adapter_config.json", "adapter_model.safetensors",
+       kPeftNotes, "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+       "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors"});
   fs::path folder;
   try {
     folder = libraries().download_model(typed.substr(kHubPrefix.size()), patterns);

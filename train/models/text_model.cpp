@@ -145,6 +145,14 @@ std::vector<std::vector<Candidate>> TextModel::fill(const std::string& prompt,
   return task().fill(*model_, prompt, count);
 }
 
+void TextModel::transcribe(const std::filesystem::path& file, const TranscriberOptions& options,
+                           const std::function<void(const Utterance&)>& write) const {
+  if (config().model.mel_bins == 0)
+    refuse("this model reads text, and transcribe needs one of speech, such as Whisper");
+  const Precision precision(precision_);
+  Transcriber(*model_, task().tokenizer(), options).transcribe(file, write);
+}
+
 Ids TextModel::encode_line(const std::vector<std::string>& lines, size_t index,
                            int64_t room) const {
   Ids ids;
@@ -172,7 +180,8 @@ std::vector<std::string> TextModel::translate(const std::vector<std::string>& li
   const int64_t context = config().model.context;
   const Prompt frame = task_->prompt({});
   const int64_t room =
-      context - (frame.source.empty() ? std::ssize(frame.tokens) + 1 : std::ssize(frame.source));
+      config().model.source_context() -
+      (frame.source.empty() ? std::ssize(frame.tokens) + 1 : std::ssize(frame.source));
   std::map<size_t, std::vector<std::pair<size_t, Prompt>>> by_length;
   for (size_t i = 0; i < lines.size(); ++i) {
     if (lines[i].find_first_not_of(" \t") == std::string::npos) continue;

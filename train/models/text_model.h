@@ -2,6 +2,7 @@
 
 #include "train/models/stored_model.h"
 #include "train/tasks/task.h"
+#include "train/tasks/transcriber.h"
 
 namespace tapeformer {
 
@@ -54,6 +55,10 @@ class TextModel {
   // [lines, width]: an embedder's own vectors. From any other model, the mean of each line's last
   // hidden states, and zeros for an empty line.
   Tensor embed(const std::vector<std::string>& lines) const;
+
+  // Gives `write` each utterance of a recording in turn.
+  void transcribe(const std::filesystem::path& file, const TranscriberOptions& options,
+                  const std::function<void(const Utterance&)>& write) const;
 
  private:
   Ids encode_line(const std::vector<std::string>& lines, size_t index, int64_t room) const;

@@ -62,6 +62,27 @@ class PythonBatches : public LibraryRows {
   Held batches_;
 };
 
+std::vector<float> floats_in(const nb::object& buffer) {
+  const auto bytes = nb::cast<nb::bytes>(buffer);
+  std::vector<float> values(bytes.size() / sizeof(float));
+  std::copy_n(bytes.c_str(), bytes.size(), reinterpret_cast<char*>(values.data()));
+  return values;
+}
+
+class PythonSamples : public LibrarySamples {
+ public:
+  explicit PythonSamples(nb::handle blocks) : blocks_(blocks) {}
+
+  std::vector<float> next_block() override {
+    return in_python([&] {
+      return floats_in(nb::module_::import_("builtins").attr("next")(blocks_.get(), nb::bytes("")));
+    });
+  }
+
+ private:
+  Held blocks_;
+};
+
 class PythonLibraries : public Libraries {
  public:
   std::filesystem::path download_model(const std::string& name,
@@ -90,6 +111,19 @@ class PythonLibraries : public Libraries {
     return in_python([&] {
       return nb::cast<std::string>(library_job("render_chat")(
           chat_template, messages_json, variables_json, add_generation_prompt));
+    });
+  }
+
+  std::unique_ptr<LibrarySamples> open_audio(const std::filesystem::path& file,
+                                             int rate) const override {
+    return in_python(
+        [&] { return std::make_unique<PythonSamples>(library_job("audio_blocks")(file, rate)); });
+  }
+
+  std::vector<float> power_spectra(std::span<const float> frames, int length) const override {
+    return in_python([&] {
+      return floats_in(
+          library_job("power_spectra")(nb::bytes(frames.data(), frames.size_bytes()), length));
     });
   }
 };

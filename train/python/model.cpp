@@ -3,6 +3,7 @@
 #include "autograd/tape.h"
 #include "core/check.h"
 #include "train/config/config_keys.h"
+#include "train/data/audio.h"
 #include "train/data/batch.h"
 #include "train/models/conversation.h"
 #include "train/models/export.h"
@@ -27,7 +28,7 @@ auto use_model(const TextModel& model, nb::handle display, const Work& work) {
   return *std::move(result);
 }
 
-// Each of `sequences` is a text or a list of ids.
+// Each of `sequences` is a text or a list of ids or, for a model of speech, the path of a clip.
 ModelInput input_of(const TextModel& model, const nb::list& sequences,
                     const std::optional<nb::list>& decoder_ids) {
   if (sequences.empty()) refuse("there is no sequence to read");
@@ -36,10 +37,15 @@ ModelInput input_of(const TextModel& model, const nb::list& sequences,
   std::vector<Example> examples;
   for (size_t i = 0; i < sequences.size(); ++i) {
     const nb::handle sequence = sequences[i];
-    const Ids ids =
-        nb::isinstance<nb::str>(sequence) ? model.sequence_of(utf8_of(sequence)) : ids_of(sequence);
+    const bool is_text = nb::isinstance<nb::str>(sequence);
+    const bool is_clip = is_text && model.config().model.mel_bins > 0;
+    const Ids ids = is_clip   ? Ids{0}
+                    : is_text ? model.sequence_of(utf8_of(sequence))
+                              : ids_of(sequence);
     examples.push_back(
         model.example(ids, decoder_ids ? std::optional(ids_of((*decoder_ids)[i])) : std::nullopt));
+    if (is_clip)
+      examples.back().clip = std::make_shared<Clip>(nb::cast<Path>(sequence), model.config().model);
   }
   return collate(examples).input;
 }
@@ -85,6 +91,21 @@ std::string predict(const TextModel& model, const std::string& json, int64_t tok
     for (const Json& record : parse_json(json, "rows"))
       rows.push_back(row_of(record, columns, fmt::format("row {}", rows.size())));
     return OrderedJson(model.predict(rows, std::max<int64_t>(1, tokens))).dump();
+  });
+}
+
+std::string transcribe(const TextModel& model, const Path& file,
+                       const std::optional<std::string>& language, bool timestamps,
+                       nb::handle display) {
+  return use_model(model, display, [&] {
+    OrderedJson utterances = OrderedJson::array();
+    std::string text;
+    model.transcribe(file, {language, timestamps}, [&](const Utterance& said) {
+      text += said.text;
+      utterances.push_back(
+          {{"start", said.start}, {"end", said.end}, {"text", tidy_transcript(said.text)}});
+    });
+    return (timestamps ? utterances : OrderedJson(tidy_transcript(text))).dump();
   });
 }
 
@@ -156,6 +177,7 @@ void bind_model(nb::module_& module) {
            "seed"_a, "hooks"_a.none(), "write"_a, "display"_a)
       .def("chat", chat)
       .def("predict", predict)
+      .def("transcribe", transcribe, "file"_a, "language"_a.none(), "timestamps"_a, "display"_a)
       .def("embed",
            [](const TextModel& model, const Strings& lines, nb::handle display) {
              return array_of(use_model(model, display, [&] { return model.embed(lines); }));

@@ -235,11 +235,13 @@ class Loop {
     return result;
   }
 
-  // The loss or, for a task with a metric of its own, minus that. The loss then only breaks ties.
+  // The loss or, for a task with a metric of its own, that as an error. The loss then only breaks
+  // ties.
   double badness_of(const Score& score) const {
     const std::string name = run_.task->main_metric(score);
-    return name.empty() ? score.loss.value()
-                        : 1e-9 * score.loss.value() - score.metrics.at(name).value();
+    if (name.empty()) return score.loss.value();
+    return 1e-9 * score.loss.value() +
+           (is_error_rate(name) ? 1 : -1) * score.metrics.at(name).value();
   }
 
   // As many validation examples as two cores score in a few seconds.
@@ -249,7 +251,7 @@ class Loop {
     const double tokens =
         std::min(kMostTokens, 3 * kMostFlops / training_flops_per_token(*run_.model));
     const Example typical = run_.validation->at((run_.validation->size() - 1) / 2);
-    const auto each = static_cast<double>(typical.tokens.size() + typical.source.size());
+    const auto each = static_cast<double>(std::ssize(typical.tokens) + source_length(typical));
     return std::min(run_.validation->size(), static_cast<int64_t>(tokens / each));
   }
 

@@ -27,6 +27,7 @@ const std::vector<TaskKind>& task_kinds() {
     TAPEFORMER_TASK(classify);
     TAPEFORMER_TASK(tag);
     TAPEFORMER_TASK(contrastive);
+    TAPEFORMER_TASK(transcribe);
 #undef TAPEFORMER_TASK
     return kinds;
   }();
@@ -42,8 +43,9 @@ bool suits(const TaskKind& kind, const ModelConfig& model) {
 const TaskKind& named_kind(const Config& config) {
   std::vector<std::string> names;
   for (const TaskKind& kind : task_kinds()) {
-    const bool is_default =
-        suits(kind, config.model) && kind.span_positions == config.model.span_positions;
+    const bool is_default = suits(kind, config.model) &&
+                            kind.span_positions == config.model.span_positions &&
+                            kind.reads_audio == (config.model.mel_bins > 0);
     if (config.objective.kind ? kind.name == config.objective.kind : is_default) return kind;
     names.push_back(kind.name);
   }
@@ -73,6 +75,12 @@ const TaskKind& task_kind(const Config& config) {
     config.refuse_keys({"objective.kind", "model.span_positions"},
                        fmt::format("objective.kind: {} needs model.span_positions: {}", kind.name,
                                    kind.span_positions));
+  }
+  if (kind.reads_audio != (config.model.mel_bins > 0)) {
+    config.refuse_keys(
+        {"objective.kind", "model.mel_bins"},
+        fmt::format("objective.kind: {} needs a model that reads {}, and model.mel_bins is {}",
+                    kind.name, kind.reads_audio ? "audio" : "text", config.model.mel_bins));
   }
   if (config.model.context < kind.shortest_context) {
     config.refuse_keys({"model.context"},

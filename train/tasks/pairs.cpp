@@ -34,8 +34,9 @@ class Pairs : public Task {
     for (int64_t i = split.begin; i < split.end; ++i) {
       try {
         Example example = from_pair(encode(rows.row(i)[0]), encode(rows.row(i)[1]));
-        const int64_t length = std::max(std::ssize(example.tokens), std::ssize(example.source));
-        if (length <= config_.model.context) examples.push_back(std::move(example));
+        if (std::ssize(example.tokens) <= config_.model.context &&
+            std::ssize(example.source) <= config_.model.source_context())
+          examples.push_back(std::move(example));
       } catch (const InputError& error) {
         refuse("{}, pair {}: {}", split.name, i + 1, error.what());
       }

@@ -32,6 +32,7 @@ Column column_of(const char* role, const char* key, const std::optional<std::str
 }  // namespace
 
 void RowTask::refuse_to_write() const {
+  if (config_.model.mel_bins > 0) refuse("this model reads audio, and not text. Use transcribe");
   refuse("this model was trained with objective.kind: {}, and gives no tokens. Use {}",
          task_kind(config_).name, config_.model.is_embedder() ? "embed" : "predict");
 }

@@ -8,7 +8,7 @@
 
 namespace tapeformer {
 
-// An objective whose model gives labels or vectors, and writes no text.
+// An objective whose model takes no prompt: it gives labels or vectors, or reads audio.
 class RowTask : public Task {
  public:
   using Task::Task;

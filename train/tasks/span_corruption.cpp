@@ -18,7 +18,8 @@ class SpanCorruption : public SpanTask {
   int64_t window() const override {
     const auto fits = [&](int64_t tokens) {
       const auto [noise, spans] = sizes_for(tokens);
-      return std::max(tokens - noise, noise) + spans + 1 <= config_.model.context;
+      return std::max(tokens - noise, noise) + spans + 1 <=
+             std::min(config_.model.context, config_.model.source_context());
     };
     int64_t tokens = 2;
     while (fits(tokens + 1)) ++tokens;

@@ -38,6 +38,9 @@ struct Score {
   std::vector<RowResult> outcomes;          // for each example, or none
 };
 
+// For the other metrics, higher is better.
+inline bool is_error_rate(const std::string& metric) { return metric == "wer"; }
+
 // One way to fill a blank.
 struct Candidate {
   std::string text;
@@ -77,7 +80,7 @@ class Task : public std::enable_shared_from_this<Task> {
   virtual int64_t scored_together() const { return 0; }
   // Adds the metrics that take all the outcomes, such as a rank correlation.
   virtual void conclude(Score& /*score*/) const {}
-  // The metric, if any, that says how good a model is, and so chooses best.ckpt. Higher is better.
+  // The metric, if any, that says how good a model is, and so chooses best.ckpt.
   virtual std::string main_metric(const Score& /*score*/) const { return ""; }
   // What went wrong on the validation data, for the report. Null if there is nothing to show.
   virtual Json review(const Score& /*score*/, const Dataset& /*data*/,
@@ -153,6 +156,7 @@ struct TaskKind {
   // Fills in the keys of the head, such as model.labels. By default it is the vocabulary's.
   void (*choose_head)(Config&, const Corpus&) = use_vocabulary_head;
   bool draws_in_epochs = false;  // even where train.epochs is not set
+  bool reads_audio = false;      // whether model.mel_bins must be set
 };
 
 template <typename Derived>

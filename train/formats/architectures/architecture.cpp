@@ -24,6 +24,7 @@ const std::vector<Architecture>& architectures() {
     TAPEFORMER_ARCHITECTURE(t5);
     TAPEFORMER_ARCHITECTURE(marian);
     TAPEFORMER_ARCHITECTURE(pegasus);
+    TAPEFORMER_ARCHITECTURE(whisper);
 #undef TAPEFORMER_ARCHITECTURE
     return list;
   }();

@@ -23,6 +23,7 @@ struct TensorName {
   std::string ours, hugging_face, gguf;
   int part = kWhole;
   StoredForm form;
+  bool is_stored = true;  // if not, it has no effect, and an import leaves it at zero
 };
 using TensorNames = std::vector<TensorName>;
 

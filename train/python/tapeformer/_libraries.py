@@ -10,6 +10,8 @@ import datetime
 import functools
 import json
 import math
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -91,6 +93,39 @@ def parquet_batches(path: Path, columns: list[str]) -> Iterator[str]:
         raise ValueError(f"the bytes in {' or '.join(columns)} are not UTF-8 text") from error
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"pyarrow cannot read it: {error}") from error
+
+
+def audio_blocks(path: Path, rate: int) -> Iterator[bytes]:
+    try:
+        import soundfile
+        import soxr
+    except ImportError as error:
+        raise ValueError("reading audio needs soundfile and soxr: pip install 'tapeformer[audio]'") from error
+    try:
+        with soundfile.SoundFile(os.fsencode(path)) as file:
+            # libsndfile reads what is left of a WAV file, and only logs the rest. One that was written to a pipe
+            # declares a huge size.
+            sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
+            if sizes and int(sizes[2]) < int(sizes[1]) < 0x7FFF0000:
+                raise ValueError(f"it is cut short, with {sizes[2]} of its {sizes[1]} bytes of sound")
+            resampler = soxr.ResampleStream(file.samplerate, rate, 1)
+            ended = False
+            while not ended:
+                block = file.read(10 * file.samplerate, "float32", always_2d=True).mean(axis=1)
+                ended = len(block) == 0
+                if file.samplerate != rate:
+                    block = resampler.resample_chunk(block, last=ended)
+                if len(block):
+                    yield block.tobytes()
+    except soundfile.LibsndfileError as error:
+        raise ValueError(f"it is damaged, or is not audio such as WAV, FLAC or MP3: {error.error_string}") from error
+
+
+def power_spectra(frames: bytes, length: int) -> bytes:
+    import numpy
+
+    spectra = numpy.fft.rfft(numpy.frombuffer(frames, numpy.float32).reshape(-1, length).astype(numpy.float64))
+    return bytes((spectra.real**2 + spectra.imag**2).astype(numpy.float32).tobytes())
 
 
 @functools.lru_cache(maxsize=8)

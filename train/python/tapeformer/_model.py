@@ -20,18 +20,19 @@ if TYPE_CHECKING:
 
     from ._weights import Array
 
-    Input = str | Sequence[str] | ArrayLike
+    Input = PathLike | Sequence[PathLike] | ArrayLike
 
 Hooks = Mapping[str, Callable[[_core.Var], Any]]
 
 
 def _batch(sequences: Any) -> list[object]:
     """One text or one list of ids becomes a batch of one."""
-    if isinstance(sequences, str):
-        return [sequences]
+    if isinstance(sequences, str | Path):
+        return [str(sequences)]
     if isinstance(sequences, bytes | Mapping) or not isinstance(sequences, Iterable):
         raise TypeError(f"a model reads a text, ids, or a list of either, and not a {type(sequences).__name__}")
-    rows = list(sequences.tolist() if hasattr(sequences, "tolist") else sequences)
+    given = sequences.tolist() if hasattr(sequences, "tolist") else sequences
+    rows = [str(row) if isinstance(row, Path) else row for row in given]
     return rows if rows and all(isinstance(row, Iterable) for row in rows) else [rows]
 
 
@@ -49,7 +50,8 @@ class Model(Weights):
     Model(settings) is a new one that works from ids. Its settings need "model.vocab_size".
 
     Where a method takes `input`, that is a text, a list of ids, or a batch of either. The result keeps its batch
-    axis. Shorter sequences are padded at their ends, and the values at those places mean nothing.
+    axis. Shorter sequences are padded at their ends, and the values at those places mean nothing. A model of speech
+    takes the paths of clips in place of texts.
     """
 
     def __init__(self, settings: Settings | _core.TextModel) -> None:
@@ -215,6 +217,16 @@ class Model(Weights):
         with self._lock, display() as shown:
             return self._model.chat(json.dumps(messages), tokens, temperature, top_k, top_p, seed, shown)
 
+    def transcribe(self, file: PathLike, *, language: str | None = None) -> str:
+        """The words of an audio file of any length. `language` is a code such as "en"; by default it is detected."""
+        with self._lock, display() as shown:
+            return str(json.loads(self._model.transcribe(file, language, False, shown)))
+
+    def subtitles(self, file: PathLike, *, language: str | None = None) -> list[dict[str, Any]]:
+        """Like `transcribe`, but gives each utterance's `text`, with its `start` and `end` in seconds."""
+        with self._lock, display() as shown:
+            return list(json.loads(self._model.transcribe(file, language, True, shown)))
+
     def save(self, file: PathLike) -> None:
         """Writes a checkpoint, which `load`, init_from and every command take. It replaces only a checkpoint."""
         self._model.save(file)
@@ -237,7 +249,8 @@ def export(
     """Writes a Model, or anything that `load` takes, as `tapeformer export` does, and returns `out`.
 
     Args:
-        format: "hf" for a transformers folder, "gguf" for llama.cpp, "onnx", or "peft" for a run's LoRA adapter.
+        format: "hf" for a transformers folder, "gguf" for llama.cpp, "onnx", "peft" for a run's LoRA adapter, or
+            "whisper" for whisper.cpp.
         dtype: "f32", "f16", "bf16" or, for GGUF, "q8_0".
     """
     with display(quiet) as shown:
