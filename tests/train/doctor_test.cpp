@@ -1,8 +1,8 @@
 #include <set>
 
+#include "autograd/check/kernel_check.h"
 #include "core/backend.h"
 #include "tests/support.h"
-#include "train/engine/kernel_check.h"
 
 namespace tapeformer {
 namespace {

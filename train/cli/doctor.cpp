@@ -1,8 +1,8 @@
+#include "autograd/check/kernel_check.h"
 #include "core/device.h"
 #include "core/machine.h"
 #include "train/cli/command.h"
 #include "train/config/config_file.h"
-#include "train/engine/kernel_check.h"
 #include "train/lab/plot/page.h"
 
 namespace tapeformer::cli {

@@ -1,6 +1,6 @@
 // Most sizes are odd, so that kernels meet a partial vector, and large enough for several threads.
 
-#include "train/engine/kernel_references.h"
+#include "autograd/check/kernel_references.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,11 +1,11 @@
-#include "train/engine/kernel_check.h"
+#include "autograd/check/kernel_check.h"
 
 #include <cmath>
 #include <numeric>
 
+#include "autograd/check/kernel_references.h"
 #include "autograd/tape.h"
 #include "core/random.h"
-#include "train/engine/kernel_references.h"
 
 namespace tapeformer {
 namespace {
