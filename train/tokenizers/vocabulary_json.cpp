@@ -83,8 +83,7 @@ void read_vocabulary(const Json& document, TokenizerTables& tables) {
   const TokenizerTables::Kind kind = spelling_of(document, tables.kind);
   const auto place = [&](const Json& number, const std::string& token) {
     const int32_t id = checked_id(number, vocabulary.size() + added.size());
-    if (token.empty() && tables.kind != TokenizerTables::kForeign)
-      refuse("the token {} is empty", id);
+
     if (id >= std::ssize(tables.tokens)) tables.tokens.resize(id + 1);
     tables.tokens[id] = token;
     return id;
@@ -92,8 +91,9 @@ void read_vocabulary(const Json& document, TokenizerTables& tables) {
   const auto add = [&](const std::string& spelling, const Json& number) {
     const std::string token = text_of(spelling, kind);
     const int32_t id = place(number, token);
-    // No text reaches a token that is spelt outside the byte alphabet.
-    if (kind != TokenizerTables::kBytes || to_byte_alphabet(token) == spelling)
+    // No text reaches a token that is empty, as one of Whisper's is, or is spelt outside the byte
+    // alphabet.
+    if (!token.empty() && (kind != TokenizerTables::kBytes || to_byte_alphabet(token) == spelling))
       tables.ids[token] = id;
   };
   if (vocabulary.is_array()) {
@@ -103,6 +103,8 @@ void read_vocabulary(const Json& document, TokenizerTables& tables) {
   }
   for (const Json& token : added) {
     const int32_t id = tables.added.emplace_back(place(token.at("id"), token.at("content")));
+    if (tables.tokens[id].empty() && tables.kind != TokenizerTables::kForeign)
+      refuse("the token {} is empty", id);
     const bool special = token.value("special", false);
     if (special) tables.special.push_back(id);
     if (token.value("lstrip", false)) tables.strip_left.push_back(id);
