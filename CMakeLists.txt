@@ -6,6 +6,7 @@ option(TAPEFORMER_PROGRAM "Build the program and tapeformer::train, and not only
 include(CMakeDependentOption)
 cmake_dependent_option(TAPEFORMER_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL} TAPEFORMER_PROGRAM OFF)
 option(TAPEFORMER_PYTHON "Build the Python package, which needs nanobind" OFF)
+option(TAPEFORMER_CUDA "Build the CUDA plug-in, if nvcc is on the PATH" ${PROJECT_IS_TOP_LEVEL})
 option(TAPEFORMER_UNITY "Compile each folder as one unit, which is faster for a whole build" ON)
 option(TAPEFORMER_WERROR "Treat warnings as errors" OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -64,11 +65,15 @@ endfunction()
 include(GNUInstallDirs)
 tapeformer_layer(core device.h error.h options.h random.h shape.h tensor.h)
 target_include_directories(tapeformer_core SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
-target_link_libraries(tapeformer_core PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX)
+target_link_libraries(tapeformer_core PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_compile_options(tapeformer_core PRIVATE -fno-math-errno)
 # The kernels keep vectors in arrays, which Arm's sizeless SVE vectors do not allow; NEON serves.
 target_compile_definitions(tapeformer_core PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+
+if(TAPEFORMER_CUDA)
+  add_subdirectory(core/cuda/plugin)
+endif()
 
 tapeformer_layer(autograd gradient_check.h ops.h parameters.h tape.h var.h)
 target_link_libraries(tapeformer_autograd PUBLIC tapeformer_core)

@@ -3,15 +3,26 @@
 #include <utility>
 
 #include "core/cpu/backend.h"
+#include "core/cuda/backend.h"
+#include "core/device.h"
 
 namespace tapeformer {
 namespace {
 
 Backend* chosen_backend = nullptr;
+Backend* gpu_backend = nullptr;  // while that is the device in use
 
 }  // namespace
 
-Backend& backend() { return chosen_backend != nullptr ? *chosen_backend : cpu::backend(); }
+void use_device(Device device) {
+  if (device == Device::kCuda || gpu_backend != nullptr)
+    gpu_backend = device == Device::kCuda ? &cuda::GpuBackend::instance() : nullptr;
+}
+
+Backend& backend() {
+  if (chosen_backend != nullptr) return *chosen_backend;
+  return gpu_backend != nullptr ? *gpu_backend : cpu::backend();
+}
 
 const Kernels& kernels() { return backend().kernels; }
 

@@ -4,10 +4,17 @@
 
 #include <cstddef>
 
+#include "core/error.h"
 #include "core/kernels.h"
+#include "core/machine.h"
 #include "core/memory_pool.h"
 
 namespace tapeformer {
+
+class OutOfDeviceMemory : public Error {
+ public:
+  using Error::Error;
+};
 
 class Backend {
  public:
@@ -19,6 +26,9 @@ class Backend {
   // Whether the host can use the device's memory as its own. If not, a tensor keeps a copy on the
   // host once the host has asked for its values.
   virtual bool shares_host_memory() const = 0;
+
+  // All that tensors may take.
+  virtual int64_t memory_bytes() const { return memory_limit_bytes(); }
 
   // Memory from the system, aligned to a cache line. Only the pool calls these.
   virtual std::byte* allocate(size_t bytes) = 0;
@@ -34,7 +44,7 @@ class Backend {
   MemoryPool pool{*this};
 };
 
-// The back end on which new tensors are made and kernels run. By default it is the CPU's.
+// The back end on which new tensors are made and kernels run. It is that of use_device.
 Backend& backend();
 
 // Switches the whole process to another back end for its scope. That back end must outlive the

@@ -4,7 +4,11 @@
 
 namespace tapeformer {
 
-enum class Device { kCpu };
+enum class Device { kCpu, kCuda };
+
+// Chooses where new tensors are made and kernels run, for the whole process. A tensor stays on its
+// device, and ops refuse it while another is in use. CUDA is experimental; see docs/gpu.md.
+void use_device(Device device);
 
 // Sets how many threads the kernels use. 0 asks for the default: the cores that the affinity mask,
 // OMP_NUM_THREADS and a container's CPU quota allow. Neither may exceed OMP_THREAD_LIMIT. Kernels

@@ -107,6 +107,11 @@ int64_t memory_limit_bytes(const fs::path& root) {
 }
 
 // getrusage would count the memory of whichever process started this one.
+int& local_rank() {
+  static int rank = 0;
+  return rank;
+}
+
 int64_t peak_resident_bytes() {
   std::ifstream status("/proc/self/status");
   int64_t kibibytes = 0;

@@ -15,6 +15,9 @@ int available_cores();
 // For a process that shares those cores with others.
 void limit_available_cores(int cores);
 
+// This process's place among those of its job on this host, by which it takes a GPU.
+int& local_rank();
+
 // Physical memory, or what the control groups allow if that is less.
 int64_t memory_limit_bytes(const std::filesystem::path& root = "/");
 

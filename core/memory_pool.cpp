@@ -42,7 +42,11 @@ PooledBlock::PooledBlock(int64_t bytes) : pool_(backend().pool), capacity_(size_
 PooledBlock::~PooledBlock() {
   if (owner().shares_host_memory()) ASAN_POISON_MEMORY_REGION(data_, capacity_);
   const std::lock_guard lock(pool_.mutex_);
-  pool_.free_by_size_[capacity_].push_back(data_);
+  // The CPU takes the latest block, which is still in its cache. A GPU takes the highest, so that
+  // each step has the same addresses as the one before.
+  std::vector<std::byte*>& list = pool_.free_by_size_[capacity_];
+  list.insert(owner().shares_host_memory() ? list.end() : std::ranges::lower_bound(list, data_),
+              data_);
 }
 
 int64_t MemoryPool::reserved_bytes() {

@@ -150,12 +150,19 @@ float Tensor::item() const {
 
 void* TensorInternals::address(const Tensor& tensor) {
   if (!tensor) return nullptr;
+  if (tensor.storage_->mirrored) check_device(tensor);
   return tensor.storage_->for_device() + tensor.offset_ * size_of(tensor.dtype_);
 }
 
 void* TensorInternals::host_address(const Tensor& tensor, bool writing) {
   if (writing) tensor.storage_->copy_is_current = false;
   return tensor.storage_->for_host(writing) + tensor.offset_ * size_of(tensor.dtype_);
+}
+
+void TensorInternals::check_device(const Tensor& tensor) {
+  check(&tensor.storage_->block.owner() == &backend(),
+        "this tensor was made on another device than the one in use. Give every model the same "
+        "train.device");
 }
 
 bool TensorInternals::is_shared(const Tensor& tensor) { return tensor.storage_.use_count() > 1; }

@@ -9,6 +9,8 @@ struct TensorInternals {
   // Where the elements are on the device, for kernels, and where the host may read or write them.
   static void* address(const Tensor& tensor);
   static void* host_address(const Tensor& tensor, bool writing);
+  // Throws unless it is on the back end in use.
+  static void check_device(const Tensor& tensor);
   static bool is_shared(const Tensor& tensor);
 
   // Master weights keep a bf16 copy of their whole storage. A write from the host marks it stale.

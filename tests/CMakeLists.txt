@@ -1,22 +1,32 @@
 find_package(GTest REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp core/*.cpp autograd/*.cpp optim/*.cpp nn/*.cpp train/*.cpp)
+# What the tests of the CPU and those of the GPU share.
+set(shared_sources core/attention_test.cpp core/kernels_test.cpp core/mix_test.cpp
+                   core/optimizer_test.cpp core/reference.cpp difference.cpp support.cpp)
+add_library(kernel_tests OBJECT ${shared_sources})
+set_target_properties(kernel_tests PROPERTIES UNITY_BUILD ${TAPEFORMER_UNITY})
+target_link_libraries(kernel_tests PUBLIC tapeformer_train GTest::gmock GTest::gtest_main fmt::fmt
+                      nlohmann_json::nlohmann_json)
+target_compile_definitions(kernel_tests PUBLIC SOURCE_FOLDER="${PROJECT_SOURCE_DIR}"
+                           PROGRAM="$<TARGET_FILE:tapeformer>")
+# Compiling the tests takes longer than running them, but for the kernels' references.
+target_compile_options(kernel_tests PRIVATE -Og INTERFACE -O0)
+
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+     *.cpp core/*.cpp autograd/*.cpp optim/*.cpp nn/*.cpp train/*.cpp)
+list(REMOVE_ITEM sources ${shared_sources})
+list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 add_executable(tapeformer_tests)
 tapeformer_sources(tapeformer_tests ${sources})
-target_link_libraries(tapeformer_tests PRIVATE tapeformer_train GTest::gmock GTest::gtest_main
-                      fmt::fmt nlohmann_json::nlohmann_json)
+target_link_libraries(tapeformer_tests PRIVATE kernel_tests)
 set(public_headers "")
 foreach(layer core autograd optim nn train)
   string(APPEND public_headers "$<JOIN:$<TARGET_PROPERTY:tapeformer_${layer},HEADER_SET>,\n>\n")
 endforeach()
 file(GENERATE OUTPUT public_headers.txt CONTENT "${public_headers}")
-target_compile_definitions(tapeformer_tests PRIVATE SOURCE_FOLDER="${PROJECT_SOURCE_DIR}"
-                           PROGRAM="$<TARGET_FILE:tapeformer>"
-                           PARALLEL_PROGRAM="$<TARGET_FILE:parallel>"
+target_compile_definitions(tapeformer_tests PRIVATE PARALLEL_PROGRAM="$<TARGET_FILE:parallel>"
                            PUBLIC_HEADER_LIST="${CMAKE_CURRENT_BINARY_DIR}/public_headers.txt")
-# Compiling the tests takes longer than running them.
-target_compile_options(tapeformer_tests PRIVATE -O0)
 add_dependencies(tapeformer_tests tapeformer parallel)
 
 include(GoogleTest)
@@ -33,6 +43,9 @@ foreach(source interop/shaken_model.cpp interop/training_trace.cpp interop/ablat
   target_compile_options(${helper} PRIVATE -O0)
 endforeach()
 
+if(TARGET tapeformer_cuda)
+  add_subdirectory(cuda EXCLUDE_FROM_ALL)
+endif()
 add_subdirectory(examples)
 add_subdirectory(examples/parallel_block)
 

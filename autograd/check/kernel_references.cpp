@@ -7,6 +7,7 @@
 
 #include "autograd/ops.h"
 #include "autograd/ops/mixing.h"
+#include "core/backend.h"
 #include "core/kernels.h"
 
 namespace tapeformer {
@@ -113,6 +114,16 @@ void add_row_references(References& all) {
                  [](InputValues x, int64_t i) {
                    return std::exp(x[0][i] - log_sum_exp(&x[0][i / kColumns * kColumns]));
                  }});
+  constexpr int64_t kWide = 2503;
+  all.push_back({"softmax of long rows",
+                 {{2, kWide}},
+                 {},
+                 [](InputVars v) { return softmax(v[0]); },
+                 [total = 0.0](InputValues x, int64_t i) mutable {
+                   if (i % kWide == 0)
+                     total = sum_of_terms(kWide, [&](int64_t j) { return std::exp(x[0][i + j]); });
+                   return std::exp(x[0][i]) / total;
+                 }});
   all.push_back({"cross-entropy",
                  {},
                  {matrix},
@@ -135,9 +146,31 @@ void add_row_references(References& all) {
        }});
 }
 
+constexpr int64_t kLength = 67;
+
 // Two query heads share one key head, so a packed row holds four heads.
+KernelReference attention_reference(const std::string& name, int64_t size) {
+  const float scale = 1 / std::sqrt(static_cast<float>(size));
+  return {
+      name,
+      {{size < 64 ? 2 : 1, kLength, 4 * size}},
+      {},
+      [=](InputVars v) {
+        return attention(v[0], v[0], {{2, 1, size}, scale, {.causal = true}});
+      },
+      [=, weights = Doubles(kLength)](InputValues x, int64_t i) mutable {
+        const int64_t row = i / (2 * size), seen = row % kLength + 1;
+        const double* query = &x[0][(4 * row + i / size % 2) * size];
+        const auto key = [&](int64_t j) { return &x[0][(4 * (row + 1 - seen + j) + 2) * size]; };
+        for (int64_t j = 0; i % size == 0 && j < seen; ++j)
+          weights[j] = std::exp(scale * dot_of(query, key(j), size));
+        return sum_of_terms(seen, [&](int64_t j) { return weights[j] * key(j)[size + i % size]; }) /
+               sum_of_terms(seen, [&](int64_t j) { return weights[j]; });
+      }};
+}
+
 void add_attention_references(References& all) {
-  constexpr int64_t kLength = 67, kSize = 6, kWidth = 4 * kSize;
+  constexpr int64_t kSize = 6, kWidth = 4 * kSize;
   const Heads heads = {2, 1, kSize};
   all.push_back({"rope",
                  {{2, kLength, kWidth}},
@@ -151,25 +184,11 @@ void add_attention_references(References& all) {
                    const double other = i % kSize < kHalf ? -x[0][i + kHalf] : x[0][i - kHalf];
                    return x[0][i] * std::cos(angle) + other * std::sin(angle);
                  }});
-  all.push_back({"attention",
-                 {{2, kLength, kWidth}},
-                 {},
-                 [heads](InputVars v) {
-                   return attention(v[0], v[0], {heads, 0.5F, {.causal = true}});
-                 },
-                 [](InputValues x, int64_t i) {
-                   const int64_t row = i / (2 * kSize);
-                   const double* query = &x[0][row * kWidth + i / kSize % 2 * kSize];
-                   double weights = 0;
-                   double mixed = 0;
-                   for (int64_t seen = row - row % kLength; seen <= row; ++seen) {
-                     const double* key = &x[0][seen * kWidth + 2 * kSize];
-                     const double weight = std::exp(dot_of(query, key, kSize) / 2);
-                     weights += weight;
-                     mixed += weight * key[kSize + i % kSize];
-                   }
-                   return mixed / weights;
-                 }});
+  all.push_back(attention_reference("attention", kSize));
+  if (backend().shares_host_memory()) return;
+  // A GPU has other kernels for these sizes.
+  for (const int64_t size : {24, 64, 72})
+    all.push_back(attention_reference("attention, heads of " + std::to_string(size), size));
 }
 
 void add_mixing_references(References& all) {

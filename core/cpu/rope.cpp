@@ -1,8 +1,6 @@
 // Rotary positions on a packed [queries | keys | values] row. The values pass through.
 
-#include <array>
-#include <bit>
-#include <map>
+#include "core/rope_angles.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "core/cpu/rope.cpp"
@@ -14,30 +12,11 @@ HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 namespace {
 
-// Rows of [cosines | sines] for at least `positions` positions, kept for each base and head size.
-const float* angle_table(const RopeOptions& options, int64_t positions) {
-  thread_local std::map<std::tuple<double, int64_t, std::array<double, 4>>, std::vector<float>>
-      tables;
-  const int64_t size = options.heads.size;
-  const int64_t half = size / 2;
-  std::vector<float>& table =
-      tables[{options.base, size, std::bit_cast<std::array<double, 4>>(options.scaling)}];
-  for (int64_t position = std::ssize(table) / size; position < positions; ++position) {
-    table.resize(table.size() + size);
-    for (int64_t i = 0; i < half; ++i) {
-      const double angle = static_cast<double>(position) * options.frequency(i);
-      table[position * size + i] = static_cast<float>(std::cos(angle));
-      table[position * size + half + i] = static_cast<float>(std::sin(angle));
-    }
-  }
-  return table.data();
-}
-
 void rope(const kernel::Rope& call) {
   const Heads heads = call.options.heads;
   const int64_t length = call.x.shape()[1];
   const int64_t width = call.x.columns();
-  const float* table = angle_table(call.options, call.options.first_position + length);
+  const float* table = rope_angles(call.options, call.options.first_position + length);
   parallel_for(call.x.rows(), width, [&](Range rows) HWY_ATTR {
     const int64_t half = heads.size / 2;
     const Vec direction = splat(call.inverse ? -1 : 1);

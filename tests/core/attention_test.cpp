@@ -59,6 +59,10 @@ TEST_P(KernelTest, Attention) {
       {37, 37, {{4, 2, 19}, 0.2F, {.key_lengths = two(37, 20)}}, true},
       {37, 37, {{2, 1, 32}, 0.2F, {true, two(21, 2), two(30, 37)}}, true},
       {71, 71, {{1, 1, 8}, 0.3F, {.causal = true, .key_lengths = two(71, 9), .window = 6}}},
+      {131, 131, {{2, 1, 8}, 0.3F, {true, two(70, 0)}}},  // four with sizes that suit a GPU's tiles
+      {67, 67, {{1, 1, 40}, 0.2F, {.window = 35}}, true},
+      {3, 69, {{1, 1, 72}, 0.1F, {.key_lengths = two(0, 66)}}},
+      {2, 40, {{2, 1, 16}, 0.3F, {.causal = true, .first_query = 33}}, true},
       {41, 41, {{1, 1, 3}, 0.5F, {.window = 4}}},
       {5, 103, {{2, 2, 7}, 0.4F, {.key_lengths = two(0, 101)}}},  // across; one sees no key
       {3, 40, {{2, 1, 7}, 0.4F, {.causal = true, .first_query = 33}}, true}};  // from a cache

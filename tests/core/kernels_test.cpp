@@ -4,6 +4,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "autograd/ops/windows.h"
 #include "autograd/tape.h"
 #include "core/random.h"
 #include "tests/core/reference.h"
@@ -252,6 +253,20 @@ TEST_P(KernelTest, Dropout) {
       [&](const Arrays& a) {
         return generate(mask.size(), [&](size_t i) { return mask[i] == 0 ? 0 : a[0][i] / 0.75; });
       });
+}
+
+TEST_P(KernelTest, Windows) {
+  for (const int64_t stride : {1, 2}) {
+    const int64_t rows = (9 + stride - 1) / stride;
+    expect_match(
+        {activations({2, 9, 5})}, [&](const Vars& v) { return windows(v[0], 3, stride); },
+        [&](const Arrays& a) {
+          return generate(2 * rows * 15, [&](int64_t i) {
+            const int64_t row = i / 15 % rows * stride + i % 15 / 5 - 1;
+            return row < 0 || row >= 9 ? 0 : a[0][(i / 15 / rows * 9 + row) * 5 + i % 5];
+          });
+        });
+  }
 }
 
 TEST_P(KernelTest, Rope) {

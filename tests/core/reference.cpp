@@ -39,7 +39,9 @@ double total(size_t count, const std::function<double(size_t)>& term) {
 }
 
 KernelTest::KernelTest() {
-  cpu::use_vector_target(std::get<0>(GetParam()));
+  const std::string& target = std::get<0>(GetParam());
+  use_device(target == "cuda" ? Device::kCuda : Device::kCpu);
+  if (target != "cuda") cpu::use_vector_target(target);
   set_thread_count(3);
 }
 
@@ -107,12 +109,5 @@ void KernelTest::expect_match(const Vars& inputs, const std::function<Var(const 
     inputs[input].clear_gradient();
   }
 }
-
-INSTANTIATE_TEST_SUITE_P(Targets, KernelTest,
-                         ::testing::Combine(::testing::ValuesIn(cpu::vector_targets()),
-                                            ::testing::Values(DType::kF32, DType::kBF16)),
-                         [](const auto& info) {
-                           return std::get<0>(info.param) + "_" + name_of(std::get<1>(info.param));
-                         });
 
 }  // namespace tapeformer

@@ -14,7 +14,8 @@ using Vars = std::vector<Var>;
 Values generate(size_t count, const std::function<double(size_t)>& element);
 double total(size_t count, const std::function<double(size_t)>& term);
 
-// The parameter is a vector target and the type of the activations. It runs on three threads.
+// The parameter is a vector target, or "cuda", and the type of the activations. It runs on three
+// threads.
 class KernelTest : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
  protected:
   KernelTest();

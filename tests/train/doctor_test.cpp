@@ -47,7 +47,7 @@ TEST_F(KernelChecks, NameAKernelThatIsWrongForwardOrBackward) {
   backend().kernels.softmax_backward = [](const Tensor&, const Tensor& dy, const Destination& dx) {
     real.softmax_backward(dy, dy, dx);
   };
-  EXPECT_THAT(failures(DType::kF32), ElementsAre("activation", "softmax"));
+  EXPECT_THAT(failures(DType::kF32), ElementsAre("activation", "softmax", "softmax of long rows"));
 }
 
 }  // namespace

@@ -22,10 +22,12 @@ struct Doctor {
     Config config;
     apply_settings(parse_overrides(overrides), config);
     const DType chosen = prepare_device(config);
-    print(fmt::format(
-        "The processor runs {} with {}, on {} of its threads.\ntrain.precision={} means {}.\n\n",
-        vector_target(), matmul_library(), thread_count(),
-        precision_names()[static_cast<size_t>(config.train.precision)], name_of(chosen)));
+    if (config.train.device == Device::kCpu)
+      print(fmt::format("The processor runs {} with {}, on {} of its threads.\n", vector_target(),
+                        matmul_library(), thread_count()));
+    print(fmt::format("train.precision={} means {}.\n\n",
+                      precision_names()[static_cast<size_t>(config.train.precision)],
+                      name_of(chosen)));
     std::vector<DType> precisions = {DType::kF32};  // which commands that write text use
     if (chosen != DType::kF32) precisions.push_back(chosen);
     Table table = {{"kernel"}};

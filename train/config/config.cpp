@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include <cstdlib>
 #include "core/check.h"
 
 namespace tapeformer {
@@ -30,6 +31,16 @@ void Config::validate() const {
                 "model.base_width and model.base_layers have no rule for optimizer.name: sgd. Use "
                 "adam, adamw or muon");
   }
+}
+
+std::filesystem::path cache_root(const DataConfig& config) {
+  if (!config.cache_folder.empty()) return config.cache_folder.front();
+  for (const auto& [variable, below] :
+       {std::pair("XDG_CACHE_HOME", "tapeformer"), {"HOME", ".cache/tapeformer"}}) {
+    const char* folder = std::getenv(variable);
+    if (folder != nullptr && *folder != '\0') return std::filesystem::path(folder) / below;
+  }
+  return ".cache/tapeformer";
 }
 
 }  // namespace tapeformer

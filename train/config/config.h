@@ -104,7 +104,11 @@ struct Config {
                                 const std::string& message) const;
 };
 
-// Applies train.threads, and returns the operand type that train.precision means on this machine.
+// data.cache_folder, or else the user's own.
+std::filesystem::path cache_root(const DataConfig& config);
+
+// Applies train.device and train.threads, and returns the operand type that train.precision means
+// on this machine.
 DType prepare_device(const Config& config);
 
 }  // namespace tapeformer

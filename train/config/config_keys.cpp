@@ -250,7 +250,7 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
   key.free("train.precision", c.precision, choice<PrecisionChoice>(precision_names()), precision_meaning());
   key.free("train.threads", c.threads, integer(0, 1024),
       "0 uses the cores that the affinity mask and a container's quota allow.");
-  key.free("train.device", c.device, choice<Device>({"cpu"}), "Where the kernels run.");
+  key.free("train.device", c.device, choice<Device>({"cpu", "cuda"}), "Where the kernels run. `cuda` is [experimental](gpu.md).");
 }
 
 void add_lora_keys(KeyList& key, LoraConfig& c) {

@@ -1,18 +1,22 @@
 #include "core/machine.h"
 #include "train/config/config.h"
+#include "train/config/gpu.h"
 
 namespace tapeformer {
 
 std::vector<std::string> precision_names() { return {"auto", "f32", "bf16", "int16"}; }
 
 const char* precision_meaning() {
-  return "The type of matrix operands. `auto` is bf16 where the processor has instructions for it, "
+  return "The type of matrix operands. `auto` is bf16 on a GPU or where the processor has "
+         "instructions for it, "
          "and otherwise int16 where it has AVX2; "
          "commands that write text take it as f32.";
 }
 
 DType prepare_device(const Config& config) {
   set_thread_count(static_cast<int>(config.train.threads));
+  if (config.train.device == Device::kCuda) return prepare_gpu(config);
+  use_device(Device::kCpu);
   if (config.train.precision == PrecisionChoice::kAuto) {
     if (bf16_support() == Bf16Support::kNative) return DType::kBF16;
     return has_int16_products() ? DType::kInt16 : DType::kF32;

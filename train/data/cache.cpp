@@ -65,16 +65,6 @@ FileHandle wait_for_lock(const fs::path& folder) {
 
 }  // namespace
 
-fs::path DataCache::root(const DataConfig& config) {
-  if (!config.cache_folder.empty()) return config.cache_folder.front();
-  for (const auto& [variable, below] :
-       {std::pair("XDG_CACHE_HOME", "tapeformer"), {"HOME", ".cache/tapeformer"}}) {
-    const char* folder = std::getenv(variable);
-    if (folder != nullptr && *folder != '\0') return fs::path(folder) / below;
-  }
-  return ".cache/tapeformer";
-}
-
 DataCache::DataCache(const Paths& paths, const DataFiles& files, const DataConfig& config)
     : reading_(fmt::format("{}\n{}\n{}\n{}\n", config.as_format_1 ? 1 : 2, config.format,
                            config.encoding,
@@ -91,7 +81,7 @@ DataCache::DataCache(const Paths& paths, const DataFiles& files, const DataConfi
   if (bytes < kLeastCachedBytes && std::ranges::none_of(files_, is_packed)) return;
   std::string names;
   for (const fs::path& path : paths) names += fs::absolute(path).string() + "\n";
-  folder_ = root(config) / hash_of(names);
+  folder_ = cache_root(config) / hash_of(names);
 }
 
 void DataCache::make_from_unchanged_files(const std::function<void(const Write&)>& make,

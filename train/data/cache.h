@@ -27,9 +27,6 @@ class DataCache {
   // The contents of an entry's file, unless it is missing or damaged.
   static std::optional<StoredBytes> read_entry(const std::filesystem::path& file);
 
-  // The folder that holds all entries.
-  static std::filesystem::path root(const DataConfig& config);
-
  private:
   void make_from_unchanged_files(const std::function<void(const Write&)>& make,
                                  const Write& write) const;

@@ -36,7 +36,7 @@ const char* reason_to_skip(const fs::directory_entry& entry, const DataConfig& c
   if (holds(entry, "cell.yaml") || holds(entry, "last.ckpt") || holds(entry, "best.ckpt"))
     return "run folder(s)";
   if (is_sweep_folder(entry)) return "sweep folder(s)";
-  return fs::equivalent(entry, DataCache::root(config), broken) ? "token cache" : nullptr;
+  return fs::equivalent(entry, cache_root(config), broken) ? "token cache" : nullptr;
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/backend.h"
 #include "core/check.h"
 #include "core/machine.h"
 #include "nn/stack.h"
@@ -75,20 +76,25 @@ double training_memory_bytes(const Config& config, const Transformer& model, DTy
   return bytes;
 }
 
-void check_memory(const Config& config, const Transformer& model, DType precision) {
-  const double needed = training_memory_bytes(config, model, precision);
-  const double limit = real(memory_limit_bytes());
-  if (needed <= limit) return;
+std::string memory_advice(const Config& config, const Transformer& model, DType precision) {
+  const double limit = real(backend().memory_bytes());
   Config leanest = config;
   leanest.train.micro_batch_size = 1;
   leanest.train.recompute = true;
-  refuse("training this needs about {:.1f} GiB of memory, and this machine allows {:.1f} GiB. {}",
-         needed / kGibibyte, limit / kGibibyte,
-         training_memory_bytes(leanest, model, precision) <= limit
-             ? "Lower train.micro_batch_size, or set train.recompute: true; neither changes what "
-               "is learnt"
-             : "Even a train.micro_batch_size of 1 is too much: lower model.width, model.layers "
-               "or model.context");
+  return fmt::format(
+      "training this needs about {:.1f} GiB of memory, and {} {:.1f} GiB. {}",
+      training_memory_bytes(config, model, precision) / kGibibyte,
+      backend().shares_host_memory() ? "this machine allows" : "the GPU has", limit / kGibibyte,
+      training_memory_bytes(leanest, model, precision) <= limit
+          ? "Lower train.micro_batch_size, or set train.recompute: true; neither changes what "
+            "is learnt"
+          : "Even a train.micro_batch_size of 1 is too much: lower model.width, model.layers "
+            "or model.context");
+}
+
+void check_memory(const Config& config, const Transformer& model, DType precision) {
+  if (training_memory_bytes(config, model, precision) > real(backend().memory_bytes()))
+    throw InputError(memory_advice(config, model, precision));
 }
 
 }  // namespace tapeformer

@@ -19,4 +19,7 @@ double training_memory_bytes(const Config& config, const Transformer& model, DTy
 // Throws an InputError, with the estimate and the remedies, if that is more than there is.
 void check_memory(const Config& config, const Transformer& model, DType precision);
 
+// The estimate, the limit and a remedy, for when memory is short.
+std::string memory_advice(const Config& config, const Transformer& model, DType precision);
+
 }  // namespace tapeformer

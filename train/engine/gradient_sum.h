@@ -1,6 +1,7 @@
 #pragma once
 
 #include "autograd/parameters.h"
+#include "core/backend.h"
 #include "train/engine/ranks.h"
 
 namespace tapeformer {
@@ -16,7 +17,8 @@ class GradientSum {
   // The gradients from `offset` on are complete.
   void ready(int64_t offset) {
     constexpr int64_t kLeastBucket = 1 << 18;
-    if (sent_from_ - offset >= kLeastBucket) send(offset);
+    // A GPU's gradients go through the host, all at once at the end.
+    if (sent_from_ - offset >= kLeastBucket && backend().shares_host_memory()) send(offset);
     sums_.advance();
   }
 

@@ -75,6 +75,7 @@ void share_the_host() {
   Ranks here;
   MPI_Comm_rank(host, &here.index);
   MPI_Comm_size(host, &here.count);
+  local_rank() = here.index;
   const cpu_set_t own = process_cores();
   std::vector<int> users(CPU_SETSIZE);
   for (int core = 0; core < CPU_SETSIZE; ++core) users[core] = CPU_ISSET(core, &own) ? 1 : 0;

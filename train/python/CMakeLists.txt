@@ -5,6 +5,10 @@ find_package(nanobind CONFIG REQUIRED)
 
 # nanobind's own code comes from its package nanobind-backend, so one binary serves every Python.
 nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_DOMAIN tapeformer NB_SUPPRESS_WARNINGS)
+# pip takes this spelling too, and clang-tidy does not take it for a subtraction.
+get_target_property(definitions _core COMPILE_DEFINITIONS)
+string(REPLACE nanobind-backend nanobind_backend definitions "${definitions}")
+set_target_properties(_core PROPERTIES COMPILE_DEFINITIONS "${definitions}")
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 tapeformer_sources(_core ${sources})
 target_link_libraries(_core PRIVATE tapeformer_train fmt::fmt nlohmann_json::nlohmann_json)
@@ -25,7 +29,13 @@ endforeach()
 nanobind_add_stub(python_package MODULE tapeformer._core OUTPUT ${package}/_core.pyi
                   PYTHON_PATH ${PROJECT_BINARY_DIR}/python DEPENDS _core)
 
+if(TARGET tapeformer_cuda)
+  add_dependencies(python_package tapeformer_cuda)
+  file(CREATE_LINK ${PROJECT_BINARY_DIR}/libtapeformer_cuda.so ${package}/libtapeformer_cuda.so SYMBOLIC)
+endif()
+
 if(SKBUILD)
+  install(FILES ${PROJECT_BINARY_DIR}/libtapeformer_cuda.so DESTINATION tapeformer COMPONENT python OPTIONAL)
   install(TARGETS _core DESTINATION tapeformer COMPONENT python)
   install(FILES ${package}/_core.pyi DESTINATION tapeformer COMPONENT python)
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/configs DESTINATION tapeformer COMPONENT python

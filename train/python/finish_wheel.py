@@ -38,7 +38,8 @@ def copy_licences(packages: set[str], folder: Path) -> None:
 def main() -> None:
     wheel, out = map(Path, sys.argv[1:])
     with tempfile.TemporaryDirectory() as work:
-        run(sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", work, wheel)
+        nvidias = ["--exclude", "libcublas*", "--exclude", "libcudart*"]  # tapeformer[cuda] brings these
+        run(sys.executable, "-m", "auditwheel", "repair", *nvidias, "--wheel-dir", work, wheel)
         run(sys.executable, "-m", "wheel", "unpack", "--dest", work, *Path(work).glob("*.whl"))
         (root,) = (path for path in Path(work).iterdir() if path.is_dir())
         (licences,) = root.glob("*.dist-info/licenses")

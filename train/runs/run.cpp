@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "autograd/tape.h"
+#include "core/backend.h"
 #include "core/check.h"
 #include "train/config/config_keys.h"
 #include "train/engine/cost.h"
@@ -172,6 +173,9 @@ class Loop {
     return result;
   } catch (const Stopped&) {
     return std::nullopt;
+  } catch (const OutOfDeviceMemory& error) {
+    fail("{}. Other programs may hold some; {}", error.what(),
+         memory_advice(run_.config, *run_.model, run_.trainer->precision()));
   }
 
   std::vector<float> logits_now() const {

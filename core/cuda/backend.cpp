@@ -1,0 +1,122 @@
+#include "core/cuda/backend.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "core/check.h"
+#include "core/machine.h"
+
+namespace tapeformer::cuda {
+namespace {
+
+constexpr size_t kStagingBytes = 32 << 20;
+
+// Beside the program or the Python module that this code is part of, or where `install` puts it.
+std::filesystem::path find_plugin() {
+  if (const char* named = std::getenv("TAPEFORMER_CUDA_PLUGIN")) return named;
+  Dl_info own{};
+  dladdr(&kStagingBytes, &own);
+  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe");
+  for (const std::filesystem::path& folder :
+       {std::filesystem::absolute(own.dli_fname).parent_path(), program.parent_path(),
+        program.parent_path() / "../lib/tapeformer"}) {
+    if (std::filesystem::exists(folder / "libtapeformer_cuda.so"))
+      return folder / "libtapeformer_cuda.so";
+  }
+  refuse(
+      "train.device: cuda needs the plug-in libtapeformer_cuda.so, which this build lacks. Use the "
+      "Python "
+      "package, pip install 'tapeformer[cuda]', or put nvcc on the PATH and run ./run build");
+}
+
+Driver& open_driver(const std::filesystem::path& plugin) {
+  void* library = dlopen(plugin.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr)
+    refuse(
+        "train.device: cuda needs NVIDIA's libraries for CUDA 13: pip install 'tapeformer[cuda]'. "
+        "{}",
+        dlerror());
+  const auto open = reinterpret_cast<OpenDriver>(dlsym(library, kOpenDriver));
+  if (open == nullptr)
+    refuse("{} is from another version of tapeformer. Build it again", plugin.string());
+  try {
+    return *open(local_rank());
+  } catch (const std::exception& error) {
+    refuse(
+        "train.device: cuda needs an NVIDIA GPU of sm_80 or later, and a driver for CUDA 13; check "
+        "with "
+        "nvidia-smi. CUDA says: {}",
+        error.what());
+  }
+}
+
+}  // namespace
+
+// Never destroyed, like the CPU's.
+GpuBackend& GpuBackend::instance() {
+  static GpuBackend* const only = new GpuBackend(open_driver(find_plugin()), find_plugin());
+  return *only;
+}
+
+GpuBackend::GpuBackend(Driver& driver, std::filesystem::path plugin)
+    : Backend(gpu_kernels()),
+      driver_(driver),
+      plugin_(std::move(plugin)),
+      staging_(driver.allocate_pinned(kStagingBytes)) {}
+
+std::byte* GpuBackend::allocate(size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  std::byte* memory = driver_.allocate(bytes);
+  if (memory == nullptr)
+    throw OutOfDeviceMemory(
+        fmt::format("the GPU is out of memory: it refused {} MiB more", (bytes >> 20) + 1));
+  return memory;
+}
+
+void GpuBackend::upload(std::byte* device, const std::byte* host, size_t bytes) {
+  if (bytes == 0) return;
+  const std::lock_guard lock(mutex_);
+  if (staged_ + bytes > kStagingBytes) wait();
+  if (bytes > kStagingBytes) return driver_.upload(device, host, bytes);
+  std::byte* const place = staging_ + std::exchange(staged_, staged_ + (bytes + 15) / 16 * 16);
+  std::copy_n(host, bytes, place);
+  append(Fill{device, place, bytes});
+}
+
+void GpuBackend::download(std::byte* host, const std::byte* device, size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  wait();
+  if (bytes > 0) driver_.download(host, device, bytes);
+}
+
+void GpuBackend::append(const Call& call) {
+  constexpr size_t kLongestList = 100'000;
+  const std::lock_guard lock(mutex_);
+  pending_.push_back(call);
+  if (pending_.size() == kLongestList) wait();
+}
+
+void GpuBackend::wait() {
+  constexpr size_t kShortestGraph = 16, kRemembered = 8;
+  const std::lock_guard lock(mutex_);
+  if (pending_.empty()) return;
+  Seen now{std::exchange(pending_, {})};
+  staged_ = 0;
+  const bool may_repeat =
+      now.calls.size() >= kShortestGraph && std::getenv("TAPEFORMER_CUDA_EAGER") == nullptr;
+  if (const auto before = std::ranges::find(recent_, now.calls, &Seen::calls);
+      may_repeat && before != recent_.end()) {
+    now.graph = before->graph ? before->graph : driver_.record(now.calls);
+    recent_.erase(before);
+  }
+  now.graph ? now.graph() : driver_.run(now.calls);
+  ++(now.graph ? launches_.graphs : launches_.eager);
+  driver_.wait();
+  if (may_repeat) recent_.push_front(std::move(now));
+  if (recent_.size() > kRemembered) recent_.pop_back();
+}
+
+}  // namespace tapeformer::cuda

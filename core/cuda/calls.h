@@ -1,0 +1,244 @@
+// What the host asks of the GPU, as plain values. One call is one launch. Equal calls do the same
+// work on the same addresses, which is how the back end can tell that a step repeats.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <variant>
+
+namespace tapeformer::cuda {
+
+// A tensor's elements on the device. It is absent if `data` is null.
+struct Array {
+  std::byte* data = nullptr;
+  int64_t bytes = 0;
+  bool bf16 = false;
+  bool add = false;  // a store adds to what is there
+  bool operator==(const Array&) const = default;
+};
+
+// ---- Work for the runtime and for cuBLAS
+
+// From pinned host memory or, if `from` is null, zeros.
+struct Fill {
+  std::byte* to;
+  const std::byte* from;
+  size_t bytes;
+  bool operator==(const Fill&) const = default;
+};
+
+struct Gemm {
+  Array a, b, out;
+  int64_t batch, m, n, k;
+  bool transpose_a, transpose_b;
+  bool operator==(const Gemm&) const = default;
+};
+
+// ---- Kernels whose threads work apart, on `count` items in all. core/kernels.h has their
+// meanings.
+
+struct Combine {
+  int64_t count;
+  Array a, b, out;
+  float a_scale, b_scale;
+  bool operator==(const Combine&) const = default;
+};
+
+constexpr int kAxes = 6;
+
+struct Walk {
+  Array array;
+  int64_t offset = 0, strides[kAxes] = {};
+  bool operator==(const Walk&) const = default;
+};
+
+struct Strided {
+  enum Op { kAdd, kSubtract, kMultiply, kDivide, kCopy };
+  int64_t count;
+  Op op;
+  Walk a, b, out;
+  int64_t sizes[kAxes];
+  bool operator==(const Strided&) const = default;
+};
+
+// Backward, if there is a `dy`.
+struct Unary {
+  enum Op { kExp, kLog, kTanh, kSigmoid };
+  int64_t count;
+  Op op;
+  Array x, y, dy, dx;
+  bool operator==(const Unary&) const = default;
+};
+
+// From x[outer, terms, inner] to out[outer, parts, inner]. Part p sums the terms p, p + parts, ...
+// Long sums take several such passes, in a fixed order, so they need no atomics.
+struct PartialSums {
+  int64_t count;
+  Array x, out;
+  int64_t terms, parts, inner;
+  float scale;
+  bool squares, root;  // of the terms, and of the result
+  float least;         // that a root can be
+  bool operator==(const PartialSums&) const = default;
+};
+
+// An item is one column of every `parts`-th row. Backward, `y` is its gradient, and `dbias` gets
+// [parts, columns of x].
+struct Activate {
+  enum Kind { kRelu, kGelu, kGeluTanh, kReluSquared, kSwiGlu, kGeGlu };
+  int64_t count;
+  Kind kind;
+  int64_t rows, parts, width;
+  Array x, bias, y, dx, dbias;
+  bool operator==(const Activate&) const = default;
+};
+
+// For each id, links[2i] is the next place with the same id, or -1. links[2i + 1] is 1 at the
+// first.
+struct LinkIds {
+  int64_t count;
+  Array ids, links;
+  bool operator==(const LinkIds&) const = default;
+};
+
+// Backward, if there are `links`: `y` is then added to the table.
+struct Lookup {
+  int64_t count;
+  Array ids, links, table, y;
+  int64_t width;
+  float scale;
+  bool operator==(const Lookup&) const = default;
+};
+
+struct Drop {
+  int64_t count;
+  Array x, keys, out;
+  int64_t per_sequence;
+  uint32_t site;
+  float rate;
+  bool operator==(const Drop&) const = default;
+};
+
+// An item is a pair of columns.
+struct Rotate {
+  int64_t count;
+  Array x, angles, out;
+  int64_t length, first_position, heads, rotated_heads, head_size;
+  float direction;
+  bool operator==(const Rotate&) const = default;
+};
+
+// Run j of a row of `out` is the sum over i of its weight (first + i step_in + j step_out) times
+// run i of x.
+struct Blend {
+  int64_t count;
+  Array x, weights, out;
+  int64_t width, runs_in, runs_out, weights_in_row, first, step_in, step_out;
+  bool operator==(const Blend&) const = default;
+};
+
+// An item is a matrix. `sums` keeps each pass's divisors. Backward, if there is a `dy`.
+struct Sinkhorn {
+  int64_t count;
+  Array logits, y, sums, dy, dlogits;
+  int64_t size, passes;
+  bool operator==(const Sinkhorn&) const = default;
+};
+
+// A run of the flat parameters, and the first item that falls in it.
+struct Piece {
+  int64_t first_item, offset;
+  float rate, decay;
+};
+
+struct Update {
+  enum Rule { kAdam, kSgd, kNesterov, kDescend };
+  int64_t count;
+  Rule rule;
+  Array pieces, values, gradients, first_moments, second_moments, rounded, step, gradient_norm,
+      directions;
+  int64_t piece_count;
+  float clip_norm, beta1, beta2, epsilon, direction_gain;
+  bool decoupled_decay;
+  bool operator==(const Update&) const = default;
+};
+
+// ---- Kernels in which a team of threads shares each of `count` rows of `width` columns
+
+// Backward, if there is a `dy`.
+struct Softmax {
+  int64_t count, width;
+  Array x, y, dy, dx;
+  bool operator==(const Softmax&) const = default;
+};
+
+struct Argmax {
+  int64_t count, width;
+  Array x, columns;
+  bool operator==(const Argmax&) const = default;
+};
+
+// Backward, if there is a `dlogits`: `losses` is then their gradient.
+struct CrossEntropy {
+  int64_t count, width;
+  Array logits, targets, log_sums, losses, dlogits;
+  float smoothing, z_loss;
+  bool operator==(const CrossEntropy&) const = default;
+};
+
+// A row here is one group of columns. Forward, `stream` and `branch` are inputs, as in add_norm.
+// Backward, `y` is its gradient, they get theirs, and `other` is what else reached x.
+struct Norm {
+  int64_t count, width;
+  bool backward, centred;
+  int64_t stride, first_column, groups;
+  float epsilon, stream_scale;
+  Array x, gain, bias, statistics, y, stream, branch, other;
+  bool operator==(const Norm&) const = default;
+};
+
+// The gradients of a Norm's gain and bias, as [parts, width]. Its threads work apart.
+struct NormSums {
+  int64_t count, parts;
+  Norm norm;
+  Array dgain, dbias;
+  bool operator==(const NormSums&) const = default;
+};
+
+// The gradient of a Blend's weights. A row here is one pair of runs, of x and of the `out`
+// gradient.
+struct BlendSlopes {
+  int64_t count, width;
+  Blend blend;
+  bool operator==(const BlendSlopes&) const = default;
+};
+
+// ---- Attention
+
+struct Attention {
+  enum Pass {
+    kForward,
+    kDots,     // of each query's output with its gradient, which the next three need
+    kQueries,  // these three write gradients
+    kKeys,
+    kBias,
+  };
+  Pass pass;
+  bool tiled;  // on tensor cores
+  int64_t batch, heads, key_heads, size;
+  int64_t queries, keys, stored_keys;  // a cache has room for more keys than can be seen
+  int64_t query_columns, key_columns;  // of the tensors, which may hold more than is read
+  int64_t first_query, window, distances;
+  bool causal;
+  float scale;
+  Array q, kv, bias, prefix_lengths, key_lengths, out, log_sums;
+  Array largest_scores, entropies, probabilities;
+  Array dout, dots, dq, dkv, dbias;
+  bool operator==(const Attention&) const = default;
+};
+
+using Call = std::variant<Fill, Gemm, Combine, Strided, Unary, PartialSums, Activate, LinkIds,
+                          Lookup, Drop, Rotate, Blend, Sinkhorn, Update, Softmax, Argmax,
+                          CrossEntropy, Norm, NormSums, BlendSlopes, Attention>;
+
+}  // namespace tapeformer::cuda

@@ -1,0 +1,18 @@
+// The cosines and sines of rotary positions, which every back end takes from the host.
+#pragma once
+
+#include <array>
+
+#include "core/options.h"
+
+namespace tapeformer {
+
+// All that they depend on.
+using RopeKey = std::array<double, 6>;
+RopeKey rope_key(const RopeOptions& options);
+
+// Rows of [cosines | sines] for at least `positions` positions. They last until this thread's next
+// call.
+const float* rope_angles(const RopeOptions& options, int64_t positions);
+
+}  // namespace tapeformer

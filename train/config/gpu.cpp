@@ -1,0 +1,58 @@
+#include "train/config/gpu.h"
+
+#include <fmt/ranges.h>
+
+#include <fstream>
+
+#include "autograd/check/kernel_check.h"
+#include "autograd/tape.h"
+#include "core/check.h"
+#include "core/cuda/backend.h"
+#include "train/io/files.h"
+#include "train/io/progress.h"
+
+namespace tapeformer {
+namespace {
+
+void check_the_gpu(const Config& config) {
+  const cuda::GpuBackend& gpu = cuda::GpuBackend::instance();
+  note(fmt::format(
+      "using {}. The CUDA back end is experimental: its authors have not run it on a real GPU",
+      gpu.description()));
+  const uint32_t identity =
+      checksum(read_file(gpu.plugin()), checksum(gpu.description() + TAPEFORMER_VERSION));
+  const std::filesystem::path passed =
+      cache_root(config.data) / fmt::format("gpu-checked-{:08x}", identity);
+  if (std::filesystem::exists(passed)) return;
+  note("checking every kernel on it, which is done only once");
+  const NoTape apart_from_the_callers;
+  std::vector<std::string> wrong;
+  for (const DType precision : {DType::kF32, DType::kBF16}) {
+    for (const KernelCheck& result : check_kernels(precision)) {
+      if (!result.passed())
+        wrong.push_back(
+            fmt::format("{} in {} (error {:.1e})", result.name, name_of(precision), result.error));
+    }
+  }
+  check(wrong.empty(),
+        "these kernels give wrong results on this GPU: {}. Use train.device=cpu, and please report "
+        "this",
+        fmt::join(wrong, ", "));
+  std::error_code read_only;  // then the check is made each time
+  std::filesystem::create_directories(passed.parent_path(), read_only);
+  std::ofstream(passed) << gpu.description() << '\n';
+}
+
+}  // namespace
+
+DType prepare_gpu(const Config& config) {
+  if (config.train.precision == PrecisionChoice::kInt16)
+    config.refuse_keys(
+        {"train.precision", "train.device"},
+        "train.precision: int16 is for the CPU. With train.device: cuda, use auto, bf16 or f32");
+  use_device(Device::kCuda);
+  [[maybe_unused]] static const bool checked = (check_the_gpu(config), true);
+  return config.train.precision == PrecisionChoice::kF32 ? DType::kF32 : DType::kBF16;
+}
+
+}  // namespace tapeformer
