@@ -1,6 +1,7 @@
 """Time whole commands on Tiny Shakespeare, in turn with PyTorch.
 
 fast:   configs/shakespeare-fast.yaml on five seeds, against PyTorch's 2,000 steps of `tiny`.
+best:   the same for configs/shakespeare-best.yaml.
 warmup: configs/experiments/warmup.yaml against torch_stability.py, one run on each core.
 """
 
@@ -23,14 +24,14 @@ def timed(*command: object) -> tuple[float, str]:
     return time.perf_counter() - start, done.stdout
 
 
-def fast(text: Path, scratch: Path) -> None:
+def recipe(name: str, text: Path, scratch: Path) -> None:
     print(
         "| Seed | Validation loss | Seconds | PyTorch's 2,000 steps, seconds | Times as fast |\n|---|---|---|---|---|"
     )
     for seed in range(101, 106):
         _, line = timed(sys.executable, ROOT / "tests/bench/torch_step.py", "tiny", "--seconds", 2)
         theirs = 2 * json.loads(line)["step_ms"]
-        settings = [ROOT / "configs/shakespeare-fast.yaml", f"data.path={text}", f"seed={seed}"]
+        settings = [ROOT / f"configs/shakespeare-{name}.yaml", f"data.path={text}", f"seed={seed}"]
         ours, _ = timed(ROOT / "build/tapeformer", "train", *settings, "--out", scratch / str(seed))
         loss = json.loads((scratch / str(seed) / "summary.json").read_text())["val_loss"]
         print(f"| {seed} | {loss:.3f} | {ours:.2f} | {theirs:.0f} | {theirs / ours:.1f} |")
@@ -55,11 +56,14 @@ def warmup(text: Path, scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["fast", "warmup"])
+    parser.add_argument("what", choices=["fast", "best", "warmup"])
     parser.add_argument("text", type=Path, help="Tiny Shakespeare's input.txt")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        (fast if args.what == "fast" else warmup)(args.text, Path(scratch))
+        if args.what == "warmup":
+            warmup(args.text, Path(scratch))
+        else:
+            recipe(args.what, args.text, Path(scratch))
 
 
 if __name__ == "__main__":
