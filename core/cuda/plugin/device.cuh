@@ -37,7 +37,7 @@ void launch(void (*kernel)(Arguments), const Grid& grid, cudaStream_t stream,
     succeed(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  static_cast<int>(grid.shared_bytes)));
   }
-  kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, stream> > >(
+  kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, stream>>>(
       arguments);
   succeed(cudaGetLastError());
 }
