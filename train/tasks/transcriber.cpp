@@ -188,6 +188,7 @@ void Transcriber::transcribe(const std::filesystem::path& file,
   Recording recording(file);
   const bool timestamps =
       wants_timestamps_ || (tokens_.has_timestamps && std::ssize(recording.peek(most + 1)) > most);
+  double last_end = 0;
   for (int64_t done = 0; !recording.peek(1).empty();) {
     check_for_stop();
     show_status(
@@ -204,7 +205,10 @@ void Transcriber::transcribe(const std::filesystem::path& file,
       std::vector<Utterance> utterances;
       covered = cut_into_utterances(decode(memory.value(), timestamps), window, utterances);
       for (const auto& [start, end, text] : utterances) {
-        if (!is_blank(text)) write({seconds_of(done) + start, seconds_of(done) + end, text});
+        if (is_blank(text)) continue;
+        const double from = std::max(last_end, seconds_of(done) + start);  // windows may overlap
+        last_end = std::max(from, seconds_of(done) + end);
+        write({from, last_end, text});
       }
     }
     recording.skip(covered);
