@@ -135,6 +135,7 @@ Stream Block::operator()(Stream x, const Pass& pass) const {
   };
   through(attention_);
   if (cross_attention_) through(*cross_attention_);
+  if (pass.first_only) x = Stream(slice(x.value(), 1, 0, 1));
   if (ffn_) through(*ffn_);
   return x;
 }

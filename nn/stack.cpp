@@ -146,10 +146,12 @@ Stream Stack::run_blocks(const Var& x, const Sequences& sequences, Pass pass) co
   }
   pass.stack = name();
 
+  const bool first_only = pass.first_only;
   Stream stream(pass.hook(*this, Site::kInput, x));
   for (const Layer& layer : layers_) {
     pass.block = layer.module.name();
     pass.layer = &layer - layers_.data();
+    pass.first_only = first_only && &layer == &layers_.back();
     if (pass.gradients_ready) {
       on_backward(
           [ready = pass.gradients_ready, offset = layer.module.offset()] { ready(offset); });

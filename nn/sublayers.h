@@ -45,6 +45,8 @@ struct Pass {
   std::string_view stack, block;  // the names of those that are running
   int64_t layer = -1;
   bool replaying = false;  // the block is being recomputed during backward
+  bool first_only =
+      false;  // only the first position's output is read, so a block may drop the rest
 
   // A hook point: x, or what the hooks at this site of the module `at` replace it with.
   Var hook(const Module& at, Site::Role role, const Var& x) const;

@@ -52,11 +52,18 @@ Var Transformer::embed(const Sequences& sequences) const {
 }
 
 Var Transformer::operator()(const ModelInput& input, KvCache* cache) const {
-  const Var x = pool(hidden(input, cache), input.tokens.lengths, config_.pooling);
+  // Hooks, routers and mixed streams all expect every position.
+  const bool first_only = config_.pooling == Pooling::kFirst && input.hooks == nullptr &&
+                          config_.experts <= 1 && config_.residual == ModelConfig().residual;
+  const Var x = pool(hidden(input, cache, first_only), input.tokens.lengths, config_.pooling);
   return head(head_dropout_(x, input.dropout_keys), input.hooks);
 }
 
 Var Transformer::hidden(const ModelInput& input, KvCache* cache) const {
+  return hidden(input, cache, false);
+}
+
+Var Transformer::hidden(const ModelInput& input, KvCache* cache, bool first_only) const {
   check(cache == nullptr || config_.family != Family::kEncoder,
         "an encoder's tokens all see each other, so it cannot use a cache");
   Pass pass{.dropout_keys = input.dropout_keys,
@@ -70,6 +77,7 @@ Var Transformer::hidden(const ModelInput& input, KvCache* cache) const {
   }
   pass.memory_lengths = cache != nullptr ? cache->source_lengths_ : input.source.lengths;
   pass.cache = cache;
+  pass.first_only = first_only;
   Var x = (*stack_)(embed(input.tokens), input.tokens, pass);
   if (cache != nullptr) cache->length_ += x.shape()[1];
   if (input.hooks != nullptr) input.hooks->check_all_met();

@@ -77,6 +77,7 @@ class Transformer {
 
  private:
   Var embed(const Sequences& sequences) const;
+  Var hidden(const ModelInput& input, KvCache* cache, bool first_only) const;
   Var encode(const Sequences& source, const Pass& pass) const;
 
   ModelConfig config_;

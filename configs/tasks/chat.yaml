@@ -13,6 +13,7 @@ optimizer:
 schedule:
   warmup_steps: 10
 train:
+  micro_batch_tokens: 768
   epochs: 1
   batch_size: 8
   eval_every: 100

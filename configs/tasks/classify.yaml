@@ -10,4 +10,5 @@ optimizer:
   lr: 1.5e-4
   head_lr: 2.0e-3  # the head is new, and has the furthest to go
 train:
+  micro_batch_tokens: 768
   epochs: 6

@@ -9,5 +9,6 @@ model:
 optimizer:
   lr: 5.0e-5
 train:
+  micro_batch_tokens: 768
   epochs: 2
   batch_size: 16

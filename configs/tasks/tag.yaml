@@ -10,5 +10,6 @@ optimizer:
   lr: 7.0e-5
   head_lr: 1.0e-3
 train:
+  micro_batch_tokens: 768
   epochs: 3
   batch_size: 16

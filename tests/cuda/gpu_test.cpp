@@ -40,7 +40,7 @@ TEST(GpuKernels, RefuseATensorOfTheOtherDevice) {
 struct GpuCase {
   const char* name;
   Strings settings;
-  bool is_steady = true;  // whether every step has the same shapes
+  bool is_steady = true;  // whether its batches have one shape. If not, one batch is repeated
   double tolerance = 1e-4;
 };
 
@@ -60,7 +60,8 @@ class GpuTraining : public FolderTest, public ::testing::WithParamInterface<GpuC
     const RunSetup run = set_up_run(config(device));
     std::vector<double> all;
     for (int step = 1; step <= 5; ++step)
-      all.push_back(run.trainer->step(run.training->draw(1, step, 2)).loss);
+      all.push_back(
+          run.trainer->step(run.training->draw(1, GetParam().is_steady ? step : 1, 2)).loss);
     return all;
   }
 
@@ -77,7 +78,7 @@ TEST_P(GpuTraining, StepsGiveTheCpusLossesEagerlyAndAsAGraph) {
 
   const int64_t before = cuda::GpuBackend::instance().launches().graphs;
   EXPECT_EQ(losses("cuda"), eager);
-  if (GetParam().is_steady) {
+  if (config("cpu").model.experts <= 1) {  // routing changes the shapes
     EXPECT_GE(cuda::GpuBackend::instance().launches().graphs - before, 2);
   }
 }
@@ -129,9 +130,10 @@ INSTANTIATE_TEST_SUITE_P(
                  "model.positions=sinusoidal"}},
         GpuCase{"encoder_decoder",
                 {"model.family=encoder_decoder", "model.positions=relative",
-                 "model.residual=attention", "train.micro_batch_size=1"}},
+                 "model.residual=attention", "train.micro_batch_size=1"},
+                false},
         GpuCase{"mhc", {"model.residual=mhc", "model.layers=1"}},
-        GpuCase{"experts", {"model.experts=3", "model.layers=1"}, false}),
+        GpuCase{"experts", {"model.experts=3", "model.layers=1"}}),
     [](const auto& info) { return info.param.name; });
 
 class GpuProgram : public FolderTest {

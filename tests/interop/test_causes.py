@@ -8,7 +8,7 @@ import transformers
 from conftest import tapeformer
 from small_models import load, save_small, sentences
 
-PROMPT, OTHER = "the cat sat on the", "the dog sat on the"
+PROMPT, OTHER = "the cat sat on the", "the mat sat on the"
 
 
 class Reference:

@@ -49,7 +49,7 @@ def test_a_classifier_of_pairs_matches_transformers_in_logits_and_gradients(kind
     command("export", "base", "--format", "onnx", "--out", "m.onnx")
     assert error(onnx_logits("m.onnx", **inputs), output.logits.detach().numpy()) < 1e-4
 
-    run = descend(rows, {"objective.kind": "classify", "train.micro_batch_size": 4})
+    run = descend(rows, {"objective.kind": "classify", "train.micro_batch_tokens": 80})
     assert_stepped(theirs, load(CLASSIFIER, tapeformer.export(run, "hf", "hf")))
     pipeline = transformers.pipeline("text-classification", "hf")
     expected = pipeline([{"text": row["text"], "text_pair": row["text_pair"]} for row in rows], batch_size=3)

@@ -71,6 +71,7 @@ struct TrainConfig {
   int64_t patience = 0;
   bool eval_at_start = false;
   int64_t keep_every = 0;
+  std::optional<int64_t> micro_batch_tokens;
 
   int64_t micro_batch() const {
     return std::min(batch_size, micro_batch_size.value_or(batch_size));

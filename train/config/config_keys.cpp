@@ -233,6 +233,8 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
   key.free("train.batch_size", c.batch_size, integer(1, 1 << 20), "Sequences in each update.");
   key.free("train.micro_batch_size", c.micro_batch_size, integer(1, 1 << 20),
       "Sequences in memory at once. Unset: the whole batch.");
+  key.free("train.micro_batch_tokens", c.micro_batch_tokens, integer(1, 1 << 30),
+      "Also cut a batch so that each part has at most this many tokens, with its padding. A longer row goes alone.");
   key.free("train.recompute", c.recompute, boolean(),
       "Activation checkpointing: far less memory for about a third more time.");
   key.fixed("train.freeze", c.freeze, list(text(), 0),

@@ -55,8 +55,9 @@ double training_tensor_bytes(const Config& config, const Transformer& model, DTy
   const double with_copy = precision == DType::kBF16 ? 6 : 4;  // f32, and bf16 beside it
   const double weights = real(model.parameters().count()) * with_copy +
                          real(model.parameters().count_trainable()) * 4 * copies;
-  const double tokens =
-      real(config.train.micro_batch()) * real(shape.context + shape.source_context()) / 2;
+  const double row = real(shape.context + shape.source_context()) / 2;
+  const double tokens = std::clamp(real(config.train.micro_batch_tokens.value_or(INT64_MAX)), row,
+                                   real(config.train.micro_batch()) * row);
   const double logits =
       std::min(tokens, real(head_chunk_rows(shape))) * real(*shape.vocab_size) * with_copy;
   return weights + tokens * saved_bytes(config, model, real(size_of(precision))) + logits;

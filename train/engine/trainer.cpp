@@ -50,7 +50,7 @@ StepResult Trainer::step(std::span<const Example> examples,
     batch.input.hooks = hooks;
     return batch;
   };
-  const Tensor joint = gather_joint(std::ssize(examples), first, end, weight, batch_of);
+  const Tensor joint = gather_joint(examples, first, end, weight, batch_of);
 
   std::optional<GradientSum> over_ranks;
   if (ranks_.count > 1) over_ranks.emplace(model_.parameters());
@@ -61,7 +61,7 @@ StepResult Trainer::step(std::span<const Example> examples,
       model_.parameters().clear_gradients();
       throw Stopped();
     }
-    rows = std::min(config_.train.micro_batch(), end - first);
+    rows = micro_batch_of(examples.subspan(first, end - first));
     Batch batch = batch_of(first, rows);
     batch.joint = joint;
     Balance balance{static_cast<float>(weight / static_cast<double>(examples.size()))};
@@ -93,13 +93,27 @@ StepResult Trainer::step(std::span<const Example> examples,
   return result;
 }
 
+// How many of these rows go next. Long rows are cut into even parts, so that no part is tiny.
+int64_t Trainer::micro_batch_of(std::span<const Example> left) const {
+  const int64_t rows = std::min(config_.train.micro_batch(), std::ssize(left));
+  if (!config_.train.micro_batch_tokens) return rows;
+  int64_t longest = 1;
+  for (const Example& example : left.first(rows))
+    longest = std::max(longest, std::ssize(example.tokens) + source_length(example));
+  const int64_t fitting = std::max<int64_t>(1, *config_.train.micro_batch_tokens / longest);
+  const int64_t parts = (rows - 1) / fitting + 1;
+  return (rows - 1) / parts + 1;
+}
+
 // Each rank fills in its own rows, [first, end), and the sum over the ranks has them all.
-Tensor Trainer::gather_joint(int64_t all, int64_t first, int64_t end, double weight,
+Tensor Trainer::gather_joint(std::span<const Example> examples, int64_t first, int64_t end,
+                             double weight,
                              const std::function<Batch(int64_t, int64_t)>& batch_of) const {
+  const int64_t all = std::ssize(examples);
   Tensor joint;
-  if (ranks_.count == 1 && config_.train.micro_batch() >= all) return joint;
+  if (ranks_.count == 1 && micro_batch_of(examples) == all) return joint;
   for (int64_t rows = 0; first < end; first += rows) {
-    rows = std::min(config_.train.micro_batch(), end - first);
+    rows = micro_batch_of(examples.subspan(first, end - first));
     const Tensor part = task_->joint_part(model_, batch_of(first, rows));
     if (!part) return joint;
     if (!joint) joint = Tensor::zeros(part.shape().with(0, all));

@@ -38,7 +38,8 @@ class Trainer {
   DType precision() const { return precision_; }
 
  private:
-  Tensor gather_joint(int64_t all, int64_t first, int64_t end, double weight,
+  int64_t micro_batch_of(std::span<const Example> left) const;
+  Tensor gather_joint(std::span<const Example> examples, int64_t first, int64_t end, double weight,
                       const std::function<Batch(int64_t, int64_t)>& batch_of) const;
   Tensor dropout_keys(int64_t step, int64_t first_row, int64_t rows) const;
 
