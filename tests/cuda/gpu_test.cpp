@@ -136,6 +136,33 @@ INSTANTIATE_TEST_SUITE_P(
         GpuCase{"experts", {"model.experts=3", "model.layers=1"}}),
     [](const auto& info) { return info.param.name; });
 
+class GpuTasks : public FolderTest {};
+
+TEST_F(GpuTasks, ThoseOnRowsGiveTheCpusLoss) {
+  std::string rows = "text,pair,label,source,target\n", pairs = "text,pair\n", words;
+  for (int i = 0; i < 12; ++i) {
+    rows += fmt::format("a{0},b{0},{1},a{0},b{0}\n", i * i, i % 3);
+    pairs += fmt::format("a{0},b{0}\n", i * i);
+    words += fmt::format("a O\n{} B-{}\n\n", i * i, i % 3);
+  }
+  const std::map<std::string, fs::path> files = {{"classify", write("rows.csv", rows)},
+                                                 {"pairs", at("rows.csv")},
+                                                 {"contrastive", write("pairs.csv", pairs)},
+                                                 {"tag", write("words.conll", words)}};
+for (const std::string kind : {"classify", "tag", "contrastive", "pairs"}) {
+    const auto loss = [&](const std::string& device) {
+      const Config config = load_config(
+          write_tiny_config(),
+          {"objective.kind=" + kind, "train.device=" + device, "train.steps=3",
+           "train.micro_batch_size=2", "data.validation_fraction=0.3",
+           kind == "pairs" ? "model.family=decoder" : "model.family=encoder",
+           "data.path=" + files.at(kind).string()});
+      return train(config, {at(kind + device)}).summary.val_loss.value_or(NAN);
+    };
+    EXPECT_NEAR(loss("cuda"), loss("cpu"), 1e-3) << kind;
+  }
+}
+
 class GpuProgram : public FolderTest {
  protected:
   GpuProgram() { write_tiny_config(); }

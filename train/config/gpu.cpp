@@ -17,7 +17,7 @@ namespace {
 void check_the_gpu(const Config& config) {
   const cuda::GpuBackend& gpu = cuda::GpuBackend::instance();
   note(fmt::format(
-      "using {}. The CUDA back end is experimental: its authors have not run it on a real GPU",
+      "using {}. The CUDA back end is experimental, and has not run on a real GPU in our tests",
       gpu.description()));
   const uint32_t identity =
       checksum(read_file(gpu.plugin()), checksum(gpu.description() + TAPEFORMER_VERSION));
