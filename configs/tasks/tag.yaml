@@ -1,5 +1,5 @@
 # Named entities, or any other BIO tags, from CoNLL or JSON Lines.
-#   tapeformer train tasks/tag init_from=hf:google-bert/bert-base-cased data.path=train.conll
+#   tapeformer train tasks/tag init_from=hf:distilbert/distilbert-base-uncased data.path=train.conll
 extends: base.yaml
 objective:
   kind: tag

@@ -39,6 +39,13 @@ TEST_F(Program, EveryCommandHasHelpWithAnExample) {
   EXPECT_THAT(refusal("tapeformer trian"), HasSubstr("trian"));
 }
 
+TEST_F(Program, CudaWithoutItsPluginIsRefusedBeforeAnythingIsWritten) {
+  EXPECT_THAT(refusal("export TAPEFORMER_CUDA_PLUGIN=./absent.so; "
+                      "tapeformer train tiny.yaml train.device=cuda --out run"),
+              AllOf(HasSubstr("cuda"), HasSubstr("absent.so")));
+  EXPECT_FALSE(fs::exists(at("run")));
+}
+
 TEST_F(Program, TrainsThenScoresSamplesAndTokenizes) {
   const Outcome first = shell("tapeformer train tiny.yaml");
   EXPECT_EQ(first.out, "runs/tiny-1\n");
