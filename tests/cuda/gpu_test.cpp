@@ -149,14 +149,13 @@ TEST_F(GpuTasks, ThoseOnRowsGiveTheCpusLoss) {
                                                  {"pairs", at("rows.csv")},
                                                  {"contrastive", write("pairs.csv", pairs)},
                                                  {"tag", write("words.conll", words)}};
-for (const std::string kind : {"classify", "tag", "contrastive", "pairs"}) {
+  for (const std::string kind : {"classify", "tag", "contrastive", "pairs"}) {
     const auto loss = [&](const std::string& device) {
       const Config config = load_config(
-          write_tiny_config(),
-          {"objective.kind=" + kind, "train.device=" + device, "train.steps=3",
-           "train.micro_batch_size=2", "data.validation_fraction=0.3",
-           kind == "pairs" ? "model.family=decoder" : "model.family=encoder",
-           "data.path=" + files.at(kind).string()});
+          write_tiny_config(), {"objective.kind=" + kind, "train.device=" + device, "train.steps=3",
+                                "train.micro_batch_size=2", "data.validation_fraction=0.3",
+                                kind == "pairs" ? "model.family=decoder" : "model.family=encoder",
+                                "data.path=" + files.at(kind).string()});
       return train(config, {at(kind + device)}).summary.val_loss.value_or(NAN);
     };
     EXPECT_NEAR(loss("cuda"), loss("cpu"), 1e-3) << kind;
