@@ -52,9 +52,11 @@ Var Transformer::embed(const Sequences& sequences) const {
 }
 
 Var Transformer::operator()(const ModelInput& input, KvCache* cache) const {
-  // Hooks, routers and mixed streams all expect every position.
+  // Hooks, routers, mixed streams and users' blocks all expect every position.
+  const ModelConfig plain;
   const bool first_only = config_.pooling == Pooling::kFirst && input.hooks == nullptr &&
-                          config_.experts <= 1 && config_.residual == ModelConfig().residual;
+                          config_.experts <= 1 && config_.residual == plain.residual &&
+                          config_.block == plain.block;
   const Var x = pool(hidden(input, cache, first_only), input.tokens.lengths, config_.pooling);
   return head(head_dropout_(x, input.dropout_keys), input.hooks);
 }

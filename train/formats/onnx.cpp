@@ -64,12 +64,15 @@ class Tracer : public Recorder {
   }
 
   // The batch and the length are dynamic, so an op that moves or sums elements may act only on the
-  // last axis of [batch, length, columns]. Those of the standard block all do.
+  // last axis of [batch, length, columns], or take the first position. Those of the standard block
+  // all do.
   static bool acts_on_columns(const Op& op, const Shape& result) {
     const Shape& x = op.inputs[0].shape();
     if (op.name == "concat") return std::any_cast<int>(op.attributes) == x.rank() - 1;
-    if (op.name == "slice")
-      return std::any_cast<SliceAttributes>(op.attributes).axis == x.rank() - 1;
+    if (op.name == "slice") {
+      const auto range = std::any_cast<SliceAttributes>(op.attributes);
+      return range.axis == x.rank() - 1 || (range.axis == 1 && range.end == 1);
+    }
     if (op.name == "sum")
       return std::any_cast<std::pair<int, int>>(op.attributes) == std::pair(2, 3);
     return op.name != "reshape" ||
@@ -92,7 +95,7 @@ class Tracer : public Recorder {
       return graph_.node("ReduceSum", {in[0], graph_.integers({2})}, {{"keepdims", int64_t{0}}});
     if (op.name == "slice") {
       const auto range = std::any_cast<SliceAttributes>(op.attributes);
-      return lower_.columns(in[0], range.begin, range.end);
+      return lower_.slice(in[0], range.axis == 1 ? 1 : -1, range.begin, range.end);
     }
     if (op.name == "normed_linear") {
       const NormOptions options{NormKind::kRmsNorm, std::any_cast<float>(op.attributes)};

@@ -200,11 +200,12 @@ class Lowering {
   Value joined(const std::vector<Value>& parts) {
     return g_.node("Concat", parts, {{"axis", int64_t{-1}}});
   }
-  Value columns(const Value& x, int64_t begin, int64_t end) {
-    return g_.node("Slice", {x, g_.integers({begin}), g_.integers({end}), g_.integers({-1})});
+  Value slice(const Value& x, int64_t axis, int64_t begin, int64_t end) {
+    return g_.node("Slice", {x, g_.integers({begin}), g_.integers({end}), g_.integers({axis})});
   }
 
  private:
+  Value columns(const Value& x, int64_t begin, int64_t end) { return slice(x, -1, begin, end); }
   Value zeros_like(const Value& x) { return g_.node("ConstantOfShape", {g_.node("Shape", {x})}); }
 
   Value function_of(Activation kind, const Value& x) {
