@@ -54,9 +54,9 @@ def sentences(count, seed=1, longest=7):
 def make_tokenizer(kind, template):
     texts = [*sentences(50), "user assistant system ? #"]
     if kind in ("bert", "distilbert"):
-        trained = BertWordPieceTokenizer(lowercase=False)
-        trained.train_from_iterator(texts, vocab_size=70, min_frequency=1, show_progress=False)
-        inner = BertWordPieceTokenizer(trained.get_vocab(), lowercase=False)._tokenizer
+        pieces = sorted({*"".join(texts).replace(" ", ","), *(word[:3] for word in WORDS)})
+        vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces, *("##" + piece for piece in pieces)]
+        inner = BertWordPieceTokenizer({piece: n for n, piece in enumerate(vocabulary)}, lowercase=False)._tokenizer
         names = ["input_ids", "attention_mask"] + ["token_type_ids"] * (kind == "bert")
         return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="[PAD]", model_input_names=names)
     trained = ByteLevelBPETokenizer()

@@ -39,7 +39,11 @@ CASES = {
     "gpt2 untied": ("quickstart model.tie_embeddings=false model.activation=relu2", "gpt2", False),
     "mup": ("quickstart model.base_width=16 model.base_layers=1 model.tie_embeddings=false", "gpt2", True),
     "mup tied": ("llama-tiny model.base_width=32 model.base_layers=1 model.tie_embeddings=true", "llama", True),
-    "attention alone": ("quickstart model.ffn_width=0 model.norm_placement=none", None, False),
+    "attention alone": (
+        "quickstart model.ffn_width=0 model.norm_placement=none model.tie_embeddings=false",
+        None,
+        False,
+    ),
     "quickstart post": ("quickstart" + POST, "opt", False),
     "quickstart deepnorm": ("quickstart" + DEEP, "opt", False),
     "shakespeare post": ("shakespeare model.tie_embeddings=false" + POST, "opt", False),
