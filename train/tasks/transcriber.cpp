@@ -110,8 +110,9 @@ Ids Transcriber::decode(const Tensor& memory, bool timestamps) {
   return ids;
 }
 
-int32_t Transcriber::choose(Samples all, const Ids& so_far, bool timestamps) const {
-  std::vector<float> logits(all.begin(), all.end());
+int32_t Transcriber::choose(std::span<const float> given, const Ids& so_far,
+                            bool timestamps) const {
+  std::vector<float> logits(given.begin(), given.end());
   for (const int32_t id : tokens_.suppressed) logits[id] = -INFINITY;
   for (const int32_t id : so_far.empty() ? tokens_.suppressed_first : Ids()) logits[id] = -INFINITY;
   if (timestamps) apply_timestamp_rules(logits, so_far);

@@ -51,7 +51,7 @@ class Transcriber {
                   const std::function<void(const Utterance&)>& write);
 
  private:
-  int32_t choose(std::span<const float> logits, const Ids& so_far, bool timestamps) const;
+  int32_t choose(std::span<const float> given, const Ids& so_far, bool timestamps) const;
   void apply_timestamp_rules(std::span<float> logits, const Ids& so_far) const;
   int64_t cut_into_utterances(const Ids& ids, std::span<const float> window,
                               std::vector<Utterance>& out) const;
