@@ -32,7 +32,8 @@ class Reading : public FolderTest {
         .tokens(split, tokenizer, tokenizer.size() == 256 ? tokenizer.encode("¶") : Ids());
   }
   Ids ids(const std::string& data) const {
-    const Tokens tokens = tokens_of(open(data), Tokenizer::numbers(70'001));
+    static const Tokenizer numbers = Tokenizer::numbers(70'001);
+    const Tokens tokens = tokens_of(open(data), numbers);
     return tokens.read(0, tokens.size());
   }
   // The documents, with ¶ between them.

@@ -166,9 +166,9 @@ void Alphabet::add(std::string_view text) {
 
 std::string Alphabet::text() const {
   std::string all;
-  for (char32_t character = 0; character < seen_.size(); ++character) {
-    if (seen_[character] != 0) all += to_utf8(character);
-  }
+  const std::string_view seen(seen_.data(), seen_.size());
+  for (size_t at = seen.find('\1'); at < seen.size(); at = seen.find('\1', at + 1))
+    all += to_utf8(static_cast<char32_t>(at));
   return all;
 }
 
