@@ -65,6 +65,7 @@ class HyperConnection : public Module, public Connection {
 
   void add_map(const std::string& name, int64_t size, const std::function<double(int64_t)>& bias) {
     std::vector<ParameterSpec::Part> biases;
+    biases.reserve(size);
     for (int64_t i = 0; i < size; ++i)
       biases.push_back({1, {Init::kConstant, static_cast<float>(bias(i))}});
     const int64_t begin = maps_.empty() ? 0 : maps_.back().end;

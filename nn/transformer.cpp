@@ -9,7 +9,7 @@
 namespace tapeformer {
 namespace {
 
-const ModelConfig& checked(const ModelConfig& config) {
+ModelConfig checked(ModelConfig config) {
   config.validate();
   if (!config.vocab_size) {
     throw ConfigError({"model.vocab_size"}, "a model needs data.path or model.vocab_size");

@@ -22,6 +22,7 @@ double inner(const Doubles& a, const Doubles& b) {
 double largest_error(const KernelReference& reference) {
   Random random = Random(0).fork(reference.name);
   std::vector<Var> inputs;
+  inputs.reserve(reference.activations.size());
   for (const Shape& shape : reference.activations)
     inputs.push_back(Var::leaf(random.normal(shape).to(Precision::operands())));
   for (const Shape& shape : reference.weights) inputs.push_back(Var::leaf(random.normal(shape)));

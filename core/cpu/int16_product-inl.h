@@ -167,7 +167,7 @@ using Register = float __attribute__((vector_size(kLanes * sizeof(float))));
 
 template <bool kVnni>
 HWY_INLINE Register add_products(Register a, Register b, Register sum) {
-  if constexpr (kVnni && TAPEFORMER_AVX512) {
+  if constexpr (kVnni && TAPEFORMER_AVX512) {  // NOLINT(bugprone-branch-clone): the asm differs
     asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   } else if constexpr (kVnni) {
     asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));

@@ -199,6 +199,7 @@ TEST_P(KernelTest, SoftmaxAndCrossEntropy) {
                         [&](size_t i) { return std::exp(a[0][i] - sums[i / kClasses]); });
       });
   std::vector<int32_t> targets;
+  targets.reserve(kRows);
   for (size_t row = 0; row < kRows; ++row) {
     targets.push_back(row % 5 == 1 ? kNoTarget : static_cast<int32_t>(66 - row * 7 % kClasses));
   }

@@ -46,6 +46,7 @@ Codec<std::vector<T>> list(const Codec<T>& inner, size_t least = 1, size_t most 
               refuse("expected {}, but found {} value(s)", accepts, raw.items.size());
             }
             std::vector<T> values;
+            values.reserve(raw.items.size());
             for (const std::string& item : raw.items) {
               values.push_back(inner.read({{item}, false, raw.folder}));
             }

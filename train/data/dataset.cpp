@@ -81,6 +81,7 @@ class ListDataset : public Dataset {
       plan(Random(seed).fork("epoch").fork((step - 1) / batches), batches, batch_size);
     }
     std::vector<Example> examples;
+    examples.reserve(batch_size);
     const int64_t first = batch_order_[(step - 1) % batches] * batch_size;
     for (int64_t row = 0; row < batch_size; ++row) examples.push_back(at(order_[first + row]));
     return examples;

@@ -52,6 +52,7 @@ class Tracer : public Recorder {
   void record(const Op& op, const std::vector<Var>& outputs) override {
     if (outputs.empty()) return;
     std::vector<Value> in;
+    in.reserve(op.inputs.size());
     for (const Var& input : op.inputs) in.push_back(value_of(input.value()));
     if (op.name == "add_norm") {
       const auto options = std::any_cast<NormOptions>(op.attributes);

@@ -84,6 +84,7 @@ class Lowering {
     Value& frequencies = frequencies_[options.base];
     if (frequencies.empty()) {
       std::vector<float> values;
+      values.reserve(half);
       for (int64_t i = 0; i < half; ++i) {
         values.push_back(static_cast<float>(options.frequency(i)));
       }

@@ -78,6 +78,7 @@ void add_diagnostics(Page& page, const Study& study) {
             "scale, which a run that diverged may go beyond. "
           : ""));
   std::vector<Scale> scales;
+  scales.reserve(kLayerMeasures);
   for (size_t measure = 0; measure < kLayerMeasures; ++measure)
     scales.push_back(shared_scale(arms, measure));
   bool shown_a_failure = false;

@@ -94,6 +94,7 @@ class Report {
       if (!x) return;
       xs.push_back(*x);
       std::vector<double> losses;
+      losses.reserve(arm.runs.size());
       for (const RunRecord& run : arm.runs) losses.push_back(run.val_loss());
       const size_t index = index_in(names, study_.label(arm, study_.axes.size() - 1));
       if (index == chart.series.size()) chart.series.push_back({names[index]});

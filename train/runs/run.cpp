@@ -225,7 +225,8 @@ class Loop {
           watch.seconds() * static_cast<double>(all) / static_cast<double>(settings_.eval_windows);
       if (seconds > kSecondsWorthASave && std::isfinite(badness) && saved_step_ != state_.step)
         save_last();
-      if (!(result = score(*run_.validation, all))) return result;
+      result = score(*run_.validation, all);
+      if (!result) return result;
     }
     state_.evaluation_due = false;
     if (ends) report(*result);

@@ -74,6 +74,7 @@ Tokenizer Tokenizer::bytes() { return bpe(train_bpe({}, 256)); }
 
 Tokenizer Tokenizer::bpe(const BpeVocabulary& vocabulary) {
   std::vector<std::string> spellings;
+  spellings.reserve(vocabulary.tokens.size());
   for (const std::string& token : vocabulary.tokens) spellings.push_back(to_byte_alphabet(token));
   Json merges = Json::array();
   for (const auto& [left, right] : vocabulary.merges) {
