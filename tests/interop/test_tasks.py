@@ -185,15 +185,15 @@ def test_each_shipped_task_resumes_to_the_same_bits(task):
 
 def test_a_sorted_table_is_split_by_class_stops_early_and_is_reviewed():
     save_small("bert", transformers.AutoModel)
-    texts = sorted(sentences(300), key=lambda text: text.split()[0] in ("cat", "dog"))
-    labels = ["<b>pet" if text.split()[0] in ("cat", "dog") else "other" for text in texts]
+    texts = sorted(sentences(300), key=lambda text: "cat" in text or "dog" in text)
+    labels = ["<b>pet" if "cat" in text or "dog" in text else "other" for text in texts]
     with open("sorted.csv", "w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file, delimiter=";").writerows([("Text", "Kind"), *zip(texts, labels, strict=True)])
-    settings = {"init_from": "base", "data.path": "sorted.csv", "train": {"epochs": 500, "patience": 3}}
+    settings = {"init_from": "base", "data.path": "sorted.csv", "train": {"epochs": 500, "patience": 10}}
     run = tapeformer.train("tasks/classify", settings | {"optimizer.lr": 3e-3})
     summary, scored = run.summary, [line for line in run.metrics if "val_loss" in line]
     best = max(scored[1:], key=lambda line: (line["val_accuracy"], -line["val_loss"]))
-    assert summary["status"] == "completed" and summary["steps"] == best["step"] + 3 * 9 < 4500
+    assert summary["status"] == "completed" and summary["steps"] == best["step"] + 10 * 9 < 4500
     assert json.loads(command("eval", run.folder, "--json"))["accuracy"] == best["val_accuracy"] > 0.9
     held_out = Counter()
     for wanted, _, count in json.loads((run.folder / "review.json").read_text())["confusion"]:
