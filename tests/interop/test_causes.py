@@ -16,7 +16,10 @@ class Reference:
         auto = transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
         self.folder, self.tokenizer = folder, save_small(kind, auto, folder)
         self.model = load(auto, folder)
-        self.prompt, self.place = (PROMPT + " [MASK] today", -3) if kind == "bert" else (PROMPT, -1)
+        self.prompt, self.place = PROMPT, -1
+        if kind == "bert":
+            self.prompt += " [MASK] today"
+            self.place = self.tokenizer.encode(self.prompt).index(self.tokenizer.convert_tokens_to_ids("[MASK]"))
         self.answer = self.logits().argmax()
 
     def logits(self, module=None, edit=None, prompt=None):

@@ -56,7 +56,8 @@ def test_an_ablation_gives_pytorchs_logits_and_gradients(gpt2):
 
 def test_a_ragged_batch_generation_from_ids_and_changed_weights(gpt2):
     ours, theirs = gpt2
-    assert error(ours.logits([[3, 1], [3, 1, 4]])[0, :2], ours.logits([3, 1])[0]) < 1e-6
+    alone = theirs(torch.tensor([[3, 1]])).logits[0].detach().numpy()
+    assert error(ours.logits([[3, 1], [3, 1, 4]])[0, :2], alone) < 1e-5
     greedy = theirs.generate(torch.tensor([[3, 1]]), max_new_tokens=8, do_sample=False)[0, 2:].tolist()
     assert ours.generate([3, 1], 8, temperature=0) == greedy
     name = "decoder.final_norm.weight"

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -59,8 +60,13 @@ def test_every_way_of_stopping_at_every_stage_resumes_to_the_same_bits(text_file
         line = last_line(folder)
         return line.endswith("}") and "val_loss" not in line and json.loads(line)["step"] % 3 == 0
 
+    def assert_as_if_never_stopped():
+        for name in ("last.ckpt", "best.ckpt"):
+            assert (folder / name).read_bytes() == (alone / name).read_bytes()
+        assert logged(folder) == logged(alone)
+
     stages = {
-        "tokenizing": lambda: True,
+        "tokenizing": lambda: time.monotonic() > moment or last_line(folder) != before,
         "stepping": lambda: last_line(folder) != before,
         "evaluating": lambda: last_line(folder) != before and is_evaluating(),
         "saving": lambda: any(folder.glob("*.ckpt.partial")),
@@ -76,8 +82,9 @@ def test_every_way_of_stopping_at_every_stage_resumes_to_the_same_bits(text_file
             command = [PROGRAM, *train, f"data.cache_folder={cache}", "--out", folder, "--resume"]
             process = subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL)
             wait_until(lambda process=process: catches_signals(process), process)
+            moment = time.monotonic() + moments.uniform(0, 0.1)
             wait_until(is_reached, process)
-            time.sleep(moments.uniform(0, 0.2 if stage == "tokenizing" else 0.003))
+            time.sleep(moments.uniform(0, 0.003))
             assert process.returncode == 0 or stop(process, way) == process.returncode or process.returncode == 0
             for kind in (stage, way):
                 stopped[kind] += process.returncode != 0
@@ -86,15 +93,17 @@ def test_every_way_of_stopping_at_every_stage_resumes_to_the_same_bits(text_file
                 continue
             summary = json.loads((folder / "summary.json").read_text())
             assert (folder / "report.html").exists() and summary["steps"] == len(logged(folder))
-            if summary["status"] != "completed":
+            if summary["status"] == "completed":  # the stops that are left need a new run
+                assert_as_if_never_stopped()
+                shutil.rmtree(folder)
+                best = float("inf")
+            else:
                 assert (summary["best_val_loss"] or float("inf")) <= best
                 best = summary["best_val_loss"] or best
 
     tapeformer(*train, f"data.cache_folder={cache}", "--out", folder, "--resume")
     assert all(stopped.values()), stopped
-    for name in ("last.ckpt", "best.ckpt"):
-        assert (folder / name).read_bytes() == (alone / name).read_bytes()
-    assert logged(folder) == logged(alone)
+    assert_as_if_never_stopped()
 
 
 def test_ctrl_c_under_tee_saves(text_file, tmp_path):
