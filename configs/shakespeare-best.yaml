@@ -4,7 +4,7 @@ model:
   layers: 4
   heads: 4
   width: 128
-  ffn_width: 256
+  ffn_width: 320
   context: 256
   window: [32, 256]
   norm: rmsnorm
@@ -16,7 +16,6 @@ model:
   init: fan_in
   zero_init_outputs: true
   bias: false
-  dropout: 0.03
 data:
   path: input.txt
   tokenizer: char
@@ -29,14 +28,14 @@ optimizer:
   head_lr: 0.005
   momentum: 0.9
   betas: [0.8, 0.95]
-  weight_decay: 0.15
+  weight_decay: 0.3
 schedule:
   warmup_steps: 5
   decay: wsd
   decay_fraction: 0.8
   final_lr_fraction: 0.01
 train:
-  steps: 1200
-  batch_size: 16
+  steps: 1550
+  batch_size: 12
   eval_every: 0
   eval_windows: 16
