@@ -40,8 +40,7 @@ void add_lens(Page& page, const Inspection& result, const Tokenizer& tokenizer) 
   page.heading("Logit lens");
   page.paragraph(
       "The head applied to the stream after each layer. A column is a token of the prompt, and "
-      "each cell the "
-      "likeliest prediction there, with its probability. Lighter is surer.");
+      "each cell the likeliest prediction there, with its probability. Lighter is surer.");
   if (result.first_place > 0) {
     page.paragraph(fmt::format("Only the last {} of the {} tokens up to the answer are shown.",
                                result.place + 1 - result.first_place, result.place + 1));
@@ -64,7 +63,7 @@ void add_lens(Page& page, const Inspection& result, const Tokenizer& tokenizer) 
     chart.series[0].points.push_back(
         {static_cast<double>(layer) - 1, result.answer_by_layer[layer]});
   }
-  page.table(table, shades);
+  page.table(table, shades, /*from_end=*/true);
   page.figure("answer_by_layer", draw(chart));
 }
 
@@ -181,7 +180,7 @@ Page inspection_page(const Inspection& inspection, const Tokenizer& tokenizer,
   if (inspection.why_no_sum.empty()) {
     const auto top = std::ranges::max_element(inspection.parts, {}, &Inspection::Part::direct);
     findings.push_back(
-        fmt::format("The largest direct share, {:+.2f}, is from {}.", top->direct, top->name()));
+        fmt::format("The highest direct share, {:+.2f}, is from {}.", top->direct, top->name()));
     if (!inspection.parts_add_up())
       findings.emplace_back("Warning: the direct shares do not add up to the logit.");
   }

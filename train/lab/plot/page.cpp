@@ -25,8 +25,12 @@ figure { display: inline-block; vertical-align: top; max-width: 100%; margin: 8p
 figure svg { display: block; max-width: 100%; height: auto }
 figure button { font-size: 13px; color: #0060a0; background: none; border: 0; padding: 4px 8px; cursor: pointer }
 .scroll { overflow-x: auto }
+.from-end { direction: rtl }
+.from-end table { direction: ltr; margin-right: auto }
+.from-end tr > :first-child { position: sticky; left: 0; background: #fff }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: 3px 10px; text-align: left; white-space: pre; border-bottom: 1px solid #e2e2e2 }
+td.long { white-space: pre-wrap; min-width: 16em; overflow-wrap: anywhere }
 summary { cursor: pointer; padding: 6px 0 }
 @media print { button { display: none } figure { break-inside: avoid } }
 </style>
@@ -87,15 +91,18 @@ void Page::list(const std::vector<std::string>& items) {
   body_ += "</ul>\n";
 }
 
-void Page::table(const Table& table, const std::vector<std::vector<double>>& shades) {
-  body_ += "<div class=\"scroll\"><table>\n";
+void Page::table(const Table& table, const std::vector<std::vector<double>>& shades,
+                 bool from_end) {
+  constexpr size_t kLongestUnwrapped = 48;
+  body_ += fmt::format("<div class=\"scroll{}\"><table>\n", from_end ? " from-end" : "");
   for (size_t row = 0; row < table.size(); ++row) {
     body_ += "<tr>";
     for (size_t column = 0; column < table[row].size(); ++column) {
-      std::string style;
+      std::string style = table[row][column].size() > kLongestUnwrapped ? R"( class="long")" : "";
       if (!shades.empty() && std::isfinite(shades[row][column])) {
-        style = fmt::format(R"( style="background:{};color:{}")", scale_colour(shades[row][column]),
-                            shades[row][column] < 0.5 ? "#fff" : "#000");
+        style +=
+            fmt::format(R"( style="background:{};color:{}")", scale_colour(shades[row][column]),
+                        shades[row][column] < 0.5 ? "#fff" : "#000");
       }
       body_ += fmt::format("<{0}{1}>{2}</{0}>", row == 0 ? "th" : "td", style,
                            escaped(table[row][column]));

@@ -20,8 +20,10 @@ class Page {
   void heading(const std::string& text);
   void paragraph(const std::string& text);
   void list(const std::vector<std::string>& items);
-  // `shades`, if given, has a share from 0 to 1 for each cell to colour it by, or NaN.
-  void table(const Table& table, const std::vector<std::vector<double>>& shades = {});
+  // `shades`, if given, has a share from 0 to 1 for each cell to colour it by, or NaN. A table
+  // that is too wide scrolls, and `from_end` starts it at its last column.
+  void table(const Table& table, const std::vector<std::vector<double>>& shades = {},
+             bool from_end = false);
   // Figures that follow each other stand side by side where there is room. Each can be saved.
   void figure(const std::string& name, const std::string& svg);
   // A part that folds away.
