@@ -6,7 +6,7 @@ objective:
 model:
   dropout: 0.1
 optimizer:
-  lr: 5.0e-5
+  lr: 2.0e-5
 train:
   epochs: 2
   batch_size: 64  # each row is set against the others of its batch, so more is harder
