@@ -84,6 +84,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       {"checkpoint", read_checkpoint},
       {"safetensors", read_safetensors},
       {"tokenizer", read_tokenizer},
+      {"vocabulary",
+       [](const std::string& bytes) { Tokenizer::from_file(saved("vocab.txt", bytes)); }},
       {"override", read_override},
       {"packed", [](const std::string& bytes) { read_data("data.txt", bytes); }},
       {"jsonl", [](const std::string& bytes) { read_data("data.jsonl", bytes); }},

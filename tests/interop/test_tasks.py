@@ -222,6 +222,29 @@ def test_bad_rows_are_named(task, rows, message):
         tapeformer.train(f"tasks/{task}", {"init_from": "base", "data.path": write_rows("rows.jsonl", rows)})
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "line_end"),
+    [("bert", {"do_lower_case": False}, "\n"), ("bert", {"strip_accents": False}, "\r\n"), ("distilbert", None, "\n")],
+)
+def test_a_folder_with_only_a_vocab_txt_gives_the_ids_of_transformers(kind, settings, line_end):
+    *tokens, added = sorted((vocabulary := save_small(kind, CLASSIFIER).get_vocab()), key=vocabulary.get)
+    for file in [*Path("base").glob("tokenizer*"), *Path("base").glob("special_tokens*")]:
+        file.unlink()
+    Path("base/vocab.txt").write_bytes("".join(token + line_end for token in tokens).encode())
+    Path("base/added_tokens.json").write_text(json.dumps({"new word": vocabulary[added]}))
+    if settings:
+        Path("base/tokenizer_config.json").write_text(json.dumps(settings))
+    text, ours = "The cát, Ada [MASK] a new word 你好", tapeformer.load("base")
+    tapeformer.export(ours, "hf", "out")
+    for folder in ("base", "out"):
+        inputs = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
+        assert vocabulary[added] in inputs.input_ids
+        assert error(ours.logits(text), load(CLASSIFIER, folder)(**inputs).logits.detach().numpy()) < 1e-4
+    Path("base/tokenizer_config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
+    with pytest.raises(tapeformer.InputError, match="BertJapaneseTokenizer"):
+        tapeformer.load("base").logits(text)
+
+
 SAMPLES = ["Angela Merkel visited New York's mayor, Bill de Blasio, in 2019.", "Das ist ein schönes Beispiel! 你好"]
 
 

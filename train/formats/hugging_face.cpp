@@ -91,14 +91,14 @@ bool has_own_head(const Architecture& architecture, const Transformer& model, co
 void read_tokenizer(const fs::path& folder, ModelSource& source) {
   Config& config = source.config;
   try {
-    const Tokenizer tokenizer = Tokenizer::from_file(folder / "tokenizer.json");
+    const Tokenizer tokenizer = Tokenizer::from_file(folder);
     if (tokenizer.size() > *config.model.vocab_size) {
       refuse("its tokenizer has {} tokens, for {} rows", tokenizer.size(),
              *config.model.vocab_size);
     }
     source.tokenizer = with_declared_roles(tokenizer, source.description);
     source.description.files.erase("tokenizer.json");
-    config.data.tokenizer = fs::absolute(folder / "tokenizer.json");
+    config.data.tokenizer = fs::absolute(tokenizer_file_in(folder));
     // The published T5s keep their sentinels, but went on to learn to answer prompts.
     const bool translates = config.model.family == Family::kEncoderDecoder &&
                             config.model.mel_bins == 0 &&

@@ -62,7 +62,7 @@ Description tokenizer_description(const Config& config) {
   const fs::path path = config.data.tokenizer;
   if (!path.is_absolute()) return {};
   if (fs::is_directory(path)) return read_description(path, tokenizer_files());
-  return path.filename() == "tokenizer.json"
+  return path == tokenizer_file_in(path.parent_path())
              ? read_description(path.parent_path(), tokenizer_files())
              : Description();
 }

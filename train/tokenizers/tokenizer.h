@@ -135,6 +135,9 @@ class Tokenizer {
   std::string chat_template_;
 };
 
+// A model's tokenizer.json or, if it has only that, BERT's vocab.txt.
+std::filesystem::path tokenizer_file_in(const std::filesystem::path& folder);
+
 // Turns tokens into text as they come. Part of a character waits for the rest.
 class TextStream {
  public:

@@ -7,6 +7,7 @@
 #include "train/io/json.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
+#include "train/tokenizers/bert_vocabulary.h"
 #include "train/tokenizers/tokenizer.h"
 #include "train/tokenizers/unicode_tables.h"
 #include "train/tokenizers/vocabulary_json.h"
@@ -271,8 +272,15 @@ Tokenizer Tokenizer::from_file(const std::filesystem::path& path) {
     refuse("{}: only a whole model is downloaded, as in init_from. Give a tokenizer.json's path",
            path.string());
   }
-  const auto file = std::filesystem::is_directory(path) ? path / "tokenizer.json" : path;
-  return adopt(read_file(file, kLargestFile), file.string());
+  const auto file = std::filesystem::is_directory(path) ? tokenizer_file_in(path) : path;
+  return adopt(file.filename() == "vocab.txt" ? tokenizer_json_of_vocabulary(file)
+                                              : read_file(file, kLargestFile),
+               file.string());
+}
+
+std::filesystem::path tokenizer_file_in(const std::filesystem::path& folder) {
+  const bool is_old = !exists(folder / "tokenizer.json") && exists(folder / "vocab.txt");
+  return folder / (is_old ? "vocab.txt" : "tokenizer.json");
 }
 
 }  // namespace tapeformer
