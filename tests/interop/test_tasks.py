@@ -115,7 +115,7 @@ def test_conll_as_people_write_it_gives_the_entity_f1_that_predict_implies():
     texts = [*sentences(30), " ".join(sentences(60, 5))]  # the last is longer than the context
     blocks = ["".join(f"{w} X\t{t}\r\n" for w, t in zip(x.split(), tagged(x), strict=True)) for x in texts]
     Path("a.conll").write_text("-DOCSTART- O\r\n\r\n# id = 1\r\n" + "\t\r\n".join(blocks[:-1]), newline="")
-    Path("long.conll").write_text(blocks[-1], newline="")
+    Path("long.conll").write_text(blocks[-1].replace("\n", ""), newline="")
     assert json.loads(command("eval", "base", "--data", "long.conll", "--json"))["words"] == len(texts[-1].split())
     wanted, given = set(), set()
     predicted = lines_of(command("predict", "base", "--input", "a.conll"))

@@ -1,5 +1,6 @@
 #include "train/data/conll.h"
 
+#include <algorithm>
 #include <iterator>
 #include <sstream>
 
@@ -16,7 +17,9 @@ std::vector<Row> parse_conll(std::string_view text, const std::string& name) {
   std::vector<Row> sentences;
   bool is_open = false;
   int64_t number = 0;
-  for (const std::string& line : split_lines(text)) {
+  std::string lines(text);
+  std::ranges::replace(lines, '\r', '\n');  // CRLF is LF already, so this is an old Mac's line end
+  for (const std::string& line : split_lines(lines)) {
     std::istringstream stream(line);
     const std::vector<std::string> cells{std::istream_iterator<std::string>(stream), {}};
     ++number;
