@@ -127,6 +127,7 @@ TEST_F(ConfigFile, AMistakeIsNamedWithItsFileLineKeyAndCause) {
   for (const auto& [yaml, expected] : cases) EXPECT_THAT(refusal(yaml), HasSubstr(expected));
   EXPECT_THAT(refusal("", {"train.steps=-1"}), HasSubstr("command line: train.steps: expected"));
   EXPECT_THAT(refusal("", {"train.steps"}), HasSubstr("Write key.path=value"));
+  EXPECT_THAT(refusal("data: {path: !!binary 6é==}"), HasSubstr("must be in base64"));
 }
 
 }  // namespace

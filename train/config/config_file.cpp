@@ -97,21 +97,25 @@ class Flattener {
     if (room_ < 0) refuse("{}: this config's aliases repeat too much. Write it with fewer", origin);
   }
 
-  static std::string scalar_text(const YAML::Node& value) {
+  static std::string scalar_text(const YAML::Node& value, const std::string& origin) {
     if (value.Tag() != "tag:yaml.org,2002:binary") return value.Scalar();
-    const std::vector<unsigned char> bytes = YAML::DecodeBase64(value.Scalar());
+    // yaml-cpp reads past its table for a byte outside ASCII.
+    const bool is_ascii =
+        std::ranges::all_of(value.Scalar(), [](unsigned char c) { return c < 128; });
+    const auto bytes = YAML::DecodeBase64(is_ascii ? value.Scalar() : "");
+    if (bytes.empty()) refuse("{}: a value tagged !!binary must be in base64", origin);
     return {bytes.begin(), bytes.end()};
   }
 
   RawValue read(const YAML::Node& value, const std::string& origin, int depth) {
     spend(value.Scalar().size(), origin, depth);
     RawValue raw{.is_list = value.IsSequence(), .folder = folder_};
-    if (value.IsScalar()) raw.items.push_back(scalar_text(value));
+    if (value.IsScalar()) raw.items.push_back(scalar_text(value, origin));
     for (size_t i = 0; raw.is_list && i < value.size(); ++i) {
       if (value[i].IsMap())
         refuse("{}: a list here holds values, and not 'key: value' pairs", origin);
       raw.elements.push_back(read(value[i], origin, depth + 1));
-      if (value[i].IsScalar()) raw.items.push_back(scalar_text(value[i]));
+      if (value[i].IsScalar()) raw.items.push_back(scalar_text(value[i], origin));
     }
     return raw;
   }
