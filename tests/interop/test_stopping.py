@@ -80,6 +80,7 @@ def test_every_way_of_stopping_at_every_stage_resumes_to_the_same_bits(text_file
                 subprocess.run(["rm", "-rf", cache], check=True)
             before = last_line(folder)
             command = [PROGRAM, *train, f"data.cache_folder={cache}", "--out", folder, "--resume"]
+            command = ["env", "--default-signal=HUP", *command]  # if pytest is under nohup, the run would be too
             process = subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL)
             wait_until(lambda process=process: catches_signals(process), process)
             moment = time.monotonic() + moments.uniform(0, 0.1)
