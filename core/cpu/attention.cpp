@@ -7,7 +7,9 @@
 #define HWY_TARGET_INCLUDE "core/cpu/attention.cpp"
 #include <hwy/foreach_target.h>
 
-#include "core/cpu/attention_operands-inl.h"
+#include <hwy/contrib/math/math-inl.h>
+
+#include "core/cpu/attention_softmax-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
@@ -22,47 +24,72 @@ struct Share {
   int64_t index, count;
 };
 
+// A tensor's rows, as the kernel steps through them.
+struct Rows {
+  Rows() = default;
+  Rows(const Cursor& start, int64_t stride) : start(start), stride(stride) {}
+  explicit Rows(const Tensor& tensor) : Rows(tensor, tensor.columns()) {}
+  Cursor at(int64_t row, int64_t column) const { return start + (row * stride + column); }
+
+  Cursor start;
+  int64_t stride = 0;
+};
+
 // Works through the query heads that share one key/value head of one sequence. Everything that it
-// reads is first packed into rows of `padded_` words in its own scratch memory.
-class HeadWorker : HeadOperands {
+// reads is first packed into its own scratch memory.
+template <bool kPairs>
+class HeadWorker {
  public:
-  explicit HeadWorker(const kernel::Attention& call)
-      : HeadOperands(call.options.heads.size,
-                     goes_in_pairs(call.queries) && goes_in_pairs(call.keys_values)),
-        call_(call),
+  // Without gradients, it is for the forward pass.
+  HeadWorker(const kernel::Attention& call, const kernel::AttentionGradients* gradients)
+      : call_(call),
+        gradients_(gradients),
         heads_(call.options.heads),
         mask_(call.options.mask),
+        layout_(heads_.size),
         queries_(call.queries.shape()[1]),
         all_keys_(call.keys_values.shape()[1]),
         keys_(mask_.causal ? std::min(all_keys_, mask_.first_query + queries_) : all_keys_),
-        distances_(call.relative_bias ? call.relative_bias.rows() : 0) {}
+        packed_keys_(round_up(keys_ + 1, 2)),
+        distances_(call.relative_bias ? call.relative_bias.rows() : 0),
+        query_rows_(call.queries),
+        key_rows_(call.keys_values),
+        output_rows_(call.output),
+        log_sums_(address_of(call.log_sums)) {
+    if (gradients == nullptr) return;
+    doutput_rows_ = Rows(gradients->output);
+    dquery_rows_ = {gradients->queries, query_rows_.stride};
+    dkey_rows_ = {gradients->keys_values, key_rows_.stride};
+  }
 
   // Lays the buffers out from `scratch`, if given, and returns how many floats they take.
-  int64_t use_scratch(float* scratch, bool backward) {
+  int64_t use_scratch(float* scratch) {
+    const bool backward = gradients_ != nullptr;
     int64_t used = 0;
     const auto take = [&](int64_t floats) HWY_ATTR {
       float* buffer = scratch != nullptr ? scratch + used : nullptr;
       used += round_up(floats, 16) + 16;  // the gap keeps equal buffers out of each other's sets
       return buffer;
     };
-    const int64_t keys = round_up(keys_, per_word_);
     const auto take_operand = [&](int64_t rows) HWY_ATTR {
-      float* words = take(rows * row_words_);
-      return Packed{words, pairs_ ? take(rows / 2 * padded_) : words};
+      float* words = take(rows * layout_.row_words);
+      return Packed{words, kPairs ? take(rows / 2 * layout_.padded) : words};
     };
-    for (Packed* operand : {&k_, &v_}) *operand = take_operand(keys);
-    for (float** rows : {&dk_, &dv_}) *rows = take(backward ? keys * padded_ : 0);
-    scores_ = take((backward ? kKeyBlock : keys) * kTile);
-    for (float** block : {&dscores_, &dscores_across_}) *block = take(kKeyBlock * kTile);
+    for (Packed* operand : {&k_, &v_}) *operand = take_operand(packed_keys_);
+    for (float** rows : {&dk_, &dv_}) *rows = take(backward ? packed_keys_ * layout_.padded : 0);
+    const int64_t block = std::min(kKeyBlock, packed_keys_) * kTile;
+    scores_ = take(backward ? block : packed_keys_ * kTile);
+    dscores_ = take(block);
+    dscores_across_ = kPairs ? take(block / 2) : dscores_;
     for (float** row : {&bias_, &dbias_})
       *row = take(distances_ + 2 * kTile) + (scratch != nullptr ? kLanes : 0);
     for (int64_t i = 0; i < (backward ? tile_group() : 1); ++i) {
       Tile& tile = tiles_[i];
       for (Packed* operand : {&tile.q, &tile.dout}) *operand = take_operand(kTile);
-      for (float** buffer : {&tile.q_lanes, &tile.dout_lanes, &tile.result})
-        *buffer = take(kTile * padded_);
+      for (float** buffer : {&tile.q_lanes, &tile.dout_lanes})
+        *buffer = take(kTile * layout_.row_words);
+      tile.result = take(kTile * layout_.padded);
     }
-    backward_ = backward;
     return used;
   }
 
@@ -77,10 +104,10 @@ class HeadWorker : HeadOperands {
     }
   }
 
-  void backward(int64_t task, Share share, const kernel::AttentionGradients& gradients) {
+  void backward(int64_t task, Share share) {
     start_task(task);
-    std::fill_n(dk_, round_up(keys_, per_word_) * padded_, 0.0F);
-    std::fill_n(dv_, round_up(keys_, per_word_) * padded_, 0.0F);
+    std::fill_n(dk_, packed_keys_ * layout_.padded, 0.0F);
+    std::fill_n(dv_, packed_keys_ * layout_.padded, 0.0F);
     for (int64_t member = 0; member < heads_.queries / heads_.keys; ++member) {
       start_head(member);
       if (distances_ > 0) std::fill_n(dbias_ - 1, distances_ + kTile + 1, 0.0F);
@@ -89,31 +116,31 @@ class HeadWorker : HeadOperands {
         for (; tiles < tile_group() && first < queries_; first += share.count * kTile) {
           current_ = tiles++;
           start_tile(first);
-          start_backward(gradients);
+          start_backward();
         }
-        backward_tiles(tiles, gradients);
+        backward_tiles(tiles);
       }
       for (int64_t i = 0; i < distances_; ++i) {
-        address_of(gradients.relative_bias)[(sequence_ * distances_ + i) * heads_.queries + head_] =
+        address_of(
+            gradients_->relative_bias)[(sequence_ * distances_ + i) * heads_.queries + head_] =
             dbias_[i];
       }
     }
-    if (share.count == 1) write_key_gradients(gradients);
+    if (share.count == 1) write_key_gradients();
   }
 
   // Where workers shared a task, each has part of these sums. The next one's scratch is `stride`
   // on.
-  void gather_key_gradients(int64_t task, int64_t workers, int64_t stride,
-                            const kernel::AttentionGradients& gradients) {
+  void gather_key_gradients(int64_t task, int64_t workers, int64_t stride) {
     sequence_ = task / heads_.keys;
     key_head_ = task % heads_.keys;
     for (int64_t other = 1; other < workers; ++other) {
       for (float* sums : {dk_, dv_}) {
-        for_chunks(keys_ * padded_,
+        for_chunks(keys_ * layout_.padded,
                    [&](auto at) HWY_ATTR { at.add(at.load(sums + other * stride), sums); });
       }
     }
-    write_key_gradients(gradients);
+    write_key_gradients();
   }
 
  private:
@@ -135,22 +162,22 @@ class HeadWorker : HeadOperands {
     return keys_ > 2 * kKeyBlock && mask_.window == 0 && distances_ == 0 ? kTileGroup : 1;
   }
 
-  void write_key_gradients(const kernel::AttentionGradients& gradients) const {
-    const Cursor dkeys = key_rows(gradients.keys_values);
-    unpack(dk_, keys_, dkeys, call_.keys_values.columns(), call_.options.scale);
-    unpack(dv_, keys_, dkeys + heads_.key_width(), call_.keys_values.columns(), 1);
+  void write_key_gradients() const {
+    constexpr float kOne = 1;
+    const Cursor dkeys = first_key_in(dkey_rows_);
+    layout_.template unpack<0>(dk_, keys_, dkeys, dkey_rows_.stride, &call_.options.scale);
+    layout_.template unpack<0>(dv_, keys_, dkeys + heads_.key_width(), dkey_rows_.stride, &kOne);
   }
 
   // This key head's first row in a tensor shaped like keys_values.
-  Cursor key_rows(const Cursor& tensor) const {
-    const int64_t width = call_.keys_values.columns();
-    return tensor +
-           ((sequence_ * all_keys_ + 1) * width - 2 * heads_.key_width() + key_head_ * heads_.size);
+  Cursor first_key_in(const Rows& rows) const {
+    return rows.at(sequence_ * all_keys_,
+                   rows.stride - 2 * heads_.key_width() + key_head_ * heads_.size);
   }
 
-  // This tile's first row in a tensor of `width` columns with a row for each query.
-  Cursor query_rows(const Cursor& tensor, int64_t width) const {
-    return tensor + ((sequence_ * queries_ + tile().first) * width + head_ * heads_.size);
+  // This tile's first row in a tensor with a row for each query.
+  Cursor first_query_in(const Rows& rows) const {
+    return rows.at(sequence_ * queries_ + tile().first, head_ * heads_.size);
   }
 
   // This tile's place in a [batch, heads, queries] tensor.
@@ -160,26 +187,26 @@ class HeadWorker : HeadOperands {
 
   void pack(const Cursor& from, int64_t stride, int64_t rows, int64_t all_rows,
             const Packed& to) const {
-    pack_rows(from, stride, rows, all_rows, to.rows);
-    if (pairs_ && backward_) pack_stacked(from, stride, rows, all_rows, to.stacked);
+    layout_.pack_rows(from, stride, rows, all_rows, to.rows);
+    if (kPairs && gradients_ != nullptr)
+      layout_.pack_stacked(from, stride, rows, all_rows, to.stacked);
   }
 
   // Packs the tile's rows, and writes them again transposed, with zeros for absent queries.
-  void pack_tile(const Tensor& from, const Packed& to, float* lanes) const {
-    pack(query_rows(from, from.columns()), from.columns(), tile().count, kTile, to);
-    transpose(to.rows, row_words_, kTile, heads_.size / per_word_, lanes, kTile);
+  void pack_tile(const Rows& from, const Packed& to, float* lanes) const {
+    pack(first_query_in(from), from.stride, tile().count, kTile, to);
+    transpose(to.rows, layout_.row_words, kTile, layout_.row_words, lanes, kTile);
   }
 
   void start_task(int64_t task) {
     sequence_ = task / heads_.keys;
     key_head_ = task % heads_.keys;
-    const Cursor keys = key_rows(call_.keys_values);
+    const Cursor keys = first_key_in(key_rows_);
     const Cursor values = keys + heads_.key_width();
-    const int64_t stride = call_.keys_values.columns();
-    const int64_t all_rows = round_up(keys_, per_word_);
-    pack(keys, stride, keys_, all_rows, k_);
-    if (backward_) return pack_rows(values, stride, keys_, all_rows, v_.rows);
-    pack_stacked(values, stride, keys_, all_rows, v_.stacked);
+    pack(keys, key_rows_.stride, keys_, packed_keys_, k_);
+    if (gradients_ != nullptr)
+      return layout_.pack_rows(values, key_rows_.stride, keys_, packed_keys_, v_.rows);
+    layout_.pack_stacked(values, key_rows_.stride, keys_, packed_keys_, v_.stacked);
   }
 
   void start_head(int64_t member) {
@@ -197,26 +224,32 @@ class HeadWorker : HeadOperands {
     const auto for_sequence = [&](const Tensor& lengths, int64_t otherwise) HWY_ATTR -> int64_t {
       return lengths ? address_of<int32_t>(lengths)[sequence_] : otherwise;
     };
-    const int64_t length = std::clamp<int64_t>(for_sequence(mask_.key_lengths, keys_), 0, keys_);
-    const int64_t prefix = for_sequence(mask_.prefix_lengths, 0);
-    for (int64_t lane = 0; lane < kTile; ++lane) {
-      const int64_t position = mask_.first_query + first + std::min(lane, tile().count - 1);
-      int64_t begin = 0;
-      int64_t end = mask_.causal ? std::min(length, std::max(position + 1, prefix)) : length;
+    const auto all = [](int64_t value) HWY_ATTR {  // 2^30 is as good as any larger number
+      return hn::Set(Ints(), static_cast<int32_t>(std::min<int64_t>(value, 1 << 30)));
+    };
+    const auto length = all(std::clamp<int64_t>(for_sequence(mask_.key_lengths, keys_), 0, keys_));
+    const auto prefix = all(for_sequence(mask_.prefix_lengths, 0));
+    for (const int64_t lane : {int64_t{0}, kLanes}) {
+      const auto position = all(mask_.first_query + first) +
+                            hn::Min(hn::Iota(Ints(), 0) + all(lane), all(tile().count - 1));
+      auto begin = all(0);
+      auto end = mask_.causal ? hn::Min(length, hn::Max(position + all(1), prefix)) : length;
       if (mask_.window > 0) {
-        end = std::min(end, position + mask_.window);
-        begin = std::clamp<int64_t>(position - mask_.window + 1, 0, end);
+        end = hn::Min(end, position + all(mask_.window));
+        begin = hn::Min(end, hn::Max(all(0), position - all(mask_.window - 1)));
       }
-      tile().begins[lane] = static_cast<int32_t>(begin);
-      tile().ends[lane] = static_cast<int32_t>(end);
+      hn::StoreU(begin, Ints(), tile().begins + lane);
+      hn::StoreU(end, Ints(), tile().ends + lane);
     }
-    pack_tile(call_.queries, tile().q, tile().q_lanes);
+    pack_tile(query_rows_, tile().q, tile().q_lanes);
   }
 
   // Both ends of the runs rise with the query, so the first and last lanes bound them. A key that
-  // only completes a word is masked like any other.
-  int64_t first_key() const { return tile().begins[0] & -per_word_; }
-  int64_t end_key() const { return (tile().ends[kTile - 1] + per_word_ - 1) & -per_word_; }
+  // only completes a word or a bundle is masked like any other.
+  int64_t first_key() const { return tile().begins[0] & (kPairs ? -2 : -1); }
+  int64_t end_key() const {
+    return first_key() + round_up(tile().ends[kTile - 1] - first_key(), 2);
+  }
 
   // Where the lanes of `key` start in the table of biases by distance.
   int64_t distance_index(int64_t key) const {
@@ -225,65 +258,47 @@ class HeadWorker : HeadOperands {
 
   // The scores of `count` keys from `first`, with their bias, and -infinity where they are masked.
   void score(int64_t first, int64_t count, float* scores) const {
-    keys_by_lanes(k_, first, count, tile().q_lanes, scores, call_.options.scale);
-    const hn::RebindToSigned<Floats> integers;
-    for (int64_t key = first; key < first + count; ++key, scores += kTile) {
-      const bool seen_by_all = key >= tile().begins[kTile - 1] && key < tile().ends[0];
-      if (seen_by_all && distances_ == 0) continue;
-      const auto index = hn::Set(integers, static_cast<int32_t>(key));
+    layout_.keys_by_lanes(k_, first, count, tile().q_lanes, scores, call_.options.scale);
+    const int64_t end = first + count;
+    for (int64_t key = first; key < end && distances_ > 0; ++key) {
       for_chunks(kTile, [&](auto at) HWY_ATTR {
-        Vec value = at.load(scores);
-        if (distances_ > 0) value = value + at.load(bias_ + distance_index(key));
-        const auto seen = hn::AndNot(index < hn::LoadU(integers, tile().begins + at.index),
-                                     index < hn::LoadU(integers, tile().ends + at.index));
-        at.store(hn::IfThenElse(hn::RebindMask(Floats(), seen), value, splat(-kInfinity)), scores);
+        at.add(at.load(bias_ + distance_index(key)), scores + (key - first) * kTile);
       });
     }
+    // All queries see the keys in between.
+    const int64_t common = std::clamp<int64_t>(tile().begins[kTile - 1], first, end);
+    const int64_t after = std::clamp<int64_t>(tile().ends[0], common, end);
+    mask_scores(scores, first, common, tile().begins, tile().ends);
+    mask_scores(scores + (after - first) * kTile, after, end, tile().begins, tile().ends);
   }
 
   void forward_tile(const kernel::AttentionDetail& detail) {
     const int64_t keys = end_key() - first_key();
-    float* const scores = scores_;
-    score(first_key(), keys, scores);
-    // A query that sees no key keeps the lowest finite score, so its weights are 0 and not NaN.
-    Vec low = splat(std::numeric_limits<float>::lowest());
-    Vec high = low;
-    for (const float* row = scores; row < scores + keys * kTile; row += kTile) {
-      low = hn::Max(low, hn::LoadU(Floats(), row));
-      high = hn::Max(high, hn::LoadU(Floats(), row + kLanes));
-    }
-    float largest[kTile];
-    float totals[kTile];
-    hn::StoreU(low, Floats(), largest);
-    hn::StoreU(high, Floats(), largest + kLanes);
-    for_chunks(round_up(tile().count, kLanes), [&](auto at) HWY_ATTR {
-      const Vec shift = at.load(largest);
-      Vec total = splat(0);
-      for (float* row = scores; row < scores + keys * kTile; row += kTile) {
-        const Vec weight = exponential(at.load(row) - shift);
-        at.store(weight, row);
-        total = total + weight;
-      }
-      at.store(hn::IfThenElse(total == splat(0), splat(1), total), totals);
-    });
-    if (detail.entropies) describe_tile(detail, largest, totals);
-    if (pairs_) pair_keys(scores, keys, scores);
-    if (keys == 0) std::fill_n(tile().result, kTile * padded_, 0.0F);
+    if (detail.entropies) describe_tile(detail);
+    score(first_key(), keys, scores_);
+    const TileScales scales = weigh_scores<kPairs>(scores_, keys);
+    if (keys == 0) std::fill_n(tile().result, kTile * layout_.padded, 0.0F);
     for (int64_t done = 0; done < keys; done += kKeyBlock) {
-      mix_keys(scores + done / per_word_ * kTile, v_, first_key() + done,
-               std::min(kKeyBlock, keys - done), tile().count, {tile().result, done > 0});
+      layout_.mix_keys(scores_ + done * kTile / (kPairs ? 2 : 1), v_, first_key() + done,
+                       std::min(kKeyBlock, keys - done), tile().count, tile().result, done > 0);
     }
-    const int64_t width = heads_.query_width();
-    const Cursor out = query_rows(call_.output, width);
-    float* log_sums = address_of(call_.log_sums) + statistic_index();
-    for (int64_t query = 0; query < tile().count; ++query) {
-      unpack(tile().result + query * padded_, 1, out + query * width, width, 1 / totals[query]);
-      log_sums[query] = largest[query] + std::log(totals[query]);
-    }
+    float* const log_sums = log_sums_ + statistic_index();
+    float reciprocals[kTile];
+    for_chunks(tile().count, [&](auto at) HWY_ATTR {
+      const Vec total = hn::LoadU(Floats(), scales.totals + at.index);
+      hn::StoreU(splat(1) / total, Floats(), reciprocals + at.index);
+      if (kPairs) at.store(at.load(scales.largest) + hn::Log(Floats(), total), log_sums);
+    });
+    // The C library's logarithm is slower, and a little more exact.
+    for (int64_t query = 0; !kPairs && query < tile().count; ++query)
+      log_sums[query] = scales.largest[query] + std::log(scales.totals[query]);
+    layout_.template unpack<1>(tile().result, tile().count, first_query_in(output_rows_),
+                               output_rows_.stride, reciprocals);
   }
 
-  void describe_tile(const kernel::AttentionDetail& detail, const float* largest,
-                     const float* totals) const {
+  void describe_tile(const kernel::AttentionDetail& detail) const {
+    score(first_key(), end_key() - first_key(), scores_);
+    const auto [largest, totals] = weigh_scores<false>(scores_, end_key() - first_key());
     for (int64_t query = 0; query < tile().count; ++query) {
       const int64_t index = statistic_index() + query;
       float entropy = 0;
@@ -298,76 +313,73 @@ class HeadWorker : HeadOperands {
     }
   }
 
-  void start_backward(const kernel::AttentionGradients& gradients) {
-    pack_tile(gradients.output, tile().dout, tile().dout_lanes);
-    float* const log_sums = tile().log_sums;
-    float* const dots = tile().dots;
-    std::fill_n(dots, kTile, 0.0F);
-    std::fill_n(log_sums, kTile, kInfinity);  // absent queries get probabilities of 0
-    std::copy_n(address_of(call_.log_sums) + statistic_index(), tile().count, log_sums);
-    const Cursor outputs = query_rows(call_.output, heads_.query_width());
-    const Cursor doutputs = query_rows(gradients.output, heads_.query_width());
-    for (int64_t query = 0; query < tile().count; ++query) {
-      const Cursor output = outputs + query * heads_.query_width();
-      const Cursor doutput = doutputs + query * heads_.query_width();
-      Vec dot = splat(0);
-      for_chunks(heads_.size, [&](auto at) HWY_ATTR {
-        dot = hn::MulAdd(at.load(output), at.load(doutput), dot);
-      });
-      dots[query] = sum_of(dot);
+  void start_backward() {
+    pack_tile(doutput_rows_, tile().dout, tile().dout_lanes);
+    for (int64_t top = 0; top < kTile; top += kLanes) {
+      const int64_t count = std::clamp<int64_t>(tile().count - top, 0, kLanes);
+      const Chunk<false> queries{top, count};
+      // Absent queries get probabilities of 0.
+      hn::StoreU(queries.valid(queries.load(log_sums_ + statistic_index()), kInfinity), Floats(),
+                 tile().log_sums + top);
+      hn::StoreU(dots_of(first_query_in(output_rows_) + top * output_rows_.stride,
+                         first_query_in(doutput_rows_) + top * output_rows_.stride, count),
+                 Floats(), tile().dots + top);
     }
-    if (first_key() == end_key()) std::fill_n(tile().result, kTile * padded_, 0.0F);
+    if (first_key() == end_key()) std::fill_n(tile().result, kTile * layout_.padded, 0.0F);
   }
 
-  void backward_tiles(int64_t tiles, const kernel::AttentionGradients& gradients) {
+  // <dO, O> of up to kLanes queries.
+  HWY_NOINLINE Vec dots_of(const Cursor outputs, const Cursor doutputs, int64_t count) const {
+    const int64_t stride = output_rows_.stride;
+    Square products;
+    std::fill_n(products.rows, kLanes, splat(0));
+    for_cells(count, heads_.size, [&](int64_t row, auto at) TAPEFORMER_INLINED {
+      products.rows[row] = hn::MulAdd(at.load(outputs + row * stride),
+                                      at.load(doutputs + row * stride), products.rows[row]);
+    });
+    return products.sums();
+  }
+
+  void backward_tiles(int64_t tiles) {
     const int64_t end = end_key();  // the last tile's, which is the furthest
     for (int64_t key = first_key(); key < end; key += kKeyBlock) {
       for (current_ = 0; current_ < tiles; ++current_) {
         if (key < end_key()) backward_block(key);
       }
     }
-    const int64_t width = call_.queries.columns();
     for (current_ = 0; current_ < tiles; ++current_) {
-      unpack(tile().result, tile().count, query_rows(gradients.queries, width), width,
-             call_.options.scale);
+      layout_.template unpack<0>(tile().result, tile().count, first_query_in(dquery_rows_),
+                                 dquery_rows_.stride, &call_.options.scale);
     }
   }
 
   // With P the probabilities:  dV = P' dO,  dS = P (dO V' - <dO, O>),  dQ = dS K,  dK = dS' Q.
   void backward_block(int64_t key) {
-    float* const scores = scores_;
-    float* const dscores = dscores_;
     const int64_t count = std::min(kKeyBlock, end_key() - key);
-    score(key, count, scores);
-    keys_by_lanes(v_, key, count, tile().dout_lanes, dscores);
-    for_chunks(kTile, [&](auto at) HWY_ATTR {
-      const Vec log_sum = at.load(tile().log_sums);
-      const Vec dot = at.load(tile().dots);
-      for (int64_t i = 0; i < count * kTile; i += kTile) {
-        const Vec probability = exponential(at.load(scores + i) - log_sum);
-        at.store(probability, scores + i);
-        at.store(probability * (at.load(dscores + i) - dot), dscores + i);
-      }
-      for (int64_t i = 0; i < count && distances_ > 0; ++i) {
+    score(key, count, scores_);
+    layout_.keys_by_lanes(v_, key, count, tile().dout_lanes, dscores_);
+    differentiate_scores<kPairs>({scores_, dscores_, dscores_across_}, count, tile().log_sums,
+                                 tile().dots);
+    Cursor dscores(dscores_, false);
+    dscores.bf16 = kPairs;
+    for_chunks(distances_ > 0 ? kTile : 0, [&](auto at) HWY_ATTR {
+      for (int64_t i = 0; i < count; ++i)
         at.add(at.load(dscores + i * kTile), dbias_ + distance_index(key + i));
-      }
     });
-    if (pairs_) {
-      pair_keys(dscores, count, dscores_across_);
-      pair_queries(scores, count);
-      pair_queries(dscores, count);
-    }
-    mix_queries(scores, tile().dout, count, tile().count, dv_ + key * padded_);
-    mix_queries(dscores, tile().q, count, tile().count, dk_ + key * padded_);
-    mix_keys(pairs_ ? dscores_across_ : dscores, k_, key, count, tile().count,
-             {tile().result, key > first_key()});
+    layout_.mix_queries(scores_, tile().dout, count, tile().count, dv_ + key * layout_.padded);
+    layout_.mix_queries(dscores_, tile().q, count, tile().count, dk_ + key * layout_.padded);
+    layout_.mix_keys(dscores_across_, k_, key, count, tile().count, tile().result,
+                     key > first_key());
   }
 
   const kernel::Attention& call_;
+  const kernel::AttentionGradients* gradients_;
   const Heads heads_;
   const AttentionMask& mask_;
-  const int64_t queries_, all_keys_, keys_, distances_;
-  bool backward_ = false;
+  const HeadLayout<kPairs> layout_;
+  const int64_t queries_, all_keys_, keys_, packed_keys_, distances_;
+  Rows query_rows_, key_rows_, output_rows_, dquery_rows_, dkey_rows_, doutput_rows_;
+  float* log_sums_;
 
   int64_t sequence_ = 0, key_head_ = 0, head_ = 0;
   Tile tiles_[kTileGroup];
@@ -381,63 +393,52 @@ class HeadWorker : HeadOperands {
 
 // A task is one key/value head of one sequence. With more threads than tasks, as for a single long
 // sequence, several workers share each.
-class Workers {
- public:
-  Workers(const kernel::Attention& call, bool backward)
-      : call_(call),
-        backward_(backward),
-        tasks_(call.queries.shape()[0] * call.options.heads.keys),
-        cost_(call.keys_values.shape()[1] * (call.queries.shape()[1] + call.options.heads.size)),
-        floats_(HeadWorker(call).use_scratch(nullptr, backward)) {
-    const int64_t most = backward && call.relative_bias ? 1 : call.queries.shape()[1] / (4 * kTile);
-    shares_ = std::max<int64_t>(1, std::min(most, thread_count() / std::max<int64_t>(1, tasks_)));
-    scratch_ =
-        Tensor::empty({shares_ > 1 ? tasks_ * shares_ : threads_for(tasks_, cost_), floats_});
-  }
-
-  template <typename Body>
-  void run(const Body& body) const {
-    parallel_for(tasks_ * shares_, cost_, [&](Range range) HWY_ATTR {
-      for (int64_t i = range.begin; i < range.end; ++i) {
-        HeadWorker worker = worker_at(shares_ > 1 ? i : range.thread);
-        body(worker, i / shares_, Share{i % shares_, shares_});
-      }
-    });
-  }
-
-  void gather(const kernel::AttentionGradients& gradients) const {
-    if (shares_ == 1) return;
-    parallel_for(tasks_, cost_, [&](Range range) HWY_ATTR {
-      for (int64_t task = range.begin; task < range.end; ++task) {
-        worker_at(task * shares_).gather_key_gradients(task, shares_, floats_, gradients);
-      }
-    });
-  }
-
- private:
-  HeadWorker worker_at(int64_t slot) const {
-    HeadWorker worker(call_);
-    worker.use_scratch(address_of(scratch_) + slot * floats_, backward_);
-    return worker;
-  }
-
-  const kernel::Attention& call_;
-  bool backward_;
-  int64_t tasks_, cost_, floats_, shares_;
-  Tensor scratch_;
-};
-
-void forward(const kernel::Attention& call, const kernel::AttentionDetail& detail) {
-  Workers(call, false).run([&](HeadWorker& worker, int64_t task, Share share) HWY_ATTR {
-    worker.forward(task, share, detail);
+template <bool kPairs>
+void run_workers(const kernel::Attention& call, const kernel::AttentionDetail& detail,
+                 const kernel::AttentionGradients* gradients) {
+  const int64_t queries = call.queries.shape()[1];
+  const int64_t tasks = call.queries.shape()[0] * call.options.heads.keys;
+  const int64_t cost = call.keys_values.shape()[1] * (queries + call.options.heads.size);
+  const int64_t most = gradients != nullptr && call.relative_bias ? 1 : queries / (4 * kTile);
+  const int64_t shares =
+      std::max<int64_t>(1, std::min(most, thread_count() / std::max<int64_t>(1, tasks)));
+  HeadWorker<kPairs> model(call, gradients);
+  const int64_t floats = model.use_scratch(nullptr);
+  const Tensor scratch =
+      Tensor::empty({shares > 1 ? tasks * shares : threads_for(tasks, cost), floats});
+  float* const memory = address_of(scratch);
+  parallel_for(tasks * shares, cost, [&](Range range) HWY_ATTR {
+    HeadWorker worker = model;
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      if (shares > 1 || i == range.begin)
+        worker.use_scratch(memory + (shares > 1 ? i : range.thread) * floats);
+      const Share share{i % shares, shares};
+      gradients != nullptr ? worker.backward(i / shares, share)
+                           : worker.forward(i / shares, share, detail);
+    }
+  });
+  if (gradients == nullptr || shares == 1) return;
+  parallel_for(tasks, cost, [&](Range range) HWY_ATTR {
+    HeadWorker worker = model;
+    for (int64_t task = range.begin; task < range.end; ++task) {
+      worker.use_scratch(memory + task * shares * floats);
+      worker.gather_key_gradients(task, shares, floats);
+    }
   });
 }
 
+auto* runner_for(const kernel::Attention& call) {
+  const bool pairs = goes_in_pairs(call.queries) && goes_in_pairs(call.keys_values) &&
+                     call.options.heads.size % 2 == 0;
+  return pairs ? run_workers<kKnowsPairs> : run_workers<false>;
+}
+
+void forward(const kernel::Attention& call, const kernel::AttentionDetail& detail) {
+  runner_for(call)(call, detail, nullptr);
+}
+
 void backward(const kernel::Attention& call, const kernel::AttentionGradients& gradients) {
-  const Workers workers(call, true);
-  workers.run([&](HeadWorker& worker, int64_t task, Share share)
-                  HWY_ATTR { worker.backward(task, share, gradients); });
-  workers.gather(gradients);
+  runner_for(call)(call, {}, &gradients);
 }
 
 void install(Kernels& table) {

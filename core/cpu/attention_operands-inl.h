@@ -7,8 +7,6 @@
 #define TAPEFORMER_ATTENTION_OPERANDS_INL_H
 #endif
 
-#include <cstring>
-
 #include "core/cpu/tile_product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -19,116 +17,125 @@ constexpr int64_t kTile = 2 * kLanes;  // queries
 // One head's keys, values or queries, packed for the two ways that a product can read them. In f32
 // the two are the same, and share their memory.
 struct Packed {
-  float* rows = nullptr;     // [rows, padded]: words along the head, for a product over its columns
+  float* rows = nullptr;  // [rows, row_words]: words along the head, for a product over its columns
   float* stacked = nullptr;  // [words down the rows, padded], for a product over its rows
 };
 
-class HeadOperands {
- protected:
-  HeadOperands(int64_t size, bool pairs)
-      : size_(size),
-        padded_(round_up(size, kLanes)),
-        pairs_(pairs && size % 2 == 0),
-        per_word_(pairs_ ? 2 : 1),
-        row_words_(pairs_ ? round_up(size / 2, 8) : padded_) {}
+// Calls body(row, chunk) all over a matrix. Heads are narrow, so the inner loop runs down the rows.
+template <typename Body>
+HWY_INLINE void for_cells(int64_t rows, int64_t columns, const Body& body) {
+  constexpr int64_t kRows = kLanes;
+  int64_t top = 0;
+  for (; top + kRows <= rows; top += kRows) {
+    for_chunks(columns, [&](auto at) TAPEFORMER_INLINED {
+#pragma GCC unroll 1
+      for (int64_t row = top; row < top + kRows; ++row) body(row, at);
+    });
+  }
+  for (; top < rows; ++top) for_chunks(columns, [&](auto at) TAPEFORMER_INLINED { body(top, at); });
+}
+
+template <bool kPairs>
+struct HeadLayout {
+  static constexpr int64_t kPerWord = kPairs ? 2 : 1;
+
+  explicit HeadLayout(int64_t size)
+      : size(size), padded(round_up(size, kLanes)), row_words(round_up(size / kPerWord, kLanes)) {}
 
   // These two write zeros from row `rows` up to `all_rows`.
-  void pack_stacked(const Cursor& from, int64_t stride, int64_t rows, int64_t all_rows,
-                    float* to) const {
-    const int64_t size = size_;
-    const int64_t padded = padded_;
-    const bool pairs = pairs_;
-    float* const end = to + all_rows / per_word_ * padded;
-    for (int64_t row = 0; row < rows; row += pairs ? 2 : 1, to += padded) {
-      const WordRow words(from, stride, row, rows, pairs);
-      for_chunks(size,
-                 [&](auto at) HWY_ATTR { hn::StoreU(words.load(at), Floats(), to + at.index); });
-    }
-    std::fill(to, end, 0.0F);
-  }
-
-  void pack_rows(const Cursor& from, int64_t stride, int64_t rows, int64_t all_rows,
-                 float* to) const {
-    if (!pairs_) return pack_stacked(from, stride, rows, all_rows, to);
-    const int64_t words = size_ / 2;
-    const int64_t step = row_words_;
-    const char* row = from.data;
-    for (int64_t i = 0; i < rows; ++i, row += 2 * stride) {
-      int64_t word = 0;
-      for (; word + 8 <= words; word += 8) std::memcpy(to + i * step + word, row + 4 * word, 32);
-      if (word < words) std::memcpy(to + i * step + word, row + 4 * word, 4 * (words - word));
-    }
+  HWY_NOINLINE void pack_rows(const Cursor from, int64_t stride, int64_t rows, int64_t all_rows,
+                              float* to) const {
+    const int64_t step = row_words;
+    for_cells(rows, size / kPerWord, [=](int64_t row, auto at) TAPEFORMER_INLINED {
+      const Vec words = kPairs
+                            ? at.load(reinterpret_cast<const float*>(from.data + 2 * row * stride))
+                            : at.load(from + row * stride);
+      hn::StoreU(words, Floats(), to + row * step + at.index);
+    });
     std::fill(to + rows * step, to + all_rows * step, 0.0F);
   }
 
-  void unpack(const float* from, int64_t rows, Cursor to, int64_t stride, float scale) const {
-    const int64_t size = size_;
-    const int64_t padded = padded_;
-    for (int64_t row = 0; row < rows; ++row, from += padded, to = to + stride) {
-      for_chunks(size, [&](auto at) HWY_ATTR { at.store(splat(scale) * at.load(from), to); });
-    }
+  HWY_NOINLINE void pack_stacked(Cursor from, int64_t stride, int64_t rows, int64_t all_rows,
+                                 float* to) const {
+    if (!kPairs) return pack_rows(from, stride, rows, all_rows, to);
+    from.bf16 = true;  // for the compiler
+    const int64_t step = padded;
+    for_cells(rows / 2, size, [=](int64_t pair, auto at) TAPEFORMER_INLINED {
+      const Cursor first = from + 2 * pair * stride;
+      hn::StoreU(pair_exact(at.load(first), at.load(first + stride)), Floats(),
+                 to + pair * step + at.index);
+    });
+    std::fill(to + rows / 2 * step, to + all_rows / 2 * step, 0.0F);
+    for_chunks(rows % 2 * size, [&](auto at) HWY_ATTR {
+      at.store(pair_exact(at.load(from + (rows - 1) * stride), splat(0)), to + rows / 2 * step);
+    });
+  }
+
+  // Row i is multiplied by scales[i * kScaleStep].
+  template <int64_t kScaleStep>
+  HWY_NOINLINE void unpack(const float* from, int64_t rows, const Cursor to, int64_t stride,
+                           const float* scales) const {
+    const int64_t step = padded;
+    const auto write = [=, this](const Cursor out) TAPEFORMER_INLINED {
+      for_cells(rows, size, [=](int64_t row, auto at) TAPEFORMER_INLINED {
+        at.store(splat(scales[row * kScaleStep]) * at.load(from + row * step), out + row * stride);
+      });
+    };
+    // The usual case is compiled apart, without tests of the type and the mode.
+    if (to.bf16 != kPairs || to.add) return write(to);
+    Cursor usual = to;
+    usual.bf16 = kPairs;
+    usual.add = false;
+    write(usual);
   }
 
   // out[keys, lanes] = scale rows[keys, size] lanes[size, lanes]
-  void keys_by_lanes(const Packed& keys, int64_t key, int64_t count, const float* lanes, float* out,
-                     float scale = 1) const {
-    multiply({keys.rows + key * row_words_,
-              row_words_,
-              1,
-              lanes,
-              kTile,
-              {out, false},
-              kTile,
-              count,
-              kTile,
-              size_ / per_word_,
-              pairs_,
-              scale});
+  HWY_NOINLINE void keys_by_lanes(const Packed& keys, int64_t key, int64_t count,
+                                  const float* lanes, float* out, float scale = 1) const {
+    multiply<kPairs>({keys.rows + key * row_words,
+                      row_words,
+                      1,
+                      lanes,
+                      kTile,
+                      {out, false},
+                      kTile,
+                      count,
+                      kTile,
+                      size / kPerWord,
+                      scale});
   }
 
   // out[queries, size] (+)= weights[keys, queries]' rows[keys, size], with words across the keys
-  void mix_keys(const float* weights, const Packed& keys, int64_t key, int64_t count,
-                int64_t queries, const Cursor& out) const {
-    multiply({weights, 1, kTile, keys.stacked + key / per_word_ * padded_, padded_, out, padded_,
-              queries, padded_, count / per_word_, pairs_});
+  HWY_NOINLINE void mix_keys(const float* weights, const Packed& keys, int64_t key, int64_t count,
+                             int64_t queries, float* out, bool add) const {
+    multiply<kPairs>({weights,
+                      1,
+                      kTile,
+                      keys.stacked + key / kPerWord * padded,
+                      padded,
+                      {out, add},
+                      padded,
+                      queries,
+                      padded,
+                      count / kPerWord});
   }
 
   // out[keys, size] += weights[keys, queries] tile[queries, size], with words along the queries
-  void mix_queries(const float* weights, const Packed& tile, int64_t keys, int64_t queries,
-                   float* out) const {
-    multiply({weights,
-              kTile,
-              1,
-              tile.stacked,
-              padded_,
-              {out, true},
-              padded_,
-              keys,
-              padded_,
-              (queries + per_word_ - 1) / per_word_,
-              pairs_});
+  HWY_NOINLINE void mix_queries(const float* weights, const Packed& tile, int64_t keys,
+                                int64_t queries, float* out) const {
+    multiply<kPairs>({weights,
+                      kTile / kPerWord,
+                      1,
+                      tile.stacked,
+                      padded,
+                      {out, true},
+                      padded,
+                      keys,
+                      padded,
+                      (queries + kPerWord - 1) / kPerWord});
   }
 
-  // Rewrites weights[count, kTile] as pairs: across the keys into `across`, which may be `weights`
-  // itself, or else along the queries, in the first half of each row.
-  static void pair_keys(const float* weights, int64_t count, float* across) {
-    for (int64_t i = 0; i < count * kTile; i += 2 * kTile) {
-      for_chunks(kTile, [&](auto at) HWY_ATTR {
-        at.store(pair_across(at.load(weights + i), at.load(weights + i + kTile)), across + i / 2);
-      });
-    }
-  }
-
-  static void pair_queries(float* weights, int64_t count) {
-    for (float* row = weights; row < weights + count * kTile; row += kTile) {
-      hn::StoreU(pair_along(hn::LoadU(Floats(), row), hn::LoadU(Floats(), row + kLanes)), Floats(),
-                 row);
-    }
-  }
-
-  const int64_t size_, padded_;
-  const bool pairs_;
-  const int64_t per_word_, row_words_;
+  const int64_t size, padded, row_words;
 };
 
 }  // namespace tapeformer::cpu::HWY_NAMESPACE

@@ -18,6 +18,9 @@ namespace {
 
 #if TAPEFORMER_AVX512 || HWY_TARGET == HWY_AVX2
 
+// A strip of a stays in L1 cache while the panels of one block of b stream past it from L2.
+constexpr int64_t kStrip = 6;                      // rows
+constexpr int64_t kPanel = kWidestBlock * kLanes;  // columns
 constexpr int64_t kBlockWords = kWidestBlock * (24 << 10);
 constexpr int64_t kDepth = 384;  // words
 // Partial sums must not be rounded, so a bf16 result takes its whole depth at once.
@@ -103,7 +106,13 @@ Band band_of_a(const Job& job, Span depth, Span rows, float* scratch) {
   return {scratch, kStrip * words, words, 1};
 }
 
+template <bool kPairs>
+HWY_NOINLINE void multiply_any(const TileProduct p) {
+  multiply<kPairs>(p);
+}
+
 // The last few columns go through a tile of their own, so that no store passes the end of a row.
+template <bool kPairs>
 void multiply_edge(const TileProduct& edge, int64_t columns) {
   float tile[kStrip * kPanel];
   TileProduct p = edge;
@@ -111,7 +120,7 @@ void multiply_edge(const TileProduct& edge, int64_t columns) {
   p.c_stride = kPanel;
   p.columns = round_up(columns, kLanes);
   p.bias = nullptr;
-  multiply(p);
+  multiply_any<kPairs>(p);
   for (int64_t i = 0; i < p.rows; ++i) {
     for_chunks(columns, [&](auto at) HWY_ATTR {
       at.store(at.load(tile + i * kPanel) + (edge.bias != nullptr ? at.load(edge.bias) : splat(0)),
@@ -135,16 +144,11 @@ HWY_NOINLINE void multiply_strip(const TileProduct& strip) {
       }
       multiply_block<kStrip, kWidestBlock, kPairs>(p, 0, 0);
     } else {
-      multiply(TileProduct(p));
+      multiply_any<kPairs>(p);
     }
     if (p.bias != nullptr) p.bias += kPanel;
   }
-  if (left > 0) multiply_edge(TileProduct(p), left);
-}
-
-HWY_INLINE void multiply_one_strip(TileProduct& strip) {
-  if (strip.pairs) return multiply_strip<kKnowsPairs>(strip);
-  multiply_strip<false>(strip);
+  if (left > 0) multiply_edge<kPairs>(TileProduct(p), left);
 }
 
 void run(const Job& job) {
@@ -161,7 +165,6 @@ void run(const Job& job) {
               .c_stride = job.call.n,
               .columns = columns.size(),
               .depth = job.words(depth),
-              .pairs = job.pairs,
               .bias = job.bias != nullptr && first ? job.bias + columns.begin : nullptr};
           for (int64_t top = job.rows.begin; top < job.rows.end; top += kBand) {
             const Span rows = {top, std::min(job.rows.end, top + kBand)};
@@ -173,7 +176,7 @@ void run(const Job& job) {
               strip.c = job.c + (row * job.call.n + columns.begin);
               strip.c.add |= !first;
               strip.rows = std::min(kStrip, rows.end - row);
-              multiply_one_strip(strip);
+              job.pairs ? multiply_strip<kKnowsPairs>(strip) : multiply_strip<false>(strip);
             }
           }
         });
@@ -190,7 +193,7 @@ void multiply_in_parallel(const kernel::Matmul& call) {
   const bool by_product = call.batch > 1;
   const bool by_depth =
       !by_product && !whole.c.bf16 && call.transpose_a && call.k > std::max(call.m, call.n);
-  const int64_t unit = by_depth ? whole.per_word : call.m >= call.n ? kStrip : kLanes;
+  const int64_t unit = by_depth ? whole.per_word : call.m >= call.n ? 4 : kLanes;
   const int64_t length = by_depth ? call.k : std::max(call.m, call.n);
   const int64_t count = by_product ? call.batch : (length + unit - 1) / unit;
   const int64_t cost = call.batch * size * call.k / count / 32;

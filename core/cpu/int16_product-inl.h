@@ -20,26 +20,30 @@ namespace tapeformer::cpu::HWY_NAMESPACE {
 #if TAPEFORMER_AVX512 || HWY_TARGET == HWY_AVX2
 namespace int16 {
 
-using Ints = hn::RebindToSigned<Floats>;
-using IntVec = hn::Vec<Ints>;
-
 constexpr float kLargest = 2047;
+constexpr float kLeastMagnitude = 0x1p-110F;  // that a scale is made for; its reciprocal is finite
 constexpr int64_t kRun = 256;
-constexpr int64_t kDepth = 3 * kRun;       // packed at a time
-constexpr int64_t kBlockWords = 64 << 10;  // of b, in L2 cache
-constexpr int64_t kGroup = 3 * kLanes;     // rows of a transposed a that lie side by side
-constexpr int64_t kBand = 192;             // rows of a that are packed at a time
-constexpr int64_t kMostRows = 6 * kBand;   // and that are kept for the next block of b
+constexpr int64_t kStrip = TAPEFORMER_AVX512 ? 6 : 3;  // rows of a tile
+constexpr int64_t kPanel = 4 * kLanes;                 // and its columns
+constexpr int64_t kDepth = 3 * kRun;                   // packed at a time
+constexpr int64_t kBlockWords = 64 << 10;              // of b, in L2 cache
+constexpr int64_t kGroup = 3 * kLanes;    // rows of a transposed a that lie side by side
+constexpr int64_t kBand = 192;            // rows of a that are packed at a time
+constexpr int64_t kMostRows = 6 * kBand;  // and that are kept for the next block of b
 constexpr int64_t kMostColumns = 1024;
 
-constexpr int64_t words_in(int64_t depth) { return (depth + 1) / 2 + (depth + kRun - 1) / kRun; }
+// Products take four words at a time, so zeros complete the last four.
+constexpr int64_t value_words_in(int64_t depth) { return (depth + 7) / 8 * 4; }
+constexpr int64_t words_in(int64_t depth) {
+  return value_words_in(depth) + (depth + kRun - 1) / kRun;
+}
 // With room for a whole vector past the end.
 constexpr int64_t row_words_in(int64_t depth) { return (words_in(depth) / kLanes + 2) * kLanes; }
 
-// As integers, magnitudes keep their order, and NaN comes above infinity.
-HWY_INLINE IntVec magnitude(Vec v) { return hn::BitCast(Ints(), hn::Abs(v)); }
-// Where the search for the largest starts, so that its reciprocal is finite.
-HWY_INLINE IntVec least_magnitude() { return magnitude(splat(0x1p-110F)); }
+// Of two magnitudes. As integers they keep their order, and NaN comes above infinity.
+HWY_INLINE Vec larger(Vec a, Vec b) {
+  return hn::BitCast(Floats(), hn::Max(hn::BitCast(Ints(), a), hn::BitCast(Ints(), b)));
+}
 
 // Rounds both vectors, one after the other, so that each word pairs neighbouring lanes.
 HWY_INLINE Vec round_along(Vec first, Vec second) {
@@ -55,13 +59,22 @@ HWY_INLINE Vec round_along(Vec first, Vec second) {
 #endif
 }
 
+HWY_INLINE void store_rounded(Vec v, float* words) {
+  hn::StoreU(round_along(v, splat(0)), Floats(), words);
+}
+HWY_INLINE void store_rounded(const Bundle& v, float* words) {
+  hn::StoreU(round_along(v.parts[0], v.parts[1]), Floats(), words);
+  hn::StoreU(round_along(v.parts[2], v.parts[3]), Floats(), words + kLanes);
+}
+
 // Each word pairs a lane of `first` with the same lane of `second`, times `gain` and rounded.
 HWY_INLINE Vec round_across(Vec first, Vec second, Vec gain) {
   const auto rounded = [&](Vec v) HWY_ATTR {  // the addition leaves the integer in the lowest bits
     return hn::BitCast(Words(), hn::MulAdd(v, gain, splat(0x1.8p23F)));
   };
-  return hn::BitCast(Floats(), hn::Or(hn::And(rounded(first), hn::Set(Words(), 0xFFFF)),
-                                      hn::ShiftLeft<16>(rounded(second))));
+  const hn::Repartition<uint16_t, Floats> halves;
+  return hn::BitCast(Floats(), hn::OddEven(hn::BitCast(halves, hn::ShiftLeft<16>(rounded(second))),
+                                           hn::BitCast(halves, rounded(first))));
 }
 
 // From [rows, depth] into [rows, row_words_in(depth)]. Several rows go together, to hide the
@@ -73,36 +86,31 @@ HWY_NOINLINE inline void pack_rows(const float* from, int64_t stride, int64_t ro
     const int64_t count = std::min(kLanes, rows - top);
     for (int64_t k = 0; k < depth; k += kRun) {
       const int64_t length = std::min(kRun, depth - k);
-      int32_t largest[kLanes] = {};
-      for (int64_t i = 0; i < count; ++i) {
+      Square magnitudes;
+      for (int64_t i = 0; i < kLanes; ++i) {
         const float* row = from + (top + i) * stride + k;
-        IntVec most = least_magnitude();
-        int64_t j = 0;
-        for (; j + 2 * kLanes <= length; j += 2 * kLanes) {
-          const Chunk<true> at{j, kLanes};
-          most = hn::Max(most, hn::Max(magnitude(at.load(row)), magnitude(at.load(row + kLanes))));
-          for (int64_t line = 0; line < 2 * kLanes; line += 16)
-            prefetch(row + kLanes * stride + j + line);
-        }
-        for_chunks(length - j,
-                   [&](auto at) HWY_ATTR { most = hn::Max(most, magnitude(at.load(row + j))); });
-        largest[i] = hn::GetLane(hn::MaxOfLanes(Ints(), most));
+        Vec most = splat(kLeastMagnitude);
+        for_bundles(i < count ? length : 0, [&](auto at) TAPEFORMER_INLINED {
+          in_order([&](Vec v) TAPEFORMER_INLINED { most = larger(most, hn::Abs(v)); },
+                   at.load(row));
+          for (int64_t line = 0; line < kBundle * kLanes; line += 16)
+            prefetch(row + kLanes * stride + at.index + line);
+        });
+        magnitudes.rows[i] = most;
       }
+      const Vec largest =
+          magnitudes.reduce([](Vec a, Vec b) TAPEFORMER_INLINED { return larger(a, b); });
+      float gains[kLanes];
+      float scales[kLanes];
+      hn::StoreU(splat(kLargest) / largest, Floats(), gains);
+      hn::StoreU(largest * splat(1 / kLargest), Floats(), scales);
       for (int64_t i = 0; i < count; ++i) {
         const float* row = from + (top + i) * stride + k;
         float* words = to + (top + i) * step + words_in(k);
-        const Vec gain = splat(kLargest / std::bit_cast<float>(largest[i]));
-        int64_t j = 0;
-        for (; j + 2 * kLanes <= length; j += 2 * kLanes) {
-          const Chunk<true> at{j, kLanes};
-          hn::StoreU(round_along(gain * at.load(row), gain * at.load(row + kLanes)), Floats(),
-                     words + j / 2);
-        }
-        for_chunks(length - j, [&](auto at) HWY_ATTR {
-          hn::StoreU(round_along(gain * at.load(row + j), splat(0)), Floats(),
-                     words + (j + at.index) / 2);
+        for_bundles(length, [&](auto at) TAPEFORMER_INLINED {
+          store_rounded(splat(gains[i]) * at.load(row), words + at.index / 2);
         });
-        words[(length + 1) / 2] = std::bit_cast<float>(largest[i]) * (1 / kLargest);
+        words[value_words_in(length)] = scales[i];
       }
     }
   }
@@ -114,8 +122,7 @@ HWY_NOINLINE void pack_columns(const float* from, int64_t stride, int64_t column
                                float* to) {
   const int64_t group_words = words_in(depth) * kWidth;
   // Calls body(chunk, where its words go) along one row of words.
-  const auto for_places = [&](float* words, const auto& body) HWY_ATTR
-      __attribute__((always_inline)) {
+  const auto for_places = [&](float* words, const auto& body) TAPEFORMER_INLINED {
     int64_t j = 0;
     for (; j + kWidth <= columns; j += kWidth, words += group_words) {
 #pragma GCC unroll 4
@@ -129,31 +136,30 @@ HWY_NOINLINE void pack_columns(const float* from, int64_t stride, int64_t column
   for (int64_t done = 0; done < depth; done += kRun, from += kRun * stride) {
     const int64_t length = std::min(kRun, depth - done);
     const auto row = [&](int64_t k) { return from + std::min(k, length - 1) * stride; };
-    std::fill_n(gains, round_up(columns, kLanes), 0.0F);
+    std::fill_n(gains, round_up(columns, kLanes), kLeastMagnitude);
     for (int64_t k = 0; k < length; k += 4) {
       const float* rows[] = {row(k), row(k + 1), row(k + 2), row(k + 3)};
       for_chunks(columns, [&](auto at) HWY_ATTR {
-        IntVec most = hn::BitCast(Ints(), hn::Load(Floats(), gains + at.index));
+        Vec most = hn::Load(Floats(), gains + at.index);
 #pragma GCC unroll 4
         for (const float* values : rows) {
-          most = hn::Max(most, magnitude(at.load(values)));
+          most = larger(most, hn::Abs(at.load(values)));
           __builtin_prefetch(values + 8 * stride + at.index);
         }
-        hn::Store(hn::BitCast(Floats(), most), Floats(), gains + at.index);
+        hn::Store(most, Floats(), gains + at.index);
       });
     }
     float* words = to + words_in(done) * kWidth;
-    for_places(words + (length + 1) / 2 * kWidth, [&](auto at, float* scales) HWY_ATTR {
-      const Vec largest =
-          hn::BitCast(Floats(), hn::Max(magnitude(at.load(gains)), least_magnitude()));
+    for_places(words + value_words_in(length) * kWidth, [&](auto at, float* scales) HWY_ATTR {
+      const Vec largest = hn::Load(Floats(), gains + at.index);
       hn::Store(largest * splat(1 / kLargest), Floats(), scales);
       hn::Store(splat(kLargest) / largest, Floats(), gains + at.index);
     });
-    for (int64_t k = 0; k < length; k += 2, words += kWidth) {
-      const float* first = row(k);
-      const float* second = k + 1 < length ? first + stride : nullptr;
-      for_places(words, [&](auto at, float* place) HWY_ATTR {
-        hn::Store(round_across(at.load(first), second != nullptr ? at.load(second) : splat(0),
+    for (int64_t k = 0; k < 2 * value_words_in(length); k += 2, words += kWidth) {
+      const float* first = k < length ? row(k) : nullptr;
+      const float* second = k + 1 < length ? row(k + 1) : nullptr;
+      for_places(words, [&](auto at, float* place) TAPEFORMER_INLINED {
+        hn::Store(round_across(at.load_or_zeros(first), at.load_or_zeros(second),
                                hn::Load(Floats(), gains + at.index)),
                   Floats(), place);
       });
@@ -161,95 +167,127 @@ HWY_NOINLINE void pack_columns(const float* from, int64_t stride, int64_t column
   }
 }
 
-// Highway 1.0 lacks VNNI. And left alone, g++ reorders integer additions and runs out of registers,
-// as it also does if these are Highway's structs.
-using Register = float __attribute__((vector_size(kLanes * sizeof(float))));
-
-template <bool kVnni>
-HWY_INLINE Register add_products(Register a, Register b, Register sum) {
+// Highway 1.0 lacks VNNI. And left alone, g++ reorders integer additions and runs out of registers.
+// Unless `kHeld`, b stays in memory, and the multiplication reads it from there.
+template <bool kVnni, bool kHeld>
+HWY_INLINE Register add_products(Register a, const Register& b, Register sum) {
+  Register products;
   if constexpr (kVnni && TAPEFORMER_AVX512) {  // NOLINT(bugprone-branch-clone): the asm differs
     asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  } else if constexpr (kVnni) {
+  } else if constexpr (kVnni && kHeld) {
     asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  } else {
-    Register products;
+  } else if constexpr (kVnni) {
+    asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "m"(b));
+  } else if constexpr (kHeld) {
     asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
                  : "+v"(sum), "=&v"(products)
                  : "v"(a), "v"(b));
+  } else {
+    asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                 : "+x"(sum), "=&x"(products)
+                 : "x"(a), "m"(b));
   }
   return sum;
 }
 
-// c[kStrip, kVectors] (+)= a strip by a panel.
+// Some rows of a by a panel of b, over one run.
 struct Tile {
   const float* a;
   int64_t a_row_step, a_depth_step;
   const float* b;
-  int64_t depth;
+  int64_t words;  // without the scale
   float* c;
   int64_t c_stride;
   const float* start;  // what the products are added to: c itself, a bias or zeros
   int64_t start_stride;
+
+  Tile moved(int64_t rows, int64_t columns) const {
+    Tile tile = *this;
+    tile.a += rows * a_row_step;
+    tile.b += columns;
+    tile.c += rows * c_stride + columns;
+    tile.start += rows * start_stride + columns;
+    return tile;
+  }
 };
 
 template <int kVectors, bool kVnni>
-HWY_NOINLINE void multiply_tile(const Tile& tile) {
+HWY_INLINE void multiply_strip(const Tile& tile) {
   constexpr int kSums = kStrip * kVectors;
   const float* a = tile.a;
-  const float* b = tile.b;
-  const int64_t row_step = tile.a_row_step;
-  const int64_t depth_step = tile.a_depth_step;
-  for (int64_t done = 0; done < tile.depth; done += kRun, a += depth_step, b += kPanel) {
-    Register sums[kSums];
+  const auto* b = reinterpret_cast<const Register*>(tile.b);
+  Register sums[kSums];
 #pragma GCC unroll 24
-    for (int i = 0; i < kSums; ++i) sums[i] = Register{};
-    int64_t words = (std::min(kRun, tile.depth - done) + 1) / 2;
-    do {
-#pragma GCC unroll 24
-      for (int i = 0; i < kSums; ++i) {
-        sums[i] = add_products<kVnni>(splat(a[i / kVectors * row_step]).raw,
-                                      hn::Load(Floats(), b + i % kVectors * kLanes).raw, sums[i]);
-      }
-      __builtin_prefetch(b + 8 * kPanel);
-      a += depth_step;
-      b += kPanel;
-    } while (--words > 0);
-    HWY_ALIGN Register
-        totals[kSums];  // in memory, so that what follows takes none of the loop's registers
-#pragma GCC unroll 24
-    for (int i = 0; i < kSums; ++i) totals[i] = sums[i];
-    asm volatile("" : "+m"(totals));
-    float* const c = tile.c;
-    const int64_t stride = tile.c_stride;
-    const float* const start = done == 0 ? tile.start : c;
-    const int64_t start_stride = done == 0 ? tile.start_stride : stride;
+  for (int i = 0; i < kSums; ++i) sums[i] = Register{};
+  const auto add_word = [&]() TAPEFORMER_INLINED {
 #pragma GCC unroll 24
     for (int i = 0; i < kSums; ++i) {
-      const int64_t row = i / kVectors;
-      const Chunk<true> at{i % kVectors * kLanes, kLanes};
-      const Vec sum = hn::ConvertTo(Floats(), hn::BitCast(Ints(), Vec{totals[i]}));
-      at.store(hn::MulAdd(sum * splat(a[row * row_step]), at.load(b),
-                          at.load(start + row * start_stride)),
-               c + row * stride);
+      const Register word = splat(a[i / kVectors * tile.a_row_step]).raw;
+      const int j = i % kVectors;
+      // AVX2's 16 registers have room for two pieces of b.
+      sums[i] = j < 2 || TAPEFORMER_AVX512 ? add_products<kVnni, true>(word, b[j], sums[i])
+                                           : add_products<kVnni, false>(word, b[j], sums[i]);
+    }
+    a += tile.a_depth_step;
+    b += kPanel / kLanes;
+  };
+  int64_t left = tile.words;
+  do {
+    add_word();
+    add_word();
+    add_word();
+    add_word();
+  } while ((left -= 4) > 0);
+  HWY_ALIGN Register
+      totals[kSums];  // in memory, so that what follows takes none of the loop's registers
+#pragma GCC unroll 24
+  for (int i = 0; i < kSums; ++i) totals[i] = sums[i];
+  asm volatile("" : "+m"(totals));
+  Vec column_scales[kVectors];
+#pragma GCC unroll 4
+  for (int j = 0; j < kVectors; ++j) column_scales[j] = Vec{b[j]};
+#pragma GCC unroll 6
+  for (int64_t row = 0; row < kStrip; ++row) {
+    const Vec row_scale = splat(a[row * tile.a_row_step]);
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) {
+      const Chunk<true> at{j * kLanes, kLanes};
+      const Vec sum = hn::ConvertTo(Floats(), hn::BitCast(Ints(), Vec{totals[row * kVectors + j]}));
+      at.store(
+          mul_add(sum * row_scale, column_scales[j], at.load(tile.start + row * tile.start_stride)),
+          tile.c + row * tile.c_stride);
     }
   }
 }
 
-// A tile with fewer rows or columns goes through a whole one, whose other sums are dropped.
-template <bool kVnni>
+// `rows` is a multiple of kStrip.
+template <int kVectors, bool kVnni, bool kTransposed>
+HWY_NOINLINE void multiply_strips(const Tile& first, int64_t rows) {
+  Tile tile = first;
+  if (kTransposed) tile.a_row_step = 1;
+  tile.a_depth_step = kTransposed ? kGroup : 1;
+  for (; rows > 0; rows -= kStrip, tile = tile.moved(kStrip, 0)) {
+#pragma GCC unroll 6
+    for (int64_t i = 0; i < kStrip; ++i) {
+      for (int64_t j = kVectors * kLanes - 1; j >= 0; j -= 16)
+        __builtin_prefetch(tile.c + i * tile.c_stride + j, 1);
+    }
+    multiply_strip<kVectors, kVnni>(tile);
+  }
+}
+
+// Rows or columns that are left over go through a whole tile, whose other sums are dropped.
+template <bool kVnni, bool kTransposed>
 HWY_NOINLINE void multiply_part(const Tile& part, int64_t rows, int64_t columns) {
   HWY_ALIGN static constexpr float kZeros[kPanel] = {};
-  HWY_ALIGN float sums[kStrip * kPanel];
+  HWY_ALIGN float sums[kGroup * kPanel];
   Tile tile = part;
   tile.start = kZeros;
   tile.start_stride = 0;
+  tile.c = sums;
   tile.c_stride = kPanel;
-  const bool whole = columns == kPanel;
-  for (int64_t j = 0; j < columns; j += whole ? kPanel : kLanes) {
-    tile.b = part.b + j;
-    tile.c = sums + j;
-    whole ? multiply_tile<kWidestBlock, kVnni>(tile) : multiply_tile<1, kVnni>(tile);
-  }
+  (columns > kPanel / 2 ? multiply_strips<4, kVnni, kTransposed>
+                        : multiply_strips<2, kVnni, kTransposed>)(tile, round_up(rows, kStrip));
   for (int64_t i = 0; i < rows; ++i) {
     for_chunks(columns, [&](auto at) HWY_ATTR {
       at.store(at.load(sums + i * kPanel) + at.load(part.start + i * part.start_stride),
@@ -258,21 +296,12 @@ HWY_NOINLINE void multiply_part(const Tile& part, int64_t rows, int64_t columns)
   }
 }
 
-template <bool kVnni>
-void multiply_strip(Tile tile, int64_t rows, int64_t columns) {
-  const int64_t panel_words = words_in(tile.depth) * kPanel;
-  for (; columns > 0;
-       columns -= kPanel, tile.b += panel_words, tile.c += kPanel, tile.start += kPanel) {
-    if (rows < kStrip || columns < kPanel) {
-      multiply_part<kVnni>(tile, rows, std::min(kPanel, columns));
-      continue;
-    }
-    for (int64_t i = 0; i < kStrip; ++i) {
-      for (int64_t j = kPanel - 1; j >= 0; j -= 16)
-        __builtin_prefetch(tile.c + i * tile.c_stride + j, 1);
-    }
-    multiply_tile<kWidestBlock, kVnni>(tile);
-  }
+// Up to a group of rows by one panel. Both stay in L1 cache meanwhile.
+template <bool kVnni, bool kTransposed>
+void multiply_panel(const Tile& tile, int64_t rows, int64_t columns) {
+  const int64_t whole = columns == kPanel ? rows / kStrip * kStrip : 0;
+  multiply_strips<4, kVnni, kTransposed>(tile, whole);
+  if (whole < rows) multiply_part<kVnni, kTransposed>(tile.moved(whole, 0), rows - whole, columns);
 }
 
 // Where a thread packs its operands.
@@ -315,25 +344,30 @@ inline void pack_a(const Job& job, Span depth, Span rows, float* to) {
 // Packed rows of a by a packed block of b.
 inline void multiply_band(const Job& job, Span depth, Span rows, Span columns, const float* a,
                           const float* b) {
-  static constexpr float kZeros[kMostColumns] = {};
+  static constexpr float kZeros[kPanel] = {};
   const bool transposed = job.call.transpose_a;
-  const bool first = depth.begin == job.depth.begin;
-  const float* bias = first && job.bias != nullptr ? job.bias + columns.begin : nullptr;
-  const bool add = job.c.add || !first;
-  const auto multiply = has_vnni(TAPEFORMER_AVX512) ? multiply_strip<true> : multiply_strip<false>;
+  const bool vnni = has_vnni(TAPEFORMER_AVX512);
+  const auto multiply = transposed
+                            ? (vnni ? multiply_panel<true, true> : multiply_panel<false, true>)
+                            : (vnni ? multiply_panel<true, false> : multiply_panel<false, false>);
+  const int64_t words = words_in(depth.size());
   Tile tile{.a_row_step = transposed ? 1 : row_words_in(depth.size()),
             .a_depth_step = transposed ? kGroup : 1,
-            .b = b,
-            .depth = depth.size(),
-            .c_stride = job.call.n,
-            .start_stride = add ? job.call.n : 0};
-  for (int64_t i = 0; i < rows.size(); i += kStrip) {
-    const int64_t count = std::min(kStrip, rows.size() - i);
-    tile.a = a + (transposed ? i / kGroup * kGroup * words_in(tile.depth) + i % kGroup
-                             : i * tile.a_row_step);
-    tile.c = reinterpret_cast<float*>(job.c.data) + (rows.begin + i) * job.call.n + columns.begin;
-    tile.start = add ? tile.c : bias != nullptr ? bias : kZeros;
-    multiply(tile, count, columns.size());
+            .c_stride = job.call.n};
+  for (int64_t i = 0; i < rows.size(); i += kGroup) {
+    for (int64_t k = 0; k < depth.size(); k += kRun) {
+      const bool add = job.c.add || depth.begin + k > job.depth.begin;
+      tile.a = a + i * (transposed ? words : tile.a_row_step) + words_in(k) * tile.a_depth_step;
+      tile.words = value_words_in(std::min(kRun, depth.size() - k));
+      tile.start_stride = add ? job.call.n : 0;
+      for (int64_t j = 0; j < columns.size(); j += kPanel) {
+        tile.b = b + j * words + words_in(k) * kPanel;
+        tile.c = reinterpret_cast<float*>(job.c.data) + (rows.begin + i) * job.call.n +
+                 columns.begin + j;
+        tile.start = add ? tile.c : job.bias != nullptr ? job.bias + columns.begin + j : kZeros;
+        multiply(tile, std::min(kGroup, rows.size() - i), std::min(kPanel, columns.size() - j));
+      }
+    }
   }
 }
 

@@ -12,10 +12,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 
-// A strip of a stays in L1 cache while the panels of one block of b stream past it from L2.
-constexpr int64_t kStrip = 6;                      // rows
-constexpr int64_t kPanel = kWidestBlock * kLanes;  // columns
-
 struct Span {
   int64_t begin, end;
   int64_t size() const { return end - begin; }

@@ -1,5 +1,5 @@
-// The vocabulary of the vector kernels. Highway compiles each kernel file once for every
-// instruction set, so this header has a guard that toggles, in place of #pragma once.
+// How the vector kernels read and write rows of f32 and bf16. Every kernel file includes this.
+
 #if defined(TAPEFORMER_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TAPEFORMER_SIMD_INL_H
 #undef TAPEFORMER_SIMD_INL_H
@@ -7,38 +7,19 @@
 #define TAPEFORMER_SIMD_INL_H
 #endif
 
-#include <hwy/highway.h>
-
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "core/cpu/backend.h"
+#include "core/cpu/exponential-inl.h"
 #include "core/cpu/threads.h"
-
-#undef TAPEFORMER_AVX512
-#define TAPEFORMER_AVX512 (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)
 
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 
-namespace hn = hwy::HWY_NAMESPACE;
-
-using Floats = hn::ScalableTag<float>;
-using Words = hn::RebindToUnsigned<Floats>;
-using HalfWords = hn::Rebind<uint16_t, Floats>;
-using Vec = hn::Vec<Floats>;
-
-constexpr int64_t kLanes = hn::MaxLanes(Floats());
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
 HWY_INLINE int64_t round_up(int64_t value, int64_t unit) {
   return (value + unit - 1) / unit * unit;
 }
-
-HWY_INLINE Vec splat(float value) { return hn::Set(Floats(), value); }
-HWY_INLINE float sum_of(Vec v) { return hn::GetLane(hn::SumOfLanes(Floats(), v)); }
-HWY_INLINE float max_of(Vec v) { return hn::GetLane(hn::MaxOfLanes(Floats(), v)); }
 
 // Asks for a cache line early. Any address is harmless.
 HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
@@ -72,10 +53,24 @@ HWY_INLINE Vec widen(hn::Vec<HalfWords> bf16) {
   return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), bf16)));
 }
 
+// Highway 1.0 has none of AVX-512 BF16's instructions.
+#if TAPEFORMER_AVX512
+HWY_INLINE bool converts_to_bf16() { return __builtin_cpu_supports("avx512bf16"); }
+
+// Both vectors in bf16, one after the other, so that each word pairs neighbouring lanes.
+HWY_INLINE Vec pair_along(Vec first, Vec second) {
+  asm volatile("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first.raw) : "v"(second.raw));
+  return first;
+}
+#else
+HWY_INLINE bool converts_to_bf16() { return false; }
+HWY_INLINE Vec pair_along(Vec /*first*/, Vec /*second*/) { std::abort(); }
+#endif
+
 // Rounds to nearest even, which Highway 1.0's own conversion does not, and keeps a NaN a NaN.
 HWY_INLINE hn::Vec<HalfWords> narrow(Vec v) {
 #if TAPEFORMER_AVX512
-  if (__builtin_cpu_supports("avx512bf16")) {
+  if (converts_to_bf16()) {
     hn::Vec<HalfWords> halves;
     asm volatile("vcvtneps2bf16 %1, %0" : "=v"(halves.raw) : "v"(v.raw));
     return halves;
@@ -85,7 +80,7 @@ HWY_INLINE hn::Vec<HalfWords> narrow(Vec v) {
       Words(), hn::IfThenElse(v == v, v, splat(std::numeric_limits<float>::quiet_NaN())));
   const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1));
   const auto rounded = hn::ShiftRight<16>(bits + odd + hn::Set(Words(), 0x7FFF));
-  return hn::DemoteTo(HalfWords(), hn::BitCast(hn::RebindToSigned<Floats>(), rounded));
+  return hn::DemoteTo(HalfWords(), hn::BitCast(Ints(), rounded));
 }
 
 // One vector's worth of a row: all lanes, or the `count` that are left at its end. Only AVX-512's
@@ -98,6 +93,11 @@ struct Chunk {
   HWY_INLINE Vec load(const Cursor& row) const {
     if (row.bf16) return widen(read(HalfWords(), reinterpret_cast<const uint16_t*>(row.data)));
     return load(reinterpret_cast<const float*>(row.data));
+  }
+
+  template <typename Row>
+  HWY_INLINE Vec load_or_zeros(const Row& row) const {
+    return row ? load(row) : splat(0);
   }
 
   HWY_INLINE void store(Vec v, float* row) const { write(Floats(), v, row); }
@@ -144,22 +144,61 @@ HWY_INLINE void for_chunks(int64_t length, const Body& body) {
   if (index < length) body(Chunk<false>{index, length - index});
 }
 
-// e^x to about 2 units in the last place, as 2^n e^r with |r| <= ln(2) / 2. NaN stays NaN.
-HWY_INLINE Vec exponential(Vec x) {
-  const Vec shifter = splat(0x1.8p23F + 127);  // leaves n + 127 in the lowest bits
-  const Vec shifted = hn::MulAdd(x, splat(1.44269504F), shifter);
-  const Vec n = shifted - shifter;
-  const Vec r = hn::MulAdd(n, splat(2.12194440e-4F), hn::MulAdd(n, splat(-0.693359375F), x));
-  Vec series = splat(8.2903e-3F);
-  for (const float term : {4.18978e-2F, 0.16667636F, 0.4999915F, 0.9999997F, 1.0F}) {
-    series = hn::MulAdd(series, r, splat(term));
-  }
-  const Vec power = hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::BitCast(Words(), shifted)));
-  return hn::IfThenZeroElse(x < splat(-87.3F),
-                            hn::IfThenElse(x > splat(88.3F), splat(kInfinity), series * power));
-}
+// Like a Chunk, for a bundle's worth of a row.
+struct Chunks {
+  int64_t index;
 
-HWY_INLINE Vec sigmoid(Vec x) { return splat(1) / (splat(1) + exponential(hn::Neg(x))); }
+  HWY_INLINE Bundle load(const float* row) const {
+    return {{part(0).load(row), part(1).load(row), part(2).load(row), part(3).load(row)}};
+  }
+  HWY_INLINE Bundle load(const Cursor& row) const {
+    if (!row.bf16) return load(reinterpret_cast<const float*>(row.data));
+    return {{part(0).load(row), part(1).load(row), part(2).load(row), part(3).load(row)}};
+  }
+
+  template <typename Row>
+  HWY_INLINE Bundle load_or_zeros(const Row& row) const {
+    return row ? load(row) : Bundle{{splat(0), splat(0), splat(0), splat(0)}};
+  }
+
+  HWY_INLINE void store(const Bundle& v, float* row) const {
+#pragma GCC unroll 4
+    for (int i = 0; i < kBundle; ++i) part(i).store(v.parts[i], row);
+  }
+  HWY_INLINE void store(Bundle v, const Cursor& row) const {
+    if (row.add) v = v + load(row);
+    if (!row.bf16) return store(v, reinterpret_cast<float*>(row.data));
+    auto* halves = reinterpret_cast<uint16_t*>(row.data) + index;
+    if (converts_to_bf16()) {
+      auto* words = reinterpret_cast<float*>(halves);
+      hn::StoreU(pair_along(v.parts[0], v.parts[1]), Floats(), words);
+      return hn::StoreU(pair_along(v.parts[2], v.parts[3]), Floats(), words + kLanes);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < kBundle; ++i)
+      hn::StoreU(narrow(v.parts[i]), HalfWords(), halves + i * kLanes);
+  }
+  HWY_INLINE void add(const Bundle& v, float* row) const { store(v + load(row), row); }
+
+  static HWY_INLINE Bundle valid(const Bundle& v) { return v; }
+
+ private:
+  HWY_INLINE Chunk<true> part(int i) const { return {index + i * kLanes, kLanes}; }
+};
+
+// Like for_chunks, in bundles as far as they go. The body must take either.
+template <typename Body>
+HWY_INLINE void for_bundles(int64_t length, const Body& body) {
+  int64_t index = 0;
+  for (; index + kBundle * kLanes <= length; index += kBundle * kLanes) body(Chunks{index});
+  for (; index < length; index += kLanes) {
+    if (TAPEFORMER_AVX512 || index + kLanes > length) {
+      body(Chunk<false>{index, std::min(kLanes, length - index)});
+    } else {
+      body(Chunk<true>{index, kLanes});
+    }
+  }
+}
 
 }  // namespace tapeformer::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
