@@ -1,5 +1,7 @@
 // LayerNorm and RMSNorm, fused with the residual add before them.
 
+#include <utility>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "core/cpu/norm.cpp"
 #include <hwy/foreach_target.h>
@@ -10,14 +12,27 @@ HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 namespace {
 
-// Calls body(index, first element) for each run of columns that is normalised in these rows.
+// Up to a vector's lanes of the runs of columns that are normalised. They take each pass together,
+// so that one vector holds all their statistics, and no run waits for its own sums.
+struct Runs {
+  int64_t index = 0, count = 0;  // the first one's place among all
+  int64_t firsts[kLanes];        // each one's first element
+  Square sums{}, other_sums{};
+};
+
 template <typename Body>
-HWY_INLINE void for_groups(const kernel::Norm& norm, Range rows, const Body& body) {
+HWY_INLINE void for_runs(const kernel::Norm& norm, Range rows, const Body& body) {
+  constexpr int64_t kCachedColumns = 2048;
   const int64_t stride = norm.x.columns();
   const int64_t width = norm.gain.elements();
+  const int64_t most = std::clamp<int64_t>(kCachedColumns / std::max<int64_t>(1, width), 1, kLanes);
+  Runs runs{rows.begin * norm.groups};
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     for (int64_t group = 0; group < norm.groups; ++group) {
-      body(row * norm.groups + group, row * stride + norm.first_column + group * width);
+      runs.firsts[runs.count++] = row * stride + norm.first_column + group * width;
+      if (runs.count < most && (row + 1 < rows.end || group + 1 < norm.groups)) continue;
+      body(runs);
+      runs.index += std::exchange(runs.count, 0);
     }
   }
 }
@@ -25,7 +40,7 @@ HWY_INLINE void for_groups(const kernel::Norm& norm, Range rows, const Body& bod
 void forward(const kernel::Norm& norm, const kernel::NormForward& call) {
   parallel_for(norm.x.rows(), 2 * norm.x.columns(), [&](Range rows) HWY_ATTR {
     const int64_t width = norm.gain.elements();
-    const float per_column = 1 / static_cast<float>(width);
+    const Vec per_column = splat(1 / static_cast<float>(width));
     const bool centred = norm.options.kind == NormKind::kLayerNorm;
     const Vec stream_scale = splat(norm.options.stream_scale);
     const float* gain = address_of(norm.gain);
@@ -35,35 +50,46 @@ void forward(const kernel::Norm& norm, const kernel::NormForward& call) {
     const Cursor branches = call.branch;
     const Cursor xs = norm.x;
     const Cursor ys = call.y;
-    for_groups(norm, rows, [&](int64_t index, int64_t first) HWY_ATTR {
-      const Cursor stream = streams + first;
-      const Cursor branch = branches + first;
-      const Cursor x = xs + first;
-      const Cursor y = ys + first;
-      Vec total = splat(0);
-      if (branch || centred) {
-        for_chunks(width, [&](auto at) HWY_ATTR {
-          Vec value = at.load(stream);
+    for_runs(norm, rows, [&](Runs& runs) TAPEFORMER_INLINED {
+      for (int64_t i = 0; i < runs.count && (branches || centred); ++i) {
+        const Cursor stream = streams + runs.firsts[i];
+        const Cursor branch = branches + runs.firsts[i];
+        const Cursor x = xs + runs.firsts[i];
+        Vec total = splat(0);
+        for_bundles(width, [&](auto at) TAPEFORMER_INLINED {
+          auto value = at.load(stream);
           if (branch) {
-            value = hn::MulAdd(stream_scale, value, at.load(branch));
+            value = mul_add(stream_scale, value, at.load(branch));
             at.store(value, x);
           }
-          total = total + value;
+          in_order([&](Vec v) TAPEFORMER_INLINED { total = total + v; }, value);
+        });
+        runs.sums.rows[i] = total;
+      }
+      float means[kLanes];
+      hn::StoreU(centred ? runs.sums.sums() * per_column : splat(0), Floats(), means);
+      for (int64_t i = 0; i < runs.count; ++i) {
+        const Cursor x = xs + runs.firsts[i];
+        Vec squares = splat(0);
+        for_bundles(width, [&](auto at) TAPEFORMER_INLINED {
+          in_order([&](Vec v) TAPEFORMER_INLINED { squares = mul_add(v, v, squares); },
+                   at.valid(at.load(x) - splat(means[i])));
+        });
+        runs.sums.rows[i] = squares;
+      }
+      float scales[kLanes];
+      const Vec variances = mul_add(runs.sums.sums(), per_column, splat(norm.options.epsilon));
+      hn::StoreU(splat(1) / hn::Sqrt(variances), Floats(), scales);
+      for (int64_t i = 0; i < runs.count; ++i) {
+        const Cursor x = xs + runs.firsts[i];
+        const Cursor y = ys + runs.firsts[i];
+        const Vec mean = splat(statistics[2 * (runs.index + i)] = means[i]);
+        const Vec scale = splat(statistics[2 * (runs.index + i) + 1] = scales[i]);
+        for_bundles(width, [&](auto at) TAPEFORMER_INLINED {
+          const auto unit = (at.load(x) - mean) * scale;
+          at.store(mul_add(unit, at.load(gain), at.load_or_zeros(bias)), y);
         });
       }
-      const float mean = centred ? sum_of(total) * per_column : 0;
-      Vec squares = splat(0);
-      for_chunks(width, [&](auto at) HWY_ATTR {
-        const Vec deviation = at.valid(at.load(x) - splat(mean));
-        squares = hn::MulAdd(deviation, deviation, squares);
-      });
-      const float scale = 1 / std::sqrt(sum_of(squares) * per_column + norm.options.epsilon);
-      statistics[2 * index] = mean;
-      statistics[2 * index + 1] = scale;
-      for_chunks(width, [&](auto at) HWY_ATTR {
-        const Vec unit = (at.load(x) - splat(mean)) * splat(scale);
-        at.store(hn::MulAdd(unit, at.load(gain), bias != nullptr ? at.load(bias) : splat(0)), y);
-      });
     });
   });
 }
@@ -75,7 +101,7 @@ void backward(const kernel::Norm& norm, const kernel::NormGradients& gradients) 
   ColumnSums bias_sums(norm.gain.elements());
   parallel_for(norm.x.rows(), 2 * norm.x.columns(), [&](Range rows) HWY_ATTR {
     const int64_t width = norm.gain.elements();
-    const float per_column = 1 / static_cast<float>(width);
+    const Vec per_column = splat(1 / static_cast<float>(width));
     const bool centred = norm.options.kind == NormKind::kLayerNorm;
     const Vec stream_scale = splat(norm.options.stream_scale);
     const float* gain = address_of(norm.gain);
@@ -87,32 +113,47 @@ void backward(const kernel::Norm& norm, const kernel::NormGradients& gradients) 
     const Cursor others = gradients.x;
     const Cursor dstreams = gradients.stream;
     const Cursor dbranches = gradients.branch;
-    for_groups(norm, rows, [&](int64_t index, int64_t first) HWY_ATTR {
-      const Cursor x = xs + first;
-      const Cursor dy = dys + first;
-      const Vec mean = splat(statistics[2 * index]);
-      const Vec scale = splat(statistics[2 * index + 1]);
-      Vec level = splat(0);
-      Vec along = splat(0);
-      for_chunks(width, [&](auto at) HWY_ATTR {
-        const Vec incoming = at.load(dy);
-        const Vec by_unit = incoming * (at.load(x) - mean) * scale;
-        level = hn::MulAdd(incoming, at.load(gain), level);
-        along = hn::MulAdd(by_unit, at.load(gain), along);
-        at.add(by_unit, dgain);
-        at.add(incoming, dbias);
-      });
-      level = splat(centred ? sum_of(level) * per_column : 0);
-      along = splat(sum_of(along) * per_column) * scale;
-      const Cursor other = others + first;
-      const Cursor dstream = dstreams + first;
-      const Cursor dbranch = dbranches + first;
-      for_chunks(width, [&](auto at) HWY_ATTR {
-        const Vec inner = at.load(dy) * at.load(gain) - hn::MulAdd(at.load(x) - mean, along, level);
-        const Vec dx = hn::MulAdd(scale, inner, other ? at.load(other) : splat(0));
-        if (dstream) at.store(stream_scale * dx, dstream);
-        if (dbranch) at.store(dx, dbranch);
-      });
+    for_runs(norm, rows, [&](Runs& runs) TAPEFORMER_INLINED {
+      const float* own = statistics + 2 * runs.index;
+      for (int64_t i = 0; i < runs.count; ++i) {
+        const Cursor x = xs + runs.firsts[i];
+        const Cursor dy = dys + runs.firsts[i];
+        const Vec mean = splat(own[2 * i]);
+        const Vec scale = splat(own[2 * i + 1]);
+        Vec level = splat(0);
+        Vec along = splat(0);
+        const auto sum_up = [&](Vec incoming, Vec by_unit, Vec weight) TAPEFORMER_INLINED {
+          level = mul_add(incoming, weight, level);
+          along = mul_add(by_unit, weight, along);
+        };
+        for_bundles(width, [&](auto at) TAPEFORMER_INLINED {
+          const auto incoming = at.load(dy);
+          const auto by_unit = incoming * (at.load(x) - mean) * scale;
+          in_order(sum_up, incoming, by_unit, at.load(gain));
+          at.add(by_unit, dgain);
+          at.add(incoming, dbias);
+        });
+        runs.sums.rows[i] = level;
+        runs.other_sums.rows[i] = along;
+      }
+      float levels[kLanes];
+      float alongs[kLanes];
+      hn::StoreU(centred ? runs.sums.sums() * per_column : splat(0), Floats(), levels);
+      hn::StoreU(runs.other_sums.sums() * per_column, Floats(), alongs);
+      for (int64_t i = 0; i < runs.count; ++i) {
+        const int64_t first = runs.firsts[i];
+        const Vec mean = splat(own[2 * i]);
+        const Vec scale = splat(own[2 * i + 1]);
+        const Vec level = splat(levels[i]);
+        const Vec along = splat(alongs[i]) * scale;
+        for_bundles(width, [&](auto at) TAPEFORMER_INLINED {
+          const auto inner = at.load(dys + first) * at.load(gain) -
+                             mul_add(at.load(xs + first) - mean, along, level);
+          const auto dx = mul_add(scale, inner, at.load_or_zeros(others + first));
+          if (dstreams) at.store(stream_scale * dx, dstreams + first);
+          if (dbranches) at.store(dx, dbranches + first);
+        });
+      }
     });
   });
   gain_sums.finish(gradients.gain);

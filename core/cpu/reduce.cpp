@@ -44,9 +44,14 @@ void sum_columns(const kernel::Sum& call, int64_t outer) {
     float* total = sums.start(range.thread);
     const Vec scale = splat(call.scale);
     const Cursor x = Cursor(call.x) + outer * call.count * columns;
-    for (int64_t row = range.begin; row < range.end; ++row) {
-      const Cursor values = x + row * columns;
-      for_chunks(columns, [&](auto at) HWY_ATTR { at.add(scale * at.load(values), total); });
+    constexpr int64_t kRows = 8;  // added up in registers
+    for (int64_t top = range.begin; top < range.end; top += kRows) {
+      for_bundles(columns, [&](auto at) TAPEFORMER_INLINED {
+        auto sum = at.load(total);
+        for (int64_t row = top; row < std::min(range.end, top + kRows); ++row)
+          sum = mul_add(scale, at.load(x + row * columns), sum);
+        at.store(sum, total);
+      });
     }
   });
   sums.finish({call.out.tensor.view(outer * columns, {columns}), call.out.add});
