@@ -1,12 +1,11 @@
 #include "core/cpu/backend.h"
 
 #include <hwy/highway.h>
-#include <sys/mman.h>
 
-#include <cstdlib>
 #include <cstring>
 
 #include "core/check.h"
+#include "core/cpu/slabs.h"
 #include "core/cpu/threads.h"
 #include "core/device.h"
 
@@ -41,18 +40,8 @@ class CpuBackend : public Backend {
 
   bool shares_host_memory() const override { return true; }
 
-  std::byte* allocate(size_t bytes) override {
-    constexpr size_t kCacheLine = 64;
-    constexpr size_t kHugePage = size_t{2} << 20;
-    void* memory = nullptr;
-    if (posix_memalign(&memory, bytes >= kHugePage ? kHugePage : kCacheLine, bytes) != 0) {
-      fail("out of memory: the system refused {} MiB more", bytes >> 20);
-    }
-    // Huge pages spare the matrix products most of their TLB misses. It is only advice.
-    if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
-    return static_cast<std::byte*>(memory);
-  }
-  void release(std::byte* memory) override { std::free(memory); }
+  std::byte* allocate(size_t bytes) override { return slabs_.allocate(bytes); }
+  void release(std::byte* memory) override { slabs_.release(memory); }
 
   void upload(std::byte* device, const std::byte* host, size_t bytes) override {
     std::memcpy(device, host, bytes);
@@ -61,6 +50,9 @@ class CpuBackend : public Backend {
     std::memcpy(host, device, bytes);
   }
   void wait() override {}
+
+ private:
+  cpu::Slabs slabs_;
 };
 
 const std::vector<int64_t>& machine_targets() {
