@@ -242,6 +242,17 @@ class HeadWorker {
       hn::StoreU(end, Ints(), tile().ends + lane);
     }
     pack_tile(query_rows_, tile().q, tile().q_lanes);
+    prefetch_next_sequence(output_rows_);
+    if (gradients_ != nullptr) prefetch_next_sequence(query_rows_);
+  }
+
+  // A head is a narrow column of its tensor, which the processor does not fetch ahead. So where a
+  // sequence fits in the cache, each tile of each head fetches its share of the next one.
+  void prefetch_next_sequence(const Rows& rows) const {
+    constexpr int64_t kCachedElements = 64 << 10;
+    if (queries_ * rows.stride > kCachedElements) return;
+    const int64_t share = tile().count * rows.stride / heads_.queries;
+    rows.at((sequence_ + 1) * queries_ + tile().first, head_ * share).prefetch(share);
   }
 
   // Both ends of the runs rise with the query, so the first and last lanes bound them. A key that

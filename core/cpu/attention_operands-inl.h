@@ -62,12 +62,11 @@ struct HeadLayout {
     const int64_t step = padded;
     for_cells(rows / 2, size, [=](int64_t pair, auto at) TAPEFORMER_INLINED {
       const Cursor first = from + 2 * pair * stride;
-      hn::StoreU(pair_exact(at.load(first), at.load(first + stride)), Floats(),
-                 to + pair * step + at.index);
+      hn::StoreU(load_pairs(at, first, first + stride), Floats(), to + pair * step + at.index);
     });
     std::fill(to + rows / 2 * step, to + all_rows / 2 * step, 0.0F);
     for_chunks(rows % 2 * size, [&](auto at) HWY_ATTR {
-      at.store(pair_exact(at.load(from + (rows - 1) * stride), splat(0)), to + rows / 2 * step);
+      at.store(load_pairs(at, from + (rows - 1) * stride, {}), to + rows / 2 * step);
     });
   }
 

@@ -35,25 +35,39 @@ float* thread_scratch() {
   return scratch.get();
 }
 
-// Into panels of [depth, kPanel], with zeros in the last vector past the last column.
+// From [depth, columns] into groups of [words, kWidth], with zeros in the last vector past the last
+// column.
+template <int64_t kWidth, bool kPairs>
+HWY_NOINLINE void pack_columns(Cursor from, int64_t stride, int64_t columns, int64_t depth,
+                               float* to) {
+  constexpr int64_t kPerWord = kPairs ? 2 : 1;
+  from.bf16 = kPairs;  // for the compiler
+  const int64_t group_words = (depth + kPerWord - 1) / kPerWord * kWidth;
+  const int64_t ahead = from.bytes(16 * stride);
+  for (int64_t k = 0; k < depth; k += kPerWord, to += kWidth, from = from + kPerWord * stride) {
+    const Cursor second = kPairs && k + 1 < depth ? from + stride : Cursor();
+    for_places<kWidth>(columns, to, group_words, [&](auto at, float* place) TAPEFORMER_INLINED {
+      hn::Store(kPairs ? load_pairs(at, from, second) : at.load(from), Floats(), place);
+      __builtin_prefetch(from.data + ahead + from.bytes(at.index));
+      if (kPairs) __builtin_prefetch(from.data + ahead + from.bytes(stride + at.index));
+    });
+  }
+}
+
+// Into panels of [depth, kPanel].
 void pack_b(const Job& job, Span depth, Span columns, float* to) {
   const int64_t words = job.words(depth);
-  if (job.call.transpose_b) {
-    const int64_t whole = columns.size() / kPanel * kPanel;
-    if (whole < columns.size()) std::fill_n(to + whole * words, kPanel * words, 0.0F);
-    for (int64_t j = 0; j < columns.size(); j += kPanel) {
-      transpose(words_at(job.b + ((columns.begin + j) * job.call.k + depth.begin)),
-                job.call.k / job.per_word, std::min(kPanel, columns.size() - j), words,
-                to + j * words, kPanel);
-    }
-    return;
+  if (!job.call.transpose_b) {
+    const auto pack = job.pairs ? pack_columns<kPanel, kKnowsPairs> : pack_columns<kPanel, false>;
+    return pack(job.b + (depth.begin * job.call.n + columns.begin), job.call.n, columns.size(),
+                depth.size(), to);
   }
-  for (int64_t k = depth.begin; k < depth.end; k += job.per_word, to += kPanel) {
-    const WordRow row(job.b + columns.begin, job.call.n, k, depth.end, job.pairs);
-    for_chunks(columns.size(), [&](auto at) HWY_ATTR {
-      const auto column = static_cast<size_t>(at.index);
-      hn::Store(row.load(at), Floats(), to + column / kPanel * kPanel * words + column % kPanel);
-    });
+  const int64_t whole = columns.size() / kPanel * kPanel;
+  if (whole < columns.size()) std::fill_n(to + whole * words, kPanel * words, 0.0F);
+  for (int64_t j = 0; j < columns.size(); j += kPanel) {
+    transpose(words_at(job.b + ((columns.begin + j) * job.call.k + depth.begin)),
+              job.call.k / job.per_word, std::min(kPanel, columns.size() - j), words,
+              to + j * words, kPanel);
   }
 }
 
@@ -66,30 +80,23 @@ struct Band {
 // A transposed a. Pairs go into [depth, kBand], and f32 into strips of [depth, kStrip], which suit
 // the smaller caches of AVX2's processors.
 Band pack_transposed_a(const Job& job, Span depth, Span rows, float* to) {
-  const int64_t words = job.words(depth);
   const int64_t stride = job.call.m;
+  const Cursor first = job.a + (depth.begin * stride + rows.begin);
+  if (job.pairs) {
+    pack_columns<kBand, kKnowsPairs>(first, stride, rows.size(), depth.size(), to);
+    return {to, kStrip, 1, kBand};
+  }
+  const int64_t words = depth.size();
   const int64_t whole = rows.size() / kStrip * kStrip;
   for (int64_t k = 0; k < words; ++k) {
-    const WordRow row(job.a + rows.begin, stride, depth.begin + k * job.per_word, depth.end,
-                      job.pairs);
-    for (int64_t i = 0; i < 3; ++i) {
-      const int64_t ahead = job.pairs ? (16 + i / 2) * stride + i % 2 * 32 : 16 * stride + i * 16;
-      __builtin_prefetch((row.first + ahead).data);
-    }
-    if (job.pairs) {
-      __builtin_prefetch((row.first + (17 * stride + 32)).data);
-      for_chunks(rows.size(), [&](auto at) HWY_ATTR {
-        hn::Store(row.load(at), Floats(), to + k * kBand + at.index);
-      });
-      continue;
-    }
-    const float* from = words_at(row.first);
+    const float* from = words_at(first) + k * stride;
+    for (int64_t i = 0; i < kBand; i += 16) __builtin_prefetch(from + 16 * stride + i);
     for (int64_t i = 0; i < whole; i += kStrip)
       std::memcpy(to + i * words + k * kStrip, from + i, kStrip * sizeof(float));
     if (whole < rows.size())
       std::copy(from + whole, from + rows.size(), to + whole * words + k * kStrip);
   }
-  return job.pairs ? Band{to, kStrip, 1, kBand} : Band{to, kStrip * words, 1, kStrip};
+  return {to, kStrip * words, 1, kStrip};
 }
 
 // Otherwise a is read where it lies, unless its rows end in half a word.

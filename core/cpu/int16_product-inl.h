@@ -121,17 +121,6 @@ template <int64_t kWidth>
 HWY_NOINLINE void pack_columns(const float* from, int64_t stride, int64_t columns, int64_t depth,
                                float* to) {
   const int64_t group_words = words_in(depth) * kWidth;
-  // Calls body(chunk, where its words go) along one row of words.
-  const auto for_places = [&](float* words, const auto& body) TAPEFORMER_INLINED {
-    int64_t j = 0;
-    for (; j + kWidth <= columns; j += kWidth, words += group_words) {
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < kWidth; i += kLanes) body(Chunk<true>{j + i, kLanes}, words + i);
-    }
-    for_chunks(columns - j, [&](auto at) HWY_ATTR {
-      body(decltype(at){j + at.index, at.count}, words + at.index);
-    });
-  };
   HWY_ALIGN float gains[kMostColumns];
   for (int64_t done = 0; done < depth; done += kRun, from += kRun * stride) {
     const int64_t length = std::min(kRun, depth - done);
@@ -150,19 +139,21 @@ HWY_NOINLINE void pack_columns(const float* from, int64_t stride, int64_t column
       });
     }
     float* words = to + words_in(done) * kWidth;
-    for_places(words + value_words_in(length) * kWidth, [&](auto at, float* scales) HWY_ATTR {
-      const Vec largest = hn::Load(Floats(), gains + at.index);
-      hn::Store(largest * splat(1 / kLargest), Floats(), scales);
-      hn::Store(splat(kLargest) / largest, Floats(), gains + at.index);
-    });
+    for_places<kWidth>(columns, words + value_words_in(length) * kWidth, group_words,
+                       [&](auto at, float* scales) HWY_ATTR {
+                         const Vec largest = hn::Load(Floats(), gains + at.index);
+                         hn::Store(largest * splat(1 / kLargest), Floats(), scales);
+                         hn::Store(splat(kLargest) / largest, Floats(), gains + at.index);
+                       });
     for (int64_t k = 0; k < 2 * value_words_in(length); k += 2, words += kWidth) {
       const float* first = k < length ? row(k) : nullptr;
       const float* second = k + 1 < length ? row(k + 1) : nullptr;
-      for_places(words, [&](auto at, float* place) TAPEFORMER_INLINED {
-        hn::Store(round_across(at.load_or_zeros(first), at.load_or_zeros(second),
-                               hn::Load(Floats(), gains + at.index)),
-                  Floats(), place);
-      });
+      for_places<kWidth>(columns, words, group_words,
+                         [&](auto at, float* place) TAPEFORMER_INLINED {
+                           hn::Store(round_across(at.load_or_zeros(first), at.load_or_zeros(second),
+                                                  hn::Load(Floats(), gains + at.index)),
+                                     Floats(), place);
+                         });
     }
   }
 }

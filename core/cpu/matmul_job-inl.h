@@ -28,6 +28,20 @@ HWY_INLINE void for_parts(Span whole, int64_t most, int64_t unit, const Body& bo
   }
 }
 
+// Calls body(chunk, where its words go) along a row that is being packed. Each kWidth columns of it
+// go to another group, `group_words` further on.
+template <int64_t kWidth, typename Body>
+HWY_INLINE void for_places(int64_t columns, float* words, int64_t group_words, const Body& body) {
+  int64_t j = 0;
+  for (; j + kWidth <= columns; j += kWidth, words += group_words) {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kWidth; i += kLanes) body(Chunk<true>{j + i, kLanes}, words + i);
+  }
+  for_chunks(columns - j, [&](auto at) TAPEFORMER_INLINED {
+    body(decltype(at){j + at.index, at.count}, words + at.index);
+  });
+}
+
 HWY_INLINE const float* words_at(const Cursor& place) {
   return reinterpret_cast<const float*>(place.data);
 }

@@ -50,6 +50,7 @@ void forward(const kernel::Norm& norm, const kernel::NormForward& call) {
     const Cursor branches = call.branch;
     const Cursor xs = norm.x;
     const Cursor ys = call.y;
+    const int64_t ahead = kLanes * norm.x.columns();
     for_runs(norm, rows, [&](Runs& runs) TAPEFORMER_INLINED {
       for (int64_t i = 0; i < runs.count && (branches || centred); ++i) {
         const Cursor stream = streams + runs.firsts[i];
@@ -71,6 +72,8 @@ void forward(const kernel::Norm& norm, const kernel::NormForward& call) {
       for (int64_t i = 0; i < runs.count; ++i) {
         const Cursor x = xs + runs.firsts[i];
         Vec squares = splat(0);
+        (ys + runs.firsts[i]).prefetch(width);
+        (x + ahead).prefetch(width);
         for_bundles(width, [&](auto at) TAPEFORMER_INLINED {
           in_order([&](Vec v) TAPEFORMER_INLINED { squares = mul_add(v, v, squares); },
                    at.valid(at.load(x) - splat(means[i])));
@@ -113,6 +116,7 @@ void backward(const kernel::Norm& norm, const kernel::NormGradients& gradients) 
     const Cursor others = gradients.x;
     const Cursor dstreams = gradients.stream;
     const Cursor dbranches = gradients.branch;
+    const int64_t ahead = kLanes * norm.x.columns();
     for_runs(norm, rows, [&](Runs& runs) TAPEFORMER_INLINED {
       const float* own = statistics + 2 * runs.index;
       for (int64_t i = 0; i < runs.count; ++i) {
@@ -120,6 +124,7 @@ void backward(const kernel::Norm& norm, const kernel::NormGradients& gradients) 
         const Cursor dy = dys + runs.firsts[i];
         const Vec mean = splat(own[2 * i]);
         const Vec scale = splat(own[2 * i + 1]);
+        (x + ahead).prefetch(width);
         Vec level = splat(0);
         Vec along = splat(0);
         const auto sum_up = [&](Vec incoming, Vec by_unit, Vec weight) TAPEFORMER_INLINED {

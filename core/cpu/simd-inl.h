@@ -24,6 +24,11 @@ HWY_INLINE int64_t round_up(int64_t value, int64_t unit) {
 // Asks for a cache line early. Any address is harmless.
 HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+HWY_INLINE void prefetch(const char* address, int64_t bytes) {
+  constexpr int64_t kCacheLine = 64;
+  for (int64_t i = 0; i < bytes; i += kCacheLine) prefetch(address + i);
+}
+
 // A place in an f32 or bf16 tensor. The type and the write mode are tested at run time. Those
 // branches never change within a loop, and in return each kernel is written and compiled once.
 struct Cursor {
@@ -40,8 +45,12 @@ struct Cursor {
   explicit operator bool() const { return data != nullptr; }
   Cursor operator+(int64_t elements) const {
     Cursor moved = *this;
-    if (data != nullptr) moved.data += elements * (bf16 ? 2 : 4);
+    if (data != nullptr) moved.data += bytes(elements);
     return moved;
+  }
+  int64_t bytes(int64_t elements) const { return elements * (bf16 ? 2 : 4); }
+  HWY_INLINE void prefetch(int64_t elements) const {
+    HWY_NAMESPACE::prefetch(data, bytes(elements));
   }
 
   char* data = nullptr;
@@ -90,8 +99,11 @@ struct Chunk {
   int64_t index, count;
 
   HWY_INLINE Vec load(const float* row) const { return read(Floats(), row); }
+  HWY_INLINE hn::Vec<HalfWords> load_halves(const Cursor& row) const {
+    return read(HalfWords(), reinterpret_cast<const uint16_t*>(row.data));
+  }
   HWY_INLINE Vec load(const Cursor& row) const {
-    if (row.bf16) return widen(read(HalfWords(), reinterpret_cast<const uint16_t*>(row.data)));
+    if (row.bf16) return widen(load_halves(row));
     return load(reinterpret_cast<const float*>(row.data));
   }
 

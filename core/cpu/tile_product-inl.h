@@ -140,28 +140,15 @@ HWY_INLINE void multiply(const TileProduct& p, int64_t column = 0) {
   if constexpr (kVectors > 1) multiply<kPairs, kVectors / 2>(p, column);
 }
 
-// Like pair_across, for values that were bf16 and so need no rounding.
-HWY_INLINE Vec pair_exact(Vec first, Vec second) {
-  return hn::Or(hn::BitCast(Floats(), hn::ShiftRight<16>(hn::BitCast(Words(), first))), second);
+// The same chunk of two rows of bf16, as words. If `second` is absent, zeros stand for it.
+template <typename At>
+HWY_INLINE Vec load_pairs(At at, const Cursor& first, const Cursor& second) {
+  const auto widened = [&](const Cursor& row) TAPEFORMER_INLINED {
+    return hn::PromoteTo(Words(), at.load_halves(row));
+  };
+  if (!second) return hn::BitCast(Floats(), widened(first));
+  return hn::BitCast(Floats(), hn::Or(widened(first), hn::ShiftLeft<16>(widened(second))));
 }
-
-// One row of words from a matrix whose rows run along the depth: one row of it, or a pair of rows.
-// The second of a pair is absent after an odd depth.
-struct WordRow {
-  Cursor first, second;
-  bool pairs;
-
-  WordRow(const Cursor& matrix, int64_t stride, int64_t row, int64_t rows, bool pairs)
-      : first(matrix + row * stride),
-        second(pairs && row + 1 < rows ? first + stride : Cursor()),
-        pairs(pairs) {}
-
-  template <typename At>
-  HWY_INLINE Vec load(At at) const {
-    if (!kKnowsPairs || !pairs) return at.load(first);
-    return pair_exact(at.load(first), second ? at.load(second) : splat(0));
-  }
-};
 
 // to[columns, rows] = from[rows, columns]' in words, a square at a time.
 HWY_NOINLINE inline void transpose(const float* from, int64_t from_stride, int64_t rows,
@@ -171,8 +158,10 @@ HWY_NOINLINE inline void transpose(const float* from, int64_t from_stride, int64
       Square square;
       const float* row = from + down.index * from_stride;
 #pragma GCC unroll 16
-      for (int64_t i = 0; i < kLanes; ++i, row += from_stride)
+      for (int64_t i = 0; i < kLanes; ++i, row += from_stride) {
         square.rows[i] = i < down.count ? along.load(row) : splat(0);
+        prefetch(row + 2 * kLanes * from_stride + along.index);
+      }
       square.transpose();
       float* column = to + along.index * to_stride;
 #pragma GCC unroll 16
