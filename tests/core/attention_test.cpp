@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "core/device.h"
+#include "core/random.h"
 #include "tests/core/reference.h"
 
 namespace tapeformer {
@@ -52,7 +53,7 @@ struct AttentionCase {
 TEST_P(KernelTest, Attention) {
   set_thread_count(4);
   const auto two = [](int32_t a, int32_t b) { return Tensor::from_ints({2}, {a, b}); };
-  const std::vector<AttentionCase> cases = {
+  std::vector<AttentionCase> cases = {
       {1, 1, {{1, 1, 1}, 1, {.causal = true}}},
       {107, 107, {{2, 2, 5}, 0.4F, {.causal = true}}},
       {259, 259, {{2, 1, 3}, 0.4F, {.causal = true}}},  // two threads share each sequence
@@ -66,6 +67,15 @@ TEST_P(KernelTest, Attention) {
       {41, 41, {{1, 1, 3}, 0.5F, {.window = 4}}},
       {5, 103, {{2, 2, 7}, 0.4F, {.key_lengths = two(0, 101)}}},  // across; one sees no key
       {3, 40, {{2, 1, 7}, 0.4F, {.causal = true, .first_query = 33}}, true}};  // from a cache
+  Random random(7);
+  const auto up_to = [&](int64_t most) { return 1 + static_cast<int32_t>(random.below(most)); };
+  for (int i = 0; i < 8; ++i) {  // runs of keys that begin and end anywhere
+    const int64_t length = up_to(50);
+    const AttentionMask mask{.causal = i % 2 == 0,
+                             .key_lengths = two(up_to(length), up_to(length)),
+                             .window = i % 4 < 2 ? 0 : up_to(length)};
+    cases.push_back({length, length, {{1, 1, up_to(20)}, 0.3F, mask}, i >= 4});
+  }
   for (const AttentionCase& c : cases) {
     SCOPED_TRACE(c.queries);
     const Heads& heads = c.options.heads;

@@ -1,9 +1,11 @@
 #include <atomic>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <thread>
 
 #include "core/backend.h"
+#include "core/cpu/slabs.h"
 #include "core/cpu/threads.h"
 #include "core/cpu/workers.h"
 #include "core/machine.h"
@@ -44,6 +46,25 @@ TEST(MemoryPool, ReusesFreedBlocks) {
   EXPECT_EQ(backend().pool.reserved_bytes(), reserved);
   backend().pool.release_free_blocks();
   EXPECT_LE(backend().pool.reserved_bytes(), reserved - 100'000);
+}
+
+TEST(Slabs, BlocksKeepTheirBytesWhileOthersComeAndGo) {
+  cpu::Slabs slabs;
+  Random random(3);
+  std::vector<std::span<std::byte>> blocks(24);
+  for (int round = 0; round < 240; ++round) {
+    const size_t index = random.below(blocks.size());
+    std::span<std::byte>& block = blocks[index];
+    if (!block.empty()) {
+      const std::vector<std::byte> written(block.size(), std::byte(index));
+      ASSERT_EQ(std::memcmp(block.data(), written.data(), block.size()), 0);
+      slabs.release(block.data());
+    }
+    const size_t bytes = 1 + random.below(round % 3 == 0 ? 30'000 : 2'500'000);
+    block = {slabs.allocate(bytes), bytes};
+    ASSERT_EQ(reinterpret_cast<uintptr_t>(block.data()) % 64, 0U);
+    std::memset(block.data(), static_cast<int>(index), bytes);
+  }
 }
 
 TEST(Random, AForkDependsOnItsPathAndNotOnEarlierDraws) {

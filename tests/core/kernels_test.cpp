@@ -6,6 +6,7 @@
 
 #include "autograd/ops/windows.h"
 #include "autograd/tape.h"
+#include "core/kernels.h"
 #include "core/random.h"
 #include "tests/core/reference.h"
 #include "tests/support.h"
@@ -98,11 +99,12 @@ Values normalised(const Values& x, size_t width, NormKind kind) {
 }
 
 TEST_P(KernelTest, Norms) {
+  constexpr int64_t kWidth = 85;  // a bundle of the widest vectors, one more, and part of one
   for (const NormKind kind : {NormKind::kLayerNorm, NormKind::kRmsNorm}) {
     for (const float alpha : {1.0F, 1.5F}) {
       const NormOptions options{kind, 1e-5F, alpha, dtype()};
       expect_match(
-          {weights({173, 37}), activations({173, 37}), weights({37}), weights({37})},
+          {weights({83, kWidth}), activations({83, kWidth}), weights({kWidth}), weights({kWidth})},
           [&](const Vars& v) {
             const SumAndNorm fused = add_norm(v[0], v[1], v[2], v[3], options);
             return fused.sum + fused.normalised + norm(v[1], v[3], {}, options);
@@ -110,10 +112,10 @@ TEST_P(KernelTest, Norms) {
           [&](const Arrays& a) {
             const Values sum =
                 generate(a[0].size(), [&](size_t i) { return alpha * a[0][i] + a[1][i]; });
-            const Values first = normalised(sum, 37, kind);
-            const Values second = normalised(a[1], 37, kind);
+            const Values first = normalised(sum, kWidth, kind);
+            const Values second = normalised(a[1], kWidth, kind);
             return generate(sum.size(), [&](size_t i) {
-              return sum[i] + first[i] * a[2][i % 37] + (1 + second[i]) * a[3][i % 37];
+              return sum[i] + first[i] * a[2][i % kWidth] + (1 + second[i]) * a[3][i % kWidth];
             });
           });
     }
@@ -150,19 +152,35 @@ constexpr std::array kActivations = {Activation::kRelu,     Activation::kGelu,
 
 TEST_P(KernelTest, Activations) {
   for (const Activation kind : kActivations) {
-    const size_t width = is_gated(kind) ? 37 : 74;
+    const size_t width = is_gated(kind) ? 85 : 170;
     // An unrounded bias, so that no sum lands exactly on ReLU's corner.
     expect_match(
-        {activations({171, 74}), Var::leaf(Random(5).normal({74}))},
+        {activations({75, 170}), Var::leaf(Random(5).normal({170}))},
         [&](const Vars& v) { return activation(kind, v[0], v[1]); },
         [&](const Arrays& a) {
-          return generate(171 * width, [&](size_t i) {
+          return generate(75 * width, [&](size_t i) {
             const auto in = [&](size_t column) {
-              return a[0][i / width * 74 + column] + a[1][column];
+              return a[0][i / width * 170 + column] + a[1][column];
             };
             return activate(kind, in(i % width)) * (is_gated(kind) ? in(i % width + width) : 1);
           });
         });
+  }
+}
+
+TEST_P(KernelTest, ActivationsAreFarMoreExactThanBf16) {
+  std::vector<float> steps;
+  for (int i = -1600; i <= 1600; ++i) steps.push_back(static_cast<float>(i) / 128);
+  const Tensor x = Tensor::from_floats({1, std::ssize(steps)}, steps).to(dtype());
+  const std::vector<float> inputs = x.to_vector();
+  for (const Activation kind : {Activation::kGelu, Activation::kGeluTanh}) {
+    const Tensor y = Tensor::empty(x.shape());
+    kernels().activation({kind, x}, y);
+    const std::vector<float> results = y.to_vector();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const double expected = activate(kind, inputs[i]);
+      ASSERT_NEAR(results[i], expected, 5e-4 * std::abs(expected) + 1e-6) << inputs[i];
+    }
   }
 }
 
