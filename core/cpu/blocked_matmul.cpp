@@ -145,9 +145,13 @@ HWY_NOINLINE void multiply_strip(const TileProduct& strip) {
   int64_t left = strip.columns;
   for (; left >= kPanel; left -= kPanel, p.b += kPanel * p.depth, p.c = p.c + kPanel) {
     if (p.rows == kStrip) {
+#pragma GCC unroll 6
       for (int64_t i = 0; i < kStrip; ++i) {
-        for (int64_t j = kPanel - 1; j >= 0; j += p.c.bf16 ? -32 : -16)
-          __builtin_prefetch((p.c + (i * p.c_stride + j)).data, 1);
+        const char* last = p.c.data + p.c.bytes(i * p.c_stride + kPanel - 1);
+#pragma GCC unroll 4
+        for (int64_t line = 0; line < kPanel / 16; ++line) {
+          if (!p.c.bf16 || line < kPanel / 32) __builtin_prefetch(last - 64 * line, 1);
+        }
       }
       multiply_block<kStrip, kWidestBlock, kPairs>(p, 0, 0);
     } else {

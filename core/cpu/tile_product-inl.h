@@ -116,7 +116,14 @@ HWY_INLINE void multiply_block(const TileProduct& p, int64_t row, int64_t column
     }
   };
   auto* floats = reinterpret_cast<float*>(c.data);
-  if (kPairs && c.bf16) {
+  if (kPairs && c.bf16 && !c.add && kVectors % 2 == 0) {
+#pragma GCC unroll 12
+    for (int i = 0; i + 1 < kRows * kVectors; i += 2) {
+      auto* words =
+          reinterpret_cast<float*>(c.data + 2 * (i / kVectors * stride + i % kVectors * kLanes));
+      hn::StoreU(pair_along(scale * Vec{sums[i]}, scale * Vec{sums[i + 1]}), Floats(), words);
+    }
+  } else if (kPairs && c.bf16) {
     store_all([&](auto at, Vec v) TAPEFORMER_INLINED { at.store(v, c); });
   } else if (c.add) {
     store_all([&](auto at, Vec v) TAPEFORMER_INLINED { at.add(v, floats); });
