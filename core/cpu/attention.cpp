@@ -441,7 +441,8 @@ void run_workers(const kernel::Attention& call, const kernel::AttentionDetail& d
 auto* runner_for(const kernel::Attention& call) {
   const bool pairs = goes_in_pairs(call.queries) && goes_in_pairs(call.keys_values) &&
                      call.options.heads.size % 2 == 0;
-  return pairs ? run_workers<kKnowsPairs> : run_workers<false>;
+  if (pairs) return run_workers<kKnowsPairs>;
+  return run_workers<false>;
 }
 
 void forward(const kernel::Attention& call, const kernel::AttentionDetail& detail) {

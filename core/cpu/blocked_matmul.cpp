@@ -55,12 +55,12 @@ HWY_NOINLINE void pack_columns(Cursor from, int64_t stride, int64_t columns, int
 }
 
 // Into panels of [depth, kPanel].
+template <bool kPairs>
 void pack_b(const Job& job, Span depth, Span columns, float* to) {
   const int64_t words = job.words(depth);
   if (!job.call.transpose_b) {
-    const auto pack = job.pairs ? pack_columns<kPanel, kKnowsPairs> : pack_columns<kPanel, false>;
-    return pack(job.b + (depth.begin * job.call.n + columns.begin), job.call.n, columns.size(),
-                depth.size(), to);
+    return pack_columns<kPanel, kPairs>(job.b + (depth.begin * job.call.n + columns.begin),
+                                        job.call.n, columns.size(), depth.size(), to);
   }
   const int64_t whole = columns.size() / kPanel * kPanel;
   if (whole < columns.size()) std::fill_n(to + whole * words, kPanel * words, 0.0F);
@@ -162,15 +162,15 @@ HWY_NOINLINE void multiply_strip(const TileProduct& strip) {
   if (left > 0) multiply_edge<kPairs>(TileProduct(p), left);
 }
 
-void run(const Job& job) {
-  if (int16::repays(job.call)) return int16::run(job);
+template <bool kPairs>
+void multiply_blocks(const Job& job) {
   float* const scratch = thread_scratch();
   for_parts(
       job.depth, (job.c.bf16 ? kWholeDepth : kDepth) * job.per_word, job.per_word,
       [&](Span depth) HWY_ATTR {
         const bool first = depth.begin == job.depth.begin;
         for_parts(job.columns, kBlockWords / job.words(depth), kPanel, [&](Span columns) HWY_ATTR {
-          pack_b(job, depth, columns, scratch);
+          pack_b<kPairs>(job, depth, columns, scratch);
           TileProduct strip{
               .b = scratch,
               .c_stride = job.call.n,
@@ -187,11 +187,17 @@ void run(const Job& job) {
               strip.c = job.c + (row * job.call.n + columns.begin);
               strip.c.add |= !first;
               strip.rows = std::min(kStrip, rows.end - row);
-              job.pairs ? multiply_strip<kKnowsPairs>(strip) : multiply_strip<false>(strip);
+              multiply_strip<kPairs>(strip);
             }
           }
         });
       });
+}
+
+void run(const Job& job) {
+  if (int16::repays(job.call)) return int16::run(job);
+  if (job.pairs) return multiply_blocks<kKnowsPairs>(job);
+  multiply_blocks<false>(job);
 }
 
 // Threads share out whole products if there are several, and otherwise the longest side. That is
