@@ -343,7 +343,6 @@ class HeadWorker {
   HWY_NOINLINE Vec dots_of(const Cursor outputs, const Cursor doutputs, int64_t count) const {
     const int64_t stride = output_rows_.stride;
     Square products;
-    std::fill_n(products.rows, kLanes, splat(0));
     for_cells(count, heads_.size, [&](int64_t row, auto at) TAPEFORMER_INLINED {
       products.rows[row] = hn::MulAdd(at.load(outputs + row * stride),
                                       at.load(doutputs + row * stride), products.rows[row]);

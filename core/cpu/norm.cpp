@@ -17,7 +17,7 @@ namespace {
 struct Runs {
   int64_t index = 0, count = 0;  // the first one's place among all
   int64_t firsts[kLanes];        // each one's first element
-  Square sums{}, other_sums{};
+  Square sums, other_sums;
 };
 
 template <typename Body>

@@ -109,8 +109,13 @@ HWY_INLINE void swap_runs([[maybe_unused]] Vec& a, [[maybe_unused]] Vec& b) {
 #endif
 }
 
-// As many vectors as each has lanes.
+// As many vectors as each has lanes, zeros at first.
 struct Square {
+  HWY_INLINE Square() {
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kLanes; ++i) rows[i] = splat(0);
+  }
+
   Vec rows[kLanes];
 
   template <int64_t kRun = kLanes / 2>
