@@ -113,7 +113,7 @@ HWY_INLINE void swap_runs([[maybe_unused]] Vec& a, [[maybe_unused]] Vec& b) {
 struct Square {
   HWY_INLINE Square() {
 #pragma GCC unroll 16
-    for (int64_t i = 0; i < kLanes; ++i) rows[i] = splat(0);
+    for (Vec& row : rows) row = splat(0);
   }
 
   Vec rows[kLanes];
