@@ -16,21 +16,27 @@ namespace tapeformer {
 
 using Paths = std::vector<std::filesystem::path>;
 
+// The columns that fill each role of a row, as in {"text": ["subject", "body"], "label": ["team"]}.
+using Roles = std::map<std::string, std::vector<std::string>>;
+
 struct DataConfig {
   Paths path;
+  std::vector<std::string> include, exclude;  // patterns for the files in a folder
   std::string format = "auto";
   std::string encoding = "utf-8";
   std::string tokenizer = "char";  // or "byte", "word", "bpe" or a path
   int64_t vocab_size = 1024;
   double validation_fraction = 0.1;
   Paths validation_path;
-  std::optional<std::string> text_field;
+  std::vector<std::string> text_field;
   std::string source_field = "source", target_field = "target";
   Paths cache_folder;  // one, or none
   // No key sets this. A run that began with checkpoint format 1 goes on reading its data, and
   // laying out its sequences, as it did then.
   bool as_format_1 = false;
   std::optional<std::string> pair_field, label_field, negative_field;
+  // No key sets this. A run chooses it from its training files, and stores it with its model.
+  Roles roles;
 };
 
 enum class LabelLoss { kAuto, kCrossEntropy, kSquaredError, kBinary };
@@ -86,6 +92,7 @@ struct DiagnosticsConfig {
 struct Config {
   int64_t seed = 1;
   Paths init_from;  // one, or none
+  std::vector<std::string> init_ignore;
   ModelConfig model;
   DataConfig data;
   ObjectiveConfig objective;

@@ -160,6 +160,9 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
 void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.free("data.path", c.path, list(path(), 0),
       "Files or folders of text, JSON, CSV, TSV or `.bin` tokens; see [data](data.md). Or a [toy](lab.md#toy-tasks). Required for training.");
+  key.free("data.include", c.include, list(text(), 0),
+      "Patterns, such as `*.md`, for the files of a [folder](data.md#folders) to read. Unset: all that hold data.");
+  key.free("data.exclude", c.exclude, list(text(), 0), "Patterns for the files and subfolders of a folder to leave out.");
   key.free("data.format", c.format, name_among({"auto", "text", "json", "jsonl", "csv", "tsv", "tsv_unquoted", "ids16", "ids32", "ids64"}),
       "How to read the files. `auto` goes by their names, and `text` is the raw file.");
   key.free("data.encoding", c.encoding, text(), "Any name that `iconv -l` lists.");
@@ -171,8 +174,8 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
       "The share of the data that is held out: the end of a text or of `pairs`, and otherwise rows drawn at random, by class.");
   key.free("data.validation_path", c.validation_path, list(path(), 0),
       "Validation data in the form of `data.path`, in place of that share.");
-  key.free("data.text_field", c.text_field, text(),
-      "The field or column of a row's text. Setting it makes JSON of files that would be read as text. Unset: `text`.");
+  key.free("data.text_field", c.text_field, list(text(), 0),
+      "The field or column of a row's text. A list of them is joined by line breaks. Setting it makes JSON of files that would be read as text. Unset: `text`.");
   key.free("data.pair_field", c.pair_field, text(), "That of a row's second text. Unset: [a usual name](fine-tuning.md#columns).");
   key.free("data.label_field", c.label_field, text(), "That of a row's label, score or tags. Unset: a usual name.");
   key.free("data.negative_field", c.negative_field, text(), "For `contrastive`: that of a row's hard negatives. Unset: a usual name.");
@@ -279,6 +282,9 @@ std::vector<Key> keys_of(Config& config) {
       "init_from", config.init_from, list(path(), 0, 1),
       "A model to fine-tune. The architecture, weights and tokenizer come from it; "
       "`model.dropout`, a `model.block` of your own and a shorter `model.context` still apply.");
+  key.free("init_ignore", config.init_ignore, list(text(), 0),
+           "Keys or tensors of a published model that an [import](export.md#importing) does not "
+           "know, and that you vouch for as harmless.");
   add_model_keys(key, config.model);
   add_data_keys(key, config.data, config.objective);
   add_lora_keys(key, config.lora);

@@ -1,5 +1,6 @@
 #include "train/data/cache.h"
 
+#include <fmt/ranges.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -68,7 +69,9 @@ FileHandle wait_for_lock(const fs::path& folder) {
 DataCache::DataCache(const Paths& paths, const DataFiles& files, const DataConfig& config)
     : reading_(fmt::format("{}\n{}\n{}\n{}\n", config.as_format_1 ? 1 : 2, config.format,
                            config.encoding,
-                           config.text_field ? "field " + *config.text_field : "")) {
+                           config.text_field.empty()
+                               ? ""
+                               : fmt::format("field {}", fmt::join(config.text_field, "\n")))) {
   std::string state;
   uintmax_t bytes = 0;
   for (const DataFile& file : files) {

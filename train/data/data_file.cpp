@@ -34,7 +34,8 @@ std::string format_by_name(const fs::path& file) {
 std::string format_1_of(const fs::path& file, const DataConfig& config) {
   if (file.extension() == ".bin") return "ids16";
   const std::string extension = extension_of(file);
-  return config.text_field || extension == ".jsonl" || extension == ".ndjson" ? "json" : "text";
+  return !config.text_field.empty() || extension == ".jsonl" || extension == ".ndjson" ? "json"
+                                                                                       : "text";
 }
 
 bool starts_as_json(std::string_view start) {
@@ -59,7 +60,8 @@ DataFile identify_file(const fs::path& path, const DataConfig& config) {
   if (const std::optional<BinaryFormat> binary = binary_format_of(start)) {
     file.format = binary->name;
     if (!row_formats().contains(file.format)) binary->refuse_file(path);
-  } else if (is_auto && config.text_field && (file.format == "text" || starts_as_json(start))) {
+  } else if (is_auto && !config.text_field.empty() &&
+             (file.format == "text" || starts_as_json(start))) {
     file.format = "json";
   } else if (file.format == "text" && starts_as_json(start)) {
     file.remark += " that looks like JSON, which data.format=json would read";

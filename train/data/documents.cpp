@@ -44,7 +44,9 @@ std::optional<Piece> DocumentReader::next() {
 
 std::optional<Piece> DocumentReader::next_record() {
   if (!records_) {
-    const Fields fields{{config_.text_field.value_or("text")}, "data.text_field"};
+    const Fields fields{
+        config_.text_field.empty() ? std::vector<std::string>{"text"} : config_.text_field,
+        "data.text_field"};
     records_.emplace(files_[index_], config_, fields);
   }
   while (records_->next()) {

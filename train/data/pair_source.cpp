@@ -105,7 +105,7 @@ std::shared_ptr<Source> open_pairs(const Paths& paths, const Paths& files,
                                    const DataConfig& config) {
   if (is_toy(paths[0])) return std::make_shared<PairSource>(toy_pairs(paths[0]), Tally(), paths[0]);
   DataConfig for_pairs = config;
-  for_pairs.text_field.reset();  // which would make rows of every file
+  for_pairs.text_field.clear();  // which would make rows of every file
   const DataFiles known = identify(files, for_pairs);
   const bool are_aligned =
       paths.size() == 2 && files == paths && std::ranges::none_of(known, &DataFile::holds_rows);

@@ -98,7 +98,7 @@ Row row_of(const Json& record, const Columns& columns, std::string place) {
 }
 
 DataFiles identify_rows(const Paths& files, DataConfig config) {
-  config.text_field.reset();
+  config.text_field.clear();
   return identify(files, config);
 }
 

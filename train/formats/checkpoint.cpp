@@ -129,6 +129,11 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
   if (header.state.tokens) message.set_tokens(*header.state.tokens);
   if (header.state.frozen_checksum) message.set_frozen_checksum(*header.state.frozen_checksum);
   message.set_data_as_format_1(header.config.data.as_format_1);
+  for (const auto& [name, columns] : header.config.data.roles) {
+    stored::Header::Role& role = *message.add_roles();
+    role.set_name(name);
+    for (const std::string& column : columns) role.add_columns(column);
+  }
   pack(header.description, *message.mutable_description());
   message.set_moments(moments.size());
   write_record(file, message.SerializeAsString());
@@ -206,6 +211,8 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
   header_.state.best_step = message.best_step();
   if (message.has_tokens()) header_.state.tokens = message.tokens();
   if (message.has_frozen_checksum()) header_.state.frozen_checksum = message.frozen_checksum();
+  for (const stored::Header::Role& role : message.roles())
+    header_.config.data.roles[role.name()].assign(role.columns().begin(), role.columns().end());
   moments_ = message.moments();
   first_tensor_ = position_;
 }

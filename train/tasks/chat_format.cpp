@@ -54,7 +54,7 @@ std::string ChatFormat::render(const Json& messages, bool asking) const {
 Columns ChatFormat::columns(const DataConfig& data, bool with_answer) {
   Columns columns(3);
   columns[0] = {"prompt", "data.text_field"};
-  columns[0].named = data.text_field;
+  if (!data.text_field.empty()) columns[0].named = data.text_field[0];
   columns[0].usual = {"messages", "conversations", "conversation", "prompt", "instruction",
                       "question", "source",        "text",         "input"};
   columns[1] = {

@@ -118,7 +118,8 @@ void for_outputs(const Transformer& model, const std::vector<Example>& examples,
 
 Column text_column(const DataConfig& data) {
   return column_of(
-      "text", "data.text_field", data.text_field,
+      "text", "data.text_field",
+      data.text_field.empty() ? std::nullopt : std::optional(data.text_field[0]),
       {"text", "sentence", "sentence1", "text1", "premise", "query", "question", "anchor"},
       Column::kRequired);
 }

@@ -193,11 +193,12 @@ std::shared_ptr<Source> open_clips(const Paths& paths, const Paths& files,
   if (tables.empty())
     refuse("{} has no metadata.csv. That needs the columns file_name and transcription",
            paths[0].string());
-  const Column transcript{"transcript",
-                          "data.text_field",
-                          config.text_field,
-                          {"transcription", "transcript", "text", "sentence"},
-                          Column::kRequiredOrLast};
+  const Column transcript{
+      "transcript",
+      "data.text_field",
+      config.text_field.empty() ? std::nullopt : std::optional(config.text_field[0]),
+      {"transcription", "transcript", "text", "sentence"},
+      Column::kRequiredOrLast};
   const auto read = [&](const DataFile& file) {
     RowFile found = read_rows(file, config, {audio_column(), transcript});
     for (Row& row : found.rows) {
