@@ -20,6 +20,8 @@ struct RunState {
   int64_t best_step = 0;
   std::optional<uint32_t> frozen_checksum;  // from save_frozen_weights, if they are kept apart
   std::optional<int64_t> tokens;  // read in all the steps so far, unless it began with format 1
+  // The batch sizes that the run has had before this one, by the last step that had each.
+  std::map<int64_t, int64_t> earlier_batch_sizes;
 };
 
 struct CheckpointHeader {

@@ -10,6 +10,7 @@
 #include "train/engine/cost.h"
 #include "train/engine/evaluation.h"
 #include "train/io/progress.h"
+#include "train/runs/resuming.h"
 
 namespace tapeformer {
 namespace {

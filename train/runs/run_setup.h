@@ -2,7 +2,6 @@
 
 #include "train/engine/trainer.h"
 #include "train/formats/checkpoint.h"
-#include "train/runs/run_folder.h"
 
 namespace tapeformer {
 
@@ -18,13 +17,13 @@ struct RunSetup {
   Split validation_split;
 };
 
+// Everything but the weights and the trainer.
+RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer& tokenizer,
+                     const RunState& state = {});
+
 // A run at step 0, with new weights or those of init_from. It writes nothing.
 // `corpus`, if given, takes the place of data.path.
 RunSetup set_up_run(const Config& config, const Corpus* corpus = nullptr);
-
-// The run in `folder`, from its newest checkpoint that is whole, or from step 0 if it has none.
-// Each difference between `config` and the saved one is reported and applied, or refused.
-RunSetup resume_run(const Config& config, const RunFolder& folder, const Corpus* corpus = nullptr);
 
 // Gives every rank the leader's run; the others pass an empty one. They read the data themselves.
 void share_run(RunSetup& run, const Ranks& ranks);
