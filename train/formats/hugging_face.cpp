@@ -152,13 +152,14 @@ void choose_objective(const Architecture& architecture, const Json& json,
 
 }  // namespace
 
-ModelSource open_hugging_face(const fs::path& folder, const fs::path& adapter_folder) {
+ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouched,
+                              const fs::path& adapter_folder) {
   const fs::path file = folder / "config.json";
   Description description = read_description(folder, model_files());
   Json json = description.json("config.json");
   std::shared_ptr<const PeftAdapter> adapter;
   if (!adapter_folder.empty()) {
-    adapter = std::make_shared<PeftAdapter>(adapter_folder);
+    adapter = std::make_shared<PeftAdapter>(adapter_folder, vouched);
     adapter->adapt_config(json);
     for (auto& [name, contents] : read_description(adapter_folder, model_files()).files) {
       if (name != "config.json") description.files[name] = contents;
@@ -171,6 +172,7 @@ ModelSource open_hugging_face(const fs::path& folder, const fs::path& adapter_fo
     return adapter && fs::exists(adapter_folder / name) ? adapter_folder : folder;
   };
   ModelSource source{config_of(json, file)};
+  source.config.init_ignore = vouched;
   source.description = std::move(description);
   source.stored_vocabulary = source.config.model.vocab_size;
   source.config.data.as_format_1 = json.contains(kObjectiveKey) && !json.contains(kFormatKey);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "train/formats/known_keys.h"
 #include "train/formats/model_source.h"
 #include "train/formats/number_formats.h"
 
@@ -8,8 +9,8 @@ namespace tapeformer {
 struct Match;
 
 // Reads all but the weights. Rows of the embedding that only pad it past the tokenizer are left
-// out.
-ModelSource open_hugging_face(const std::filesystem::path& folder,
+// out. `vouched` is the user's init_ignore.
+ModelSource open_hugging_face(const std::filesystem::path& folder, const NamePatterns& vouched = {},
                               const std::filesystem::path& adapter_folder = {});
 
 // `model` has the config `match.native`. The folder exists, and is empty.

@@ -30,7 +30,8 @@ bool PeftAdapter::is_at(const std::filesystem::path& folder) {
          !std::filesystem::exists(folder / "model.safetensors");
 }
 
-PeftAdapter::PeftAdapter(const std::filesystem::path& folder) : folder_(folder) {
+PeftAdapter::PeftAdapter(const std::filesystem::path& folder, const NamePatterns& /*vouched*/)
+    : folder_(folder) {
   const std::filesystem::path file = folder / "adapter_config.json";
   settings_ = parse_json(read_file(file, 1 << 20), file);
   if (member(settings_, "peft_type") != "LORA")

@@ -3,6 +3,7 @@
 // LoRA adapters in the folders of the PEFT library.
 
 #include "train/formats/conversion.h"
+#include "train/formats/known_keys.h"
 #include "train/formats/model_source.h"
 
 namespace tapeformer {
@@ -11,7 +12,7 @@ namespace tapeformer {
 class PeftAdapter {
  public:
   static bool is_at(const std::filesystem::path& folder);
-  explicit PeftAdapter(const std::filesystem::path& folder);
+  PeftAdapter(const std::filesystem::path& folder, const NamePatterns& vouched);
 
   // A folder, or a name on the hub.
   std::string base() const;

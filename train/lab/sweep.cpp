@@ -45,7 +45,7 @@ std::vector<std::string> data_stamps(const SweepPlan& plan) {
       Config config = cell.config;
       if (!config.init_from.empty()) {
         const Silence cells_will_say_it(true);
-        adopt_architecture(StoredModel(config.init_from[0]), config);
+        adopt_architecture(StoredModel::to_fine_tune(config), config);
       }
       const std::string& task = task_kind(config).name;
       const std::string data = to_yaml({.data = config.data, .objective = {task}});

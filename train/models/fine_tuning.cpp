@@ -52,7 +52,7 @@ void adopt_architecture(const Config& source, int64_t window, Config& config) {
 }
 
 Config with_vocabulary(Config config) {
-  if (!config.init_from.empty()) adopt_architecture(StoredModel(config.init_from[0]), config);
+  if (!config.init_from.empty()) adopt_architecture(StoredModel::to_fine_tune(config), config);
   task_kind(config);
   const bool needs_labels =
       task_kind(config).choose_head != use_vocabulary_head && !config.data.path.empty();

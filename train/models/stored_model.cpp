@@ -75,15 +75,16 @@ fs::path download(const std::string& typed) {
 }
 
 // An adapter names its base as PEFT would load it: a folder, or else a model on the hub.
-ModelSource open_folder(const fs::path& folder) {
-  if (!PeftAdapter::is_at(folder)) return open_hugging_face(folder);
-  const std::string base = PeftAdapter(folder).base();
+ModelSource open_folder(const fs::path& folder, const NamePatterns& vouched) {
+  if (!PeftAdapter::is_at(folder)) return open_hugging_face(folder, vouched);
+  const std::string base = PeftAdapter(folder, vouched).base();
   note(fmt::format("merging the adapter into its base, {}", base));
   if (fs::path(base).is_absolute() && !fs::is_directory(base))
     refuse("{}: its base, {}, is gone. Set base_model_name_or_path in adapter_config.json",
            folder.string(), base);
   return open_hugging_face(
-      fs::is_directory(base) ? fs::path(base) : download(std::string(kHubPrefix) + base), folder);
+      fs::is_directory(base) ? fs::path(base) : download(std::string(kHubPrefix) + base), vouched,
+      folder);
 }
 
 // Whether just the last two parts of a path are missing, as when ORG/NAME was typed for one.
@@ -94,9 +95,9 @@ bool looks_like_hub_name(const fs::path& path) {
          !fs::exists(owner, ignored) && fs::exists(owner.parent_path(), ignored);
 }
 
-ModelSource open_model(const fs::path& path) {
+ModelSource open_model(const fs::path& path, const NamePatterns& vouched) {
   if (path.empty()) refuse("the path of a model cannot be empty");
-  if (is_on_hub(path)) return open_folder(download(path));
+  if (is_on_hub(path)) return open_folder(download(path), vouched);
   if (looks_like_hub_name(path)) {
     refuse("{} does not exist. For a model on Hugging Face's hub, write {}{}", path.string(),
            kHubPrefix, (path.parent_path().filename() / path.filename()).string());
@@ -105,31 +106,52 @@ ModelSource open_model(const fs::path& path) {
   for (const char* name : {"best.ckpt", "last.ckpt", "previous.ckpt"}) {
     if (fs::exists(path / name)) return open_checkpoint(path / name);
   }
-  if (fs::exists(path / "config.json") || PeftAdapter::is_at(path)) return open_folder(path);
+  if (fs::exists(path / "config.json") || PeftAdapter::is_at(path))
+    return open_folder(path, vouched);
   refuse("{} holds no model: it has no best.ckpt, last.ckpt or config.json", path.string());
+}
+
+// The overrides of a command, which may not change the model itself.
+void check_overrides(const Settings& settings) {
+  for (const Setting& setting : settings) {
+    const std::string& key = setting.key;
+    if (matches_any(
+            {"train.device", "train.threads", "train.precision", "init_ignore", "data.encoding",
+             "data.format", "data.include", "data.exclude", "data.*_field"},
+            key))
+      continue;
+    refuse(
+        "command line: a trained model takes only train.device, train.threads, train.precision, "
+        "init_ignore, data.encoding, data.format, data.include, data.exclude and the data's "
+        "fields, not {}",
+        key);
+  }
+}
+
+// What a stored config says of the machine belongs to the one that trained the model.
+ModelSource on_this_machine(ModelSource source) {
+  const TrainConfig defaults;
+  source.config.train.device = defaults.device;
+  source.config.train.threads = defaults.threads;
+  source.config.train.precision = defaults.precision;
+  return source;
 }
 
 }  // namespace
 
-StoredModel::StoredModel(const fs::path& path, const std::vector<std::string>& overrides)
-    : source_(open_model(path)) {
-  Config& config = source_.config;
-  const TrainConfig defaults;
-  config.train.device = defaults.device;
-  config.train.threads = defaults.threads;
-  config.train.precision = defaults.precision;
+StoredModel::StoredModel(const fs::path& path, const std::vector<std::string>& overrides) {
   const Settings settings = parse_overrides(overrides);
-  apply_settings(settings, config);
-  for (const Setting& setting : settings) {
-    const std::string& key = setting.key;
-    if (key == "train.device" || key == "train.threads" || key == "train.precision" ||
-        key == "data.encoding" || key == "data.format" || key.ends_with("_field"))
-      continue;
-    refuse(
-        "command line: a trained model takes only train.device, train.threads, "
-        "train.precision, data.encoding, data.format and the data's fields, not {}",
-        key);
-  }
+  Config asked;
+  apply_settings(settings, asked);
+  check_overrides(settings);
+  source_ = on_this_machine(open_model(path, asked.init_ignore));
+  apply_settings(settings, source_.config);
+}
+
+StoredModel StoredModel::to_fine_tune(const Config& config) {
+  StoredModel model;
+  model.source_ = on_this_machine(open_model(config.init_from.at(0), config.init_ignore));
+  return model;
 }
 
 bool StoredModel::is_at(const fs::path& path) {

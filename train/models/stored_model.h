@@ -24,9 +24,12 @@ void save_model(const std::filesystem::path& file, const ModelSource& source,
 class StoredModel {
  public:
   // The stored train.device, train.threads and train.precision belong to the machine that trained
-  // the model, and are dropped. `overrides` may set those three, and how data is read.
+  // the model, and are dropped. `overrides` may set those three, init_ignore, and how data is read.
   explicit StoredModel(const std::filesystem::path& path,
                        const std::vector<std::string>& overrides = {});
+
+  // The model of `config.init_from`, opened under its `init_ignore`.
+  static StoredModel to_fine_tune(const Config& config);
 
   // Whether `path` is one, as opposed to a config.
   static bool is_at(const std::filesystem::path& path);
@@ -60,6 +63,8 @@ class StoredModel {
   std::unique_ptr<Transformer> load() const { return load_model(source_); }
 
  private:
+  StoredModel() = default;
+
   ModelSource source_;
 };
 
