@@ -24,13 +24,15 @@ Tokenizer own_alphabet(const Corpus& corpus) {
 
 // Appends what was read, and what was not, to `account`.
 Split open_and_account(const Paths& paths, const Config& config, OpenSource open,
-                       std::string& account) {
+                       std::string& account, const Source* training = nullptr) {
   const bool has_toy = std::ranges::any_of(paths, is_toy);
   if (has_toy && (paths.size() > 1 || open != open_pairs))
     refuse("a toy goes alone in data.path, and needs objective.kind: pairs");
   const FileListing listing(has_toy ? Paths() : paths, config.data);
   Split all{paths.front().string() + (paths.size() > 1 ? " and the rest" : "")};
-  all.source = open(paths, listing.files, config.data);
+  const std::shared_ptr<Source> source = open(paths, listing.files, config.data);
+  if (training != nullptr) source->leave_out_copies_of(*training);
+  all.source = source;
   all.end = all.source->survey().units;
   const std::string read = valid_utf8(all.source->description() + listing.what_was_skipped());
   if (all.end == 0) {
@@ -43,11 +45,16 @@ Split open_and_account(const Paths& paths, const Config& config, OpenSource open
   return all;
 }
 
+Config unsplit(Config config) {
+  config.data.validation_fraction = 0;
+  return config;
+}
+
 }  // namespace
 
 Split open_data(const Paths& paths, const Config& config, OpenSource open) {
   std::string account = "data: ";
-  Split all = open_and_account(paths, config, open, account);
+  Split all = open_and_account(paths, unsplit(config), open, account);
   note(account);
   return all;
 }
@@ -77,17 +84,16 @@ Corpus read_corpus(const Config& config, OpenSource open) {
   }
   std::string account = "data: ";
   Corpus corpus;
-  corpus.training = open_and_account(data.path, config, open, account);
   if (data.validation_path.empty()) {
-    // Characters, unlike tokens, give every tokenizer the same validation text.
-    corpus.validation = corpus.training;
-    auto cut = static_cast<int64_t>((1 - data.validation_fraction) *
-                                    static_cast<double>(corpus.training.end));
-    if (data.tokenizer == "word") cut = corpus.training.source->end_of_word(cut);
-    corpus.training.end = corpus.validation.begin = cut;
+    corpus.validation = corpus.training = open_and_account(data.path, config, open, account);
+    corpus.training.end = corpus.validation.begin = corpus.training.source->validation_start(data);
   } else {
+    Config whole = unsplit(config);
+    corpus.training = open_and_account(data.path, whole, open, account);
+    whole.data.roles = corpus.training.source->roles();
     account += ". Validation: ";
-    corpus.validation = open_and_account(data.validation_path, config, open, account);
+    corpus.validation =
+        open_and_account(data.validation_path, whole, open, account, corpus.training.source.get());
   }
   note(account);
   corpus.training.name.insert(0, "the training split of ");

@@ -24,6 +24,11 @@ void Source::visit_texts(const Tokenizer::VisitText& /*visit*/) const {
   refuse("data.tokenizer: word needs text, and this data has only ids");
 }
 
+int64_t Source::validation_start(const DataConfig& config) const {
+  return static_cast<int64_t>((1 - config.validation_fraction) *
+                              static_cast<double>(survey_.units));
+}
+
 std::string Source::Survey::json() const {
   return Json::array({units, bytes, fingerprint, alphabet, id_bound, tally.rows,
                       tally.rows_left_out, tally.empty_files})

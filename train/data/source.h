@@ -38,12 +38,20 @@ class Source {
   virtual Tokenizer learn_bpe(int64_t end, int64_t size) const = 0;
   // Shows `visit` all the text, in pieces that cut no word. Data that is only ids refuses.
   virtual void visit_texts(const Tokenizer::VisitText& visit) const;
-  // The first unit from `unit` on that is not inside a word.
-  virtual int64_t end_of_word(int64_t unit) const { return unit; }
+  // The columns that were read for each role of a row. Empty for data that has no columns.
+  const Roles& roles() const { return roles_; }
+
+  // The unit at which the validation split begins; it runs to the end. So a source orders its units
+  // with those that it holds out last. By default they are the last data.validation_fraction.
+  virtual int64_t validation_start(const DataConfig& config) const;
+  // For the source of data.validation_path: leaves out the rows or documents that `training` has
+  // too, and says so in its description. Both were opened by the same function.
+  virtual void leave_out_copies_of(const Source& /*training*/) {}
 
  protected:
   Survey survey_;
   std::string description_;
+  Roles roles_;
 };
 
 // Documents, or ids, that follow each other as one long text.
@@ -60,7 +68,8 @@ class TextRows : public Source {
   virtual std::span<const std::string> row(int64_t index) const = 0;
 };
 
-// `paths` are as the config gives them, and `files` what they stand for.
+// `paths` are as the config gives them, and `files` what they stand for. For a source that will not
+// be split, such as a file to evaluate on, config.validation_fraction is 0.
 using OpenSource = std::shared_ptr<Source> (*)(const Paths& paths, const Paths& files,
                                                const DataConfig& config);
 

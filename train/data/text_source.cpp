@@ -172,7 +172,9 @@ class TextSource : public RunningText {
     while (const std::optional<Piece> piece = pass.next()) visit(piece->text);
   }
 
-  int64_t end_of_word(int64_t unit) const override {
+  int64_t validation_start(const DataConfig& config) const override {
+    const int64_t unit = Source::validation_start(config);
+    if (config.tokenizer != "word") return unit;
     const std::string rest =
         TextPass(files_, config_, "reading", unit).next().value_or(Piece()).text;
     return unit +
