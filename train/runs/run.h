@@ -3,6 +3,7 @@
 // The training loop. It prints nothing and handles no signal: messages and the request to stop go
 // through the thread's Listener, and everything else to the observers.
 
+#include "train/runs/run_folder.h"
 #include "train/runs/run_setup.h"
 
 namespace tapeformer {
