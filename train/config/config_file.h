@@ -30,6 +30,11 @@ Settings parse_overrides(const std::vector<std::string>& arguments);
 // Later settings win. An unknown key or a bad value is an InputError that names its place.
 void apply_settings(const Settings& settings, Config& config);
 
+// How to read the files that are given to a trained model. Its columns are read as in training. The
+// format, the encoding and the patterns for folders were those of the training files, so they count
+// only where the command has set them.
+DataConfig input_settings(const Config& config);
+
 // A file and its overrides, validated.
 Config load_config(const std::filesystem::path& file,
                    const std::vector<std::string>& overrides = {});

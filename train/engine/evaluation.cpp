@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numbers>
 
 #include "train/io/progress.h"
 
@@ -48,6 +49,8 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
     score.outcomes.resize(count);
     ranks.sum({&score.outcomes[0].wanted, count * sizeof(RowResult) / sizeof(float)});
   }
+  if (score.bytes > 0)
+    score.metrics[kBitsPerByte] = {score.loss.total / std::numbers::ln2, score.bytes};
   task.conclude(score);
   return score;
 }

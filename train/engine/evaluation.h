@@ -5,6 +5,10 @@
 
 namespace tapeformer {
 
+// The metric of any model that predicts text: its loss for each byte of that text, and not for each
+// token. So it compares models whose tokenizers differ.
+constexpr const char* kBitsPerByte = "bits_per_byte";
+
 struct EvaluationOptions {
   int64_t most = INT64_MAX;  // examples, spread evenly over the data
   Ranks ranks;               // they take the batches in turn

@@ -1,0 +1,61 @@
+#include "train/engine/model_scores.h"
+
+#include <cmath>
+
+#include "autograd/tape.h"
+#include "core/check.h"
+#include "train/config/config_file.h"
+#include "train/data/toys.h"
+#include "train/engine/evaluation.h"
+
+namespace tapeformer {
+namespace {
+
+Split validation_split(const ModelSource& source) {
+  const DataConfig& data = source.config.data;
+  if (data.path.empty())
+    refuse("this model has no validation split. Give the text to score with --data");
+  for (const Paths& paths : {data.path, data.validation_path}) {
+    for (const std::filesystem::path& path : paths) {
+      if (is_toy(path) || std::filesystem::exists(path)) continue;
+      refuse(
+          "{} has changed or moved since this model was trained. Give the text to score with "
+          "--data",
+          path.string());
+    }
+  }
+  Corpus corpus = read_corpus(source.config);
+  if (corpus.fingerprint() == source.data_fingerprint) return std::move(corpus.validation);
+  refuse(
+      "{} has changed since this model was trained, or an earlier release of tapeformer trained "
+      "it, "
+      "and read or split the data in another way. Give the text to score with --data",
+      data.path[0].string());
+}
+
+}  // namespace
+
+OrderedJson evaluate_model(const TextModel& model, const Paths& files) {
+  const ModelSource source = model.as_source();
+  Config config = source.config;
+  if (source.training_context > 0) config.model.context = source.training_context;
+  config.data = input_settings(config);
+  const Precision precision(model.precision());
+  const std::shared_ptr<const Task> task = make_task(config, tokenizer_of(source));
+  const std::unique_ptr<Dataset> data = task->dataset(
+      files.empty() ? validation_split(source) : open_data(files, config), Need::kAnyTarget);
+  const Score score = evaluate(model.transformer(), *task, *data);
+
+  OrderedJson result = {{"loss", score.loss.value()}};
+  const char* unit = config.model.pooling == Pooling::kNone ? "words" : "rows";
+  if (config.model.predicts_tokens()) {
+    result["perplexity"] = std::exp(score.loss.value());
+    result[kBitsPerByte] = NAN;  // it keeps this place, and has no value if no target is text
+    unit = "tokens";
+  }
+  result[unit] = std::llround(score.loss.count);
+  for (const auto& [name, metric] : score.metrics) result[name] = metric.value();
+  return result;
+}
+
+}  // namespace tapeformer
