@@ -6,6 +6,7 @@ A module's layers and parameters are its attributes, or lie in lists or dicts th
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = ["Attention", "Config", "Dropout", "Embedding", "FeedForward", "Linear", "Module", "Norm", "Parameter"]
 
 _seeds = itertools.count(1)
+_running: contextvars.ContextVar[Module | None] = contextvars.ContextVar("the module in its forward", default=None)
 _Self = TypeVar("_Self", bound="Module")
 
 
@@ -87,17 +89,31 @@ class Module(Weights):
             self.initialize()
         if self._waiting:
             self._fetch_variables()
-        return self.forward(*inputs, **options)
+        outer = _running.set(self)
+        try:
+            return self.forward(*inputs, **options)
+        finally:
+            _running.reset(outer)
 
     def initialize(self: _Self, seed: int | None = None) -> _Self:
         """Draws the weights, from the seed and their names. By default, each network of a process has the next seed."""
         if not self._placed:
+            if (outer := _running.get()) is not None and self._has_weights():
+                raise _core.Error(
+                    f"the forward method of {type(outer).__name__} uses a {type(self).__name__} that is not one of its "
+                    "layers, so its weights would be neither trained nor saved. Make it in __init__, as an attribute "
+                    "or in a list or dict that is one"
+                )
             root = _core.Parameters()
             self._declare(_core.Scope(root), "")
             self._root = root
         self._parameters().initialize(next(_seeds) if seed is None else seed)
         self._fetch_variables()
         return self
+
+    def _has_weights(self) -> bool:
+        members = (holder[key] for _, holder, key in _members(vars(self), ""))
+        return any(isinstance(member, Parameter) or member._has_weights() for member in members)
 
     def _parameters(self) -> _core.Parameters:
         if not self._placed:
@@ -163,6 +179,9 @@ class _Layer(Module):
     def _make(self, parent: _core.Scope, name: str) -> None:
         method, arguments = self._recipe
         self._layer: _core.Layer = getattr(parent, method)(name, *arguments)
+
+    def _has_weights(self) -> bool:
+        return self._recipe[0] != "dropout"
 
     def forward(self, x: Var | ArrayLike) -> Var:
         return self._layer(x)
