@@ -1,9 +1,10 @@
 #include "train/data/dataset.h"
 
 #include <algorithm>
-#include <numeric>
+#include <functional>
 
 #include "core/check.h"
+#include "train/data/epoch_order.h"
 
 namespace tapeformer {
 namespace {
@@ -60,10 +61,30 @@ class TextDataset : public Dataset {
   Windows windows_;
 };
 
+using ExampleIndices = EpochOrder::Indices;
+
+// Cuts `examples` into consecutive batches, and shuffles those.
+std::vector<ExampleIndices> shuffled_batches(const ExampleIndices& examples, Random& random,
+                                             int64_t batch_size) {
+  const int64_t size = std::ssize(examples);
+  ExampleIndices starts;
+  for (int64_t first = 0; first < size; first += batch_size) starts.push_back(first);
+  random.shuffle(std::span(starts));
+  std::vector<ExampleIndices> batches;
+  batches.reserve(starts.size());
+  for (const int64_t first : starts) {
+    batches.emplace_back(examples.begin() + first,
+                         examples.begin() + std::min(size, first + batch_size));
+  }
+  return batches;
+}
+
 // Each batch holds examples of like length, so little of it is padding.
 class ListDataset : public Dataset {
  public:
-  ListDataset(std::vector<Example> examples, bool keep_order) : examples_(std::move(examples)) {
+  ListDataset(std::vector<Example> examples, bool keep_order)
+      : examples_(std::move(examples)),
+        order_(std::ssize(examples_), std::bind_front(&ListDataset::deal, this)) {
     if (!keep_order) std::ranges::stable_sort(examples_, {}, length_of);
   }
 
@@ -74,18 +95,12 @@ class ListDataset : public Dataset {
   }
 
   std::vector<Example> draw(uint64_t seed, int64_t step, int64_t batch_size) const override {
-    const int64_t batches = (size() + batch_size - 1) / batch_size;
-    const std::tuple epoch(seed, (step - 1) / batches, batch_size);
-    if (epoch != planned_ || order_.empty()) {
-      planned_ = epoch;
-      plan(Random(seed).fork("epoch").fork((step - 1) / batches), batches, batch_size);
-    }
     std::vector<Example> examples;
     examples.reserve(batch_size);
-    const int64_t first = batch_order_[(step - 1) % batches] * batch_size;
-    for (int64_t row = 0; row < batch_size; ++row) examples.push_back(at(order_[first + row]));
+    for (const int64_t index : order_.batch(seed, step, batch_size)) examples.push_back(at(index));
     return examples;
   }
+  EpochOrder* epoch_order() override { return &order_; }
 
  private:
   static size_t length_of(const Example& example) {
@@ -95,64 +110,52 @@ class ListDataset : public Dataset {
   }
 
   // A few examples come twice, to fill the last batch.
-  void plan(Random random, int64_t batches, int64_t batch_size) const {
-    order_.resize(size());
-    std::iota(order_.begin(), order_.end(), 0);
-    random.shuffle(std::span(order_));
-    for (int64_t i = 0; std::ssize(order_) < batches * batch_size; ++i) order_.push_back(order_[i]);
-    std::ranges::stable_sort(order_, {}, [&](int64_t i) { return length_of(examples_[i]); });
-    batch_order_.resize(batches);
-    std::iota(batch_order_.begin(), batch_order_.end(), 0);
-    random.shuffle(std::span(batch_order_));
+  std::vector<ExampleIndices> deal(ExampleIndices order, Random random, int64_t batch_size) const {
+    random.shuffle(std::span(order));
+    for (int64_t i = 0; std::ssize(order) % batch_size != 0; ++i) order.push_back(order[i]);
+    std::ranges::stable_sort(order, {}, [&](int64_t i) { return length_of(examples_[i]); });
+    return shuffled_batches(order, random, batch_size);
   }
 
   std::vector<Example> examples_;
-  // The order of the epoch that was last drawn from.
-  mutable std::tuple<uint64_t, int64_t, int64_t> planned_;
-  mutable std::vector<int64_t> order_, batch_order_;
+  mutable EpochOrder order_;
 };
 
 class Epochs : public Dataset {
  public:
-  explicit Epochs(std::unique_ptr<Dataset> data) : data_(std::move(data)) {}
+  explicit Epochs(std::unique_ptr<Dataset> data)
+      : data_(std::move(data)), order_(data_->size(), std::bind_front(&Epochs::deal, this)) {}
 
   int64_t size() const override { return data_->size(); }
   Example at(int64_t index) const override { return data_->at(index); }
   int64_t length(int64_t index) const override { return data_->length(index); }
 
   std::vector<Example> draw(uint64_t seed, int64_t step, int64_t batch_size) const override {
-    const int64_t batches = steps_per_epoch(*this, batch_size);
-    const int64_t epoch = (step - 1) / batches;
-    const Random random = Random(seed).fork("epoch").fork(epoch);
-    if (planned_ != std::tuple(seed, epoch, batch_size)) plan(random, batches, batch_size);
-    planned_ = {seed, epoch, batch_size};
-    const int64_t first = batch_order_[(step - 1) % batches] * batch_size;
+    const Random random = order_.random(seed, step, batch_size);
     std::vector<Example> examples;
-    for (int64_t i = first; i < std::min(size(), first + batch_size); ++i)
-      examples.push_back(data_->drawn(order_[i], random.fork(order_[i])));
+    for (const int64_t index : order_.batch(seed, step, batch_size))
+      examples.push_back(data_->drawn(index, random.fork(index)));
     return examples;
   }
+  EpochOrder* epoch_order() override { return &order_; }
 
  private:
   // Sorting by length saves padding. It is done within runs of batches, so that which examples meet
   // still changes from epoch to epoch.
-  void plan(Random random, int64_t batches, int64_t batch_size) const {
-    const int64_t run = std::clamp<int64_t>(batches / 4, 1, 50) * batch_size;
-    order_.resize(size());
-    std::iota(order_.begin(), order_.end(), 0);
-    random.shuffle(std::span(order_));
-    for (int64_t first = 0; first < size(); first += run) {
-      std::ranges::stable_sort(std::span(order_).subspan(first, std::min(run, size() - first)), {},
+  std::vector<ExampleIndices> deal(ExampleIndices order, Random random, int64_t batch_size) const {
+    const int64_t run =
+        std::clamp<int64_t>(order_.steps_per_epoch(batch_size) / 4, 1, 50) * batch_size;
+    const int64_t count = std::ssize(order);
+    random.shuffle(std::span(order));
+    for (int64_t first = 0; first < count; first += run) {
+      std::ranges::stable_sort(std::span(order).subspan(first, std::min(run, count - first)), {},
                                [&](int64_t index) { return length(index); });
     }
-    batch_order_.resize(batches);
-    std::iota(batch_order_.begin(), batch_order_.end(), 0);
-    random.shuffle(std::span(batch_order_));
+    return shuffled_batches(order, random, batch_size);
   }
 
   std::unique_ptr<Dataset> data_;
-  mutable std::tuple<uint64_t, int64_t, int64_t> planned_;  // the seed, epoch and batch size
-  mutable std::vector<int64_t> order_, batch_order_;
+  mutable EpochOrder order_;
 };
 
 }  // namespace

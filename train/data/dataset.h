@@ -8,6 +8,8 @@
 
 namespace tapeformer {
 
+class EpochOrder;
+
 // One split of the data, as examples.
 class Dataset {
  public:
@@ -25,6 +27,8 @@ class Dataset {
 
   // The examples of an update. They depend on the arguments alone, so there is no state to save.
   virtual std::vector<Example> draw(uint64_t seed, int64_t step, int64_t batch_size) const = 0;
+  // The order in which `draw` passes over them. Null if it draws them at random.
+  virtual EpochOrder* epoch_order() { return nullptr; }
 };
 
 enum class Need {
@@ -51,8 +55,5 @@ std::unique_ptr<Dataset> list_dataset(std::vector<Example> examples, bool keep_o
 
 // `data`, drawn in epochs: each example comes once in each, so its last batch may be short.
 std::unique_ptr<Dataset> in_epochs(std::unique_ptr<Dataset> data);
-inline int64_t steps_per_epoch(const Dataset& data, int64_t batch_size) {
-  return (data.size() + batch_size - 1) / batch_size;
-}
 
 }  // namespace tapeformer

@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "train/config/config_file.h"
 #include "train/config/config_keys.h"
+#include "train/config/config_paths.h"
 #include "train/io/files.h"
 
 namespace tapeformer {
@@ -96,6 +97,36 @@ Description unpack(const stored::Description& message) {
   return description;
 }
 
+void add_relative_paths(Config config, const std::filesystem::path& file, stored::Header& message) {
+  const std::filesystem::path folder = folder_holding(file);
+  for_each_path(config, [&](const std::filesystem::path& path) {
+    message.add_relative_paths(path.lexically_relative(folder).string());
+  });
+}
+
+// The absolute path serves where the checkpoint has moved alone.
+void follow_relative_paths(const stored::Header& message, const std::filesystem::path& file,
+                           Config& config) {
+  const std::filesystem::path folder = folder_holding(file);
+  int next = 0;
+  for_each_path(config, [&](std::filesystem::path& path) {
+    if (next == message.relative_paths_size()) return;
+    const std::filesystem::path moved =
+        (folder / message.relative_paths(next++)).lexically_normal();
+    std::error_code ignored;
+    if (std::filesystem::exists(moved, ignored) || !std::filesystem::exists(path, ignored))
+      path = moved;
+  });
+}
+
+// Nothing if the file is not a checkpoint that can be read.
+std::optional<RunState> state_in(const std::filesystem::path& file) try {
+  if (!CheckpointReader::recognises(file)) return std::nullopt;
+  return CheckpointReader(file).header().state;
+} catch (const DamagedCheckpoint&) {
+  return std::nullopt;
+}
+
 }  // namespace
 
 void check_storable(const Description& description) {
@@ -115,9 +146,9 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
   file.write(preamble(kVersion));
   stored::Header message;
   message.set_config_yaml(to_yaml(header.config));
+  add_relative_paths(header.config, path, message);
   if (header.tokenizer) message.set_tokenizer_json(header.tokenizer->json());
   message.set_step(header.state.step);
-  if (header.state.best_val_loss) message.set_best_val_loss(*header.state.best_val_loss);
   if (header.state.best_score) message.set_best_score(*header.state.best_score);
   message.set_data_fingerprint(header.state.data_fingerprint);
   if (!moments.empty()) {
@@ -134,6 +165,11 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
     role.set_name(name);
     for (const std::string& column : columns) role.add_columns(column);
   }
+  for (const auto& [last_step, size] : header.state.earlier_batch_sizes) {
+    stored::Header::BatchSize& earlier = *message.add_earlier_batch_sizes();
+    earlier.set_last_step(last_step);
+    earlier.set_size(size);
+  }
   pack(header.description, *message.mutable_description());
   message.set_moments(moments.size());
   write_record(file, message.SerializeAsString());
@@ -149,16 +185,38 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
   file.commit(keep_old_as);
 }
 
+void check_free_for_a_model(const std::filesystem::path& path) {
+  check_replaceable(path, CheckpointReader::recognises(path), "a checkpoint");
+  const RunState state = state_in(path).value_or(RunState());
+  const std::string name = path.filename();
+  const bool has_a_runs_name = name == "best.ckpt" || name == "last.ckpt" ||
+                               name == "previous.ckpt" || name == "start.ckpt" ||
+                               name == kFrozenWeights || name.starts_with("step-");
+  if (state.step > 0 || state.tokens ||
+      (has_a_runs_name && std::filesystem::exists(folder_holding(path) / "metrics.jsonl"))) {
+    refuse("{} belongs to a run, so it is left as it is. Save the model under another name",
+           path.string());
+  }
+}
+
 uint32_t save_frozen_weights(const std::filesystem::path& folder, const Parameters& parameters) {
-  check_replaceable(folder / kFrozenWeights, starts_with(folder / kFrozenWeights, kFrozenMagic),
-                    "frozen weights");
-  AtomicFile file(folder / kFrozenWeights);
-  file.write(kFrozenMagic);
+  const std::filesystem::path path = folder / kFrozenWeights;
+  check_replaceable(path, starts_with(path, kFrozenMagic), "frozen weights");
   uint32_t sum = 0;
   for (const Parameter& parameter : parameters.all()) {
-    if (!parameter.frozen()) continue;
-    write_chunks(file, parameter, parameters.values(), 0);
-    sum = checksum(bytes_of(parameter.var().value().floats()), sum);
+    if (parameter.frozen()) sum = checksum(bytes_of(parameter.var().value().floats()), sum);
+  }
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (state_in(entry).value_or(RunState()).frozen_checksum.value_or(sum) == sum) continue;
+    refuse(
+        "{} needs {}, and this run would replace that, since its base model has other weights. "
+        "Choose another --out",
+        entry.path().string(), path.string());
+  }
+  AtomicFile file(path);
+  file.write(kFrozenMagic);
+  for (const Parameter& parameter : parameters.all()) {
+    if (parameter.frozen()) write_chunks(file, parameter, parameters.values(), 0);
   }
   file.commit();
   return sum;
@@ -188,6 +246,7 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
   apply_settings(parse_settings(message.config_yaml(), name_, {}), header_.config);
   header_.config.validate();
   header_.config.origins.clear();
+  follow_relative_paths(message, path, header_.config);
   header_.config.data.as_format_1 = version == 1 || message.data_as_format_1();
   try {
     header_.description = unpack(message.description());
@@ -202,7 +261,6 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
     }
   }
   header_.state.step = message.step();
-  if (message.has_best_val_loss()) header_.state.best_val_loss = message.best_val_loss();
   if (message.has_best_score()) header_.state.best_score = message.best_score();
   header_.state.data_fingerprint = message.data_fingerprint();
   header_.state.initial_logits.assign(message.initial_logits().begin(),
@@ -213,6 +271,12 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
   if (message.has_frozen_checksum()) header_.state.frozen_checksum = message.frozen_checksum();
   for (const stored::Header::Role& role : message.roles())
     header_.config.data.roles[role.name()].assign(role.columns().begin(), role.columns().end());
+  for (const stored::Header::BatchSize& earlier : message.earlier_batch_sizes()) {
+    if (earlier.last_step() < 0 || earlier.last_step() > message.step() || earlier.size() < 1 ||
+        earlier.size() > 1 << 20)
+      damaged("an earlier batch size is out of range");
+    header_.state.earlier_batch_sizes[earlier.last_step()] = earlier.size();
+  }
   moments_ = message.moments();
   first_tensor_ = position_;
 }

@@ -13,7 +13,7 @@ constexpr std::string_view kCheckpointMagic = "TAPEFORM";
 // How far a run has come. Randomness is a function of the step, so this is all its state.
 struct RunState {
   int64_t step = 0;
-  std::optional<double> best_val_loss, best_score;
+  std::optional<double> best_score;  // on the fixed windows; lower is better
   uint32_t data_fingerprint = 0;
   std::vector<float> initial_logits;
   bool evaluation_due = false;  // a stop cut short this step's evaluation
@@ -40,8 +40,13 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
                      const Parameters& parameters, const std::vector<Tensor>& moments = {},
                      const std::filesystem::path& keep_old_as = {});
 
+// Throws an InputError unless a model that is saved by hand may take the place of `path`: that of
+// another such model may be taken, and that of a run's checkpoint may not.
+void check_free_for_a_model(const std::filesystem::path& path);
+
 // Writes the frozen parameters to one file in `folder`, for the checkpoints there to share, and
-// returns what they must give as their frozen_checksum.
+// returns what they must give as their frozen_checksum. Throws an InputError if a checkpoint there
+// needs other ones.
 uint32_t save_frozen_weights(const std::filesystem::path& folder, const Parameters& parameters);
 
 // A file that is cut short or fails a checksum, so that an earlier one may be tried.

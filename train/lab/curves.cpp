@@ -9,7 +9,7 @@ Points training_loss(const RunRecord& run) {
   for_bins(run.metrics.size(), 300, [&](size_t begin, size_t end) {
     std::vector<double> losses;
     for (size_t i = begin; i < end; ++i) {
-      if (run.metrics[i].step > 0) losses.push_back(run.metrics[i].loss);
+      if (run.metrics[i].step > 0) losses.push_back(run.loss_factor * run.metrics[i].loss);
     }
     if (losses.empty()) return;
     points.push_back({static_cast<double>(run.metrics[end - 1].step), spread_of(losses).mean});
@@ -20,7 +20,8 @@ Points training_loss(const RunRecord& run) {
 Points validation_loss(const RunRecord& run) {
   Points points;
   for (const Metrics& line : run.metrics) {
-    if (line.val_loss) points.push_back({static_cast<double>(line.step), *line.val_loss});
+    if (line.val_loss)
+      points.push_back({static_cast<double>(line.step), run.loss_factor * *line.val_loss});
   }
   return points;
 }

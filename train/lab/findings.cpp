@@ -53,26 +53,34 @@ Sentences about_one_run(const RunRecord& run) {
                         summary.steps, symptoms(run))};
   }
   if (!summary.val_loss) return {fmt::format("The run was interrupted at step {}.", summary.steps)};
-  const double gain = summary.frequency_loss.value_or(NAN) - run.val_loss();
+  const FinalScores last = summary.at_last_step();
+  const double guessing = summary.frequency_loss.value_or(NAN);
   Sentences sentences = {fmt::format(
-      "The run {}{}. After {} of {} steps its validation loss is {:.3f}, which is {:.2f} {} that "
-      "of "
-      "guessing with no regard to the input.{}",
+      "The run {}{}. After {} of {} steps its validation loss is {}, where guessing with no regard "
+      "to the input scores {}.{}",
       run.outcome() == RunOutcome::kUnfinished ? "is unfinished, and so far it has " : "",
-      name_of(verdict_of(summary)), summary.steps, run.config.train.steps, run.val_loss(),
-      std::abs(gain), gain > 0 ? "below" : "above", symptoms(run))};
+      name_of(verdict_of(summary)), summary.steps, run.config.train.steps,
+      format_loss(run.last_val_loss()), format_loss(guessing), symptoms(run))};
+  if (verdict_of(summary) == RunOutcome::kOverfit)
+    sentences.back() +=
+        fmt::format(" Its training loss is {}.", format_loss(last.train_metrics.at("loss")));
+  if (summary.last) {
+    sentences.push_back(
+        fmt::format("The run's model is best.ckpt, of step {}, whose validation loss is {}.",
+                    summary.best_step.value_or(0), format_loss(run.val_loss())));
+  }
   if (const std::string name = run.shown_metric(); summary.train_metrics.contains(name)) {
     sentences.push_back(fmt::format(
         "Its {} is {:.3f} on training rows, and {:.3f} on validation rows.", metric_words(name),
         summary.train_metrics.at(name), summary.val_metrics.at(name)));
-  } else if (verdict_of(summary) == RunOutcome::kOverfit) {
-    sentences.push_back(
-        fmt::format("Its training loss is {:.3f}.", summary.train_metrics.at("loss")));
   }
-  if (summary.best_val_loss.value_or(INFINITY) < run.val_loss() - 0.05) {
-    sentences.push_back(
-        fmt::format("An earlier evaluation scored {:.3f}. best.ckpt keeps those weights.",
-                    *summary.best_val_loss));
+  if (summary.frequency_accuracy) {
+    sentences.push_back(fmt::format("Always naming the commonest label has an accuracy of {:.3f}.",
+                                    *summary.frequency_accuracy));
+  }
+  if (summary.scored_share < 1) {
+    sentences.push_back(fmt::format("These scores are from {:.2g}% of the validation split.",
+                                    100 * summary.scored_share));
   }
   return sentences;
 }
@@ -86,22 +94,38 @@ std::string tally(const Study& study) {
   return fmt::format("Of {} runs, {}.", runs.size(), Study({}, runs).table()[1].back());
 }
 
+// A run that has overfit may still have the best model of all, in its best.ckpt.
 void add_ranking(const Study& study, Sentences& sentences) {
+  if (!study.is_comparable()) {
+    sentences.emplace_back(
+        "The runs differ in their validation data or their objective, so their losses are not "
+        "ranked.");
+    return;
+  }
+  if (study.unit == kBitsPerByteUnit) {
+    sentences.emplace_back(
+        "The runs cut their text into different tokens, so every loss here is in bits for each "
+        "byte of text, and not in nats for each token.");
+  }
   std::vector<const Arm*> ranked;
   for (const Arm& arm : study.arms) {
-    if (always_trains(arm)) ranked.push_back(&arm);
+    const auto has_a_score = [](const RunRecord& run) {
+      return run.outcome() < RunOutcome::kDiverged && std::isfinite(run.val_loss());
+    };
+    if (std::ranges::all_of(arm.runs, has_a_score)) ranked.push_back(&arm);
   }
   if (ranked.empty()) return;
   std::ranges::stable_sort(ranked, {}, [](const Arm* arm) { return arm->loss().mean; });
   const Spread best = ranked[0]->loss();
-  sentences.push_back(fmt::format("The lowest validation loss is {:.3f}, with {}.", best.mean,
-                                  study.label(*ranked[0])));
+  sentences.push_back(fmt::format("The lowest validation loss is {}, with {}.",
+                                  format_loss(best.mean), study.label(*ranked[0])));
   if (ranked.size() == 1) return;
   const Spread next = ranked[1]->loss();
-  sentences.back() += fmt::format(" Next is {:.3f}, with {}{}.", next.mean, study.label(*ranked[1]),
-                                  next.mean - best.mean < std::max(best.deviation, next.deviation)
-                                      ? "; that gap is within the spread over seeds"
-                                      : "");
+  sentences.back() +=
+      fmt::format(" Next is {}, with {}{}.", format_loss(next.mean), study.label(*ranked[1]),
+                  next.mean - best.mean < std::max(best.deviation, next.deviation)
+                      ? "; that gap is within the standard deviation over seeds"
+                      : "");
 }
 
 // The nearest arm that differs along the last axis only, and trains in every seed.
@@ -113,8 +137,8 @@ std::string remedy(const Study& study, size_t failing) {
       if (index >= study.arms.size()) continue;
       const Arm& other = study.arms[index];
       if (!always_trains(other) || study.label(other, axis) != study.label(arm, axis)) continue;
-      return fmt::format(" With {} instead, it trained in every seed, to {:.3f}.",
-                         study.label(axis, other.values[axis]), other.loss().mean);
+      return fmt::format(" With {} instead, it trained in every seed, to {}.",
+                         study.label(axis, other.values[axis]), format_loss(other.loss().mean));
     }
   }
   return "";

@@ -153,8 +153,8 @@ std::vector<ProbeResult> probe_each(const Config& base, const std::vector<std::s
     show_status(fmt::format("probing stack {}/{}", results.size() + 1, configs.size()));
     results.push_back(probe(config, seeds));
   }
-  note(fmt::format("init {}; mean ± deviation over {} seed(s)", value_of(base, "model.init"),
-                   seeds));
+  note(fmt::format("init {}; mean ± standard deviation over {} seed(s)",
+                   value_of(base, "model.init"), seeds));
   return results;
 }
 

@@ -40,6 +40,11 @@ class Report {
   Page build() {
     page_.heading("Findings");
     page_.list(findings(study_));
+    if (runs_.size() > study_.arms.size()) {
+      page_.paragraph(
+          "In the charts, a line is the mean over seeds, and its band runs from the lowest seed to "
+          "the highest.");
+    }
     if (runs_.size() > 1) add_outcomes();
     Scaling(study_).add_to(page_);
     add_learning();
@@ -56,16 +61,18 @@ class Report {
     std::vector<double> losses;
     for (const RunRecord* run : runs_) {
       if (run->summary && run->summary->frequency_loss)
-        losses.push_back(*run->summary->frequency_loss);
+        losses.push_back(run->loss_factor * *run->summary->frequency_loss);
     }
-    if (losses.empty() || spread_of(losses).deviation > 0.01) return std::nullopt;
+    if (losses.empty() || !(spread_of(losses).deviation <= 0.003 * losses[0])) return std::nullopt;
     return LineChart::Series{"guessing", {{0, losses[0]}}};
   }
 
   void add_outcomes() {
     page_.heading("Outcomes");
-    page_.paragraph("Each mark is a seed, and each number the mean validation loss. " +
-                    verdict_rule());
+    page_.paragraph(fmt::format(
+        "Each mark is a seed. Each number is the validation {} of the runs' best checkpoints, as a "
+        "mean over seeds, and a figure after ± is their sample standard deviation. {}",
+        study_.loss_label(), verdict_rule()));
     OutcomeGrid grid{"Outcome and validation loss",
                      last_axis_ == SIZE_MAX ? "" : study_.axes.back()};
     for (const Arm& arm : study_.arms) {
@@ -86,7 +93,7 @@ class Report {
 
   // Only where that axis has three or more numbers.
   void add_loss_along_last_axis() {
-    LineChart chart{"Final validation loss", study_.axes.back(), "loss (nats)"};
+    LineChart chart{"Final validation loss", study_.axes.back(), study_.loss_label()};
     Strings names;
     std::vector<double> xs;
     for (const Arm& arm : study_.arms) {
@@ -95,7 +102,7 @@ class Report {
       xs.push_back(*x);
       std::vector<double> losses;
       losses.reserve(arm.runs.size());
-      for (const RunRecord& run : arm.runs) losses.push_back(run.val_loss());
+      for (const RunRecord& run : arm.runs) losses.push_back(run.last_val_loss());
       const size_t index = index_in(names, study_.label(arm, study_.axes.size() - 1));
       if (index == chart.series.size()) chart.series.push_back({names[index]});
       chart.series[index].points.push_back(banded(xs.back(), losses));
@@ -114,8 +121,8 @@ class Report {
     for (const RunRecord* run : runs_) {
       ceiling = std::fmax(ceiling, 1.25 * run->first_loss());
       // Overfitting can take the validation loss far above that, and is no explosion.
-      if (run->summary && run->summary->train_metrics.contains("loss") &&
-          run->summary->train_metrics.at("loss") < run->first_loss()) {
+      const TaskMetrics seen = run->summary.value_or(Summary()).at_last_step().train_metrics;
+      if (seen.contains("loss") && run->loss_factor * seen.at("loss") < run->first_loss()) {
         for (const LineChart::Point& point : validation_loss(*run))
           ceiling = std::fmax(ceiling, std::min(point.y, 4 * run->first_loss()));
       }
@@ -165,12 +172,17 @@ class Report {
                              [](const RunRecord* run) { return validation_loss(*run).size() > 1; }))
       return;
     page_.heading("Training and validation");
+    page_.paragraph(
+        "The training loss is that of the logged batches, with any dropout and label smoothing. "
+        "Validation is on the fixed sample of train.eval_windows, and at the last step on the "
+        "whole "
+        "split.");
     const std::string name = runs_[0]->shown_metric();
     const bool folds = study_.arms.size() > kMostArms;
     if (folds) page_.begin_fold("For each arm", false);
     std::vector<LineChart> metrics, losses;
     for (const Arm& arm : study_.arms) {
-      const auto both = [&](const std::string& what, const char* unit, const Curve& training,
+      const auto both = [&](const std::string& what, const std::string& unit, const Curve& training,
                             const Curve& validation) {
         LineChart chart{
             study_.arms.size() > 1 ? fmt::format("{}: {}", what, study_.label(arm)) : what,
@@ -183,11 +195,11 @@ class Report {
       };
       std::string title = metric_words(name);
       title[0] = static_cast<char>(std::toupper(title[0]));
-      metrics.push_back(both(title, name == "exact_match" ? "accuracy" : name.c_str(),
+      metrics.push_back(both(title, name == "exact_match" ? "accuracy" : name,
                              metric_curve(&Metrics::train_metrics, name),
                              metric_curve(&Metrics::val_metrics, name)));
       if (name != "spearman") metrics.back().y_scale = Scale{-0.02, 1.02};
-      losses.push_back(both("Loss", "loss (nats)", training_loss, validation_loss));
+      losses.push_back(both("Loss", study_.loss_label(), training_loss, validation_loss));
       losses.back().reference = frequency_line();
     }
     const Scale scale = loss_scale(losses);
@@ -202,12 +214,8 @@ class Report {
         runs_, [](const RunRecord* run) { return validation_loss(*run).size() > 1; });
     const bool is_shown = evaluated && runs_.size() == 1;  // by add_learning
     page_.heading(is_shown ? "Updates" : "Loss");
-    if (runs_.size() > study_.arms.size()) {
-      page_.paragraph(
-          "A line is the mean over seeds, and its band runs from the lowest seed to the highest.");
-    }
     const auto add = [&](const std::string& name, const std::string& title, const Curve& curve) {
-      std::vector<LineChart> charts = panels(title, "loss (nats)", curve);
+      std::vector<LineChart> charts = panels(title, study_.loss_label(), curve);
       for (LineChart& chart : charts) chart.reference = frequency_line();
       const Scale scale = loss_scale(charts);
       for (LineChart& chart : charts) chart.y_scale = scale;

@@ -9,19 +9,13 @@
 
 namespace tapeformer {
 
-Scaling::Scaling(const Study& study) {
+Scaling::Scaling(const Study& study) : loss_label_(study.loss_label()) {
+  if (!study.is_comparable()) return;
   std::vector<PowerLaw::Point> all;
   for (const Arm& arm : study.arms) {
     if (arm.count(RunOutcome::kTrained) < std::ssize(arm.runs)) continue;
     const RunRecord& run = arm.runs[0];
-    // Losses for each token mean different things under different tokenizers.
-    const Config& first = study.arms[0].runs[0].config;
-    if (run.config.data.tokenizer != first.data.tokenizer ||
-        run.config.data.vocab_size != first.data.vocab_size) {
-      by_size_.clear();
-      return;
-    }
-    if (run.summary->flops.value_or(0) <= 0 || arm.loss().mean <= 0) continue;
+    if (run.summary->flops.value_or(0) <= 0 || !(arm.loss().mean > 0)) continue;
     by_size_[run.summary->parameters].push_back(
         all.emplace_back(PowerLaw::Point{*run.summary->flops, arm.loss().mean}));
   }
@@ -57,7 +51,7 @@ void Scaling::add_to(Page& page) const {
                          "compute. Its interval "
                          "shows their scatter, and says nothing of sizes that were not tried."
                        : "A fit needs three that each gain from more compute."));
-  LineChart chart{"Validation loss against compute", "training FLOPs", "loss (nats)"};
+  LineChart chart{"Validation loss against compute", "training FLOPs", loss_label_};
   chart.logarithmic_x = true;
   std::vector<double> losses;
   for (auto [parameters, points] : by_size_) {

@@ -16,6 +16,7 @@ class Scaling {
   void add_to(Page& page) const;
 
  private:
+  std::string loss_label_;
   std::map<int64_t, std::vector<PowerLaw::Point>> by_size_;  // a point for each arm that has one
   std::vector<PowerLaw::Point>
       best_;  // those that nothing beats with about as much compute, or less

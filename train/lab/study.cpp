@@ -8,6 +8,7 @@
 #include "core/check.h"
 #include "train/config/config_file.h"
 #include "train/config/config_keys.h"
+#include "train/engine/evaluation.h"
 #include "train/io/text.h"
 
 namespace tapeformer {
@@ -26,10 +27,24 @@ RunRecord RunRecord::read(const std::filesystem::path& folder) {
   return run;
 }
 
+double RunRecord::val_loss() const {
+  if (!summary || summary->status == RunStatus::kDiverged) return NAN;
+  return loss_factor * summary->val_loss.value_or(NAN);
+}
+
+double RunRecord::last_val_loss() const {
+  return summary ? loss_factor * summary->at_last_step().val_loss.value_or(NAN) : NAN;
+}
+
+double RunRecord::bits_per_byte_factor() const {
+  if (!summary || !summary->val_metrics.contains(kBitsPerByte)) return NAN;
+  return summary->val_metrics.at(kBitsPerByte) / summary->val_loss.value_or(NAN);
+}
+
 double RunRecord::first_loss() const {
   const auto first =
       std::ranges::find_if(metrics, [](const Metrics& line) { return line.step > 0; });
-  return first != metrics.end() ? first->loss : NAN;
+  return first != metrics.end() ? loss_factor * first->loss : NAN;
 }
 
 std::string RunRecord::shown_metric() const {
@@ -44,10 +59,13 @@ std::string metric_words(const std::string& name) {
   return name == "spearman" ? "Spearman correlation" : name;
 }
 
+std::string format_loss(double loss) {
+  return std::abs(loss) < 0.1 ? fmt::format("{:.3g}", loss) : fmt::format("{:.3f}", loss);
+}
+
 RunOutcome RunRecord::outcome() const {
   if (failed) return RunOutcome::kFailed;
   if (!summary || summary->status == RunStatus::kInterrupted) return RunOutcome::kUnfinished;
-  if (summary->status == RunStatus::kDiverged) return RunOutcome::kDiverged;
   return verdict_of(*summary);
 }
 
@@ -90,11 +108,48 @@ static void put_in_order(std::vector<Arm>& arms, size_t axes) {
                              [&](const Arm& arm) { return ranks[axis][arm.values[axis]]; });
 }
 
+// A published model brings its tokenizer without naming it in the config. It shows in how many
+// bytes a token stands for.
+static bool tokenizers_differ(const std::vector<RunRecord>& runs) {
+  std::set<std::pair<std::string, int64_t>> named;
+  double least = INFINITY, most = 0;
+  for (const RunRecord& run : runs) {
+    if (!run.config.model.predicts_tokens()) return false;
+    const DataConfig& data = run.config.data;
+    named.emplace(data.tokenizer, data.tokenizer == "bpe" ? data.vocab_size : 0);
+    least = std::fmin(least, run.bits_per_byte_factor());
+    most = std::fmax(most, run.bits_per_byte_factor());
+  }
+  return named.size() > 1 || most > 1.002 * least;
+}
+
+// A run that diverged before any evaluation takes the factor of another with its tokenizer.
+static void convert_to_bits_per_byte(std::vector<RunRecord>& runs) {
+  for (RunRecord& run : runs) {
+    run.loss_factor = run.bits_per_byte_factor();
+    for (size_t i = 0; i < runs.size() && std::isnan(run.loss_factor); ++i) {
+      const Config &own = run.config, &other = runs[i].config;
+      if (own.data.tokenizer == other.data.tokenizer &&
+          own.data.vocab_size == other.data.vocab_size && own.init_from == other.init_from)
+        run.loss_factor = runs[i].bits_per_byte_factor();
+    }
+  }
+}
+
+static std::string unit_of(const std::vector<RunRecord>& runs) {
+  if (tokenizers_differ(runs)) return kBitsPerByteUnit;
+  const auto is_regression = [](const RunRecord& run) {
+    return run.config.model.labels.size() == 1 && run.config.objective.loss != LabelLoss::kBinary;
+  };
+  return std::ranges::any_of(runs, is_regression) ? "squared error" : kNats;
+}
+
 Study::Study(std::vector<std::string> all_axes, std::vector<RunRecord> runs)
-    : axes(std::move(all_axes)) {
+    : axes(std::move(all_axes)), unit(unit_of(runs)) {
   const auto seed = std::ranges::find(axes, "seed") - axes.begin();
   const bool has_seed = seed < std::ssize(axes);
   if (has_seed) axes.erase(axes.begin() + seed);
+  if (unit == kBitsPerByteUnit) convert_to_bits_per_byte(runs);
   for (RunRecord& run : runs) {
     if (has_seed) run.values.erase(run.values.begin() + seed);
     const auto found = std::ranges::find(arms, run.values, &Arm::values);
@@ -139,12 +194,16 @@ std::string Study::label(const Arm& arm, size_t without) const {
 
 Table Study::table() const {
   Table table = {axes};
-  table[0].insert(table[0].end(), {"val_loss", "outcomes"});
+  std::string heading = unit == kBitsPerByteUnit ? "val_bits_per_byte" : "val_loss";
+  if (std::ranges::any_of(arms, [](const Arm& arm) { return arm.loss().deviation > 0; }))
+    heading += " ± s.d.";
+  table[0].insert(table[0].end(), {heading, "outcomes"});
   for (const Arm& arm : arms) {
     std::vector<std::string>& row = table.emplace_back(arm.values);
     const Spread loss = arm.loss();
-    row.push_back(std::isfinite(loss.mean) ? fmt::format("{:.3f}", loss.mean) : "none");
-    if (loss.deviation > 0) row.back() += fmt::format(" ± {:.3f}", loss.deviation);
+    row.push_back(std::isfinite(loss.mean) ? format_loss(loss.mean) : "none");
+    if (loss.deviation > 0)
+      row.back() += " ± " + fmt::format("{:.{}f}", loss.deviation, loss.mean < 0.1 ? 5 : 3);
     std::vector<std::string> counts;
     for (int i = 0; i <= static_cast<int>(RunOutcome::kUnfinished); ++i) {
       const auto outcome = static_cast<RunOutcome>(i);
@@ -154,6 +213,19 @@ Table Study::table() const {
     row.push_back(fmt::format("{}", fmt::join(counts, ", ")));
   }
   return table;
+}
+
+bool Study::is_comparable() const {
+  std::set<std::tuple<Paths, double, std::string, double, LabelLoss>> tests;
+  for (const Arm& arm : arms) {
+    if (!std::isfinite(arm.loss().mean)) continue;
+    const Config& config = arm.runs[0].config;
+    const bool is_split = config.data.validation_path.empty();
+    tests.emplace(is_split ? config.data.path : config.data.validation_path,
+                  is_split ? config.data.validation_fraction : 0, task_kind(config).name,
+                  config.objective.mask_rate, config.objective.loss);
+  }
+  return tests.size() <= 1;
 }
 
 size_t Study::rate_axis() const {
@@ -172,8 +244,8 @@ std::vector<std::pair<std::string, double>> Study::learning_rate_sensitivity() c
   for (const Arm& arm : arms) {
     std::vector<double> capped;
     for (const RunRecord& run : arm.runs) {
-      if (run.outcome() > RunOutcome::kDiverged || run.metrics.empty()) continue;
-      capped.push_back(std::fmin(run.val_loss(), run.first_loss()));
+      if (run.outcome() > RunOutcome::kDiverged || std::isnan(run.first_loss())) continue;
+      capped.push_back(std::fmin(run.last_val_loss(), run.first_loss()));
     }
     if (capped.empty()) continue;
     const std::string name = label(arm, rate_axis());

@@ -16,7 +16,12 @@ struct RunRecord {
   static RunRecord read(const std::filesystem::path& folder);
 
   RunOutcome outcome() const;
-  double val_loss() const { return summary ? summary->val_loss.value_or(NAN) : NAN; }
+  // That of the run's model, which is its best.ckpt, and that of its last step. Both are NaN for a
+  // run that diverged.
+  double val_loss() const;
+  double last_val_loss() const;
+  // Turns the run's loss for each token into bits for each byte. NaN if the run does not say.
+  double bits_per_byte_factor() const;
 
   std::string name;
   Config config;
@@ -26,6 +31,7 @@ struct RunRecord {
   bool failed = false;
   std::vector<std::string> values;  // along the study's axes
   Json review;
+  double loss_factor = 1;  // turns a loss in its files into the unit of the study
 
   // Of the first batch, and so of the model as it started.
   double first_loss() const;
@@ -36,6 +42,9 @@ struct RunRecord {
 // A metric's name as a reader would say it.
 std::string metric_words(const std::string& name);
 
+// With three decimals, or with three digits if it is small.
+std::string format_loss(double loss);
+
 // The runs that differ only in their seed.
 struct Arm {
   std::vector<std::string> values;  // along the study's axes
@@ -44,6 +53,9 @@ struct Arm {
   int64_t count(RunOutcome outcome) const;
   Spread loss() const;  // of the runs that have a finite one
 };
+
+constexpr const char* kNats = "nats";
+constexpr const char* kBitsPerByteUnit = "bits per byte";
 
 struct Study {
   // Groups runs by their `values`. An axis named "seed" is folded into the arms. Along an axis
@@ -62,8 +74,17 @@ struct Study {
   // Wortsman et al.'s measure, for each setting of the other axes. Empty without a rate axis.
   std::vector<std::pair<std::string, double>> learning_rate_sensitivity() const;
 
+  // Whether the runs share their validation data and objective, without which no loss can be
+  // ranked.
+  bool is_comparable() const;
+  // Such as "loss (nats)", for the axis of a chart.
+  std::string loss_label() const { return "loss (" + unit + ")"; }
+
   std::vector<std::string> axes;
   std::vector<Arm> arms;
+  // Of every loss that the study shows: kNats; kBitsPerByteUnit, where tokenizers differ; or
+  // "squared error".
+  std::string unit;
 };
 
 // The keys, other than `seed`, that have more than one value among these runs.

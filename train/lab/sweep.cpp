@@ -12,6 +12,8 @@
 #include "core/check.h"
 #include "core/machine.h"
 #include "train/config/config_keys.h"
+#include "train/config/config_paths.h"
+#include "train/engine/evaluation.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
 #include "train/lab/report.h"
@@ -64,6 +66,7 @@ void check_same_request(const SweepCell& cell, const std::string& stamp, const f
   if (!fs::exists(run / kRequest) || !fs::exists(run / "metrics.jsonl")) return;
   Config earlier;
   apply_settings(read_settings(run / kRequest), earlier);
+  follow_moves(earlier, cell.config);
   for (const Difference& change : differences(earlier, cell.config)) {
     if (change.key == "train.threads") continue;
     refuse("{} was run with {}: {}, and now it is {}. Restore that, or choose another --out",
@@ -71,7 +74,8 @@ void check_same_request(const SweepCell& cell, const std::string& stamp, const f
   }
   if (!starts_with(run / kRequest, stamp)) {
     refuse(
-        "the text in data.path has changed since {} was run. Restore it, or choose another --out",
+        "the text in data.path has changed since {} was run, or an earlier release of tapeformer "
+        "ran it, and read or split the data in another way. Restore it, or choose another --out",
         run.string());
   }
 }
@@ -96,6 +100,14 @@ class Sweep {
     ranks_.wait_for_all();  // no cell may end while another rank is still counting
   }
 
+  // If an error ends the sweep, its cells save and stop.
+  ~Sweep() {
+    stop_cells();
+    for (const auto& [process, index] : running_) waitpid(process, nullptr, 0);
+  }
+  Sweep(const Sweep&) = delete;
+  Sweep& operator=(const Sweep&) = delete;
+
   // Returns whether it was stopped.
   bool run() {
     note(fmt::format("{}{} of {} cells to run, on {} core(s), into {}",
@@ -103,9 +115,7 @@ class Sweep {
                      plan_.cells.size(), available_cores(), folder_.string()));
     bool stopping = false;
     while (!running_.empty() || (!waiting_.empty() && !stopping)) {
-      if (stop_requests() > 0 && !std::exchange(stopping, true)) {
-        for (const auto& [process, index] : running_) kill(process, SIGTERM);
-      }
+      if (stop_requests() > 0 && !std::exchange(stopping, true)) stop_cells();
       while (!stopping && !waiting_.empty() && has_room_for(waiting_.front())) start_next();
       if (finish_one()) continue;
       usleep(10'000);
@@ -129,6 +139,10 @@ class Sweep {
  private:
   fs::path folder_of(size_t index) const { return folder_ / plan_.cells[index].folder; }
 
+  void stop_cells() const {
+    for (const auto& [process, index] : running_) kill(process, SIGTERM);
+  }
+
   bool has_room_for(size_t index) const {
     int64_t threads = threads_of(plan_.cells[index]);
     for (const auto& entry : running_) threads += threads_of(plan_.cells[entry.second]);
@@ -139,7 +153,8 @@ class Sweep {
     const size_t index = waiting_.front();
     waiting_.pop_front();
     fs::create_directories(folder_of(index));
-    write_file(folder_of(index) / kRequest, stamps_[index] + to_yaml(plan_.cells[index].config));
+    const fs::path request = folder_of(index) / kRequest;
+    write_file(request, stamps_[index] + to_yaml_in(request, plan_.cells[index].config));
     std::vector<std::string> command = worker_;
     command.push_back(fs::absolute(folder_of(index)));
     for (const auto& [key, origin] : plan_.cells[index].config.origins)
@@ -162,7 +177,7 @@ class Sweep {
     failed_[index] = status != 0 && stop_requests() == 0;
     const RunRecord run = record(index);
     std::string detail =
-        std::isfinite(run.val_loss()) ? fmt::format(", val_loss {:.3f}", run.val_loss()) : "";
+        std::isfinite(run.val_loss()) ? ", val_loss " + format_loss(run.val_loss()) : "";
     if (run.failed && WIFSIGNALED(status)) {
       detail = fmt::format(": {}", strsignal(WTERMSIG(status)));
     } else if (run.failed && fs::exists(folder_of(index) / "log.txt")) {
@@ -201,7 +216,7 @@ class Sweep {
 }  // namespace
 
 void run_cell(const fs::path& folder, const std::vector<std::string>& origins) {
-  prctl(PR_SET_PDEATHSIG, SIGKILL);  // a sweep that is killed leaves nothing running
+  prctl(PR_SET_PDEATHSIG, SIGTERM);  // if the sweep is killed, the cell saves and stops
   Config config;
   apply_settings(read_settings(folder / kRequest), config);
   config.origins.clear();
@@ -234,8 +249,8 @@ std::optional<SweepResult> run_sweep(const SweepPlan& plan, const SweepOptions& 
 
   std::vector<RunRecord> runs;
   Table results = {plan.axes};
-  results[0].insert(results[0].end(),
-                    {"val_loss", "outcome", "folder", "parameters", "tokens", "flops", "seconds"});
+  results[0].insert(results[0].end(), {"val_loss", "outcome", "folder", "parameters", "tokens",
+                                       "flops", "seconds", "val_bits_per_byte"});
   for (size_t i = 0; i < plan.cells.size(); ++i) {
     const RunRecord& run = runs.emplace_back(sweep.record(i));
     std::vector<std::string>& row = results.emplace_back(run.values);
@@ -247,6 +262,8 @@ std::optional<SweepResult> run_sweep(const SweepPlan& plan, const SweepOptions& 
       row.insert(row.end(),
                  {std::to_string(summary->parameters), cell(summary->tokens.value_or(NAN)),
                   cell(std::round(summary->flops.value_or(NAN))), cell(summary->wall_s)});
+      if (std::isfinite(run.val_loss()) && summary->val_metrics.contains(kBitsPerByte))
+        row.push_back(cell(summary->val_metrics.at(kBitsPerByte)));
     }
     row.resize(results[0].size());
   }

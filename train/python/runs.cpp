@@ -1,6 +1,7 @@
 // Training, sweeps, probes and reports.
 
 #include "autograd/tape.h"
+#include "train/config/config_keys.h"
 #include "train/lab/coordinate_check.h"
 #include "train/lab/probe.h"
 #include "train/lab/report.h"
@@ -90,6 +91,7 @@ void bind_runs(nb::module_& module) {
       .def("save", &Page::save);
   module.def("train", train_run, "file"_a.none(), "settings"_a, "out"_a.none(), "resume"_a,
              "stop_after"_a.none(), "on_step"_a.none(), "hooks"_a.none(), "display"_a);
+  module.def("resolved_config", [](const fs::path& file) { return to_yaml(load_config(file)); });
   module.def("sweep", sweep_runs, "file"_a.none(), "own"_a, "overrides"_a, "out"_a, "worker"_a,
              "display"_a);
   module.def(

@@ -6,6 +6,25 @@
 #include <cmath>
 
 namespace tapeformer {
+namespace {
+
+std::string describe_result(const Summary& summary) {
+  std::string text = fmt::format("val_loss {:.4f}", *summary.val_loss);
+  if (summary.scored_share < 1)
+    text += fmt::format(" on {:.2g}% of the split", 100 * summary.scored_share);
+  text += fmt::format(", where guessing scores {:.4f}", summary.frequency_loss.value_or(NAN));
+  const std::string verdict = fmt::format(" ({})", name_of(verdict_of(summary)));
+  if (!summary.last) text += verdict;
+  if (!summary.main_metric.empty())
+    text += fmt::format("; val_{} {:.4f}", summary.main_metric,
+                        summary.val_metrics.at(summary.main_metric));
+  if (summary.best_step) text += fmt::format("; best.ckpt is of step {}", *summary.best_step);
+  if (!summary.last) return text;
+  return fmt::format("{}, and has those scores. The last step has val_loss {:.4f}{}", text,
+                     summary.last->val_loss.value_or(NAN), verdict);
+}
+
+}  // namespace
 
 void Commentary::started(const RunSetup& run, const std::filesystem::path& folder) {
   first_step_ = run.state.step;
@@ -48,19 +67,15 @@ void Commentary::ended(const RunResult& result) {
   }
   std::string line = fmt::format("{} at step {} after {}", name_of(summary.status), summary.steps,
                                  format_duration(summary.wall_s));
-  if (summary.val_loss) {
-    line += fmt::format(": val_loss {:.4f}", *summary.val_loss);
-    if (summary.scored_share < 1)
-      line += fmt::format(" on {:.2g}% of the split", 100 * summary.scored_share);
-    line += fmt::format(", where guessing scores {:.4f} ({})", summary.frequency_loss.value_or(NAN),
-                        name_of(verdict_of(summary)));
-    if (!summary.main_metric.empty())
-      line += fmt::format("; val_{} {:.4f}; best.ckpt is of step {}", summary.main_metric,
-                          summary.val_metrics.at(summary.main_metric), summary.best_step);
-  }
+  if (summary.val_loss) line += ": " + describe_result(summary);
   if (summary.status == RunStatus::kCompleted && summary.steps < steps_)
     note(fmt::format("stopping early, as train.patience asks: there has been no gain since step {}",
-                     summary.best_step));
+                     summary.best_step.value_or(0)));
+  if (summary.best_step == 0 && summary.steps > 0) {
+    note(
+        "no evaluation was better than the one before training, so best.ckpt has the weights of "
+        "step 0, and last.ckpt the trained ones. Check the data, or try a lower optimizer.lr");
+  }
   note(line + (summary.status == RunStatus::kCompleted ? "" : ". Continue with --resume"));
 }
 

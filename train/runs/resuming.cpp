@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "train/config/config_file.h"
 #include "train/config/config_keys.h"
+#include "train/config/config_paths.h"
 #include "train/io/progress.h"
 #include "train/models/factory.h"
 #include "train/models/fine_tuning.h"
@@ -18,14 +19,20 @@ namespace fs = std::filesystem;
 void compare_with_saved(Config config, const CheckpointHeader& saved, uint32_t data_fingerprint,
                         const fs::path& file) {
   config.model.vocab_size = saved.config.model.vocab_size;
+  Config before = saved.config;
+  follow_moves(before, config);
   std::vector<std::string> obstacles;
-  for (const Difference& change : differences(saved.config, config)) {
+  for (const Difference& change : differences(before, config)) {
     if (!change.fixed) continue;
     obstacles.push_back(
         fmt::format("{} was {} and is now {}", change.key, change.before, change.after));
   }
-  if (obstacles.empty() && data_fingerprint != saved.state.data_fingerprint) {
-    obstacles.emplace_back("the text in data.path or data.validation_path has changed");
+  // The labels come from the data, unless the config sets them.
+  const bool data_may_be_why = obstacles.empty() || before.model.labels != config.model.labels;
+  if (data_may_be_why && data_fingerprint != saved.state.data_fingerprint) {
+    obstacles.emplace_back(
+        "the text in data.path or data.validation_path has changed, or an earlier release of "
+        "tapeformer began the run, and read or split it in another way");
   }
   if (!obstacles.empty()) {
     refuse(
@@ -39,6 +46,7 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   CheckpointReader reader(file);
   const CheckpointHeader& saved = reader.header();
   if (!saved.tokenizer) refuse("{} has no tokenizer, so it is not of a run", file.string());
+  follow_moves(config, saved.config);  // for the config.yaml of a run that has moved alone
   if (!config.init_from.empty())
     adopt_architecture(saved.config, saved.config.model.context, config);
   // A new model's context was fitted to its rows.
@@ -48,7 +56,10 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   const Corpus corpus = given != nullptr ? *given : read_corpus(config);
   task_kind(config).choose_head(config, corpus);
   compare_with_saved(config, saved, corpus.fingerprint(), file);
-  RunSetup run = declare_run(config, corpus, *saved.tokenizer, saved.state);
+  RunState state = saved.state;
+  if (config.train.batch_size != saved.config.train.batch_size)
+    state.earlier_batch_sizes.emplace(state.step, saved.config.train.batch_size);
+  RunSetup run = declare_run(config, corpus, *saved.tokenizer, state);
   if (run.config.train.steps < saved.state.step) {
     config.refuse_keys({"train.steps"},
                        fmt::format("train.steps is {}, but {} is at step {} already",
@@ -68,16 +79,29 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
 
 // best.ckpt can be newer than the checkpoint that a run resumes from, so it has the score to beat.
 void keep_the_best(const RunFolder& folder, RunState& state) {
-  if (!fs::exists(folder.best())) return;
+  if (!fs::exists(folder.best())) {
+    if (!fs::exists(folder.start_weights())) state.best_score.reset();
+    return;
+  }
   try {
     const RunState best = CheckpointReader(folder.best()).header().state;
     state.best_score = best.best_score;
-    state.best_val_loss = best.best_val_loss;
     state.best_step = best.step;
   } catch (const DamagedCheckpoint& error) {
     note(fmt::format("{}. The next evaluation replaces it", error.what()));
-    state.best_score = state.best_val_loss = std::nullopt;
+    state.best_score.reset();
   }
+}
+
+// A run that stops in good order has saved itself, so its checkpoints were deleted afterwards.
+void check_nothing_is_lost_by_starting_over(const RunFolder& folder) {
+  const std::optional<Summary> summary = read_summary(folder.path());
+  if (!summary || summary->steps == 0 || summary->status == RunStatus::kDiverged) return;
+  refuse(
+      "cannot resume {}: it is at step {}, but its last.ckpt is gone, and starting over would "
+      "erase "
+      "its results. Choose another --out, with init_from to keep its weights",
+      folder.path().string(), summary->steps);
 }
 
 }  // namespace
@@ -101,13 +125,14 @@ RunSetup resume_run(const Config& config, const RunFolder& folder, const Corpus*
   }
   if (!damage.empty()) refuse("cannot resume: {}", fmt::join(damage, "; "));
 
+  check_nothing_is_lost_by_starting_over(folder);
   RunSetup run = set_up_run(config, corpus);
   if (fs::exists(folder.best())) {
     // The run ended before its first full save. Only that same run may start over in its folder.
     const CheckpointHeader best = CheckpointReader(folder.best()).header();
     compare_with_saved(run.config, best, run.state.data_fingerprint, folder.best());
     keep_the_best(folder, run.state);
-  } else if (const fs::path file = folder.path() / "config.yaml"; fs::exists(file)) {
+  } else if (const fs::path file = folder.config(); fs::exists(file)) {
     compare_with_saved(run.config, {load_config(file), {}, run.state}, run.state.data_fingerprint,
                        file);
   }

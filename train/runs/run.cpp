@@ -3,28 +3,23 @@
 #include <algorithm>
 #include <cmath>
 
-#include "autograd/tape.h"
 #include "core/backend.h"
 #include "core/check.h"
-#include "train/config/config_keys.h"
+#include "train/config/config_paths.h"
 #include "train/engine/cost.h"
-#include "train/engine/evaluation.h"
 #include "train/io/progress.h"
+#include "train/runs/evaluator.h"
 #include "train/runs/resuming.h"
+#include "train/runs/step_count.h"
 
 namespace tapeformer {
 namespace {
 
 bool is_due(int64_t step, int64_t interval) { return interval > 0 && step % interval == 0; }
 
-TaskMetrics values_of(const Score& score) {
-  TaskMetrics values;
-  for (const auto& [name, metric] : score.metrics) values[name] = metric.value();
-  return values;
-}
-
-// The mean over the last tenth of the logged batches.
-double recent_loss(const std::vector<Metrics>& lines) {
+// The mean over the last tenth of the batches that were logged up to `step`.
+double recent_loss(std::vector<Metrics> lines, int64_t step) {
+  std::erase_if(lines, [&](const Metrics& line) { return line.step == 0 || line.step > step; });
   Fraction loss;
   for (size_t i = lines.size() * 9 / 10; i < lines.size(); ++i) loss += {lines[i].loss, 1};
   return lines.empty() ? NAN : loss.value();
@@ -40,26 +35,17 @@ class Loop {
         state_(run_.state),
         folder_(folder),
         options_(options),
+        evaluator_(run_, options),
         since_start_(since_start),
         saved_step_(state_.step) {}
 
   RunResult run() {
     if (state_.step == 0) state_.tokens = 0;
+    continue_epoch(run_);
     if (folder_ != nullptr) start_folder();
-    if (state_.step == 0 && settings_.eval_at_start) score_the_start();
-    bool finite = catch_up();
-    while (finite && !is_over() && state_.step < options_.stop_after && stops() == 0) {
-      finite = step();
-    }
-    if (finite && saved_step_ != state_.step) finite = save_last();
-    if (!finite) summary_.status = RunStatus::kDiverged;
-    if (finite && summary_.val_loss) summary_.status = RunStatus::kCompleted;
-
-    const int64_t scored = summary_.val_loss ? run_.validation->size() : quick_to_score();
-    if (finite && !summary_.val_loss && scored > 0) score_the_stop(scored);
+    if (!take_steps()) summary_.status = RunStatus::kDiverged;
+    summarise();
     if (folder_ == nullptr) return {{}, summary_};
-    summary_.frequency_loss =
-        run_.task->frequency_loss(*run_.training, *run_.validation, std::max<int64_t>(1, scored));
     write_summary();
     RunResult result{folder_->path(), summary_};
     for (RunObserver* observer : options_.observers) observer->ended(result);
@@ -68,90 +54,81 @@ class Loop {
 
  private:
   int stops() const { return options_.ranks.largest(stop_requests()); }
+  // Gives every rank what only the leader can know.
+  bool leader_says(bool fact) const { return options_.ranks.largest(fact ? 1 : 0) != 0; }
 
-  // At the last step, or at an evaluation that ends the run's patience.
+  // True at the last step, or after train.patience evaluations with no improvement.
   bool is_over(bool just_evaluated = false) const {
-    const bool is_weary =
+    const bool out_of_patience =
         settings_.patience > 0 && (just_evaluated || !state_.evaluation_due) &&
         is_due(state_.step, settings_.eval_every) &&
         state_.step - state_.best_step >= settings_.patience * settings_.eval_every;
-    return state_.step == settings_.steps || is_weary;
-  }
-
-  void score_the_start() {
-    const std::optional<Score> result = score_both(settings_.eval_windows);
-    if (!result || folder_ == nullptr) return;
-    folder_->log_score(with_score({}, *result));
-    note("before training:  " + describe_score(with_score({}, *result)));
-  }
-
-  Metrics with_score(Metrics metrics, const Score& score) const {
-    metrics.val_loss = score.loss.value();
-    metrics.val_metrics = values_of(score);
-    metrics.main_metric = run_.task->main_metric(score);
-    metrics.train_metrics = on_training_rows_;
-    return metrics;
+    return state_.step == settings_.steps || out_of_patience;
   }
 
   void start_folder() {
     if (state_.step > 0)
       earlier_seconds_ = read_summary(folder_->path()).value_or(Summary()).wall_s;
-    folder_->start(to_yaml(run_.config), state_.step);
+    // This may refuse, so it comes before the logs are cut.
+    if (state_.step == 0 && run_.config.lora.rank > 0)
+      state_.frozen_checksum = save_frozen_weights(folder_->path(), run_.model->parameters());
+    folder_->start(to_yaml_in(folder_->config(), run_.config), state_.step);
     for (RunObserver* observer : options_.observers) observer->started(run_, folder_->path());
     if (state_.step > 0) return;
     state_.initial_logits = logits_now();
-    if (run_.config.lora.rank > 0)
-      state_.frozen_checksum = save_frozen_weights(folder_->path(), run_.model->parameters());
     keep_if_due();
   }
 
-  void keep_if_due() const {
-    if (folder_ == nullptr || !is_due(state_.step, settings_.keep_every)) return;
-    const std::filesystem::path file = folder_->kept(state_.step);
-    check_replaceable(file, CheckpointReader::recognises(file), "a checkpoint");
-    save_checkpoint(file, header(), run_.model->parameters());
-  }
+  // ---- Steps. The methods that return a bool return false if the run has diverged.
 
-  // A resumed run first makes the evaluation that a stop cut short. One that is at its last step
-  // already must still end with an evaluation. This and `step` return false if the run has
-  // diverged.
-  bool catch_up() {
-    const bool was_cut_short = state_.evaluation_due;
-    if (!was_cut_short && !is_over()) return true;
-    const std::optional<Score> score = validate();
-    if (!score) return true;
-    if (was_cut_short && folder_ != nullptr) folder_->log_score(with_score({state_.step}, *score));
-    return std::isfinite(score->loss.value()) && (!was_cut_short || save_last());
+  bool take_steps() try {
+    if (state_.step == 0) evaluate_the_start();
+    bool finite = finish_pending_evaluation();
+    while (finite && !is_over() && state_.step < options_.stop_after && stops() == 0) {
+      finite = step();
+    }
+    return finite && (saved_step_ == state_.step || save_last());
+  } catch (...) {
+    save_after_error();
+    throw;
   }
 
   bool step() {
     const Stopwatch watch;
-    const std::optional<StepResult> result = update(state_.step + 1);
+    const int64_t step = state_.step + 1;
+    const int64_t interval = folder_ != nullptr ? run_.config.diagnostics.every : 0;
+    std::optional<Diagnostics> diagnostics;
+    if (interval > 0 && (step == 1 || is_due(step, interval))) diagnostics = {step};
+    const std::optional<StepResult> result = update(step, diagnostics);
     if (!result) return true;
-    const int64_t step = ++state_.step;
+
+    // The weights have changed. The state follows before anything can fail, so it is fit to save.
+    bool finite = std::isfinite(result->loss) && std::isfinite(result->gradient_norm);
+    state_.step = step;
     if (state_.tokens) *state_.tokens += result->tokens;
+    const bool evaluates = state_.evaluation_due =
+        finite && (step == settings_.steps || is_due(step, settings_.eval_every));
+
     unlogged_seconds_ += watch.seconds();
     unlogged_tokens_ += static_cast<double>(result->tokens);
     Metrics metrics{step, result->loss, result->lr, result->gradient_norm,
                     unlogged_tokens_ / unlogged_seconds_};
     metrics.balance_loss = result->balance_loss;
-
-    bool finite = std::isfinite(result->loss) && std::isfinite(result->gradient_norm);
-    const bool evaluates =
-        finite && (step == settings_.steps || is_due(step, settings_.eval_every));
     if (finite) keep_if_due();
     // The line goes out before a long evaluation can be cut short, and gains its score afterwards.
     const bool logs = !finite || evaluates || step == 1 || is_due(step, settings_.log_every);
     if (logs && folder_ != nullptr) folder_->log(metrics);
     if (logs) unlogged_seconds_ = unlogged_tokens_ = 0;
-    if (const std::optional<Score> score = evaluates ? validate() : std::nullopt) {
-      metrics = with_score(metrics, *score);
+    if (diagnostics) {
+      diagnostics->output_change = rms_difference(logits_now(), state_.initial_logits);
+      folder_->log(*diagnostics);
+    }
+    if (const std::optional<Evaluation> result_now = evaluates ? validate() : std::nullopt) {
+      metrics = result_now->added_to(metrics);
       finite = std::isfinite(*metrics.val_loss);
       if (folder_ != nullptr) folder_->log_score(metrics);
     }
-    const int64_t interval = settings_.checkpoint_every.value_or(settings_.eval_every);
-    const bool saves = is_due(step, interval) || saved_step_ == step;
-    finite = finite && (!saves || save_last());
+    finite = finite && (!is_save_due() || save_last());
     for (RunObserver* observer : options_.observers) {
       if (folder_ != nullptr) observer->stepped(metrics);
     }
@@ -159,19 +136,12 @@ class Loop {
   }
 
   // Nothing if a stop came between two micro-batches, which leaves the model as it was.
-  std::optional<StepResult> update(int64_t step) try {
+  std::optional<StepResult> update(int64_t step, std::optional<Diagnostics>& diagnostics) try {
     const std::vector<Example> examples =
         run_.training->draw(run_.config.seed, step, settings_.batch_size);
-    const int64_t interval = folder_ != nullptr ? run_.config.diagnostics.every : 0;
-    if (interval == 0 || (step > 1 && !is_due(step, interval))) {
-      return run_.trainer->step(examples, {}, options_.hooks);
-    }
-    Diagnostics diagnostics{step};
-    const StepResult result = diagnosed_step(*run_.trainer, *run_.model, examples, diagnostics,
-                                             options_.hooks != nullptr ? *options_.hooks : Hooks());
-    diagnostics.output_change = rms_difference(logits_now(), state_.initial_logits);
-    folder_->log(diagnostics);
-    return result;
+    if (!diagnostics) return run_.trainer->step(examples, {}, options_.hooks);
+    return diagnosed_step(*run_.trainer, *run_.model, examples, *diagnostics,
+                          options_.hooks != nullptr ? *options_.hooks : Hooks());
   } catch (const Stopped&) {
     return std::nullopt;
   } catch (const OutOfDeviceMemory& error) {
@@ -183,101 +153,109 @@ class Loop {
     return sample_logits(*run_.model, run_.validation->at(0));
   }
 
-  // Nothing if more than `stops_so_far` requests to stop come.
-  std::optional<Score> score(const Dataset& data, int64_t examples, int stops_so_far = 0) const
-      try {
-    const Precision precision(run_.trainer->precision());
-    return evaluate(*run_.model, *run_.task, data,
-                    {examples, options_.ranks, options_.hooks, stops_so_far});
-  } catch (const Stopped&) {
-    return std::nullopt;
+  // ---- Evaluations
+
+  // Fine-tuning can make a model worse, so its step 0 competes even where it is not logged. The
+  // weights wait in a file of their own, so that a run which is stopped before its first
+  // evaluation stands for its last step, and not for its start.
+  void evaluate_the_start() {
+    const bool fine_tunes = !run_.config.init_from.empty() && settings_.eval_every > 0;
+    if (!settings_.eval_at_start && (!fine_tunes || options_.stop_after == 0)) return;
+    const std::optional<Evaluation> result = evaluator_.on_fixed_windows();
+    if (!result || folder_ == nullptr) return;
+    if (settings_.eval_at_start) folder_->log_score(result->added_to({}));
+    note("before training:  " + describe_score(result->added_to({})));
+    if (result->selection_score() < state_.best_score.value_or(INFINITY))
+      save_as_best(*result, folder_->start_weights());
   }
 
-  // The validation score. Rows come again in each epoch and so can be memorised, and there a sample
-  // of the training split is scored first.
-  std::optional<Score> score_both(int64_t examples, int stops_so_far = 0) {
-    constexpr int64_t kTrainingRows = 256;
-    if (run_.training->length(0) > 0) {
-      const auto seen = score(*run_.training, std::min(examples, kTrainingRows), stops_so_far);
-      if (!seen) return std::nullopt;
-      on_training_rows_ = values_of(*seen);
-      on_training_rows_["loss"] = seen->loss.value();
-    }
-    return score(*run_.validation, examples, stops_so_far);
+  // A resumed run first makes the evaluation that a stop cut short. One that is at its last step
+  // already must still end with an evaluation.
+  bool finish_pending_evaluation() {
+    const bool was_cut_short = state_.evaluation_due;
+    if (!was_cut_short && !is_over()) return true;
+    const std::optional<Evaluation> result = validate();
+    if (!result) return true;
+    if (was_cut_short && folder_ != nullptr) folder_->log_score(result->added_to({state_.step}));
+    return std::isfinite(result->validation.loss.value()) && (!was_cut_short || save_last());
   }
 
   // The last step reports the whole split, but competes for best.ckpt on the same windows as the
   // others, since an easier or harder sample would otherwise decide.
-  std::optional<Score> validate() {
+  std::optional<Evaluation> validate() {
     constexpr double kSecondsWorthASave = 5;
     state_.evaluation_due = true;
+    const int64_t all = run_.validation->size();
+    const bool one_serves = state_.step == settings_.steps && settings_.eval_windows >= all;
     const Stopwatch watch;
-    std::optional<Score> result = score_both(settings_.eval_windows);
-    if (!result) return result;
-    const double badness = badness_of(*result);
+    const std::optional<Evaluation> on_windows =
+        one_serves ? evaluator_.for_the_summary(all) : evaluator_.on_fixed_windows();
+    if (!on_windows) return std::nullopt;
+    const double score = on_windows->selection_score();
     const bool is_best =
-        options_.ranks.largest(
-            folder_ != nullptr && badness < state_.best_score.value_or(INFINITY) ? 1 : 0) != 0;
+        leader_says(folder_ != nullptr && score < state_.best_score.value_or(INFINITY));
+    const int64_t earlier_best = state_.best_step;
     if (is_best) state_.best_step = state_.step;
     const bool ends = is_over(true);
-    const int64_t all = run_.validation->size();
-    if (ends && settings_.eval_windows < all) {
+    state_.best_step = earlier_best;  // until best.ckpt is written
+    if (ends && !one_serves) {
       const double seconds =
           watch.seconds() * static_cast<double>(all) / static_cast<double>(settings_.eval_windows);
-      if (seconds > kSecondsWorthASave && std::isfinite(badness) && saved_step_ != state_.step)
+      if (seconds > kSecondsWorthASave && std::isfinite(score) && saved_step_ != state_.step)
         save_last();
-      result = score(*run_.validation, all);
-      if (!result) return result;
     }
+    std::optional<Evaluation> result =
+        ends && !one_serves ? evaluator_.for_the_summary(all) : on_windows;
+    if (!result) return std::nullopt;
     state_.evaluation_due = false;
-    if (ends) report(*result);
-    if (is_best && folder_ != nullptr && std::isfinite(result->loss.value())) {
-      state_.best_score = badness;
-      state_.best_val_loss = result->loss.value();
-      folder_->write_review(state_.step,
-                            run_.task->review(*result, *run_.validation, run_.validation_split));
-      save_checkpoint(folder_->best(), header(), run_.model->parameters());
+    if (!std::isfinite(result->validation.loss.value())) return result;
+    if (ends) last_evaluation_ = result;
+    if (is_best) state_.best_step = *(step_saved_as_best_ = state_.step);
+    if (folder_ == nullptr) return result;
+    if (is_best) {
+      write_review(*result);
+      save_as_best(*on_windows, folder_->best());
+      std::filesystem::remove(folder_->start_weights());
+    } else if (std::filesystem::exists(folder_->start_weights())) {
+      std::filesystem::rename(folder_->start_weights(), folder_->best());
     }
     return result;
   }
 
-  // The loss or, for a task with a metric of its own, that as an error. The loss then only breaks
-  // ties.
-  double badness_of(const Score& score) const {
-    const std::string name = run_.task->main_metric(score);
-    if (name.empty()) return score.loss.value();
-    return 1e-9 * score.loss.value() +
-           (is_error_rate(name) ? 1 : -1) * score.metrics.at(name).value();
+  void write_review(const Evaluation& best) const {
+    folder_->write_review(state_.best_step, run_.task->review(best.validation, *run_.validation,
+                                                              run_.validation_split));
   }
 
-  // As many validation examples as two cores score in a few seconds.
-  int64_t quick_to_score() const {
-    constexpr double kMostFlops = 3e11;
-    constexpr double kMostTokens = 250'000;
-    const double tokens =
-        std::min(kMostTokens, 3 * kMostFlops / training_flops_per_token(*run_.model));
-    const Example typical = run_.validation->at((run_.validation->size() - 1) / 2);
-    const auto each = static_cast<double>(std::ssize(typical.tokens) + source_length(typical));
-    return std::min(run_.validation->size(), static_cast<int64_t>(tokens / each));
+  // ---- Saving
+
+  CheckpointHeader header() const {
+    return {run_.config, run_.task->tokenizer(), state_, run_.description};
   }
 
-  // The run is saved by now. A second request to stop skips this.
-  void score_the_stop(int64_t examples) {
-    write_summary();
-    const std::optional<Score> result = score_both(examples, 1);
-    if (!result) return;
-    report(*result);
-    summary_.scored_share =
-        static_cast<double>(examples) / static_cast<double>(run_.validation->size());
+  void save_as_best(const Evaluation& on_windows, const std::filesystem::path& file) {
+    state_.best_score = on_windows.selection_score();
+    state_.best_step = state_.step;
+    save_checkpoint(file, header(), run_.model->parameters());
   }
 
-  void report(const Score& score) {
-    summary_.val_loss = score.loss.value();
-    summary_.val_metrics = values_of(score);
-    summary_.main_metric = run_.task->main_metric(score);
-    summary_.train_metrics = on_training_rows_;
-    if (on_training_rows_.empty() && folder_ != nullptr)
-      summary_.train_metrics["loss"] = recent_loss(read_metrics(folder_->path()));
+  void keep_if_due() const {
+    if (folder_ == nullptr || !is_due(state_.step, settings_.keep_every)) return;
+    const std::filesystem::path file = folder_->kept(state_.step);
+    check_replaceable(file, CheckpointReader::recognises(file), "a checkpoint");
+    save_checkpoint(file, header(), run_.model->parameters());
+  }
+
+  // By default a run saves when it evaluates. Where that is once in an epoch, or never, it also
+  // saves as often as a run of steps would.
+  bool is_save_due() const {
+    if (saved_step_ == state_.step) return true;  // it was saved before its evaluation
+    if (settings_.checkpoint_every) return is_due(state_.step, *settings_.checkpoint_every);
+    const int64_t usual = TrainConfig().eval_every;
+    const bool evaluates_seldom =
+        settings_.eval_every == 0 || (settings_.epochs && settings_.eval_every > usual);
+    return is_due(state_.step, settings_.eval_every) ||
+           (evaluates_seldom && is_due(state_.step, usual));
   }
 
   // An update can overflow though its gradient was finite. That must not replace a good save.
@@ -297,16 +275,76 @@ class Loop {
     return true;
   }
 
-  CheckpointHeader header() const {
-    return {run_.config, run_.task->tokenizer(), state_, run_.description};
+  // A hook, a block or the data can fail only before a step's update, so the finished steps are
+  // whole. The first error is the one to report, and a failure here is only noted.
+  void save_after_error() try {
+    const bool is_between_steps = run_.trainer->optimizer().steps() == state_.step;
+    if (folder_ == nullptr || state_.step == 0 || !is_between_steps) return;
+    if (saved_step_ != state_.step && !save_last()) return;
+    write_summary();
+    note(fmt::format("an error ends the run, which is saved at step {}. Continue with --resume",
+                     state_.step));
+  } catch (const std::exception& error) {
+    note(fmt::format("the run could not be saved: {}", error.what()));
+  }
+
+  // ---- The summary
+
+  // Scores the last step, and then best.ckpt, whose weights take the place of the model's. The run
+  // is saved by now. One that has not reached its end scores only a sample, and a further request
+  // to stop skips even that.
+  void summarise() {
+    const bool diverged = summary_.status == RunStatus::kDiverged;
+    const bool completes = !diverged && last_evaluation_;
+    const int64_t examples = completes ? run_.validation->size() : evaluator_.quick_to_score();
+    const int stops_so_far = completes ? stops() : 1;
+    const bool has_best = leader_says(folder_ != nullptr && state_.best_score &&
+                                      std::filesystem::exists(folder_->best()));
+    const bool best_is_apart = has_best && (diverged || step_saved_as_best_ != state_.step);
+    if (has_best) summary_.best_step = state_.best_step;
+    if (!completes || best_is_apart) write_summary();
+    if (examples == 0) return;
+
+    if (!completes && !diverged)
+      last_evaluation_ = evaluator_.for_the_summary(examples, stops_so_far);
+    std::optional<Evaluation> used = diverged ? std::nullopt : last_evaluation_;
+    if (best_is_apart && (diverged || used)) {
+      Parameters& parameters = run_.model->parameters();
+      if (folder_ != nullptr) CheckpointReader(folder_->best()).read(parameters);
+      options_.ranks.broadcast(parameters.values().mutable_floats());
+      used = evaluator_.for_the_summary(examples, stops_so_far);
+    }
+    if (used && completes) summary_.status = RunStatus::kCompleted;
+    if (!used || folder_ == nullptr) return;
+
+    const FinalScores scores = scores_of(*used, summary_.best_step.value_or(state_.step));
+    summary_.val_loss = scores.val_loss;
+    summary_.val_metrics = scores.val_metrics;
+    summary_.train_metrics = scores.train_metrics;
+    if (best_is_apart) {
+      write_review(*used);
+      if (diverged) summary_.last.emplace();
+      if (!diverged && last_evaluation_->validation.loss.value() != scores.val_loss)
+        summary_.last = scores_of(*last_evaluation_, state_.step);
+    }
+    summary_.main_metric = used->main_metric;
+    summary_.scored_share =
+        static_cast<double>(examples) / static_cast<double>(run_.validation->size());
+    summary_.frequency_loss = run_.task->frequency_loss(*run_.training, *run_.validation, examples);
+    summary_.frequency_accuracy = accuracy_of_guessing(run_.config.model, used->validation);
+  }
+
+  FinalScores scores_of(const Evaluation& evaluation, int64_t step) const {
+    Metrics metrics = evaluation.added_to({});
+    if (metrics.train_metrics.empty())
+      metrics.train_metrics["loss"] = recent_loss(read_metrics(folder_->path()), step);
+    return {metrics.val_loss, metrics.val_metrics, metrics.train_metrics};
   }
 
   void write_summary() {
     summary_.steps = state_.step;
     summary_.parameters = run_.model->parameters().count();
     summary_.wall_s = earlier_seconds_ + since_start_.seconds();
-    summary_.best_val_loss = state_.best_val_loss;
-    summary_.best_step = state_.best_step;
     if (state_.tokens) {
       summary_.tokens = static_cast<double>(*state_.tokens);
       summary_.flops = *summary_.tokens * training_flops_per_token(*run_.model);
@@ -319,19 +357,32 @@ class Loop {
   RunState& state_;
   RunFolder* folder_;
   const RunOptions& options_;
+  const Evaluator evaluator_;
   const Stopwatch& since_start_;
   int64_t saved_step_;
+  std::optional<int64_t> step_saved_as_best_;  // since this process began
   double earlier_seconds_ = 0;
   double unlogged_seconds_ = 0, unlogged_tokens_ = 0;
-  TaskMetrics on_training_rows_;  // at the last evaluation
+  std::optional<Evaluation> last_evaluation_;  // of the weights that the run ends with
   Summary summary_;
 };
+
+// The run's own files would become part of its data, which could then never be read as it was.
+void check_apart_from_data(const std::filesystem::path& folder, const DataConfig& data) {
+  for (const Paths& paths : {data.path, data.validation_path}) {
+    for (const std::filesystem::path& path : paths) {
+      if (std::error_code absent; std::filesystem::equivalent(folder, path, absent))
+        refuse("{} is the folder of the run's data. Choose another --out", folder.string());
+    }
+  }
+}
 
 // A new folder is made only once the config and the data are known to be good.
 RunSetup open_run(const Config& config, const RunOptions& options,
                   std::optional<RunFolder>& folder) {
   std::filesystem::path path = options.folder;
   if (path.empty() && options.resume) path = RunFolder::latest(options.name).value_or("");
+  check_apart_from_data(path, config.data);
   if (std::filesystem::exists(path)) folder.emplace(path, options.resume);
   RunSetup run = folder && options.resume ? resume_run(config, *folder, options.corpus)
                                           : set_up_run(config, options.corpus);

@@ -3,6 +3,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <cstring>
@@ -33,11 +34,31 @@ std::vector<double> numbers_in(const Json& list) {
 TaskMetrics task_metrics_in(const Json& record, std::string_view prefix) {
   TaskMetrics metrics;
   for (const auto& entry : record.items()) {
-    if (entry.key().starts_with(prefix) && entry.key() != "val_loss")
+    if (entry.key().starts_with(prefix) && !entry.key().ends_with("val_loss"))
       metrics[entry.key().substr(prefix.size())] =
           number_in(record, entry.key().c_str()).value_or(NAN);
   }
   return metrics;
+}
+
+// In summary.json, the names of the last step's scores start with last_.
+FinalScores scores_in(const Json& record, const std::string& prefix) {
+  return {number_in(record, (prefix + "val_loss").c_str()),
+          task_metrics_in(record, prefix + "val_"), task_metrics_in(record, prefix + "train_")};
+}
+
+void add_scores(const FinalScores& scores, std::string_view prefix, OrderedJson& record) {
+  const Metrics metrics{.val_loss = scores.val_loss.value_or(NAN),
+                        .val_metrics = scores.val_metrics,
+                        .train_metrics = scores.train_metrics};
+  for (const auto& [name, value] : evaluation_scalars(metrics))
+    record[fmt::format("{}{}", prefix, name)] = value;
+}
+
+bool holds_kept_weights(const fs::path& folder) {
+  return std::ranges::any_of(fs::directory_iterator(folder), [](const fs::path& file) {
+    return file.filename().string().starts_with("step-") && file.extension() == ".ckpt";
+  });
 }
 
 // The whole lines of a log. A run that was killed may have left half of one at the end.
@@ -151,18 +172,21 @@ std::optional<Summary> read_summary(const fs::path& folder) {
   const Json record = Json::parse(read_file(folder / "summary.json"), nullptr, false);
   for (size_t status = 0; status < kStatusNames.size(); ++status) {
     if (member(record, "status") != kStatusNames[status]) continue;
-    Summary summary{static_cast<RunStatus>(status),
-                    std::llround(number_in(record, "steps").value_or(0)),
-                    std::llround(number_in(record, "parameters").value_or(0)),
-                    number_in(record, "wall_s").value_or(0),
-                    number_in(record, "best_val_loss"),
-                    number_in(record, "val_loss"),
-                    number_in(record, "frequency_loss"),
-                    task_metrics_in(record, "val_"),
-                    number_in(record, "scored_share").value_or(1)};
+    const FinalScores scores = scores_in(record, "");
+    Summary summary{.status = static_cast<RunStatus>(status),
+                    .steps = std::llround(number_in(record, "steps").value_or(0)),
+                    .parameters = std::llround(number_in(record, "parameters").value_or(0)),
+                    .wall_s = number_in(record, "wall_s").value_or(0),
+                    .val_loss = scores.val_loss,
+                    .val_metrics = scores.val_metrics,
+                    .train_metrics = scores.train_metrics,
+                    .frequency_loss = number_in(record, "frequency_loss"),
+                    .frequency_accuracy = number_in(record, "frequency_accuracy"),
+                    .scored_share = number_in(record, "scored_share").value_or(1)};
     if (member(record, "main_metric").is_string()) summary.main_metric = record["main_metric"];
-    summary.best_step = std::llround(number_in(record, "best_step").value_or(0));
-    summary.train_metrics = task_metrics_in(record, "train_");
+    if (const auto step = number_in(record, "best_step")) summary.best_step = std::llround(*step);
+    if (record.contains("last_val_loss") && record["last_val_loss"] != member(record, "val_loss"))
+      summary.last = scores_in(record, "last_");
     summary.tokens = number_in(record, "tokens");
     summary.flops = number_in(record, "flops");
     return summary;
@@ -197,9 +221,14 @@ FolderLock::~FolderLock() {
 
 RunFolder::RunFolder(const fs::path& path, bool resume) : path_(path), lock_(path) {
   const bool holds_run = fs::exists(path / "metrics.jsonl") || fs::exists(last()) ||
-                         fs::exists(previous()) || fs::exists(best());
+                         fs::exists(previous()) || fs::exists(best()) || holds_kept_weights(path);
   if (holds_run && !resume) {
     refuse("{} already holds a run. Continue it with --resume, or choose another --out",
+           path.string());
+  }
+  if (!holds_run &&
+      (fs::exists(path / "config.json") || fs::exists(path / "adapter_config.json"))) {
+    refuse("{} holds a model, which a run's checkpoints would hide. Choose another --out",
            path.string());
   }
   // Other trainers write a metrics.jsonl too.
@@ -210,7 +239,8 @@ RunFolder::RunFolder(const fs::path& path, bool resume) : path_(path), lock_(pat
                         (logged.starts_with(R"({"step":)") &&
                          logged.find(R"(,"tokens_per_s":)") != std::string::npos),
                     "a log");
-  for (const char* name : {"config.yaml", "diagnostics.jsonl", "summary.json", "report.html"}) {
+  for (const char* name :
+       {"config.yaml", "diagnostics.jsonl", "summary.json", "report.html", "start.ckpt"}) {
     if (!holds_run && fs::exists(path / name)) {
       refuse("{} has a {} that a run would overwrite. Choose another --out", path.string(), name);
     }
@@ -238,9 +268,9 @@ void RunFolder::start(const std::string& config_yaml, int64_t step) {
   }
   const std::vector<Metrics> logged = read_metrics(path_);
   if (!logged.empty() && !logged.back().val_loss) open_line_ = logged.back().step;
-  write_file(path_ / "config.yaml",
-             config_yaml);             // after metrics.jsonl, which marks a run's folder
+  write_file(config(), config_yaml);   // after metrics.jsonl, which marks a run's folder
   fs::remove(path_ / "summary.json");  // it is about an earlier stop
+  if (step == 0) fs::remove(start_weights());
   events_.emplace(path_, step + 1);
 }
 
@@ -297,20 +327,22 @@ void RunFolder::log(const Diagnostics& diagnostics) const {
 }
 
 void RunFolder::write_summary(const Summary& summary) const {
-  OrderedJson record = {{"status", name_of(summary.status)},
-                        {"steps", summary.steps},
-                        {"parameters", summary.parameters},
-                        {"wall_s", std::round(summary.wall_s * 1000) / 1000},
-                        {"best_val_loss", summary.best_val_loss.value_or(NAN)},
-                        {"val_loss", summary.val_loss.value_or(NAN)},
-                        {"frequency_loss", summary.frequency_loss.value_or(NAN)}};
-  for (const auto& [name, value] : summary.val_metrics) record["val_" + name] = value;
-  for (const auto& [name, value] : summary.train_metrics) record["train_" + name] = value;
-  if (summary.val_loss) record["outcome"] = name_of(verdict_of(summary));
+  OrderedJson record = {
+      {"status", name_of(summary.status)},
+      {"steps", summary.steps},
+      {"parameters", summary.parameters},
+      {"wall_s", std::round(summary.wall_s * 1000) / 1000},
+      {"best_val_loss", summary.best_step ? summary.val_loss.value_or(NAN) : NAN}};
+  add_scores({summary.val_loss, summary.val_metrics, summary.train_metrics}, "", record);
+  add_scores(summary.at_last_step(), "last_", record);
+  record["frequency_loss"] = summary.frequency_loss.value_or(NAN);
+  if (summary.frequency_accuracy) record["frequency_accuracy"] = *summary.frequency_accuracy;
+  if (summary.val_loss || summary.status == RunStatus::kDiverged)
+    record["outcome"] = name_of(verdict_of(summary));
   if (summary.tokens) record["tokens"] = std::llround(*summary.tokens);
   if (summary.flops) record["flops"] = *summary.flops;
   if (!summary.main_metric.empty()) record["main_metric"] = summary.main_metric;
-  if (summary.best_step > 0) record["best_step"] = summary.best_step;
+  if (summary.best_step) record["best_step"] = *summary.best_step;
   if (summary.scored_share < 1) record["scored_share"] = summary.scored_share;
   write_file(path_ / "summary.json", record.dump(2) + "\n");
 }

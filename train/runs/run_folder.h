@@ -35,19 +35,33 @@ Scalars evaluation_scalars(const Metrics& metrics);  // none if the step was not
 enum class RunStatus { kCompleted, kInterrupted, kDiverged };
 const char* name_of(RunStatus status);
 
+// What one set of weights scores when a run stops.
+struct FinalScores {
+  std::optional<double> val_loss;
+  TaskMetrics val_metrics;
+  // As in Metrics. For running text, just the loss of the last batches that were logged by then.
+  TaskMetrics train_metrics;
+};
+
 // summary.json
 struct Summary {
   RunStatus status = RunStatus::kInterrupted;
   int64_t steps = 0, parameters = 0;
   double wall_s = 0;
-  std::optional<double> best_val_loss, val_loss, frequency_loss;
-  TaskMetrics val_metrics;
+  // These three score the weights that the run folder stands for: best.ckpt, if there is one.
+  std::optional<double> val_loss;
+  TaskMetrics val_metrics, train_metrics;
+  std::optional<int64_t> best_step;  // that of best.ckpt
+  std::optional<FinalScores> last;   // those of the last step, where it has other weights
+  // What knowing nothing scores. The accuracy, for a classifier, is that of the commonest label.
+  std::optional<double> frequency_loss, frequency_accuracy;
   double scored_share = 1;  // of the validation split; a run that stops early may score a sample
   std::string main_metric;  // the one that chose best.ckpt, if not the loss
-  int64_t best_step = 0;
-  TaskMetrics
-      train_metrics;  // as in Metrics. For running text, the loss of the last logged batches
   std::optional<double> tokens, flops;  // of all its steps
+
+  FinalScores at_last_step() const {
+    return last.value_or(FinalScores{val_loss, val_metrics, train_metrics});
+  }
 };
 
 std::vector<Metrics> read_metrics(const std::filesystem::path& folder);
@@ -71,7 +85,7 @@ class FolderLock {
 // The files of a run, for the one process that writes them.
 class RunFolder {
  public:
-  // Refuses a folder that is in use or, unless `resume`, one that holds a run.
+  // Refuses a folder that is in use or, unless `resume`, one that holds a run or another model.
   RunFolder(const std::filesystem::path& path, bool resume);
 
   // runs/<name>-<n>, with the first n that is unused, or with the highest that is used.
@@ -82,6 +96,9 @@ class RunFolder {
   std::filesystem::path last() const { return path_ / "last.ckpt"; }
   std::filesystem::path previous() const { return path_ / "previous.ckpt"; }
   std::filesystem::path best() const { return path_ / "best.ckpt"; }
+  // The weights of step 0, until the first evaluation shows whether they are the best.
+  std::filesystem::path start_weights() const { return path_ / "start.ckpt"; }
+  std::filesystem::path config() const { return path_ / "config.yaml"; }
   std::filesystem::path kept(int64_t step) const {
     return path_ / ("step-" + std::to_string(step) + ".ckpt");
   }

@@ -12,22 +12,31 @@ const char* name_of(RunOutcome outcome) {
 }
 
 RunOutcome verdict_of(const Summary& summary) {
+  if (summary.status == RunStatus::kDiverged) return RunOutcome::kDiverged;
+  const FinalScores last = summary.at_last_step();
+  const auto value = [](const TaskMetrics& metrics, const char* name) {
+    return metrics.contains(name) ? metrics.at(name) : NAN;
+  };
+  // Each gain is a share of the loss of guessing, so the loss may have any unit.
   const double guessing = summary.frequency_loss.value_or(NAN);
-  const auto seen = summary.train_metrics.find("loss");
-  const double training_gain = seen != summary.train_metrics.end() ? guessing - seen->second : 0;
-  const double validation_gain = guessing - summary.val_loss.value_or(NAN);
-  if (training_gain >= guessing / 4 && validation_gain < training_gain / 3)
-    return RunOutcome::kOverfit;
-  return validation_gain >= 0.1 ? RunOutcome::kTrained : RunOutcome::kStalled;
+  const double training_gain = 1 - value(last.train_metrics, "loss") / guessing;
+  const double validation_gain = 1 - last.val_loss.value_or(NAN) / guessing;
+  // With a rare class, guessing has a lower loss than label smoothing lets any model reach.
+  const double share_of_mistakes =
+      (1 - value(last.val_metrics, "accuracy")) / (1 - summary.frequency_accuracy.value_or(NAN));
+  const bool beats_its_start = summary.best_step != 0;
+  if (beats_its_start && share_of_mistakes <= 0.5) return RunOutcome::kTrained;
+  if (training_gain >= 0.25 && validation_gain < training_gain / 3) return RunOutcome::kOverfit;
+  return beats_its_start && validation_gain >= 0.1 ? RunOutcome::kTrained : RunOutcome::kStalled;
 }
 
 std::string verdict_rule() {
-  return "A run is judged against the loss of guessing, with no regard to the input. It has "
-         "overfit "
-         "if its training loss is at least a quarter below that, and its validation loss has "
-         "gained "
-         "less than a third as much. Otherwise it has trained if its validation loss is at least "
-         "0.1 nat below, and stalled if not.";
+  return "A run's last step is judged against guessing with no regard to the input. It has overfit "
+         "if its training loss is at least a quarter below that of guessing, and its validation "
+         "loss has gained less than a third as much. Otherwise it has trained if its validation "
+         "loss is at least a tenth below, and stalled if not. A classifier that makes at most half "
+         "of guessing's mistakes has trained in any case, and a run that never beat its step 0 has "
+         "not.";
 }
 
 }  // namespace tapeformer

@@ -8,7 +8,7 @@ namespace tapeformer {
 enum class RunOutcome { kTrained, kOverfit, kStalled, kDiverged, kFailed, kUnfinished };
 const char* name_of(RunOutcome outcome);
 
-// Trained, overfit or stalled: what the losses at the run's last stop say.
+// Trained, overfit, stalled or diverged: what the scores of the run's last step say.
 RunOutcome verdict_of(const Summary& summary);
 // The rule, in a few sentences for a report.
 std::string verdict_rule();

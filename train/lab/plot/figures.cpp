@@ -304,7 +304,8 @@ std::string draw(const OutcomeGrid& grid) {
                     kFills[*std::ranges::max_element(cell.runs)]);
       if (std::isfinite(cell.loss)) {
         svg.text(x + width / 2, y + 19,
-                 cell.loss < 10 ? fmt::format("{:.2f}", cell.loss) : short_number(cell.loss),
+                 cell.loss >= 0.1 && cell.loss < 10 ? fmt::format("{:.2f}", cell.loss)
+                                                    : short_number(cell.loss),
                  Svg::kMiddle);
       }
       const double first = x + width / 2 - 7 * (real(std::min(per_line, cell.runs.size())) - 1);

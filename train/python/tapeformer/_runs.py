@@ -15,6 +15,7 @@ from ._display import display, framed
 from ._model import Hooks, Model, load
 from ._rows import Data, path_of
 from ._settings import PathLike, Settings, flattened, parsed
+from ._signals import saving_on_signals
 
 Callback = Callable[[dict[str, float]], object]
 
@@ -31,7 +32,7 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """How it ended: `status`, `steps`, `val_loss` and more."""
+        """How it ended: `status`, `steps`, the `val_loss` of its `model`, and more."""
         return dict(json.loads((self.folder / "summary.json").read_bytes()))
 
     @property
@@ -46,8 +47,8 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        """Every setting, by its dotted key."""
-        return parsed((self.folder / "config.yaml").read_text("utf-8"))
+        """Every setting, by its dotted key. Its paths are absolute."""
+        return parsed(_core.resolved_config(self.folder / "config.yaml"))
 
     @cached_property
     def model(self) -> Model:
@@ -146,7 +147,9 @@ def train(
     hooks: Hooks | None = None,
     quiet: bool = False,
 ) -> Run:
-    """Trains a model, as `tapeformer train` does. Ctrl-C saves the run, and then raises KeyboardInterrupt.
+    """Trains a model, as `tapeformer train` does.
+
+    Ctrl-C, SIGTERM, SIGHUP and an error in a hook, a block or a callback all save the run before they take effect.
 
     Args:
         config: A YAML file, the name of a shipped config such as "quickstart", or a dict of settings.
@@ -168,7 +171,7 @@ def train(
         return all(answer is None or bool(answer) for answer in answers)
 
     pairs = first + _with_data(settings, data, validation)
-    with display(quiet) as shown:
+    with saving_on_signals(), display(quiet) as shown:
         return Run(_core.train(file, pairs, out, resume, stop_after, on_step if functions else None, hooks, shown))
 
 
@@ -191,7 +194,7 @@ def sweep(
     file, own = (None, flattened(plan)) if isinstance(plan, Mapping) else (plan, [])
     folder = Path("runs", Path(file or "sweep").stem) if out is None else out
     pairs = _with_data(settings, data, validation)
-    with _blocks.worker_command() as worker, display(quiet) as shown:
+    with saving_on_signals(), _blocks.worker_command() as worker, display(quiet) as shown:
         return Sweep(folder, _core.sweep(file, own, pairs, folder, worker, shown))
 
 
