@@ -10,7 +10,6 @@ model:
   heads: 4
   width: 192
   ffn_width: 512
-  context: 128
   activation: relu
   positions: sinusoidal
   embedding_scale: 13.856406460551018  # sqrt(width)

@@ -1,7 +1,6 @@
 #include "train/cli/command.h"
 #include "train/io/npy.h"
-#include "train/io/text.h"
-#include "train/models/text_model.h"
+#include "train/models/prediction.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -11,16 +10,22 @@ struct Embed {
   std::string input, out;
 
   Command describe() {
-    return {"embed", "Write one vector for each line of a file",
+    return {"embed", "Write one vector for each row of a file",
             "runs/bert-1 --input lines.txt --out vectors.npy",
-            model.as_model({{"--input", &input, "A UTF-8 file", true},
-                            {"--out", &out, "The .npy file, of [lines, width]", true}})};
+            model.as_model(
+                {{"--input", &input, "A text on each line, or rows like those of training", true},
+                 {"--out", &out, "The .npy file, of [rows, width]", true}})};
   }
 
   int run() const {
     const StoredModel stored(model.path, model.overrides);
-    const Strings lines = split_lines(read_text(input, stored.input_encoding()));
-    write_npy(out, TextModel(stored).embed(lines));
+    const TextModel loaded(stored);
+    NpyRows vectors(out, loaded.config().model.width);
+    Predictor(loaded, {.use = Use::kEmbed})
+        .run(input, input_settings(loaded.config()), [&](const OrderedJson& result) {
+          vectors.add(result["embedding"].get<std::vector<float>>());
+        });
+    vectors.commit();
     return 0;
   }
 };

@@ -1,6 +1,5 @@
 #include "train/cli/command.h"
-#include "train/io/progress.h"
-#include "train/models/text_model.h"
+#include "train/models/prediction.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -20,11 +19,10 @@ struct Predict {
 
   int run() const {
     const StoredModel stored(model.path, model.overrides);
-    const RowFile file = stored.task()->read_input(input, stored.input_settings());
-    note(fmt::format("{}{}{}", counted(std::ssize(file.rows), "row"),
-                     file.columns.empty() ? "" : ", with ", file.columns));
-    for (const OrderedJson& result : TextModel(stored).predict(file.rows, tokens))
-      print(result.dump() + "\n");
+    const TextModel loaded(stored);
+    Predictor(loaded, {.tokens = tokens})
+        .run(input, input_settings(loaded.config()),
+             [](const OrderedJson& result) { print(result.dump() + "\n"); });
     return 0;
   }
 };

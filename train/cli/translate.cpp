@@ -1,6 +1,7 @@
+#include <algorithm>
+
 #include "train/cli/command.h"
-#include "train/io/text.h"
-#include "train/models/text_model.h"
+#include "train/models/prediction.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -11,18 +12,24 @@ struct Translate {
   int64_t beam = 4;
 
   Command describe() {
-    return {"translate", "Answer each line of a file, with a model trained on pairs",
+    return {"translate", "Print a line for each source in a file, with a model trained on pairs",
             "runs/translate-1 --input test.en > test.de",
-            model.as_model({{"--input", &input, "A UTF-8 file with one source on each line", true},
-                            {"--beam", &beam, "Hypotheses kept; 1 is greedy", false, 1, 256}})};
+            model.as_model(
+                {{"--input", &input, "A source on each line, or rows like those of training", true},
+                 {"--beam", &beam, "Hypotheses kept; 1 is greedy", false, 1, 256}})};
   }
 
   int run() const {
     const StoredModel stored(model.path, model.overrides);
-    const Strings lines = split_lines(read_text(input, stored.input_encoding()));
-    for (const std::string& line : TextModel(stored).translate(lines, beam)) {
+    const TextModel loaded(stored);
+    const auto print_line = [](const OrderedJson& result) {
+      std::string line = result["answer"];
+      std::ranges::replace_if(
+          line, [](char c) { return c == '\n' || c == '\r'; }, ' ');
       print(line + "\n");
-    }
+    };
+    Predictor(loaded, {.use = Use::kTranslate, .beams = beam})
+        .run(input, input_settings(loaded.config()), print_line);
     return 0;
   }
 };

@@ -36,6 +36,8 @@ class CsvParser {
   // Of the last row, whole or not: where it starts, and its bytes.
   int64_t line() const { return row_line_; }
   size_t row_size() const { return row_size_; }
+  // The line after that row.
+  int64_t next_line() const { return line_; }
 
  private:
   void parse(std::string_view text);

@@ -21,6 +21,8 @@ struct Example {
   float score = 0;             // what a model with one output should give
   // In contrastive training: a text that belongs with this one, and then any that do not.
   std::vector<std::vector<int32_t>> others;
+  std::vector<size_t> hashes;  // of this text and of those, before any was cropped
+  bool truncated = false;      // some of its row's text did not fit the context
   int64_t row = -1;            // of the data, if it was made from one
   std::shared_ptr<Clip> clip;  // what an encoder of speech reads, in place of `source`
 };

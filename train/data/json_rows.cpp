@@ -10,29 +10,12 @@
 namespace tapeformer {
 namespace {
 
-// Python writes a missing or infinite number as one of these words, which JSON does not have.
-std::string with_null_for_non_finite(std::string_view row) {
-  constexpr std::array<std::string_view, 3> kWords = {"NaN", "Infinity", "-Infinity"};
-  std::string result;
-  bool in_string = false;
-  while (!row.empty()) {
-    const auto word =
-        std::ranges::find_if(kWords, [&](auto each) { return row.starts_with(each); });
-    const bool replaced = !in_string && word != kWords.end();
-    const size_t size = replaced ? word->size() : row[0] == '\\' ? 2 : 1;
-    if (row[0] == '"') in_string = !in_string;
-    result += replaced ? "null" : row.substr(0, size);
-    row.remove_prefix(std::min(size, row.size()));
-  }
-  return result;
-}
-
 class JsonRows : public RowReader {
  public:
   JsonRows(const DataFile& file, const DataConfig& config)
       : name_(file.path.string()), reader_(file.path, config.encoding, config.as_format_1) {}
 
-  std::optional<Json> next() override {
+  std::optional<OrderedJson> next() override {
     if (!find_row()) return std::nullopt;
     row_line_ = line_;
     const size_t size = row_size();
@@ -41,9 +24,11 @@ class JsonRows : public RowReader {
     line_ += std::ranges::count(row, '\n');
     if (place_ != Place::kOutside) place_ = Place::kAfterElement;
     const std::string place = fmt::format("{}:{}", name_, row_line_);
+    if (arrays_ > 1 && !row.starts_with('{'))
+      refuse(R"({}: each line is a list. Give its items names, as in {{"text": ...}})", place);
     if (row.find("NaN") == row.npos && row.find("Infinity") == row.npos)
-      return parse_json(row, place);
-    return parse_json(with_null_for_non_finite(row), place);
+      return parse_ordered_json(row, place);
+    return parse_ordered_json(with_null_for_non_finite(row), place);
   }
 
   int64_t line() const override { return row_line_; }
@@ -69,6 +54,7 @@ class JsonRows : public RowReader {
       if (place_ == Place::kOutside) {
         if (byte != '[') return true;
         place_ = Place::kBeforeElement;
+        ++arrays_;
       } else if (byte == ']') {
         place_ = Place::kOutside;
       } else if (place_ == Place::kBeforeElement) {
@@ -119,11 +105,27 @@ class JsonRows : public RowReader {
   TextReader reader_;
   std::string text_;
   size_t done_ = 0;  // of `text_`
-  int64_t line_ = 1, row_line_ = 0;
+  int64_t line_ = 1, row_line_ = 0, arrays_ = 0;
   Place place_ = Place::kOutside;
 };
 
 }  // namespace
+
+std::string with_null_for_non_finite(std::string_view row) {
+  constexpr std::array<std::string_view, 3> kWords = {"NaN", "Infinity", "-Infinity"};
+  std::string result;
+  bool in_string = false;
+  while (!row.empty()) {
+    const auto word =
+        std::ranges::find_if(kWords, [&](auto each) { return row.starts_with(each); });
+    const bool replaced = !in_string && word != kWords.end();
+    const size_t size = replaced ? word->size() : row[0] == '\\' ? 2 : 1;
+    if (row[0] == '"') in_string = !in_string;
+    result += replaced ? "null" : row.substr(0, size);
+    row.remove_prefix(std::min(size, row.size()));
+  }
+  return result;
+}
 
 std::unique_ptr<RowReader> open_json_rows(const DataFile& file, const DataConfig& config,
                                           const Fields& /*fields*/) {

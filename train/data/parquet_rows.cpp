@@ -9,17 +9,17 @@ namespace {
 class ParquetRows : public RowReader {
  public:
   ParquetRows(const DataFile& file, const Fields& fields)
-      : path_(file.path), columns_(fields.names) {}
+      : path_(file.path), columns_(fields.optional ? fields.needed : fields.names) {}
 
-  std::optional<Json> next() override {
+  std::optional<OrderedJson> next() override {
     while (used_ == batch_.size()) {
       const std::optional<std::string> text = next_batch();
       if (!text) return std::nullopt;
-      batch_ = parse_json(*text, path_);
+      batch_ = parse_ordered_json(*text, path_);
       used_ = 0;
     }
     ++number_;
-    return std::optional<Json>(std::in_place, std::move(batch_[used_++]));
+    return std::optional<OrderedJson>(std::in_place, std::move(batch_[used_++]));
   }
 
   int64_t line() const override { return number_; }
@@ -35,7 +35,7 @@ class ParquetRows : public RowReader {
   std::filesystem::path path_;
   std::vector<std::string> columns_;
   std::unique_ptr<LibraryRows> rows_;
-  Json batch_ = Json::array();
+  OrderedJson batch_ = OrderedJson::array();
   size_t used_ = 0;
   int64_t number_ = 0;
 };

@@ -1,6 +1,7 @@
 #include "train/data/records.h"
 
 #include "train/io/progress.h"
+#include "train/tokenizers/unicode.h"
 
 namespace tapeformer {
 
@@ -20,12 +21,12 @@ Records::Records(const DataFile& file, const DataConfig& config, Fields fields)
 
 bool Records::next() {
   check_for_stop();
-  std::optional<Json> row = reader_->next();
+  std::optional<OrderedJson> row = reader_->next();
   if (row) row_ = std::move(*row);
   return row.has_value();
 }
 
-const Json& Records::value(size_t index) const {
+const OrderedJson& Records::value(size_t index) const {
   // In ["one", "two"], each row is its own only field.
   if (row_.is_null() || (row_.is_string() && fields_.names.size() == 1)) return row_;
   const std::string& name = fields_.names[index];
@@ -41,7 +42,7 @@ const Json& Records::value(size_t index) const {
 }
 
 std::optional<std::string> Records::text(size_t index) const {
-  const Json& found = value(index);
+  const OrderedJson& found = value(index);
   if (found.is_null()) return std::nullopt;
   if (!found.is_string()) {
     refuse(
@@ -49,6 +50,15 @@ std::optional<std::string> Records::text(size_t index) const {
         place(), fields_.names[index], found.type_name(), fields_.keys);
   }
   return found.get<std::string>();
+}
+
+bool same_name(std::string_view a, std::string_view b) {
+  const auto letters = [](std::string_view name) {
+    std::string text = case_folded(without_trailing_space(without_leading_space(name)));
+    std::erase_if(text, [](char byte) { return byte == ' ' || byte == '-' || byte == '_'; });
+    return text;
+  };
+  return letters(a) == letters(b);
 }
 
 std::string list_of_names(const std::vector<std::string>& names) {

@@ -18,6 +18,9 @@ struct Fields {
   std::vector<std::string> names;
   std::string keys;       // of the config, which set those names. Errors point to them
   bool optional = false;  // the names only help to find a table's header, which need not have them
+  // If they are optional: the columns that a format which stores each apart must read. With none,
+  // it gives one row of all its columns, each null.
+  std::vector<std::string> needed;
 };
 
 // The rows of one file in one format.
@@ -25,8 +28,8 @@ class RowReader {
  public:
   virtual ~RowReader() = default;
 
-  // An object of the row's fields, null for a row with nothing in it, or nothing at the end.
-  virtual std::optional<Json> next() = 0;
+  // An object of the row's fields, null for a row with no data, or nothing at the end.
+  virtual std::optional<OrderedJson> next() = 0;
   // Where that row starts.
   virtual int64_t line() const = 0;
 };
@@ -52,9 +55,9 @@ class Records {
   // Moves to the next row. Returns false at the end.
   bool next();
 
-  const Json& row() const { return row_; }
+  const OrderedJson& row() const { return row_; }
   // The value of fields.names[index]. An empty cell is null. Throws if the row lacks the field.
-  const Json& value(size_t index) const;
+  const OrderedJson& value(size_t index) const;
   // The same as text, or nothing if it is null. Throws if it is anything else.
   std::optional<std::string> text(size_t index) const;
 
@@ -65,8 +68,14 @@ class Records {
   std::string name_;
   Fields fields_;
   std::unique_ptr<RowReader> reader_;
-  Json row_;
+  OrderedJson row_;
 };
+
+// Python writes a missing or infinite number as NaN or Infinity, which JSON does not have.
+std::string with_null_for_non_finite(std::string_view row);
+
+// Whether two names of a column differ only in case, spaces, hyphens and underscores.
+bool same_name(std::string_view a, std::string_view b);
 
 // Such as `"id", "body"`, for a message about a field that is not among them.
 std::string list_of_names(const std::vector<std::string>& names);

@@ -1,85 +1,142 @@
 #include "train/data/rows.h"
 
-#include <fmt/ranges.h>
+#include <utf8proc.h>
 
 #include <algorithm>
 #include <set>
 
-#include "core/random.h"
 #include "train/data/records.h"
 #include "train/io/progress.h"
 
 namespace tapeformer {
 namespace {
 
-using Chosen = std::vector<std::pair<const Column*, std::string>>;
-
-std::vector<std::string> candidates_for(const Column& column) {
-  return column.named ? std::vector{*column.named} : column.usual;
+bool is_empty_value(const OrderedJson& value) {
+  return value.is_null() || (value.is_string() && is_blank(value.get_ref<const std::string&>()));
 }
 
-// The name of each of the columns among those of a record.
-Chosen choose_columns(const Json& record, const Columns& columns, const std::string& place) {
-  std::vector<std::string> all, left;
-  for (const auto& entry : record.items()) all.push_back(entry.key());
-  left = all;
-  const auto take = [&](const std::string& name) {
-    std::erase_if(left, [&](const std::string& other) {
-      return other.empty() || case_folded(other) == case_folded(name);
-    });
-  };
-  for (const Column& column : columns) take(column.named.value_or(""));
-  Chosen chosen;
-  for (const Column& column : columns) {
-    std::vector<std::string> names = candidates_for(column);
-    std::erase_if(names, [&](const std::string& name) {
-      return std::ranges::count(column.named ? all : left, name) == 0;
-    });
-    if (names.empty() && !column.named && column.need == Column::kRequiredOrLast &&
-        left.size() == 1)
-      names = left;
-    if (!names.empty()) {
-      take(chosen.emplace_back(&column, names.front()).second);
-    } else if (column.named || column.need != Column::kOptional) {
-      refuse(
-          "{} has no column for the {}: it has {}, and not {}. Name the column in {}, or add a "
-          "header row if there is none",
-          place, column.role, list_of_names(all), list_of_names(candidates_for(column)),
-          column.key);
+// The fields of some records, in order of their first appearance.
+class FieldNames {
+ public:
+  void add(const OrderedJson& record, const std::string& place) {
+    for (auto field = record.begin(); record.is_object() && field != record.end(); ++field) {
+      if (seen_.insert(field.key()).second) names.push_back(field.key());
     }
+    if (names.size() > kMostFields)
+      refuse("{}: rows may have {} different fields", place, kMostFields);
   }
-  return chosen;
-}
 
-Json as_record(const Json& row, const Columns& columns) {
-  if (row.is_object()) return row;
-  return {{candidates_for(columns.front()).front(), row}};
-}
+  Names names;
 
-// Rows of JSON need not all have the same fields, so this looks at the first thousand.
-Json fields_in(const DataFile& file, const DataConfig& config, const Columns& columns) {
-  Fields fields{.optional = true};
-  for (const Column& column : columns)
-    std::ranges::copy(candidates_for(column), std::back_inserter(fields.names));
-  Json seen = Json::object();
-  Records records(file, config, fields);
-  for (int row = 0; row < 1000 && records.next(); ++row) {
-    if (!records.row().is_null()) seen.update(as_record(records.row(), columns));
+ private:
+  std::set<std::string> seen_;
+};
+
+// Puts the values of records under their roles.
+class RowMaker {
+ public:
+  RowMaker(const Names& present, Columns columns, Roles trained, const std::string& place)
+      : columns_(std::move(columns)), trained_(std::move(trained)) {
+    if (!present.empty()) choice = choose_columns(present, columns_, trained_, place);
   }
-  return seen;
-}
 
-template <typename Visit>
-void for_texts(const Json& value, const Visit& visit) {
-  if (value.is_string()) visit(value.get_ref<const std::string&>());
-  for (auto part = value.begin(); value.is_structured() && part != value.end(); ++part)
-    for_texts(*part, visit);
+  Row operator()(const OrderedJson& record, std::string place) {
+    Row row{.place = std::move(place)};
+    if (!record.is_object()) {
+      // This refuses if any other role is required.
+      if (!record.is_null() && !std::exchange(takes_lone_values_, true))
+        choose_columns({}, {columns_.begin() + 1, columns_.end()}, trained_, row.place);
+      row.values[columns_.front().role] = record;
+      return row;
+    }
+    for (const Column& column : columns_) {
+      const auto names = choice.roles.find(column.role);
+      if (names == choice.roles.end()) continue;
+      const bool is_required = column.need <= Column::kRequiredOrLast;
+      if (is_required && names->second.size() == 1 && !record.empty() &&
+          !record.contains(names->second[0]))
+        row.reject(fmt::format("this row has no field {}", list_of_names(names->second)));
+      OrderedJson value = names->second.size() == 1 ? member(record, names->second[0])
+                          : column.gathers          ? gathered(record, names->second)
+                                                    : joined_text(record, names->second, row);
+      if (is_required || !is_empty_value(value)) row.values[column.role] = std::move(value);
+    }
+    return row;
+  }
+
+  ColumnChoice choice;
+
+ private:
+  static OrderedJson gathered(const OrderedJson& record, const Names& names) {
+    OrderedJson list;
+    for (const std::string& name : names) {
+      for (const OrderedJson& item : member(record, name)) {  // one value, or a list
+        if (!is_empty_value(item)) list.push_back(item);
+      }
+    }
+    return list;
+  }
+
+  static OrderedJson joined_text(const OrderedJson& record, const Names& names, const Row& row) {
+    std::string text;
+    for (const std::string& name : names) {
+      const OrderedJson& value = member(record, name);
+      if (value.is_structured()) {
+        row.reject(fmt::format("{} holds a JSON {}, and only texts can be joined",
+                               list_of_names({name}), value.type_name()));
+      }
+      if (is_empty_value(value)) continue;
+      text += text.empty() ? "" : "\n";
+      text += value.is_string() ? value.get<std::string>() : value.dump();
+    }
+    return text;
+  }
+
+  Columns columns_;
+  Roles trained_;
+  bool takes_lone_values_ = false;
+};
+
+// Each line of a text, without holding more than one block of it.
+class LineReader {
+ public:
+  LineReader(const DataFile& file, const DataConfig& config)
+      : reader_(file.path, config.encoding) {}
+
+  std::optional<std::string> next() {
+    size_t end = text_.find('\n', done_);
+    while (end == std::string::npos) {
+      text_.erase(0, std::exchange(done_, 0));
+      const size_t searched = text_.size();
+      if (!reader_.read_more(text_))
+        return text_.empty() ? std::nullopt : std::optional(std::exchange(text_, ""));
+      end = text_.find('\n', searched);
+    }
+    const size_t begin = std::exchange(done_, end + 1);
+    return text_.substr(begin, end - begin);
+  }
+
+ private:
+  TextReader reader_;
+  std::string text_;
+  size_t done_ = 0;
+};
+
+RowStream stream_lines(const DataFile& file, const DataConfig& config, const Columns& columns) {
+  return {.next = [lines = std::make_shared<LineReader>(file, config), name = file.path.string(),
+                   make = RowMaker({}, columns, config.roles, ""),
+                   number = int64_t{0}]() mutable -> std::optional<Row> {
+    check_for_stop();
+    const std::optional<std::string> line = lines->next();
+    if (!line) return std::nullopt;
+    return make(*line, fmt::format("{}:{}", name, ++number));
+  }};
 }
 
 }  // namespace
 
 std::string Row::text(const char* role) const {
-  const Json& value = member(values, role);
+  const OrderedJson& value = member(values, role);
   if (value.is_structured())
     reject(fmt::format("the {} is a JSON {}, and not text", role, value.type_name()));
   if (value.is_null()) return "";
@@ -88,13 +145,57 @@ std::string Row::text(const char* role) const {
 
 void Row::reject(const std::string& cause) const { refuse("{}: {}", place, cause); }
 
-Row row_of(const Json& record, const Columns& columns, std::string place) {
-  const Json whole = as_record(record, columns);
-  Row row;
-  for (const auto& [column, name] : choose_columns(whole, columns, place))
-    row.values[column->role] = whole[name];
-  row.place = std::move(place);
-  return row;
+Names columns_of(const DataFile& file, const DataConfig& config, const Names& sought) {
+  FieldNames fields;
+  for (Records records(file, config, {.names = sought, .optional = true}); records.next();) {
+    fields.add(records.row(), records.place());
+    if (file.format != "json" && !fields.names.empty()) break;  // all rows of a table are alike
+  }
+  return fields.names;
+}
+
+RowStream stream_rows(const DataFile& file, const DataConfig& config, const Columns& columns) {
+  const std::string name = file.path.string();
+  if (file.holds_ids()) refuse("{} holds token ids, and this needs rows of text", name);
+  if (!file.holds_rows()) return stream_lines(file, config, columns);
+  Fields fields{.names = names_to_look_for(columns, config.roles), .optional = true};
+  if (!std::filesystem::is_regular_file(file.path)) {  // a pipe can be read only once
+    OrderedJson all = OrderedJson::array();
+    for (Records records(file, config, fields); records.next();) all.push_back(records.row());
+    return stream_rows(std::move(all), config.roles, columns);
+  }
+  RowMaker make(columns_of(file, config, fields.names), columns, config.roles, name);
+  for (const auto& [role, names] : make.choice.roles)
+    fields.needed.insert(fields.needed.end(), names.begin(), names.end());
+  return {make.choice,
+          [make, records = std::make_shared<Records>(file, config, fields),
+           folder = file.path.parent_path()]() mutable -> std::optional<Row> {
+            if (!records->next()) return std::nullopt;
+            Row row = make(records->row(), records->place());
+            row.folder = folder;
+            return row;
+          }};
+}
+
+RowStream stream_rows(OrderedJson records, const Roles& trained, const Columns& columns) {
+  FieldNames fields;
+  for (const OrderedJson& record : records) fields.add(record, "the input");
+  RowMaker make(fields.names, columns, trained, "the input");
+  return {make.choice,
+          [make, all = std::make_shared<OrderedJson>(std::move(records)),
+           index = size_t{0}]() mutable -> std::optional<Row> {
+            if (index == all->size()) return std::nullopt;
+            std::string place = fmt::format("row {}", index);
+            return make((*all)[index++], std::move(place));
+          }};
+}
+
+RowStream stream_rows(std::vector<Row> rows) {
+  return {.next = [all = std::make_shared<std::vector<Row>>(std::move(rows)),
+                   index = size_t{0}]() mutable -> std::optional<Row> {
+    if (index == all->size()) return std::nullopt;
+    return std::move((*all)[index++]);
+  }};
 }
 
 DataFiles identify_rows(const Paths& files, DataConfig config) {
@@ -102,107 +203,25 @@ DataFiles identify_rows(const Paths& files, DataConfig config) {
   return identify(files, config);
 }
 
-RowFile read_rows(const DataFile& file, const DataConfig& config, const Columns& columns) {
-  RowFile result;
-  if (file.holds_ids())
-    refuse("{} holds token ids, and this needs rows of text", file.path.string());
-  if (!file.holds_rows()) {
-    for (const std::string& line : split_lines(read_text(file.path, config.encoding)))
-      result.rows.push_back(
-          row_of(line, columns, fmt::format("{}:{}", file.path.string(), result.rows.size() + 1)));
-    return result;
-  }
-  const Json present = fields_in(file, config, columns);
-  if (present.empty()) return result;
-  const Chosen chosen = choose_columns(present, columns, file.path.string());
-  Fields fields;
-  std::vector<std::string> said;
-  for (const auto& [column, name] : chosen) {
-    fields.names.push_back(name);
-    said.push_back(fmt::format("{} from {}", column->role, list_of_names({name})));
-  }
-  result.columns = fmt::format("{}", fmt::join(said, ", "));
-  for (Records records(file, config, fields); records.next();) {
-    if (records.row().is_null()) continue;
-    const Json record = as_record(records.row(), columns);
-    Row& row = result.rows.emplace_back();
-    row.place = records.place();
-    row.folder = file.path.parent_path();
-    for (const auto& [column, name] : chosen) {
-      if (!record.contains(name) && column->need != Column::kOptional)
-        row.reject(fmt::format("this row has no field {}", list_of_names({name})));
-      if (!member(record, name).is_null() || column->need != Column::kOptional)
-        row.values[column->role] = record[name];
-    }
+std::string comparable(std::string_view text) {
+  const std::string valid = valid_utf8(text);
+  uint8_t* mapped = nullptr;
+  const auto size =
+      utf8proc_map(reinterpret_cast<const uint8_t*>(valid.data()), std::ssize(valid), &mapped,
+                   static_cast<utf8proc_option_t>(  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange):
+                                                    // flags
+                       UTF8PROC_COMPOSE | UTF8PROC_COMPAT | UTF8PROC_CASEFOLD | UTF8PROC_IGNORE));
+  const std::unique_ptr<uint8_t, void (*)(void*)> owner(mapped, std::free);
+  check(size >= 0, "utf8proc: {}", utf8proc_errmsg(size));
+  std::string result;
+  bool after_space = false;
+  for (const uint8_t byte : std::span(mapped, size)) {
+    const bool is_space = std::isspace(byte) != 0;
+    if (!is_space && after_space && !result.empty()) result += ' ';
+    if (!is_space) result += static_cast<char>(byte);
+    after_space = is_space;
   }
   return result;
-}
-
-RowSource::RowSource(const DataFiles& files, const Read& read, const ClassOf& class_of,
-                     std::string_view more_text) {
-  Tally& tally = survey_.tally;
-  std::set<std::string> columns;
-  Alphabet alphabet;
-  alphabet.add(more_text);
-  int64_t characters = 0;
-  for (const DataFile& file : files) {
-    RowFile found = read(file);
-    if (!found.columns.empty()) columns.insert(found.columns);
-    if (found.rows.empty()) ++tally.empty_files;
-    for (Row& row : found.rows) {
-      const auto is_missing = [](const Json& value) {
-        return value.is_null() || (value.is_string() && is_blank(value.get<std::string>()));
-      };
-      if (row.values.empty() || std::any_of(row.values.begin(), row.values.end(), is_missing)) {
-        ++tally.rows_left_out;
-        continue;
-      }
-      survey_.fingerprint = checksum(row.values.dump(), survey_.fingerprint);
-      for_texts(row.values, [&](const std::string& text) {
-        alphabet.add(text);
-        characters += std::ranges::count_if(text, starts_character);
-      });
-      rows_.push_back(std::move(row));
-    }
-  }
-  shuffle(class_of);
-  survey_.units = tally.rows = std::ssize(rows_);
-  survey_.alphabet = alphabet.text();
-  description_ = fmt::format("{}, {}{}{}", describe(files), fmt::join(columns, " or "),
-                             columns.empty() ? "" : ", ", tally.text(characters));
-}
-
-// The n rows of a class take the places (0.5, 1.5, ...) / n, so any stretch has its share of each.
-void RowSource::shuffle(const ClassOf& class_of) {
-  Random(0).fork("split").shuffle(std::span(rows_));
-  if (!class_of) return;
-  std::map<std::string, double> sizes, seen;
-  for (const Row& row : rows_) ++sizes[class_of(row)];
-  std::multimap<double, Row> placed;
-  for (Row& row : rows_) {
-    const std::string name = class_of(row);
-    placed.emplace((seen[name]++ + 0.5) / sizes[name], std::move(row));
-  }
-  std::ranges::transform(placed, rows_.begin(),
-                         [](auto& entry) { return std::move(entry.second); });
-}
-
-std::span<const Row> RowSource::of(const Split& split) {
-  const auto* source = dynamic_cast<const RowSource*>(split.source.get());
-  if (source == nullptr)
-    refuse("this objective reads rows from files, and takes no ready-made examples");
-  return std::span(source->rows_).subspan(split.begin, split.end - split.begin);
-}
-
-void RowSource::visit_texts(const Tokenizer::VisitText& visit) const {
-  for (const Row& row : rows_) for_texts(row.values, [&](const std::string& text) { visit(text); });
-}
-
-Tokenizer RowSource::learn_bpe(int64_t end, int64_t size) const {
-  std::vector<std::string_view> texts;
-  for (const Row& row : std::span(rows_).first(end))
-    for_texts(row.values, [&](const std::string& text) { texts.emplace_back(text); });
-  return Tokenizer::bpe(train_bpe(texts, size));
 }
 
 }  // namespace tapeformer

@@ -14,7 +14,7 @@ struct Split {
   int64_t begin = 0, end = 0;
 };
 
-// Data files, seen as a row of units: characters of running text, tokens, or pairs.
+// Data files, seen as a row of units: characters of running text, tokens, or rows.
 class Source {
  public:
   // What one pass over the files finds.
@@ -62,12 +62,6 @@ class RunningText : public Source {
                         const Ids& between) const = 0;
 };
 
-// Rows of a few texts each, such as a source and a target.
-class TextRows : public Source {
- public:
-  virtual std::span<const std::string> row(int64_t index) const = 0;
-};
-
 // `paths` are as the config gives them, and `files` what they stand for. For a source that will not
 // be split, such as a file to evaluate on, config.validation_fraction is 0.
 using OpenSource = std::shared_ptr<Source> (*)(const Paths& paths, const Paths& files,
@@ -80,7 +74,7 @@ std::shared_ptr<Source> open_text(const Paths& paths, const DataFiles& files,
                                   const DataConfig& config);
 std::shared_ptr<Source> open_token_files(const Paths& paths, const DataFiles& files,
                                          const DataConfig& config);
-// TextRows of a source and a target.
+// A RowSource of a source and a target.
 std::shared_ptr<Source> open_pairs(const Paths& paths, const Paths& files,
                                    const DataConfig& config);
 

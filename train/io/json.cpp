@@ -25,33 +25,53 @@ void flatten(const std::string& prefix, const OrderedJson& object,
   }
 }
 
-}  // namespace
-
-Json parse_json(std::string_view text, const std::string& name) {
+template <typename Document>
+Document parse_within_limits(std::string_view text, const std::string& name, size_t most_fields) {
   // Copying or printing a document recurses, so its depth is checked first.
-  constexpr int kDeepestNesting = 64;
-  int depth = 0;
+  constexpr size_t kDeepestNesting = 64;
+  std::vector<size_t> fields = {0};  // so far, at each level that is open
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char letter = text[i];
     if (letter == '\\') ++i;
     if (letter == '"') in_string = !in_string;
-    if (!in_string && (letter == '[' || letter == '{')) ++depth;
-    if (!in_string && (letter == ']' || letter == '}')) --depth;
-    if (depth > kDeepestNesting) refuse("{}: JSON may nest {} levels deep", name, kDeepestNesting);
+    if (in_string) continue;
+    if (letter == '[' || letter == '{') fields.push_back(0);
+    if ((letter == ']' || letter == '}') && fields.size() > 1) fields.pop_back();
+    if (fields.size() > kDeepestNesting + 1)
+      refuse("{}: JSON may nest {} levels deep", name, kDeepestNesting);
+    if (letter == ':' && ++fields.back() > most_fields)
+      refuse("{}: an object may have {} fields", name, most_fields);
   }
   try {
-    return Json::parse(text);
+    return Document::parse(text);
   } catch (const Json::exception& error) {
     const std::string_view message = error.what();
     refuse("{}: this is not valid JSON:{}", name, message.substr(message.find(']') + 1, 200));
   }
 }
 
-const Json& member(const Json& object, std::string_view key) {
-  static const Json absent;
+template <typename Document>
+const Document& member_of(const Document& object, std::string_view key) {
+  static const Document absent;
   const auto found = object.find(key);
   return found != object.end() ? *found : absent;
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, const std::string& name) {
+  return parse_within_limits<Json>(text, name, SIZE_MAX);
+}
+
+OrderedJson parse_ordered_json(std::string_view text, const std::string& name) {
+  return parse_within_limits<OrderedJson>(text, name, kMostFields);
+}
+
+const Json& member(const Json& object, std::string_view key) { return member_of(object, key); }
+
+const OrderedJson& member(const OrderedJson& object, std::string_view key) {
+  return member_of(object, key);
 }
 
 std::string format_result(const OrderedJson& result, bool as_json) {

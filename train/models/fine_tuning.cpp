@@ -7,6 +7,7 @@
 #include "train/config/config_keys.h"
 #include "train/formats/hugging_face.h"
 #include "train/io/progress.h"
+#include "train/tasks/fitted_context.h"
 
 namespace tapeformer {
 namespace {
@@ -22,6 +23,26 @@ void fill_with_mean_row(std::span<const float> known, std::span<float> fresh, si
     fresh[i] = static_cast<float>(sums[i % columns] * share);
 }
 
+// Copies the rows of a head's last layer for the classes that both models have. Returns whether
+// there are any. Every tagger has the class O, so that alone does not count.
+bool copy_shared_classes(const Parameter& from, const ModelConfig& before, const Parameter& to,
+                         const ModelConfig& now) {
+  std::map<std::string, int64_t> old_rows;
+  for (int64_t row = 0; row < std::ssize(before.labels); ++row) old_rows[before.labels[row]] = row;
+  if (std::ranges::none_of(now.labels, [&](const std::string& label) {
+        return label != "O" && old_rows.contains(label);
+      }))
+    return false;
+  const int64_t width = to.spec().shape.with(0, 1).elements();
+  for (int64_t row = 0; row < std::ssize(now.labels); ++row) {
+    const auto old = old_rows.find(now.labels[row]);
+    if (old == old_rows.end()) continue;
+    std::ranges::copy(from.var().value().floats().subspan(old->second * width, width),
+                      to.var().value().mutable_floats().begin() + row * width);
+  }
+  return true;
+}
+
 }  // namespace
 
 void adopt_architecture(const Config& source, int64_t window, Config& config) {
@@ -33,6 +54,7 @@ void adopt_architecture(const Config& source, int64_t window, Config& config) {
   if (asked.origins.contains("model.pooling")) config.model.pooling = asked.model.pooling;
   if (asked.origins.contains("model.normalize")) config.model.normalize = asked.model.normalize;
   config.data.tokenizer = source.data.tokenizer;
+  config.data.roles = source.data.roles;
   config.data.vocab_size = source.data.vocab_size;
   if (!config.objective.kind) config.objective.kind = source.objective.kind;
   config.model.context = asked.origins.contains("model.context") ? asked.model.context : window;
@@ -60,7 +82,10 @@ Config with_vocabulary(Config config) {
   if (config.data.path.empty()) refuse("set data.path, or model.vocab_size");
   const Corpus corpus = read_corpus(config);
   task_kind(config).choose_head(config, corpus);
-  if (!config.model.vocab_size) config.model.vocab_size = make_tokenizer(config, corpus).size();
+  if (config.model.vocab_size) return config;
+  const Tokenizer tokenizer = make_tokenizer(config, corpus);
+  config.model.vocab_size = tokenizer.size();
+  fit_context(config, corpus, tokenizer);
   return config;
 }
 
@@ -80,8 +105,10 @@ Description take_weights(const StoredModel& source, const Transformer& model) {
   for (const Parameter& parameter : model.parameters().all()) {
     const ParameterSpec& spec = parameter.spec();
     const Parameter stored = from->parameters().find(spec.name);
-    if (!stored ||
-        (spec.name.starts_with("head.output.") && !(same_head && before.labels == now.labels))) {
+    const bool by_class = spec.name.starts_with("head.output.") && before.labels != now.labels;
+    if (stored && by_class && same_head && copy_shared_classes(stored, before, parameter, now))
+      continue;
+    if (!stored || by_class || (spec.name.starts_with("head.output.") && !same_head)) {
       if (!is_adapter(spec.name) && std::ranges::count(filled, spec.name) == 0)
         fresh.push_back(spec.name);
       continue;

@@ -37,6 +37,16 @@ Task::Choose chooser(const TextModel::Sampling& sampling) {
 
 }  // namespace
 
+DataConfig input_settings(const Config& config) {
+  DataConfig data = config.data;
+  const DataConfig defaults;
+  if (!config.origins.contains("data.encoding")) data.encoding = defaults.encoding;
+  if (!config.origins.contains("data.format")) data.format = defaults.format;
+  if (!config.origins.contains("data.include")) data.include.clear();
+  if (!config.origins.contains("data.exclude")) data.exclude.clear();
+  return data;
+}
+
 TextModel::TextModel(ModelSource source)
     : source_(std::move(source)),
       task_(source_.tokenizer ? make_task(config_for_use(source_), *source_.tokenizer) : nullptr),
@@ -134,11 +144,6 @@ void TextModel::sample_ids(const Ids& prompt, const Sampling& sampling,
   write_span(*model_, {input.tokens, input.source}, limits, chooser(sampling), write);
 }
 
-std::vector<OrderedJson> TextModel::predict(std::span<const Row> rows, int64_t tokens) const {
-  const Precision precision(precision_);
-  return task().predict(*model_, rows, tokens);
-}
-
 std::vector<std::vector<Candidate>> TextModel::fill(const std::string& prompt,
                                                     int64_t count) const {
   const Precision precision(precision_);
@@ -151,91 +156,6 @@ void TextModel::transcribe(const std::filesystem::path& file, const TranscriberO
     refuse("this model reads text, and transcribe needs one of speech, such as Whisper");
   const Precision precision(precision_);
   Transcriber(*model_, task().tokenizer(), options).transcribe(file, write);
-}
-
-Ids TextModel::encode_line(const std::vector<std::string>& lines, size_t index,
-                           int64_t room) const {
-  Ids ids;
-  try {
-    ids = task_->tokenizer().encode(lines[index]);
-  } catch (const InputError& error) {
-    refuse("line {}: {}", index + 1, error.what());
-  }
-  if (std::ssize(ids) > room) {
-    note(fmt::format("line {} has {} tokens, and is cropped to the {} that model.context allows",
-                     index + 1, ids.size(), room));
-    ids.resize(room);
-  }
-  return ids;
-}
-
-std::vector<std::string> TextModel::translate(const std::vector<std::string>& lines,
-                                              int64_t beams) const {
-  if (!task().answers()) {
-    refuse("translate needs a model trained with objective.kind: pairs, and this one has {}",
-           task_kind(config()).name);
-  }
-  const Precision precision(precision_);
-  // In one stack the answer shares the context with its prompt.
-  const int64_t context = config().model.context;
-  const Prompt frame = task_->prompt({});
-  const int64_t room =
-      config().model.source_context() -
-      (frame.source.empty() ? std::ssize(frame.tokens) + 1 : std::ssize(frame.source));
-  std::map<size_t, std::vector<std::pair<size_t, Prompt>>> by_length;
-  for (size_t i = 0; i < lines.size(); ++i) {
-    if (lines[i].find_first_not_of(" \t") == std::string::npos) continue;
-    const Ids ids = encode_line(lines, i, room);
-    by_length[ids.size()].emplace_back(i, task_->prompt(ids));
-  }
-  const size_t batch_size = std::max<int64_t>(1, 128 / beams);
-  std::vector<std::string> results(lines.size());
-  size_t done = 0;
-  for (const auto& [length, group] : by_length) {
-    for (size_t first = 0; first < group.size(); first += batch_size) {
-      std::vector<Prompt> prompts;
-      for (size_t i = first; i < std::min(group.size(), first + batch_size); ++i) {
-        prompts.push_back(group[i].second);
-      }
-      const std::vector<Ids> answers =
-          beam_search(*model_, prompts, {beams, task_->special().end, context});
-      for (size_t i = 0; i < answers.size(); ++i) {
-        std::string& line = results[group[first + i].first] = task_->tokenizer().decode(answers[i]);
-        std::ranges::replace_if(
-            line, [](char c) { return c == '\n' || c == '\r'; }, ' ');
-      }
-      show_status(fmt::format("translated {}/{} lines", done += answers.size(), lines.size()));
-    }
-  }
-  return results;
-}
-
-Tensor TextModel::embed(const std::vector<std::string>& lines) const {
-  const Precision precision(precision_);
-  const int64_t width = config().model.width;
-  const int64_t room = config().model.context - std::ssize(task().framed({}));
-  Tensor vectors = Tensor::zeros({std::ssize(lines), width});
-  if (config().model.is_embedder()) {
-    std::vector<Row> rows(lines.size());
-    for (size_t i = 0; i < lines.size(); ++i) {
-      rows[i].values["text"] = lines[i];
-      rows[i].place = fmt::format("line {}", i + 1);
-    }
-    auto place = vectors.mutable_floats().begin();
-    for (const OrderedJson& result : predict(rows, 0))
-      place = std::ranges::copy(result["embedding"].get<std::vector<float>>(), place).out;
-    return vectors;
-  }
-  for (size_t i = 0; i < lines.size(); ++i) {
-    const Ids ids = encode_line(lines, i, room);
-    if (ids.empty()) continue;
-    Example example{.tokens = task_->framed(ids)};
-    example.prefix = static_cast<int32_t>(example.tokens.size());
-    const Var pooled = mean(model_->encode(collate(std::span(&example, 1)).input.tokens), 1);
-    std::ranges::copy(pooled.value().floats(), vectors.mutable_floats().subspan(i * width).begin());
-    show_status(fmt::format("embedded {}/{} lines", i + 1, lines.size()));
-  }
-  return vectors;
 }
 
 }  // namespace tapeformer

@@ -6,6 +6,10 @@
 
 namespace tapeformer {
 
+// How to read the files that a trained model is given. Of the training run's settings, only the
+// columns carry over.
+DataConfig input_settings(const Config& config);
+
 // A model with its weights, used from text. Its task lays out each prompt as it laid out its
 // examples, and refuses what it did not teach. Without a tokenizer, it works from ids only.
 class TextModel {
@@ -43,25 +47,14 @@ class TextModel {
   // The same from ids, which are read as they are.
   void sample_ids(const Ids& prompt, const Sampling& sampling, const Task::OnToken& write) const;
 
-  // A line of JSON for each row; see Task::predict.
-  std::vector<OrderedJson> predict(std::span<const Row> rows, int64_t tokens) const;
-
   // For each [MASK]: the likeliest `count` tokens or, from a model of spans, the greedy span.
   std::vector<std::vector<Candidate>> fill(const std::string& prompt, int64_t count) const;
-
-  // One line for each line. Notes those that had to be cropped.
-  std::vector<std::string> translate(const std::vector<std::string>& lines, int64_t beams) const;
-
-  // [lines, width]: an embedder's own vectors. From any other model, the mean of each line's last
-  // hidden states, and zeros for an empty line.
-  Tensor embed(const std::vector<std::string>& lines) const;
 
   // Gives `write` each utterance of a recording in turn.
   void transcribe(const std::filesystem::path& file, const TranscriberOptions& options,
                   const std::function<void(const Utterance&)>& write) const;
 
  private:
-  Ids encode_line(const std::vector<std::string>& lines, size_t index, int64_t room) const;
   void check_ids(const Ids& ids) const;
 
   ModelSource source_;

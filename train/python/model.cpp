@@ -5,9 +5,10 @@
 #include "train/config/config_keys.h"
 #include "train/data/audio.h"
 #include "train/data/batch.h"
+#include "train/data/records.h"
 #include "train/models/conversation.h"
 #include "train/models/export.h"
-#include "train/models/text_model.h"
+#include "train/models/prediction.h"
 #include "train/python/bindings.h"
 
 namespace tapeformer::python {
@@ -76,22 +77,53 @@ std::string chat(const TextModel& model, const std::string& json, int64_t tokens
                  nb::handle display) {
   return use_model(model, display, [&] {
     Row row;
-    row.values["prompt"] = parse_json(json, row.place = "messages");
+    row.values["prompt"] = parse_ordered_json(json, row.place = "messages");
     Conversation conversation(model, sampling_of(tokens, temperature, top_k, top_p, seed));
     return conversation.answer(ChatFormat::messages_of(row),
                                [](const std::string&) { check_for_stop(); });
   });
 }
 
-std::string predict(const TextModel& model, const std::string& json, int64_t tokens,
-                    nb::handle display) {
-  return use_model(model, display, [&] {
-    const Columns columns = model.task().input_columns(model.config().data);
-    std::vector<Row> rows;
-    for (const Json& record : parse_json(json, "rows"))
-      rows.push_back(row_of(record, columns, fmt::format("row {}", rows.size())));
-    return OrderedJson(model.predict(rows, std::max<int64_t>(1, tokens))).dump();
+// `rows` are a JSON array, as bytes, or else the path of a file.
+void run_predictor(const TextModel& model, Predictor::Options options, nb::handle rows,
+                   nb::handle display, const Predictor::Write& write) {
+  const bool is_file = !nb::isinstance<nb::bytes>(rows);
+  const Path file = is_file ? nb::cast<Path>(rows) : Path();
+  const std::string json = is_file ? "" : nb::borrow<nb::bytes>(rows).c_str();
+  use_model(model, display, [&] {
+    const Predictor predictor(model, options);
+    is_file ? predictor.run(file, input_settings(model.config()), write)
+            : predictor.run(parse_ordered_json(with_null_for_non_finite(json), "rows"), write);
+    return true;
   });
+}
+
+// `write` gets each result as JSON.
+void predict(const TextModel& model, nb::handle rows, int64_t tokens, nb::handle write,
+             nb::handle display) {
+  run_predictor(model, {.tokens = std::max<int64_t>(1, tokens)}, rows, display,
+                [&](const OrderedJson& result) {
+                  const std::string line = result.dump();
+                  const nb::gil_scoped_acquire locked;
+                  write(line);
+                });
+}
+
+Array embed(const TextModel& model, nb::handle rows, nb::handle display) {
+  std::vector<float> values;
+  run_predictor(model, {.use = Use::kEmbed}, rows, display, [&](const OrderedJson& result) {
+    values.insert(values.end(), result["embedding"].begin(), result["embedding"].end());
+  });
+  const int64_t width = model.config().model.width;
+  return array_of(Tensor::from_floats({std::ssize(values) / width, width}, values));
+}
+
+Strings translate(const TextModel& model, nb::handle rows, int64_t beams, nb::handle display) {
+  if (beams < 1 || beams > 256) refuse("beams must be from 1 to 256, not {}", beams);
+  Strings answers;
+  run_predictor(model, {.use = Use::kTranslate, .beams = beams}, rows, display,
+                [&](const OrderedJson& result) { answers.push_back(result["answer"]); });
+  return answers;
 }
 
 std::string transcribe(const TextModel& model, const Path& file,
@@ -178,15 +210,8 @@ void bind_model(nb::module_& module) {
       .def("chat", chat)
       .def("predict", predict)
       .def("transcribe", transcribe, "file"_a, "language"_a.none(), "timestamps"_a, "display"_a)
-      .def("embed",
-           [](const TextModel& model, const Strings& lines, nb::handle display) {
-             return array_of(use_model(model, display, [&] { return model.embed(lines); }));
-           })
-      .def("translate",
-           [](const TextModel& model, const Strings& lines, int64_t beams, nb::handle display) {
-             if (beams < 1 || beams > 256) refuse("beams must be from 1 to 256, not {}", beams);
-             return use_model(model, display, [&] { return model.translate(lines, beams); });
-           })
+      .def("embed", embed)
+      .def("translate", translate)
       .def("fill",
            [](const TextModel& model, const std::string& text, int64_t top, nb::handle display) {
              if (top < 1) refuse("top must be 1 or more, not {}", top);

@@ -11,6 +11,7 @@
 #include "train/models/factory.h"
 #include "train/models/fine_tuning.h"
 #include "train/runs/step_count.h"
+#include "train/tasks/fitted_context.h"
 
 namespace tapeformer {
 namespace {
@@ -47,22 +48,23 @@ RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer
   run.config.model.vocab_size = tokenizer.size();
   run.model = make_model(run.config);
   const DType precision = prepare_device(config);
-  const bool of_rows = task_kind(config).draws_in_epochs;
+  const bool of_rows = has_rows(corpus);
   if (!of_rows) check_memory(run.config, *run.model, precision);
   run.task = make_task(run.config, tokenizer);
   run.training = run.task->dataset(corpus.training);
-  run.validation = run.task->dataset(corpus.validation);
+  run.validation =
+      run.task->dataset(corpus.validation, of_rows ? Need::kAnyTarget : Need::kFullWindow);
   run.validation_split = corpus.validation;
   if (of_rows) check_memory_for_rows(run.config, *run.training, precision);
-  if (of_rows || config.train.epochs) train_in_epochs(run);
+  if (task_kind(config).draws_in_epochs || config.train.epochs) train_in_epochs(run);
   return run;
 }
 
-RunSetup set_up_run(const Config& config, const Corpus* corpus) {
+RunPlan plan_run(const Config& config, const Corpus* corpus) {
   Config own = config;
   std::optional<StoredModel> source;
   if (!config.init_from.empty()) {
-    source.emplace(config.init_from.front());
+    source.emplace(StoredModel::to_fine_tune(config));
     adopt_architecture(*source, own);
   }
   const Corpus data = corpus != nullptr ? *corpus : read_corpus(own);
@@ -70,9 +72,16 @@ RunSetup set_up_run(const Config& config, const Corpus* corpus) {
   const Description beside = source ? Description() : tokenizer_description(own);
   const Tokenizer plain =
       source ? source->tokenizer() : with_declared_roles(plain_tokenizer(own, data), beside);
-  RunSetup run = declare_run(own, data, with_tokens_for(own, plain));
+  const Tokenizer tokenizer = with_tokens_for(own, plain);
+  fit_context(own, data, tokenizer);
+  return {own, data, tokenizer, std::move(source), beside};
+}
+
+RunSetup set_up_run(const Config& config, const Corpus* corpus) {
+  const RunPlan plan = plan_run(config, corpus);
+  RunSetup run = declare_run(plan.config, plan.corpus, plan.tokenizer);
   run.model->parameters().initialize(config.seed);
-  run.description = source ? take_weights(*source, *run.model) : beside;
+  run.description = plan.source ? take_weights(*plan.source, *run.model) : plan.description;
   if (const Ids ends = run.task->end_tokens();
       !std::ranges::is_permutation(ends, run.task->special().ends))
     run.description.declare_ends(ends);

@@ -2,6 +2,7 @@
 
 #include "train/engine/trainer.h"
 #include "train/formats/checkpoint.h"
+#include "train/models/stored_model.h"
 
 namespace tapeformer {
 
@@ -16,6 +17,16 @@ struct RunSetup {
   std::unique_ptr<Trainer> trainer;
   Split validation_split;
 };
+
+// What a new run takes from its data and from init_from, before any model is made.
+struct RunPlan {
+  Config config;  // with the architecture, the roles, the labels and the context
+  Corpus corpus;
+  Tokenizer tokenizer;
+  std::optional<StoredModel> source;  // that of init_from
+  Description description;            // without one, of the tokenizer's own files
+};
+RunPlan plan_run(const Config& config, const Corpus* corpus = nullptr);
 
 // Everything but the weights and the trainer.
 RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer& tokenizer,

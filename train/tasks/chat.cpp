@@ -103,17 +103,11 @@ class Chat : public Task {
 std::shared_ptr<Source> open_chats(const Paths& /*paths*/, const Paths& files,
                                    const DataConfig& config) {
   return std::make_shared<RowSource>(
-      identify_rows(files, config),
+      identify_rows(files, config), config,
       [&](const DataFile& file) {
-        RowFile found = read_rows(file, config, ChatFormat::columns(config, true));
-        for (Row& row : found.rows) {
-          for (const char* role : {"input", "system"}) {
-            if (row.text(role).empty() && row.values.is_object()) row.values.erase(role);
-          }
-        }
-        return found;
+        return stream_rows(file, config, ChatFormat::columns(config, true));
       },
-      nullptr, "### user assistant system\n");
+      RowRules{.more_text = "### user assistant system\n"});
 }
 
 }  // namespace

@@ -52,21 +52,24 @@ std::string ChatFormat::render(const Json& messages, bool asking) const {
 }
 
 Columns ChatFormat::columns(const DataConfig& data, bool with_answer) {
-  Columns columns(3);
-  columns[0] = {"prompt", "data.text_field"};
-  if (!data.text_field.empty()) columns[0].named = data.text_field[0];
-  columns[0].usual = {"messages", "conversations", "conversation", "prompt", "instruction",
-                      "question", "source",        "text",         "input"};
-  columns[1] = {
-      "input", "", {}, {"input"}, Column::kOptional};  // Alpaca's, which follows its instruction
-  columns[2] = {"system", "", {}, {"system"}, Column::kOptional};
+  Columns columns = {{.role = "prompt",
+                      .key = "data.text_field",
+                      .named = data.text_field,
+                      .usual = {{"messages", "conversations", "conversation"},
+                                {"prompt", "instruction"},
+                                {"question"},
+                                {"source"},
+                                {"text"},
+                                {"input"}}},
+                     // Alpaca's, which follows its instruction.
+                     {.role = "input", .usual = {{"input"}}, .need = Column::kOptional},
+                     {.role = "system", .usual = {{"system"}}, .need = Column::kOptional}};
   if (!with_answer) return columns;
-  columns.push_back({"completion",
-                     "data.pair_field",
-                     {},
-                     {"completion", "response", "answer", "output", "target"},
-                     Column::kOptional});
-  columns.back().named = data.pair_field;
+  columns.push_back({.role = "completion",
+                     .key = "data.pair_field",
+                     .named = names_in(data.pair_field),
+                     .usual = {{"completion", "response", "answer", "output", "target"}},
+                     .need = Column::kOptional});
   return columns;
 }
 
@@ -74,7 +77,7 @@ Json ChatFormat::messages_of(const Row& row) {
   Json messages = Json::array();
   if (!row.text("system").empty()) messages.push_back(message("system", row.text("system")));
   for (const auto& [column, role] : {std::pair("prompt", "user"), {"completion", "assistant"}}) {
-    const Json& value = member(row.values, column);
+    const Json value = member(row.values, column);
     if (value.is_array()) {
       for (const Json& turn : value) messages.push_back(in_usual_form(turn));
     } else if (role == std::string_view("user")) {

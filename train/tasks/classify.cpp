@@ -3,8 +3,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
+#include "train/data/records.h"
 #include "train/io/progress.h"
+#include "train/tasks/labels.h"
 #include "train/tasks/row_task.h"
 #include "train/tasks/writing.h"
 
@@ -12,11 +15,6 @@ namespace tapeformer {
 namespace {
 
 std::string label_of(const Row& row) { return label_text(member(row.values, "label")); }
-
-std::optional<double> score_of(const std::string& label) {
-  if (label == "true" || label == "True") return 1;
-  return label == "false" || label == "False" ? 0 : number_in_text(label);
-}
 
 class Classify : public RowTask {
  public:
@@ -40,7 +38,7 @@ class Classify : public RowTask {
       RowResult outcome{examples[i].score, row[0], each.floats()[i]};
       if (!gives_score()) {
         outcome.wanted = static_cast<float>(examples[i].targets[0]);
-        outcome.given = static_cast<float>(std::ranges::max_element(row) - row.begin());
+        outcome.given = static_cast<float>(likeliest_label(row, examples[i].targets[0]));
         score.metrics["accuracy"] += {outcome.wanted == outcome.given ? 1.0 : 0.0, 1};
       }
       score.loss += {outcome.loss, 1};
@@ -101,26 +99,28 @@ class Classify : public RowTask {
     return result;
   }
 
+  std::string show(const Example& example) const override {
+    return fmt::format(
+        "{} → ⟦{}⟧", tokenizer_.decode(example.tokens),
+        gives_score() ? fmt::format("{}", example.score) : labels()[example.targets[0]]);
+  }
+
   Columns input_columns(const DataConfig& data) const override {
-    return {text_column(data), pair_column(data, Column::kOptional)};
+    return {text_column(data), pair_column(data, Column::kAsTrained)};
   }
 
   std::vector<OrderedJson> predict(const Transformer& model, std::span<const Row> rows,
                                    int64_t /*tokens*/) const override {
+    const Tokenizer::Encode encode = tokenizer_.encoder();
+    std::vector<Example> examples;
+    for_rows(rows, [&](const Row& row, int64_t /*number*/) {
+      examples.push_back(input_of_row(row, encode));
+    });
     std::vector<OrderedJson> results(rows.size());
-    for_outputs(model, inputs_of(rows, "the input"),
-                [&](size_t index, std::span<const float> logits) {
-                  if (gives_score()) {
-                    results[index]["score"] = logits[0];
-                    return;
-                  }
-                  results[index]["label"] = labels()[greedy(logits)];
-                  const std::vector<float> shares = probabilities_of(logits);
-                  // An imported model may have been trained to give each label its own yes or no.
-                  for (size_t i = 0; i < shares.size(); ++i)
-                    results[index]["scores"][labels()[i]] =
-                        is_binary() ? 1 / (1 + std::exp(-logits[i])) : shares[i];
-                });
+    for_outputs(model, examples, [&](size_t index, std::span<const float> logits) {
+      results[index] = result_of(logits);
+      mark_if_truncated(results[index], examples[index].truncated);
+    });
     return results;
   }
 
@@ -147,81 +147,124 @@ class Classify : public RowTask {
     return cross_entropy(against_zero, Tensor::from_ints(shape, targets)) - y * z;
   }
 
-  std::vector<Example> inputs_of(std::span<const Row> rows, const std::string& where) const {
-    const Tokenizer::Encode encode = tokenizer_.encoder();
-    std::vector<Example> examples;
-    int64_t cropped = 0;
-    for_rows(rows, [&](const Row& row, int64_t number) {
-      const auto second =
-          row.values.contains("pair") ? std::optional(encode(row.text("pair"))) : std::nullopt;
-      examples.emplace_back(input_of(encode(row.text("text")), second, cropped)).row = number;
-    });
-    note_cropped(cropped, where);
-    return examples;
+  OrderedJson result_of(std::span<const float> logits) const {
+    if (gives_score()) return {{"score", logits[0]}};
+    const std::vector<float> shares = probabilities_of(logits);
+    OrderedJson::object_t scores;  // appended to, as an insertion would search all the labels
+    scores.reserve(shares.size());
+    // An imported model may have been trained to give each label its own yes or no.
+    for (size_t i = 0; i < shares.size(); ++i)
+      scores.emplace_back(labels()[i], is_binary() ? 1 / (1 + std::exp(-logits[i])) : shares[i]);
+    return {{"label", labels()[greedy(logits)]}, {"scores", std::move(scores)}};
+  }
+
+  Example input_of_row(const Row& row, const Tokenizer::Encode& encode) const {
+    if (!row.values.contains("pair")) return input_of(encode(row.text("text")));
+    return input_of(encode(row.text("text")), encode(row.text("pair")));
+  }
+
+  float score_of(const std::string& label) const {
+    const std::optional<double> score = score_in(label);
+    if (!score) refuse("the label \"{}\" is not a number, and this model gives a score", label);
+    if (is_binary() && (*score < 0 || *score > 1))
+      refuse("the score {} is not from 0 to 1, as objective.loss: binary needs. Use squared_error",
+             label);
+    return static_cast<float>(*score);
   }
 
   // An example's one target stands at its first token. For a score, that is 0.
   std::unique_ptr<Dataset> examples_of(const Split& split, Need /*need*/) const override {
-    std::vector<Example> examples = inputs_of(RowSource::of(split), split.name);
+    const Tokenizer::Encode encode = tokenizer_.encoder();
+    const LabelIndex index(config_);
+    std::vector<Example> examples;
+    std::set<std::string> marks;
     for_rows(split, [&](const Row& row, int64_t number) {
       const std::string label = label_of(row);
-      const std::optional<double> score = score_of(label);
-      const std::optional<int32_t> index = gives_score() ? 0 : label_index(labels(), label);
-      if (!index)
-        refuse("the label \"{}\" is not among the model's: {}", label, first_few(labels()));
-      if (gives_score() && !score)
-        refuse("the label \"{}\" is not a number, and this model gives a score", label);
-      if (gives_score() && is_binary() && (*score < 0 || *score > 1))
-        refuse(
-            "the score {} is not from 0 to 1, as objective.loss: binary needs. Use squared_error",
-            label);
-      examples[number].targets[0] = *index;
-      examples[number].score = static_cast<float>(score.value_or(0));
+      const bool has_value =
+          gives_score() ? score_in(label).has_value() : index.find(label).has_value();
+      if (!has_value && may_mean_no_label(label)) {
+        marks.insert(label);
+        return;
+      }
+      Example& example = examples.emplace_back(input_of_row(row, encode));
+      example.row = number;
+      example.targets[0] = gives_score() ? 0 : index.at(label);
+      example.score = gives_score() ? score_of(label) : 0;
     });
+    note_truncated(examples, split);
+    if (!marks.empty()) {
+      note(fmt::format("left out {} of {} with no label: {}",
+                       counted(split.end - split.begin - std::ssize(examples), "row"), split.name,
+                       fmt::join(marks, ", ")));
+    }
     return dataset_of_rows(split, std::move(examples));
   }
 };
 
 std::shared_ptr<Source> open_labelled(const Paths& /*paths*/, const Paths& files,
                                       const DataConfig& config) {
-  const Columns columns = {text_column(config), pair_column(config, Column::kOptional),
+  const Columns columns = {text_column(config), pair_column(config, Column::kAsTrained),
                            label_column(config, Column::kRequiredOrLast)};
+  const auto class_of = [](const Row& row) {
+    return member(row.values, "label").is_structured() ? member(row.values, "label").dump()
+                                                       : comparable(label_of(row));
+  };
   return std::make_shared<RowSource>(
-      identify_rows(files, config),
-      [&](const DataFile& file) { return read_rows(file, config, columns); },
-      [](const Row& row) {
-        return member(row.values, "label").is_structured() ? "" : label_of(row);
-      });
+      identify_rows(files, config), config,
+      [&](const DataFile& file) { return stream_rows(file, config, columns); },
+      RowRules{.class_of = class_of, .ignored_in_copies = {"label"}});
+}
+
+// Ids, or texts of their own, give nearly as many classes as rows. Only a validation file that has
+// them too shows that they are meant.
+void refuse_a_label_for_each_row(const Config& config, const Corpus& corpus) {
+  constexpr int64_t kFewRows = 20;
+  std::set<std::string> trained;
+  for (const Row& row : RowSource::of(corpus.training)) trained.insert(comparable(label_of(row)));
+  const std::span<const Row> held_out = RowSource::of(corpus.validation);
+  const int64_t shared = std::ranges::count_if(
+      held_out, [&](const Row& row) { return trained.contains(comparable(label_of(row))); });
+  const auto& source = dynamic_cast<const RowSource&>(*corpus.training.source);
+  const int64_t rows = source.distinct_rows(), classes = std::ssize(config.model.labels);
+  const bool are_meant =
+      corpus.validation.source != corpus.training.source && 2 * shared >= std::ssize(held_out);
+  if (rows < kFewRows || 10 * classes < 9 * rows || are_meant) return;
+  refuse(
+      "the column {} has {} different values in {}, so it holds no labels. Name the right one "
+      "in data.label_field or, for scores, set objective.loss to squared_error",
+      list_of_names(source.roles().at("label")), with_commas(classes), counted(rows, "row"));
 }
 
 void choose_classifier_head(Config& config, const Corpus& corpus) {
   ModelConfig& model = config.model;
-  std::set<std::string> found;
-  for (const Split& split : {corpus.training, corpus.validation})
-    for_rows(split, [&](const Row& row, int64_t /*number*/) { found.insert(label_of(row)); });
+  RowSource::of(corpus.training);  // which refuses any other data
+  adopt_roles(config, corpus);
+  LabelColumn column(config.data.roles.at("label").front());
+  for (const Split& split : {corpus.training, corpus.validation}) {
+    for_rows(split, [&](const Row& row, int64_t /*number*/) {
+      column.add(member(row.values, "label"), row.place);
+    });
+  }
   const bool was_classifier = !model.labels.empty() && model.pooling != Pooling::kNone;
-  const auto has_fraction = [](const std::string& label) {
-    return std::fmod(number_in_text(label).value_or(0), 1) != 0;
-  };
-  const LabelLoss loss = config.objective.loss;
-  const bool is_score =
-      loss != LabelLoss::kAuto
-          ? loss != LabelLoss::kCrossEntropy
-          : std::ranges::all_of(
-                found,
-                [](const std::string& label) { return number_in_text(label).has_value(); }) &&
-                (model.labels.size() == 1 || std::ranges::any_of(found, has_fraction));
-  if (!is_score) choose_labels(config, found, was_classifier);
+  const bool had_classes = was_classifier && model.labels.size() > 1;
+  const bool is_score = column.holds_scores(config);
   if (is_score && model.labels.size() != 1) model.labels = {"score"};
-  if (!is_score && model.labels.size() < 2)
-    refuse("every row has the label \"{}\", and a classifier needs at least two",
-           model.labels.at(0));
+  if (!is_score) {
+    const Names before = model.labels;
+    column.choose_classes(config, had_classes);
+    if (model.labels != before) refuse_a_label_for_each_row(config, corpus);
+    if (model.labels.empty()) refuse("no row of {} has a label", corpus.training.name);
+    if (model.labels.size() == 1)
+      refuse("every row has the label \"{}\", and a classifier needs at least two",
+             model.labels[0]);
+  }
   if (model.pooling == Pooling::kNone ||
       !(was_classifier || config.origins.contains("model.pooling")))
     model.pooling = model.family == Family::kEncoder ? Pooling::kFirst : Pooling::kLast;
   model.normalize = false;
+  const bool is_binary = config.objective.loss == LabelLoss::kBinary;
   note(is_score ? fmt::format("learning one score, by {}",
-                              loss == LabelLoss::kBinary ? "binary cross-entropy" : "squared error")
+                              is_binary ? "binary cross-entropy" : "squared error")
                 : fmt::format("{}: {}", counted(std::ssize(model.labels), "label"),
                               first_few(model.labels)));
 }

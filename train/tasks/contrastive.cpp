@@ -2,19 +2,66 @@
 // partners of the batch's other rows, and all their hard negatives.
 
 #include <algorithm>
+#include <set>
 
 #include "autograd/tape.h"
 #include "nn/pooling.h"
+#include "train/data/records.h"
+#include "train/tasks/labels.h"
 #include "train/tasks/row_task.h"
 
 namespace tapeformer {
 namespace {
+
+constexpr float kMasked = -1e4F;  // added to the logit of a candidate that does not compete
 
 // How many vectors each row takes: its text, its partner, and as many negatives as any row has.
 int64_t slots_of(std::span<const Example> examples) {
   size_t most = 1;
   for (const Example& example : examples) most = std::max(most, example.others.size());
   return 1 + static_cast<int64_t>(most);
+}
+
+// [rows, candidates]: whether each is a row's own partner, or a rival of it. A copy of the row's
+// text or partner elsewhere is neither. With `once`, nor is a second copy of a rival.
+std::vector<bool> competitors(std::span<const Example> examples, bool once) {
+  const int64_t each = slots_of(examples) - 1;
+  std::vector<bool> result;
+  for (const Example& example : examples) {
+    const size_t text = example.hashes[0], partner = example.hashes[1];
+    std::set<size_t> seen;
+    for (const Example& other : examples) {
+      for (int64_t slot = 0; slot < each; ++slot) {
+        const bool is_filled = slot < std::ssize(other.others);
+        const size_t candidate = is_filled ? other.hashes[slot + 1] : partner;
+        const bool is_rival =
+            candidate != partner && candidate != text && (slot > 0 || other.hashes[0] != text);
+        result.push_back((&other == &example && slot == 0) ||
+                         (is_rival && (!once || seen.insert(candidate).second)));
+      }
+    }
+  }
+  return result;
+}
+
+// The summed loss of guessing each candidate by how often it is a partner among these rows.
+double partner_frequency_loss(std::span<const Example> examples) {
+  const std::vector<bool> competes = competitors(examples, true);
+  std::map<size_t, double> counts;
+  for (const Example& example : examples) ++counts[example.hashes[1]];
+  const int64_t slots = slots_of(examples);
+  double loss = 0;
+  auto next = competes.begin();
+  for (const Example& example : examples) {
+    double total = 0;
+    for (const Example& other : examples) {
+      for (int64_t slot = 1; slot < slots; ++slot) {
+        if (*next++) total += std::max(1.0, counts[other.hashes[slot]]);
+      }
+    }
+    loss += std::log(total / counts[example.hashes[1]]);
+  }
+  return loss;
 }
 
 class Contrastive : public RowTask {
@@ -34,7 +81,7 @@ class Contrastive : public RowTask {
     std::vector<Var> parts = {vectors_of(model, batch)};
     if (first > 0) parts.insert(parts.begin(), slice(Var(batch.joint), 0, 0, first));
     if (end < all) parts.push_back(slice(Var(batch.joint), 0, end, all));
-    const Var total = sum(losses(logits_of(concat(parts, 0), batch.step)));
+    const Var total = sum(losses(logits_of(concat(parts, 0), competitors(batch.step, false))));
     const Var share =
         Var(total.value()) * (static_cast<float>(end - first) / static_cast<float>(all));
     return apply_op({"share_of_loss", {total}}, share.value(),
@@ -50,14 +97,20 @@ class Contrastive : public RowTask {
     Batch batch = collate(examples);
     batch.input.hooks = hooks;
     const Var vectors(joint_part(model, batch));
-    const Var logits = logits_of(vectors, examples);
+    const Var logits = logits_of(vectors, competitors(examples, true));
     const Tensor each = losses(logits).value();
     const int64_t candidates = logits.shape()[1];
     for (int64_t i = 0; i < std::ssize(examples); ++i) {
       const auto row = logits.value().floats().subspan(i * candidates, candidates);
       const float own = row[i * (slots_of(examples) - 1)];
       score.loss += {each.floats()[i], 1};
-      score.metrics["accuracy"] += {own == std::ranges::max(row) ? 1.0 : 0.0, 1};
+      // A tie, to within rounding, is no hit. A row with no rival has nothing to tell apart.
+      const float tie = 1e-5F * static_cast<float>(config_.objective.similarity_scale);
+      const auto above = [&](float least) {
+        return std::ranges::count_if(row, [&](float logit) { return logit >= least; });
+      };
+      if (above(kMasked / 2) > 1)
+        score.metrics["accuracy"] += {above(own - tie) == 1 ? 1.0 : 0.0, 1};
       if (!std::isnan(examples[i].score)) score.outcomes.push_back({examples[i].score, own});
     }
     return score;
@@ -68,34 +121,54 @@ class Contrastive : public RowTask {
     if (!score.outcomes.empty()) score.metrics["spearman"] = {spearman(score.outcomes), 1};
   }
 
+  // On the very batches that are scored.
   double frequency_loss(const Dataset& /*training*/, const Dataset& validation,
                         int64_t most) const override {
-    const int64_t rows = std::min({most, validation.size(), scored_together()});
-    return std::log(static_cast<double>(rows * std::ssize(validation.at(0).others)));
+    const int64_t count = std::min(most, validation.size());
+    Fraction loss;
+    std::vector<Example> batch;
+    for (int64_t done = 0; done < count;) {
+      batch.push_back(validation.spread(done++, count));
+      if (done < count && std::ssize(batch) < scored_together()) continue;
+      loss += {partner_frequency_loss(batch), static_cast<double>(batch.size())};
+      batch.clear();
+    }
+    return loss.value();
   }
 
-  Columns input_columns(const DataConfig& data) const override { return {text_column(data)}; }
+  std::string show(const Example& example) const override {
+    std::string text = fmt::format("{} → ⟦{}⟧", tokenizer_.decode(example.tokens),
+                                   tokenizer_.decode(example.others[0]));
+    for (size_t i = 1; i < example.others.size(); ++i)
+      text += ", not " + tokenizer_.decode(example.others[i]);
+    return text;
+  }
+
+  // It embeds either side of a pair.
+  Columns input_columns(const DataConfig& data) const override {
+    Column text = text_column(data);
+    text.usual.push_back(pair_column(data, Column::kOptional).usual.front());
+    return {text};
+  }
 
   std::vector<OrderedJson> predict(const Transformer& model, std::span<const Row> rows,
                                    int64_t /*tokens*/) const override {
     const Tokenizer::Encode encode = tokenizer_.encoder();
     std::vector<Example> examples;
-    int64_t cropped = 0;
     for_rows(rows, [&](const Row& row, int64_t /*number*/) {
-      examples.push_back(input_of(encode(trimmed(row.text("text"))), {}, cropped));
+      examples.push_back(input_of_text(row.text("text"), encode));
     });
-    note_cropped(cropped, "the input");
     std::vector<OrderedJson> results(rows.size());
     for_outputs(model, examples, [&](size_t index, std::span<const float> vector) {
       results[index]["embedding"] = std::vector(vector.begin(), vector.end());
+      mark_if_truncated(results[index], examples[index].truncated);
     });
     return results;
   }
 
  private:
-  // As sentence-transformers does.
-  static std::string trimmed(std::string_view text) {
-    return std::string(without_trailing_space(without_leading_space(text)));
+  Example input_of_text(const std::string& text, const Tokenizer::Encode& encode) const {
+    return input_of(encode(text));
   }
 
   // [rows, slots, width], each of length 1. All the texts go through the model as one batch.
@@ -122,23 +195,13 @@ class Contrastive : public RowTask {
                      Tensor::from_ints({std::ssize(batch.examples), slots}, places));
   }
 
-  // [rows, candidates]. A copy of a row's own text or partner elsewhere is no negative, and is
-  // masked.
-  Var logits_of(const Var& vectors, std::span<const Example> examples) const {
+  // [rows, candidates]
+  Var logits_of(const Var& vectors, const std::vector<bool>& competes) const {
     const int64_t rows = vectors.shape()[0], each = vectors.shape()[1] - 1,
                   width = vectors.shape()[2];
     std::vector<float> mask;
-    for (const Example& example : examples) {
-      for (const Example& other : examples) {
-        for (int64_t slot = 0; slot < each; ++slot) {
-          const bool is_own = &other == &example && slot == 0;
-          const bool is_negative =
-              slot < std::ssize(other.others) && other.others[slot] != example.others[0] &&
-              other.others[slot] != example.tokens && (slot > 0 || other.tokens != example.tokens);
-          mask.push_back(is_own || is_negative ? 0 : -1e4F);
-        }
-      }
-    }
+    mask.reserve(competes.size());
+    for (const bool counts : competes) mask.push_back(counts ? 0 : kMasked);
     const Var texts = reshape(slice(vectors, 1, 0, 1), {rows, width});
     const Var candidates = reshape(slice(vectors, 1, 1, each + 1), {rows * each, width});
     return matmul(texts, transpose(candidates)) *
@@ -154,58 +217,85 @@ class Contrastive : public RowTask {
     return cross_entropy(logits, Tensor::from_ints({rows}, own));
   }
 
+  // One text, or a list of them, which a table's cell holds as JSON.
+  static Names texts_in(const Row& row, const char* role) {
+    OrderedJson value = member(row.values, role);
+    const std::string cell = value.is_string() ? value.get<std::string>() : "";
+    if (cell.starts_with("['") && cell.ends_with("']"))
+      refuse("the {} is a list as Python prints one. Write it as JSON, or a column for each", role);
+    if (cell == "[]" || (cell.starts_with("[\"") && cell.ends_with("\"]")))
+      value = parse_ordered_json(cell, row.place);
+    Names texts;
+    for (const OrderedJson& item : value) {
+      if (item.is_structured()) refuse("the {} must be a text, or a list of texts", role);
+      if (!item.is_null())
+        texts.push_back(item.is_string() ? item.get<std::string>() : item.dump());
+    }
+    return texts;
+  }
+
+  // A row with a list of partners gives an example for each.
   std::unique_ptr<Dataset> examples_of(const Split& split, Need /*need*/) const override {
     const Tokenizer::Encode encode = tokenizer_.encoder();
+    const bool has_scores = std::ranges::any_of(
+        RowSource::of(split), [](const Row& row) { return row.values.contains("label"); });
     std::vector<Example> examples;
-    int64_t cropped = 0;
-    const bool has_scores =
-        split.end > split.begin && RowSource::of(split)[0].values.contains("label");
-    for_rows(split, [&](const Row& row, int64_t /*number*/) {
-      const auto input = [&](const std::string& text) {
-        return input_of(encode(trimmed(text)), {}, cropped);
-      };
-      Example& example = examples.emplace_back(input(row.text("text")));
-      example.targets[0] = 0;  // so that each row counts once
-      example.others = {input(row.text("pair")).tokens};
-      for (const Json& negative : member(row.values, "negative")) {  // one text, or a list
-        if (!negative.is_string()) refuse("a hard negative must be a text");
-        example.others.push_back(input(negative).tokens);
-      }
+    for_rows(split, [&](const Row& row, int64_t number) {
       const std::optional<double> score =
-          has_scores ? number_in_text(label_text(member(row.values, "label"))) : NAN;
+          has_scores ? score_in(label_text(member(row.values, "label"))) : NAN;
       if (!score) refuse("a pair's score must be a number");
-      example.score = static_cast<float>(*score);
+      for (const std::string& partner : texts_in(row, "pair")) {
+        Example& example = examples.emplace_back(input_of_text(row.text("text"), encode));
+        example.targets[0] = 0;  // so that each row counts once
+        example.score = static_cast<float>(*score);
+        example.row = number;
+        example.hashes = {std::hash<std::string>()(comparable(row.text("text")))};
+        Names others = texts_in(row, "negative");
+        others.insert(others.begin(), partner);
+        for (const std::string& text : others) {
+          Example other = input_of_text(text, encode);
+          example.others.push_back(std::move(other.tokens));
+          example.hashes.push_back(std::hash<std::string>()(comparable(text)));
+          example.truncated |= other.truncated;
+        }
+      }
     });
-    note_cropped(cropped, split.name);
+    note_truncated(examples, split);
     return dataset_of_rows(split, std::move(examples), true);
   }
 };
 
 std::shared_ptr<Source> open_partners(const Paths& /*paths*/, const Paths& files,
                                       const DataConfig& config) {
-  Columns columns = {text_column(config), pair_column(config, Column::kRequiredOrLast),
-                     label_column(config, Column::kOptional)};
-  columns.push_back({"negative",
-                     "data.negative_field",
-                     {},
-                     {"negative", "negatives", "hard_negative", "hard_negatives"},
-                     Column::kOptional});
-  columns.back().named = config.negative_field;
-  columns[1].usual.emplace_back("answer");
-  std::rotate(columns.begin() + 1, columns.begin() + 2,
-              columns.end());  // the pair may be the column that is left
-  return std::make_shared<RowSource>(identify_rows(files, config), [&](const DataFile& file) {
-    return read_rows(file, config, columns);
-  });
+  Column pair = pair_column(config, Column::kRequiredOrLast);
+  pair.usual.push_back({"pos", "positives", "positive_passage", "answer"});
+  Column score = label_column(config, Column::kOptional);
+  score.usual.push_back({"sim", "similar", "is_similar", "relatedness", "relevant", "is_relevant",
+                         "match", "is_match", "duplicate", "is_paraphrase", "cosine", "rating",
+                         "scores", "value"});
+  const Column negative{.role = "negative",
+                        .key = "data.negative_field",
+                        .named = names_in(config.negative_field),
+                        .usual = {{"negative", "negatives", "hard_negative", "hard_negatives",
+                                   "neg", "hard_neg", "negative_passage", "negative_passages"}},
+                        .need = Column::kOptional,
+                        .gathers = true};
+  const Columns columns = {text_column(config), pair, score, negative};
+  return std::make_shared<RowSource>(
+      identify_rows(files, config), config,
+      [&](const DataFile& file) { return stream_rows(file, config, columns); },
+      RowRules{.ignored_in_copies = {"label", "negative"}});
 }
 
 void choose_embedder_head(Config& config, const Corpus& corpus) {
-  for_rows(corpus.training, [](const Row& row, int64_t /*number*/) {
+  config.data.roles = corpus.training.source->roles();
+  for_rows(corpus.training, [&](const Row& row, int64_t /*number*/) {
     if (!row.values.contains("label")) return;
     refuse(
-        "this row has a label or a score, but contrastive training takes every pair to belong "
-        "together. "
-        "Keep the pairs that do, and drop that column. Scored pairs can be data.validation_path");
+        "the column {} has a label or a score, but contrastive training takes every pair to belong "
+        "together. Keep the pairs that do, and set data.label_field to none. Scored pairs can be "
+        "data.validation_path",
+        list_of_names(config.data.roles.at("label")));
   });
   ModelConfig& model = config.model;
   if (!model.is_embedder() && !config.origins.contains("model.normalize")) model.normalize = true;

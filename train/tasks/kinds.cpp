@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "train/config/config_keys.h"
+#include "train/data/row_source.h"
 #include "train/tasks/task.h"
 
 namespace tapeformer {
@@ -98,7 +99,16 @@ Split open_data(const Paths& paths, const Config& config) {
   return open_data(paths, config, task_kind(config).open);
 }
 
-Corpus read_corpus(const Config& config) { return read_corpus(config, task_kind(config).open); }
+// The training files decide the roles, whichever a model has already.
+Corpus read_corpus(const Config& config) {
+  Config fresh = config;
+  fresh.data.roles.clear();
+  return read_corpus(fresh, task_kind(config).open);
+}
+
+bool has_rows(const Corpus& corpus) {
+  return dynamic_cast<const RowSource*>(corpus.training.source.get()) != nullptr;
+}
 
 Tokenizer with_tokens_for(const Config& config, const Tokenizer& tokenizer) {
   const bool two_stacks = config.model.family == Family::kEncoderDecoder;

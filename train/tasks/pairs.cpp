@@ -3,8 +3,11 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "train/data/pair_source.h"
 #include "train/io/progress.h"
+#include "train/tasks/row_task.h"
 #include "train/tasks/text_task.h"
+#include "train/tasks/translation.h"
 
 namespace tapeformer {
 namespace {
@@ -20,6 +23,23 @@ class Pairs : public Task {
   }
   bool answers() const override { return true; }
 
+  Columns input_columns(const DataConfig& data) const override {
+    Column source = pair_columns(data).front();
+    if (data.source_field == DataConfig().source_field) source.named = data.text_field;
+    source.usual = {{"source"}, {"text", "prompt", "instruction", "question", "input"}};
+    return {source};
+  }
+
+  std::vector<OrderedJson> predict(const Transformer& model, std::span<const Row> rows,
+                                   int64_t tokens) const override {
+    std::vector<OrderedJson> results;
+    for (const Translation& answer : translate_rows(*this, model, rows, 1, tokens)) {
+      results.emplace_back()["answer"] = answer.text;
+      mark_if_truncated(results.back(), answer.truncated);
+    }
+    return results;
+  }
+
  private:
   Example from_pair(const Ids& source, const Ids& target) const {
     if (has_two_stacks()) return teacher_forced(source, target, special_);
@@ -27,32 +47,46 @@ class Pairs : public Task {
     return shifted(joined({question, target, {special_.end}}), std::ssize(question));
   }
 
-  std::unique_ptr<Dataset> examples_of(const Split& split, Need /*need*/) const override {
-    const auto& rows = dynamic_cast<const TextRows&>(*split.source);
+  // As much of a pair as fits. In one stack, the source leaves half of the context to its target.
+  Example cropped(Ids source, const Ids& target) const {
+    const Prompt frame = prompt({});
+    const int64_t room = has_two_stacks()
+                             ? config_.model.source_context() - std::ssize(frame.source)
+                             : config_.model.context / 2 - std::ssize(frame.tokens);
+    source.resize(std::clamp<int64_t>(room, 0, std::ssize(source)));
+    Example example = from_pair(source, target);
+    example.tokens.resize(std::min(std::ssize(example.tokens), config_.model.context));
+    example.targets.resize(example.tokens.size());
+    example.truncated = true;
+    return example;
+  }
+
+  // A pair that is too long would teach the model to make things up, so training leaves it out.
+  // Scoring counts it as a miss.
+  std::unique_ptr<Dataset> examples_of(const Split& split, Need need) const override {
     const Tokenizer::Encode encode = tokenizer_.encoder();
     std::vector<Example> examples;
-    for (int64_t i = split.begin; i < split.end; ++i) {
-      try {
-        Example example = from_pair(encode(rows.row(i)[0]), encode(rows.row(i)[1]));
-        if (std::ssize(example.tokens) <= config_.model.context &&
-            std::ssize(example.source) <= config_.model.source_context())
-          examples.push_back(std::move(example));
-      } catch (const InputError& error) {
-        refuse("{}, pair {}: {}", split.name, i + 1, error.what());
+    int64_t too_long = 0;
+    for_rows(split, [&](const Row& row, int64_t number) {
+      const Ids source = encode(row.text("source")), target = encode(row.text("target"));
+      Example example = from_pair(source, target);
+      if (std::ssize(example.tokens) > config_.model.context ||
+          std::ssize(example.source) > config_.model.source_context()) {
+        ++too_long;
+        if (need == Need::kFullWindow) return;
+        example = cropped(source, target);
       }
-    }
+      examples.emplace_back(std::move(example)).row = number;
+    });
     const int64_t pairs = split.end - split.begin;
-    if (examples.empty()) {
-      refuse(
-          "{} has {} pairs, and needs at least 1 that fits model.context. Add pairs, raise "
-          "model.context, or change data.validation_fraction",
-          split.name, pairs);
-    }
-    if (std::ssize(examples) < pairs) {
-      note(fmt::format("left out {} of the {} pairs in {}, as longer than model.context",
-                       pairs - std::ssize(examples), pairs, split.name));
-    }
-    return list_dataset(std::move(examples));
+    const std::string account =
+        fmt::format("{} of the {} in {} do not fit model.context ({})", with_commas(too_long),
+                    counted(pairs, "pair"), split.name, config_.model.context);
+    if (need == Need::kFullWindow && too_long > pairs / 4)
+      refuse("{}. Raise it, leave it unset for a new model, or split those pairs", account);
+    if (too_long > 0)
+      note(account + (need == Need::kFullWindow ? ", and are left out" : ", and count as misses"));
+    return dataset_of_rows(split, std::move(examples));
   }
 };
 

@@ -1,11 +1,12 @@
 #include "train/tasks/row_task.h"
 
 #include <algorithm>
-#include <charconv>
+#include <cmath>
 #include <numeric>
 
 #include "autograd/tape.h"
 #include "train/io/progress.h"
+#include "train/tasks/labels.h"
 
 namespace tapeformer {
 namespace {
@@ -24,11 +25,6 @@ std::vector<double> ranks_of(std::span<const RowResult> outcomes, float RowResul
   return ranks;
 }
 
-Column column_of(const char* role, const char* key, const std::optional<std::string>& named,
-                 std::vector<std::string> usual, Column::Need need) {
-  return {role, key, named, std::move(usual), need};
-}
-
 }  // namespace
 
 void RowTask::refuse_to_write() const {
@@ -44,13 +40,12 @@ std::string RowTask::main_metric(const Score& score) const {
   return "accuracy";
 }
 
-Example RowTask::input_of(Ids first, std::optional<Ids> second, int64_t& cropped) const {
+Example RowTask::input_of(Ids first, std::optional<Ids> second) const {
   const int64_t frame = std::ssize(second ? tokenizer_.framed({}, {}).ids : tokenizer_.framed({}));
   const auto room = static_cast<size_t>(std::max<int64_t>(0, config_.model.context - frame));
   const auto rest = [&] { return second ? second->size() : 0; };
-  cropped += first.size() + rest() > room ? 1 : 0;
+  Example example{.truncated = first.size() + rest() > room};
   while (first.size() + rest() > room) (first.size() > rest() ? first : *second).pop_back();
-  Example example;
   example.tokens = second ? tokenizer_.framed(first, *second).ids : tokenizer_.framed(first);
   if (second) example.types = tokenizer_.framed(first, *second).types;
   if (example.tokens.empty()) example.tokens = prompt({}).tokens;
@@ -59,9 +54,18 @@ Example RowTask::input_of(Ids first, std::optional<Ids> second, int64_t& cropped
   return example;
 }
 
-void RowTask::note_cropped(int64_t cropped, const std::string& where) {
-  if (cropped > 0)
-    note(fmt::format("cropped {} in {} to model.context", counted(cropped, "text"), where));
+void RowTask::note_truncated(std::span<const Example> examples, const Split& split) {
+  if (const int64_t count = std::ranges::count(examples, true, &Example::truncated); count > 0)
+    note(fmt::format("cropped {} in {} to model.context", counted(count, "row"), split.name));
+}
+
+int32_t RowTask::likeliest_label(std::span<const float> logits, int32_t wanted) {
+  int32_t best = wanted;
+  for (int32_t i = 0; i < std::ssize(logits); ++i) {
+    if (i != wanted && (best == wanted ? !(logits[i] < logits[best]) : logits[i] > logits[best]))
+      best = i;
+  }
+  return best;
 }
 
 Var RowTask::outputs_for(const Transformer& model, std::span<const Example> examples,
@@ -116,59 +120,41 @@ void for_outputs(const Transformer& model, const std::vector<Example>& examples,
   }
 }
 
+// Beside a query, "text" is the second text.
 Column text_column(const DataConfig& data) {
-  return column_of(
-      "text", "data.text_field",
-      data.text_field.empty() ? std::nullopt : std::optional(data.text_field[0]),
-      {"text", "sentence", "sentence1", "text1", "premise", "query", "question", "anchor"},
-      Column::kRequired);
+  return {.role = "text",
+          .key = "data.text_field",
+          .named = data.text_field,
+          .usual = {{"sentence1", "text1", "text_a", "sentence_a", "question1", "premise", "query",
+                     "question", "anchor", "claim", "prompt", "first text"},
+                    {"text", "sentence"}}};
 }
 
 Column pair_column(const DataConfig& data, Column::Need need) {
-  return column_of(
-      "pair", "data.pair_field", data.pair_field,
-      {"text_pair", "pair", "sentence2", "text2", "hypothesis", "passage", "document", "positive"},
-      need);
+  return {.role = "pair",
+          .key = "data.pair_field",
+          .named = names_in(data.pair_field),
+          .usual = {{"text_pair", "pair", "sentence2", "text2", "text_b", "sentence_b", "question2",
+                     "hypothesis", "passage", "document", "positive", "second text"}},
+          .need = need,
+          .after_question = {"text", "sentence", "answer", "response", "context", "doc", "evidence",
+                             "candidate", "paragraph"}};
 }
 
 Column label_column(const DataConfig& data, Column::Need need) {
-  return column_of("label", "data.label_field", data.label_field, {"label", "labels", "score"},
-                   need);
+  return {.role = "label",
+          .key = "data.label_field",
+          .named = names_in(data.label_field),
+          .usual = {{"label", "labels", "score"},
+                    {"similarity", "similarity_score", "relatedness_score", "relevance",
+                     "gold_label", "is_duplicate"}},
+          .need = need};
 }
 
-std::string label_text(const Json& value) {
-  if (value.is_structured())
-    refuse("a label is one name or one number, and not a JSON {}", value.type_name());
-  std::string text(without_trailing_space(
-      without_leading_space(value.is_string() ? value.get<std::string>() : value.dump())));
-  if (text.ends_with(".0") && number_in_text(text)) text.resize(text.size() - 2);
-  return text;
-}
-
-std::optional<int32_t> label_index(const std::vector<std::string>& labels,
-                                   const std::string& label) {
-  if (const auto found = std::ranges::find(labels, label); found != labels.end())
-    return static_cast<int32_t>(found - labels.begin());
-  const double number = number_in_text(label).value_or(-1);
-  const bool is_index =
-      number >= 0 && number < static_cast<double>(labels.size()) && number == std::floor(number);
-  return is_index && !number_in_text(labels[0]) ? std::optional(static_cast<int32_t>(number))
-                                                : std::nullopt;
-}
-
-void choose_labels(Config& config, const std::set<std::string>& found, bool has_such_a_head) {
-  std::vector<std::string>& labels = config.model.labels;
-  if (config.origins.contains("model.labels") && !labels.empty()) return;
-  // Numbers stand for a model's own labels only if there are as many.
-  const auto is_known = [&](const std::string& label) {
-    return std::ranges::count(labels, label) > 0 ||
-           (found.size() == labels.size() && label_index(labels, label));
-  };
-  if (has_such_a_head && std::ranges::all_of(found, is_known)) return;
-  labels.assign(found.begin(), found.end());
-  std::ranges::stable_sort(labels, {}, [](const std::string& label) {
-    return number_in_text(label).value_or(INFINITY);
-  });
+void adopt_roles(Config& config, const Corpus& corpus) {
+  Roles roles = corpus.training.source->roles();
+  roles.insert(config.data.roles.extract(kClassNameRole));  // which describes the model's classes
+  config.data.roles = std::move(roles);
 }
 
 std::vector<std::string> padding_token(const Config& config) {

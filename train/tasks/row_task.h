@@ -2,8 +2,7 @@
 
 // What the objectives on rows share.
 
-#include <set>
-
+#include "train/data/row_source.h"
 #include "train/tasks/task.h"
 
 namespace tapeformer {
@@ -30,9 +29,11 @@ class RowTask : public Task {
 
  protected:
   // A text, or a pair if `second` is given, in its frame and with no target. Where that is longer
-  // than the context, the longer text loses its end, and `cropped` goes up by one.
-  Example input_of(Ids first, std::optional<Ids> second, int64_t& cropped) const;
-  static void note_cropped(int64_t cropped, const std::string& where);
+  // than the context, the longer text loses its end, and the example is `truncated`.
+  Example input_of(Ids first, std::optional<Ids> second = {}) const;
+  static void note_truncated(std::span<const Example> examples, const Split& split);
+  // The index of the largest logit. A tie is no hit, so it goes against `wanted`.
+  static int32_t likeliest_label(std::span<const float> logits, int32_t wanted);
   // The model's outputs for some examples, outside any tape.
   static Var outputs_for(const Transformer& model, std::span<const Example> examples,
                          const Hooks* hooks);
@@ -61,14 +62,8 @@ Column text_column(const DataConfig& data);
 Column pair_column(const DataConfig& data, Column::Need need);
 Column label_column(const DataConfig& data, Column::Need need);
 
-// A label as text, whether it was written as 1, 1.0, "1" or " 1".
-std::string label_text(const Json& value);
-// Its place among `labels` or, if it is not one of them but a whole number, that number.
-std::optional<int32_t> label_index(const std::vector<std::string>& labels,
-                                   const std::string& label);
-// Keeps the model's labels if they were asked for, or serve for all those `found`. Otherwise it
-// gets those, sorted.
-void choose_labels(Config& config, const std::set<std::string>& found, bool has_such_a_head);
+// Stores the corpus's roles in the config. Those that it had, from init_from, give way.
+void adopt_roles(Config& config, const Corpus& corpus);
 
 // A decoder's tokenizer needs an end token, with which other tools pad its batches.
 std::vector<std::string> padding_token(const Config& config);

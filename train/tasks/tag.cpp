@@ -6,6 +6,7 @@
 
 #include "train/data/conll.h"
 #include "train/io/progress.h"
+#include "train/tasks/labels.h"
 #include "train/tasks/row_task.h"
 #include "train/tasks/writing.h"
 
@@ -70,7 +71,7 @@ Sentence split_into_words(std::string_view text) {
 Words list_in(const Row& row, const char* role) {
   if (!member(row.values, role).is_array()) refuse("the {} must be a list", role);
   Words items;
-  for (const Json& item : row.values[role])
+  for (const OrderedJson& item : row.values[role])
     items.push_back(item.is_string() ? item.get<std::string>() : label_text(item));
   return items;
 }
@@ -90,17 +91,14 @@ Sentence sentence_of(const Row& row) {
 Columns tag_columns(const DataConfig& data) {
   Columns columns = {text_column(data), label_column(data, Column::kRequiredOrLast)};
   columns[0].role = "words";
-  columns[0].usual = {"tokens", "words", "text", "sentence"};
+  columns[0].usual = {{"tokens", "words"}, {"text", "sentence"}};
   columns[1].role = "tags";
-  columns[1].usual = {"tags", "ner_tags", "labels", "label"};
+  columns[1].usual = {{"tags", "ner_tags"}, {"labels", "label"}};
   return columns;
 }
 
-RowFile read_conll(const std::filesystem::path& path, const DataConfig& config) {
-  RowFile found;
-  found.rows = parse_conll(read_text(path, config.encoding), path);
-  found.columns = "words and tags as in CoNLL";
-  return found;
+RowStream read_conll(const DataFile& file, const DataConfig& config) {
+  return stream_rows(parse_conll(read_text(file.path, config.encoding), file.path));
 }
 
 class Tag : public RowTask {
@@ -129,7 +127,7 @@ class Tag : public RowTask {
         const auto row = logits.floats().subspan((i * logits.shape()[1] + place) * labels().size(),
                                                  labels().size());
         wanted.push_back(labels()[examples[i].targets[place]]);
-        given.push_back(labels()[std::ranges::max_element(row) - row.begin()]);
+        given.push_back(labels()[likeliest_label(row, examples[i].targets[place])]);
         score.metrics["accuracy"] += {wanted.back() == given.back() ? 1.0 : 0.0, 1};
       }
       const std::vector<Entity> true_ones = entities_of(wanted);
@@ -145,19 +143,27 @@ class Tag : public RowTask {
     return label_frequency_loss(training, validation, std::ssize(labels()), most);
   }
 
+  // Each tag follows the first token of its word.
+  std::string show(const Example& example) const override {
+    TextStream stream(tokenizer_);
+    std::string text;
+    for (size_t i = 0; i < example.tokens.size(); ++i) {
+      text += stream.feed(example.tokens[i]);
+      if (example.targets[i] != kNoTarget) text += "⟦" + labels()[example.targets[i]] + "⟧";
+    }
+    return text + stream.finish();
+  }
+
   Columns input_columns(const DataConfig& data) const override { return {tag_columns(data)[0]}; }
 
   // A text file that is not CoNLL has a text on each line.
-  RowFile read_input(const std::filesystem::path& path, const DataConfig& data) const override {
-    const std::vector<std::string> lines = split_lines(valid_utf8(start_of_file(path, 4096)));
-    const bool has_tags = std::ranges::any_of(lines, [](const std::string& line) {
-      const std::string_view rest = without_trailing_space(line),
-                             last = rest.substr(rest.find_last_of(" \t") + 1);
-      return last.size() < rest.size() && is_entity_tag(last) &&
-             std::ranges::count_if(rest, [](char c) { return c == ' ' || c == '\t'; }) < 4;
-    });
-    return has_tags || path.extension() == ".conll" ? read_conll(path, data)
-                                                    : RowTask::read_input(path, data);
+  RowStream open_input(const DataFile& file, const DataConfig& data) const override {
+    std::string start;
+    if (file.format != "json" && file.format != "Parquet" && is_regular_file(file.path))
+      TextReader(file.path, data.encoding).read_more(start);
+    return looks_like_conll(start) || file.path.extension() == ".conll"
+               ? read_conll(file, data)
+               : RowTask::open_input(file, data);
   }
 
   std::vector<OrderedJson> predict(const Transformer& model, std::span<const Row> rows,
@@ -221,8 +227,7 @@ class Tag : public RowTask {
                              !tokenizer_.tables().add_prefix_space;
     Ids ids, own;
     const auto close = [&] {
-      int64_t cropped = 0;
-      Example& example = examples.emplace_back(input_of(std::exchange(ids, {}), {}, cropped));
+      Example& example = examples.emplace_back(input_of(std::exchange(ids, {})));
       std::ranges::copy(std::exchange(own, {}), example.targets.begin() + before);
       example.row = row;
     };
@@ -240,14 +245,15 @@ class Tag : public RowTask {
 
   std::unique_ptr<Dataset> examples_of(const Split& split, Need /*need*/) const override {
     const Tokenizer::Encode encode = tokenizer_.encoder();
+    const LabelIndex index(config_);
     std::vector<Example> examples;
     for_rows(split, [&](const Row& row, int64_t number) {
       const Words words = list_in(row, "words");
       Ids targets;
       for (const std::string& tag : list_in(row, "tags")) {
-        const std::optional<int32_t> index = label_index(labels(), tag);
-        if (!index) refuse("the tag \"{}\" is not among the model's: {}", tag, first_few(labels()));
-        targets.push_back(*index);
+        // A word that nobody has tagged is read, and not scored.
+        const bool is_untagged = !index.find(tag) && may_mean_no_label(tag);
+        targets.push_back(is_untagged ? kNoTarget : index.at(tag));
       }
       if (targets.size() != words.size())
         refuse("there are {} words, but {} tags", words.size(), targets.size());
@@ -261,21 +267,22 @@ class Tag : public RowTask {
 std::shared_ptr<Source> open_tagged(const Paths& /*paths*/, const Paths& files,
                                     const DataConfig& config) {
   const auto read = [&](const DataFile& file) {
-    if (file.format == "json" || file.format == "Parquet")
-      return read_rows(file, config, tag_columns(config));
-    return read_conll(file.path, config);
+    const bool has_fields = file.format == "json" || file.format == "Parquet";
+    return has_fields ? stream_rows(file, config, tag_columns(config)) : read_conll(file, config);
   };
-  return std::make_shared<RowSource>(identify_rows(files, config), read, nullptr, " ");
+  return std::make_shared<RowSource>(identify_rows(files, config), config, read,
+                                     RowRules{.ignored_in_copies = {"tags"}, .more_text = " "});
 }
 
 void choose_tagger_head(Config& config, const Corpus& corpus) {
-  std::set<std::string> found;
+  adopt_roles(config, corpus);
+  LabelColumn column("tags");
   for (const Split& split : {corpus.training, corpus.validation}) {
     for_rows(split, [&](const Row& row, int64_t /*number*/) {
-      for (const std::string& tag : list_in(row, "tags")) found.insert(tag);
+      for (const std::string& tag : list_in(row, "tags")) column.add(tag, row.place);
     });
   }
-  choose_labels(config, found, config.model.pooling == Pooling::kNone);
+  column.choose_classes(config, config.model.pooling == Pooling::kNone);
   if (config.model.labels.size() < 2 || std::ranges::none_of(config.model.labels, is_entity_tag)) {
     refuse(
         "the tags are {}, and this needs at least two such as O, B-PER and I-PER. If they are "

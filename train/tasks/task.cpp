@@ -53,7 +53,8 @@ Score Task::score(const Transformer& model, std::span<const Example> examples,
     score.metrics["accuracy"] += right;
     // If every token is the likeliest after the right ones before it, greedy decoding gives them
     // all.
-    if (answers()) score.metrics["exact_match"] += {right.total == right.count ? 1.0 : 0.0, 1};
+    const bool is_exact = right.total == right.count && !example.truncated;
+    if (answers()) score.metrics["exact_match"] += {is_exact ? 1.0 : 0.0, 1};
   }
   return score;
 }
@@ -62,6 +63,26 @@ double Task::frequency_loss(const Dataset& training, const Dataset& validation,
                             int64_t most) const {
   const GuessingRules rules{tokenizer_.size(), targets_are_answers(), special_.sentinels};
   return guessing_loss(rules, training, validation, most);
+}
+
+// A target that is the next token is marked where it stands. Any other follows its place.
+std::string Task::show(const Example& example) const {
+  std::string text = example.source.empty() ? "" : tokenizer_.decode(example.source) + " → ";
+  TextStream stream(tokenizer_);
+  bool is_open = false;
+  const auto put = [&](int32_t token, bool is_scored) {
+    if (std::exchange(is_open, is_scored) != is_scored) text += is_scored ? "⟦" : "⟧";
+    text += stream.feed(token);
+  };
+  bool is_target = false;  // whether the last place's target is this token
+  for (size_t i = 0; i < example.tokens.size(); ++i) {
+    put(example.tokens[i], is_target);
+    const int32_t target = example.targets[i];
+    is_target = config_.model.family != Family::kEncoder && i + 1 < example.tokens.size() &&
+                example.tokens[i + 1] == target;
+    if (target != kNoTarget && !is_target) put(target, true);
+  }
+  return text + stream.finish() + (is_open ? "⟧" : "");
 }
 
 Ids Task::framed(const Ids& text) const {
@@ -98,31 +119,34 @@ Columns Task::input_columns(const DataConfig& data) const {
   return ChatFormat::columns(data, false);
 }
 
-RowFile Task::read_input(const std::filesystem::path& path, const DataConfig& data) const {
-  return read_rows(identify_rows({path}, data).front(), data, input_columns(data));
+RowStream Task::open_input(const DataFile& file, const DataConfig& data) const {
+  return stream_rows(file, data, input_columns(data));
 }
 
 // A model that writes is asked through its chat template.
 std::vector<OrderedJson> Task::predict(const Transformer& model, std::span<const Row> rows,
                                        int64_t tokens) const {
   const ChatFormat format(*this);
-  std::vector<Ids> prompts;
+  std::vector<Prompt> prompts;
   for (const Row& row : rows) {
     Json messages = ChatFormat::messages_of(row);
     while (messages.size() > 1 && messages.back()["role"] == "assistant")
       messages.erase(messages.size() - 1);
-    prompts.push_back(tokenizer_.encode(format.render(messages, true)));
-    if (std::ssize(prompts.back()) > config_.model.context)
+    prompts.push_back({tokenizer_.encode(format.render(messages, true))});
+    if (std::ssize(prompts.back().tokens) > config_.model.context)
       row.reject(fmt::format("this prompt has {} tokens, and model.context is {}",
-                             prompts.back().size(), config_.model.context));
+                             prompts.back().tokens.size(), config_.model.context));
   }
   std::vector<OrderedJson> results;
-  for (const Ids& answer : answer_greedily(model, prompts, format.end_tokens(), tokens))
-    results.emplace_back()["answer"] = valid_utf8(tokenizer_.decode(answer));
+  for (const Continuation& answer : continue_prompts(model, prompts, format.end_tokens(), tokens)) {
+    results.emplace_back()["answer"] = valid_utf8(tokenizer_.decode(answer.ids));
+    mark_if_truncated(results.back(), !answer.ended);
+  }
   return results;
 }
 
-void use_vocabulary_head(Config& config, const Corpus& /*corpus*/) {
+void use_vocabulary_head(Config& config, const Corpus& corpus) {
+  config.data.roles = corpus.training.source->roles();
   config.model.labels.clear();
   config.model.pooling = Pooling::kNone;
   config.model.normalize = false;

@@ -91,6 +91,9 @@ class Task : public std::enable_shared_from_this<Task> {
   virtual double frequency_loss(const Dataset& training, const Dataset& validation,
                                 int64_t most = INT64_MAX) const;
 
+  // An example as text, with what is scored between the marks ⟦ and ⟧.
+  virtual std::string show(const Example& example) const;
+
   // ---- Using a trained model
 
   // A whole text, as the first stack reads it.
@@ -107,7 +110,7 @@ class Task : public std::enable_shared_from_this<Task> {
 
   // What `predict` needs of each row, and its result for each. It writes up to `tokens` for one.
   virtual Columns input_columns(const DataConfig& data) const;
-  virtual RowFile read_input(const std::filesystem::path& path, const DataConfig& data) const;
+  virtual RowStream open_input(const DataFile& file, const DataConfig& data) const;
   virtual std::vector<OrderedJson> predict(const Transformer& model, std::span<const Row> rows,
                                            int64_t tokens) const;
 
@@ -140,6 +143,11 @@ class Task : public std::enable_shared_from_this<Task> {
   virtual std::unique_ptr<Dataset> examples_of(const Split& split, Need need) const = 0;
 };
 
+// Adds "truncated" to a result of `predict`, if its row or its answer did not fit.
+inline void mark_if_truncated(OrderedJson& result, bool truncated) {
+  if (truncated) result["truncated"] = true;
+}
+
 void use_vocabulary_head(Config& config, const Corpus& corpus);
 
 // What is known of an objective before there is a tokenizer.
@@ -153,7 +161,8 @@ struct TaskKind {
   HeadMaker head = standard_head;
   int64_t shortest_context = 4;
   bool span_positions = false;  // what model.span_positions must be
-  // Fills in the keys of the head, such as model.labels. By default it is the vocabulary's.
+  // Fills in what the data decides: data.roles, and the keys of the head, such as model.labels. By
+  // default the head is the vocabulary's.
   void (*choose_head)(Config&, const Corpus&) = use_vocabulary_head;
   bool draws_in_epochs = false;  // even where train.epochs is not set
   bool reads_audio = false;      // whether model.mel_bins must be set
@@ -173,6 +182,8 @@ std::shared_ptr<const Task> make_task(const Config& config, const Tokenizer& tok
 // The data, opened as the config's objective reads it.
 Split open_data(const Paths& paths, const Config& config);
 Corpus read_corpus(const Config& config);
+// Whether it is made of rows, as opposed to running text.
+bool has_rows(const Corpus& corpus);
 
 // The tokenizer that data.tokenizer names, with room left for the objective's special tokens.
 Tokenizer plain_tokenizer(const Config& config, const Corpus& corpus);

@@ -46,7 +46,7 @@ double edit_distance(const Words& a, const Words& b) {
 }
 
 Column audio_column() {
-  return {"audio", "the header", {}, {"file_name", "audio", "path", "file"}};
+  return {"audio", "the header", {}, {{"file_name"}, {"audio"}, {"path", "file"}}};
 }
 
 std::filesystem::path audio_file(const Row& row) { return row.folder / row.text("audio"); }
@@ -193,26 +193,28 @@ std::shared_ptr<Source> open_clips(const Paths& paths, const Paths& files,
   if (tables.empty())
     refuse("{} has no metadata.csv. That needs the columns file_name and transcription",
            paths[0].string());
-  const Column transcript{
-      "transcript",
-      "data.text_field",
-      config.text_field.empty() ? std::nullopt : std::optional(config.text_field[0]),
-      {"transcription", "transcript", "text", "sentence"},
-      Column::kRequiredOrLast};
+  const Column transcript{"transcript",
+                          "data.text_field",
+                          config.text_field,
+                          {{"transcription", "transcript"}, {"text", "sentence"}},
+                          Column::kRequiredOrLast};
   const auto read = [&](const DataFile& file) {
-    RowFile found = read_rows(file, config, {audio_column(), transcript});
-    for (Row& row : found.rows) {
-      if (is_blank(row.text("audio"))) continue;
-      check_for_stop();
-      others.erase(audio_file(row).lexically_normal());
-      if (!std::filesystem::is_regular_file(audio_file(row)))
-        row.reject("there is no file " + audio_file(row).string());
-      row.values["checksum"] =
-          checksum(read_file(audio_file(row)));  // so that resuming notices a change
-    }
-    return found;
+    RowStream rows = stream_rows(file, config, {audio_column(), transcript});
+    rows.next = [&others, next = rows.next] {
+      std::optional<Row> row = next();
+      if (!row || is_blank(row->text("audio"))) return row;
+      others.erase(audio_file(*row).lexically_normal());
+      if (!std::filesystem::is_regular_file(audio_file(*row)))
+        row->reject("there is no file " + audio_file(*row).string());
+      // So that resuming notices a change, and the split knows a copy.
+      row->values["checksum"] = checksum(read_file(audio_file(*row)));
+      return row;
+    };
+    return rows;
   };
-  auto source = std::make_shared<RowSource>(identify_rows(tables, config), read, nullptr, " ");
+  auto source =
+      std::make_shared<RowSource>(identify_rows(tables, config), config, read,
+                                  RowRules{.ignored_in_copies = {"audio"}, .more_text = " "});
   std::vector<std::string> unused;
   unused.reserve(others.size());
   for (const std::filesystem::path& file : others) unused.push_back(file.filename());

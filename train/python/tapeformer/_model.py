@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from . import _core
 from ._display import display
-from ._rows import plain, rows_of
+from ._rows import records_of
 from ._settings import PathLike, Settings, flattened, parsed
 from ._weights import Weights
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     Input = PathLike | Sequence[PathLike] | ArrayLike
 
+Rows = PathLike | Mapping[str, Any] | Iterable[str | Mapping[str, Any]]
 Hooks = Mapping[str, Callable[[_core.Var], Any]]
 
 
@@ -179,29 +180,32 @@ class Model(Weights):
         finally:
             left.set()
 
-    def embed(self, texts: str | Iterable[str]) -> Array:
-        """[texts, width]: a vector for each text, as `tapeformer embed` gives it."""
+    def embed(self, texts: Rows) -> Array:
+        """[texts, width]: a vector for each text, or each row that `predict` takes, as `tapeformer embed` gives it."""
         with self._lock, display() as shown:
-            return self._model.embed(_texts(texts), shown)
+            return self._model.embed(records_of(texts), shown)
 
     def fill(self, text: str, top: int = 5) -> list[list[tuple[str, float]]]:
         """For each [MASK] in the text, its likeliest fillings with their probabilities."""
         with self._lock, display() as shown:
             return self._model.fill(text, top, shown)
 
-    def translate(self, texts: str | Iterable[str], beams: int = 4) -> list[str]:
-        """The answer to each text, by beam search, from a model that was trained on pairs."""
+    def translate(self, texts: Rows, beams: int = 4) -> list[str]:
+        """The answer to each text, or each row that `predict` takes, by beam search, from a model of pairs."""
         with self._lock, display() as shown:
-            return self._model.translate(_texts(texts), beams, shown)
+            return self._model.translate(records_of(texts), beams, shown)
 
-    def predict(self, rows: str | Iterable[str | Mapping[str, Any]], tokens: int = 256) -> list[dict[str, Any]]:
-        """A dict for each row, as `tapeformer predict` prints it. A row is a text, or a dict like those of training.
+    def predict(self, rows: Rows, tokens: int = 256) -> list[dict[str, Any]]:
+        """A dict for each row, as `tapeformer predict` prints it.
 
-        It has `label` and `scores`, or `score`, or `entities`, or `embedding`, or an `answer` of up to `tokens`.
+        A row is a text, or a dict like those of training. `rows` is one, or any sequence of them such as a data frame,
+        or the `Path` of a file. The dict has `label` and `scores`, or `score`, or `entities`, or `embedding`, or an
+        `answer` of up to `tokens`. It has `truncated` if the row or its answer did not fit.
         """
-        records = json.dumps([rows] if isinstance(rows, str | Mapping) else list(rows_of(rows)), default=plain)
+        results: list[dict[str, Any]] = []
         with self._lock, display() as shown:
-            return list(json.loads(self._model.predict(records, tokens, shown)))
+            self._model.predict(records_of(rows), tokens, lambda line: results.append(json.loads(line)), shown)
+        return results
 
     def chat(
         self,
@@ -232,13 +236,20 @@ class Model(Weights):
         self._model.save(file)
 
 
+def _as_typed(raw: object) -> str:
+    """A flattened setting, as the command line takes it."""
+    if isinstance(raw, list):
+        return json.dumps([_as_typed(item) for item in raw], ensure_ascii=False)
+    return raw.decode() if isinstance(raw, bytes) else "null"
+
+
 def load(path: PathLike, settings: Settings | None = None, *, quiet: bool = False) -> Model:
     """Loads a run folder, a checkpoint, a Hugging Face folder or "hf:ORG/NAME".
 
-    The settings may be "train.device", "train.threads" and "train.precision". It computes in f32 unless they say
-    otherwise.
+    The settings may be "train.device", "train.threads", "train.precision", "init_ignore", and those that say how
+    data is read, such as "data.text_field". It computes in f32 unless they say otherwise.
     """
-    overrides = [f"{key}={raw.decode() if isinstance(raw, bytes) else raw}" for key, raw in flattened(settings)]
+    overrides = [f"{key}={_as_typed(raw)}" for key, raw in flattened(settings)]
     with display(quiet) as shown:
         return Model(_core.TextModel.load(path, overrides, shown))
 

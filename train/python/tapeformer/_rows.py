@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ._parquet import class_names, with_class_names
 from ._settings import PathLike
 
 Data = PathLike | Iterable[str | Mapping[str, Any]]
@@ -23,13 +24,28 @@ def plain(value: Any) -> object:
 
 def rows_of(data: Any) -> Iterable[object]:
     if hasattr(data, "to_pylist"):  # an Arrow table
-        data = data.to_pylist()
+        names = class_names(getattr(data, "schema", None))
+        data = [with_class_names(row, names) for row in data.to_pylist()] if names else data.to_pylist()
+    elif hasattr(getattr(data, "features", None), "arrow_schema"):  # a data set of the datasets library
+        names = class_names(data.features.arrow_schema)
+        data = (with_class_names(row, names) for row in data)
+    elif hasattr(data, "to_dicts"):  # a frame of Polars
+        data = data.to_dicts()
     elif hasattr(data, "iterrows"):  # a data frame, which would give its columns' names
         data = data.astype(object).where(data.notna(), None).to_dict("records")
+    elif hasattr(data, "notna"):  # one of its columns
+        data = data.astype(object).where(data.notna(), None)
     if isinstance(data, Mapping | bytes | set | frozenset) or not isinstance(data, Iterable):
         hint = f". Pick one of {list(data)[:5]}, or give a list of dicts" if isinstance(data, Mapping) else ""
         raise TypeError(f"data is a path, or a sequence of texts or of dicts, and not a {type(data).__name__}{hint}")
     return data
+
+
+def records_of(rows: Any) -> PathLike | bytes:
+    """What a model is asked about: the path of a file, or else a JSON array. One text or dict is one row."""
+    if isinstance(rows, os.PathLike):
+        return rows
+    return json.dumps([rows] if isinstance(rows, str | Mapping) else list(rows_of(rows)), default=plain).encode()
 
 
 def _line(index: int, row: object, text_field: str) -> bytes:
@@ -50,7 +66,8 @@ def path_of(data: Data, settings: Mapping[str, Any]) -> PathLike:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tapeformer"
     folder = Path(os.fsdecode(settings.get("data.cache_folder") or cache))
     folder.mkdir(parents=True, exist_ok=True)
-    text_field = os.fsdecode(settings.get("data.text_field") or "text")
+    fields = settings.get("data.text_field") or "text"
+    text_field = os.fsdecode(fields[0] if isinstance(fields, list) else fields)
     digest = hashlib.sha256()
     with tempfile.TemporaryDirectory(dir=folder) as staging:
         with open(Path(staging, "rows"), "wb") as file:

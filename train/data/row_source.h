@@ -1,0 +1,55 @@
+#pragma once
+
+#include "train/data/row_split.h"
+#include "train/data/rows.h"
+#include "train/data/source.h"
+
+namespace tapeformer {
+
+// How an objective's rows are kept.
+struct RowRules {
+  // The validation split has its share of each class. Without this, there is one.
+  std::function<std::string(const Row&)> class_of;
+  // Rows that differ in these roles alone are copies, and stay on one side of the split.
+  Names ignored_in_copies;
+  std::string more_text;  // any that the objective puts around the rows' own
+  // For a source and its target, of which either may be an empty text. Such rows are not shuffled,
+  // and validation is the end of each file.
+  bool are_pairs = false;
+};
+
+// The rows of a data set, in memory, less those that lack a value. The validation split comes last.
+class RowSource : public Source {
+ public:
+  using Read = std::function<RowStream(const DataFile&)>;
+
+  RowSource(const DataFiles& files, const DataConfig& config, const Read& read,
+            const RowRules& rules = {});
+  // Rows that come from no file of their own. `origin` describes them.
+  RowSource(std::vector<Row> rows, const std::string& origin, const DataConfig& config,
+            const RowRules& rules);
+
+  static std::span<const Row> of(const Split& split);
+  // The role of each column of the files, which is empty if it has none.
+  const std::map<std::string, std::string>& columns() const { return columns_; }
+  // How many rows are left if copies count once.
+  int64_t distinct_rows() const;
+
+  Tokenizer learn_bpe(int64_t end, int64_t size) const override;
+  void visit_texts(const Tokenizer::VisitText& visit) const override;
+  int64_t validation_start(const DataConfig& /*config*/) const override { return training_rows_; }
+  void leave_out_copies_of(const Source& training) override;
+
+ private:
+  void add(Row row, size_t file_number, const RowRules& rules);
+  void finish(const std::string& origin, const DataConfig& config, const RowRules& rules);
+  void split(std::vector<size_t>& order, const DataConfig& config);
+  void keep(const std::vector<size_t>& order);
+
+  std::vector<Row> rows_;
+  std::vector<RowKind> kinds_;  // of each row
+  std::map<std::string, std::string> columns_;
+  int64_t training_rows_ = 0;
+};
+
+}  // namespace tapeformer
