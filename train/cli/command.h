@@ -67,6 +67,7 @@ void print_unless_closed(std::string_view text);
 Strings split_list(std::string text);
 
 Command train_command();
+Command preview_command();
 Command eval_command();
 Command sample_command();
 Command info_command();

@@ -16,6 +16,7 @@ void bind_ops(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_runs(nb::module_& module);
+void bind_preview(nb::module_& module);
 void bind_libraries(nb::module_& module);
 
 // From a dict of functions by site, or None.

@@ -10,6 +10,7 @@ from . import _core, nn, ops
 from ._blocks import block
 from ._core import Error, InputError, Tape, Var
 from ._model import Model, export, load
+from ._preview import preview
 from ._runs import Probe, Report, Run, Sweep, probe, report, sweep, train
 from ._weights import Optimizer
 
@@ -30,6 +31,7 @@ __all__ = [
     "load",
     "nn",
     "ops",
+    "preview",
     "probe",
     "report",
     "sweep",

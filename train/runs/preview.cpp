@@ -1,0 +1,106 @@
+#include "train/runs/preview.h"
+
+#include <algorithm>
+#include <set>
+
+#include "train/data/listing.h"
+#include "train/data/row_source.h"
+#include "train/data/toys.h"
+#include "train/io/progress.h"
+#include "train/runs/run_setup.h"
+#include "train/tasks/labels.h"
+
+namespace tapeformer {
+namespace {
+
+OrderedJson columns_of_rows(const RowSource& rows) {
+  OrderedJson columns = OrderedJson::object();
+  for (const auto& [name, role] : rows.columns())
+    columns[valid_utf8(name)] = role.empty() ? OrderedJson() : OrderedJson(role);
+  return columns;
+}
+
+// Running text has only the one role.
+OrderedJson columns_of_text(const DataConfig& data) {
+  const Names text = data.text_field.empty() ? Names{"text"} : data.text_field;
+  OrderedJson columns = OrderedJson::object();
+  for (const DataFile& file : identify(FileListing(data.path, data).files, data)) {
+    if (!file.holds_rows() || !std::filesystem::is_regular_file(file.path)) continue;
+    const Names present = columns_of(file, data, text);
+    if (present.empty()) continue;
+    const Names unused = choose_columns(present, {{.role = "text", .named = text}}, {}, "").unused;
+    for (const std::string& name : present)
+      columns[name] = std::ranges::count(unused, name) > 0 ? OrderedJson() : OrderedJson("text");
+  }
+  return columns;
+}
+
+// A row may give several examples, or none.
+int64_t rows_behind(const Dataset& data) {
+  if (data.length(0) == 0) return data.size();
+  std::set<int64_t> rows;
+  for (int64_t i = 0; i < data.size(); ++i) rows.insert(data.at(i).row);
+  return std::ssize(rows);
+}
+
+OrderedJson label_counts(const Names& labels, const Dataset& training, const Dataset& validation) {
+  OrderedJson result = OrderedJson::object();
+  if (labels.size() < 2) return result;
+  std::vector<int64_t> counts(labels.size());
+  for (const Dataset* data : {&training, &validation}) {
+    for (int64_t i = 0; i < data->size(); ++i) {
+      for (const int32_t target : data->at(i).targets) {
+        if (target != kNoTarget) ++counts[target];
+      }
+    }
+  }
+  for (size_t i = 0; i < labels.size(); ++i)
+    result.get_ref<OrderedJson::object_t&>().emplace_back(labels[i], counts[i]);
+  return result;
+}
+
+// In quotes, so that no text of the user's can act on a terminal.
+std::string as_shown(const OrderedJson& text) { return text.dump(); }
+
+}  // namespace
+
+OrderedJson preview_run(const Config& config, int64_t examples) {
+  const RunPlan plan = plan_run(config);
+  const RunSetup run = declare_run(plan.config, plan.corpus, plan.tokenizer);
+  const auto* rows = dynamic_cast<const RowSource*>(plan.corpus.training.source.get());
+  OrderedJson preview = {
+      {"columns", rows != nullptr ? columns_of_rows(*rows) : columns_of_text(run.config.data)},
+      {"rows", rows_behind(*run.training)},
+      {"validation_rows", rows_behind(*run.validation)},
+      {"labels", label_counts(run.config.model.labels, *run.training, *run.validation)},
+      {"context", run.config.model.context},
+      {"examples", OrderedJson::array()}};
+  for (int64_t i = 0; i < std::min(examples, run.training->size()); ++i)
+    preview["examples"].push_back(valid_utf8(run.task->show(run.training->spread(i, examples))));
+  return preview;
+}
+
+std::string format_preview(const OrderedJson& preview) {
+  constexpr size_t kMostLabels = 100;
+  std::string text;
+  if (!preview["columns"].empty()) text += "Columns\n";
+  for (const auto& column : preview["columns"].items()) {
+    text += fmt::format("  {:<24} {}\n", as_shown(column.key()),
+                        column.value().is_null() ? "unused" : column.value().get<std::string>());
+  }
+  text += fmt::format("Rows\n  {} for training and {} for validation, in a context of {} tokens\n",
+                      with_commas(preview["rows"]), with_commas(preview["validation_rows"]),
+                      with_commas(preview["context"]));
+  if (!preview["labels"].empty()) text += "Labels\n";
+  size_t shown = 0;
+  for (const auto& label : preview["labels"].items()) {
+    if (shown++ < kMostLabels)
+      text += fmt::format("  {:<24} {}\n", as_shown(label.key()), with_commas(label.value()));
+  }
+  if (shown > kMostLabels) text += fmt::format("  and {} more\n", shown - kMostLabels);
+  if (!preview["examples"].empty()) text += "Examples, with what is scored between ⟦ and ⟧\n";
+  for (const OrderedJson& example : preview["examples"]) text += "  " + as_shown(example) + "\n";
+  return text;
+}
+
+}  // namespace tapeformer
