@@ -1,4 +1,5 @@
 #include "train/cli/command.h"
+#include "train/config/config_file.h"
 #include "train/models/prediction.h"
 
 namespace tapeformer::cli {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "train/cli/command.h"
+#include "train/config/config_file.h"
 #include "train/models/prediction.h"
 
 namespace tapeformer::cli {

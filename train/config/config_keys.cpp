@@ -82,7 +82,7 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
   key.fixed("model.width", c.width, integer(1, 1 << 20), "The size of each token's vector (d_model).");
   key.fixed("model.ffn_width", c.ffn_width, integer(0, 1 << 22),
       "The FFN's inner width, or 0 for blocks of attention alone. Unset: 4 `width`; if gated, 8/3 `width` rounded up to a multiple of 32.");
-  key.fixed("model.context", c.context, integer(1, 1 << 24), "The longest sequence, in tokens.");
+  key.fixed("model.context", c.context, integer(1, 1 << 24), "The longest sequence, in tokens. Unless it is set, a new model of rows gets [one that fits them](rows.md#long-rows).");
   key.fixed("model.encoder_context", c.encoder_context, integer(1, 1 << 24),
       "The longest source of an encoder-decoder. For speech, 50 positions are a second. Unset: `context`.");
   key.fixed("model.mel_bins", c.mel_bins, integer(0, 201),
@@ -131,7 +131,7 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
   key.fixed("model.embedding_norm", c.embedding_norm, boolean(),
       "A norm before the first block, as in BERT.");
   key.fixed("model.token_types", c.token_types, integer(0, 4096),
-      "Rows in BERT's segment table. The commands use row 0.");
+      "Rows in BERT's segment table. A pair's second text uses row 1.");
   key.fixed("model.tie_embeddings", c.tie_embeddings, boolean(), "The head uses the embedding's matrix.");
   key.fixed("model.head_transform", c.head_transform, boolean(),
       "BERT's matrix, activation and norm before the head. Unset: true for an encoder.");
@@ -171,12 +171,12 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.fixed("data.vocab_size", c.vocab_size, integer(257, 1 << 24),
       "The most tokens that `bpe` makes, special ones included.");
   key.fixed("data.validation_fraction", c.validation_fraction, number(0, 1, Ends::kOpenBelow),
-      "The share of the data that is held out: the end of a text or of `pairs`, and otherwise rows drawn at random, by class.");
+      "The share of the data that is held out, from [each text](data.md#the-validation-split) or [each class of rows](rows.md#the-validation-split).");
   key.free("data.validation_path", c.validation_path, list(path(), 0),
       "Validation data in the form of `data.path`, in place of that share.");
   key.free("data.text_field", c.text_field, list(text(), 0),
       "The field or column of a row's text. A list of them is joined by line breaks. Setting it makes JSON of files that would be read as text. Unset: `text`.");
-  key.free("data.pair_field", c.pair_field, text(), "That of a row's second text. Unset: [a usual name](fine-tuning.md#columns).");
+  key.free("data.pair_field", c.pair_field, text(), "That of a row's second text, or `none`. Unset: [a usual name](rows.md#columns).");
   key.free("data.label_field", c.label_field, text(), "That of a row's label, score or tags. Unset: a usual name.");
   key.free("data.negative_field", c.negative_field, text(), "For `contrastive`: that of a row's hard negatives. Unset: a usual name.");
   key.free("data.source_field", c.source_field, text(), "For `pairs` in rows: the field of the source, or prompt.");
@@ -190,7 +190,7 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.fixed("objective.mean_span", objective.mean_span, number(1, 100),
       "The mean length of a hidden span.");
   key.fixed("objective.loss", objective.loss, choice<LabelLoss>({"auto", "cross_entropy", "squared_error", "binary"}),
-      "For `classify`. The last two learn one score; `binary` is the cross-entropy of its sigmoid. `auto` is `squared_error` if a label has a fraction.");
+      "For `classify`. The last two learn one score; `binary` is the cross-entropy of its sigmoid. `auto` goes by [the column's name and values](rows.md#labels).");
   key.fixed("objective.language", objective.language, text(),
       "For `transcribe` with a multilingual model: the code of the transcripts' language.");
   key.free("objective.similarity_scale", objective.similarity_scale, positive(),
@@ -244,11 +244,11 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
       "Parameters that stay as they are: names, modules such as `decoder.blocks.0`, or patterns with `*`, `?` and `[0-3]`; see [runs](runs.md#freezing).");
   key.free("train.eval_every", c.eval_every, count(0),
       "Steps between evaluations; 0 leaves only the last, which scores the whole split. With `epochs`, the default is once in each.");
-  key.free("train.eval_at_start", c.eval_at_start, boolean(), "Also evaluate before the first step, and log that as step 0.");
+  key.free("train.eval_at_start", c.eval_at_start, boolean(), "Also evaluate before the first step, and log that as step 0, which can then be the [best](runs.md#scores).");
   key.fixed("train.eval_windows", c.eval_windows, count(),
       "How many fixed windows, or pairs, an evaluation during the run scores.");
   key.free("train.checkpoint_every", c.checkpoint_every, count(0),
-      "Steps between saves; 0 saves only when the run stops. Unset: `eval_every`.");
+      "Steps between saves; 0 saves only when the run stops. Unset: at each evaluation, and with `epochs` or `eval_every: 0` also every 250 steps.");
   key.free("train.keep_every", c.keep_every, count(0),
       "Also keep the weights of step 0 and of every so many steps, as `step-N.ckpt`; 0 keeps none.");
   key.free("train.log_every", c.log_every, count(), "Steps between lines of `metrics.jsonl`.");
@@ -283,7 +283,7 @@ std::vector<Key> keys_of(Config& config) {
       "A model to fine-tune. The architecture, weights and tokenizer come from it; "
       "`model.dropout`, a `model.block` of your own and a shorter `model.context` still apply.");
   key.free("init_ignore", config.init_ignore, list(text(), 0),
-           "Keys or tensors of a published model that an [import](export.md#importing) does not "
+           "Keys or tensors of a published model that an [import](import.md) does not "
            "know, and that you vouch for as harmless.");
   add_model_keys(key, config.model);
   add_data_keys(key, config.data, config.objective);

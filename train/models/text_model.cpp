@@ -37,16 +37,6 @@ Task::Choose chooser(const TextModel::Sampling& sampling) {
 
 }  // namespace
 
-DataConfig input_settings(const Config& config) {
-  DataConfig data = config.data;
-  const DataConfig defaults;
-  if (!config.origins.contains("data.encoding")) data.encoding = defaults.encoding;
-  if (!config.origins.contains("data.format")) data.format = defaults.format;
-  if (!config.origins.contains("data.include")) data.include.clear();
-  if (!config.origins.contains("data.exclude")) data.exclude.clear();
-  return data;
-}
-
 TextModel::TextModel(ModelSource source)
     : source_(std::move(source)),
       task_(source_.tokenizer ? make_task(config_for_use(source_), *source_.tokenizer) : nullptr),

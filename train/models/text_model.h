@@ -6,10 +6,6 @@
 
 namespace tapeformer {
 
-// How to read the files that a trained model is given. Of the training run's settings, only the
-// columns carry over.
-DataConfig input_settings(const Config& config);
-
 // A model with its weights, used from text. Its task lays out each prompt as it laid out its
 // examples, and refuses what it did not teach. Without a tokenizer, it works from ids only.
 class TextModel {

@@ -6,6 +6,7 @@
 #include "train/data/audio.h"
 #include "train/data/batch.h"
 #include "train/data/records.h"
+#include "train/engine/model_scores.h"
 #include "train/models/conversation.h"
 #include "train/models/export.h"
 #include "train/models/prediction.h"
@@ -210,6 +211,10 @@ void bind_model(nb::module_& module) {
       .def("chat", chat)
       .def("predict", predict)
       .def("transcribe", transcribe, "file"_a, "language"_a.none(), "timestamps"_a, "display"_a)
+      .def("evaluate",
+           [](const TextModel& model, const Paths& files, nb::handle display) {
+             return use_model(model, display, [&] { return evaluate_model(model, files).dump(); });
+           })
       .def("embed", embed)
       .def("translate", translate)
       .def("fill",

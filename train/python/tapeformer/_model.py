@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from . import _core
 from ._display import display
-from ._rows import records_of
+from ._rows import Data, path_of, records_of
 from ._settings import PathLike, Settings, flattened, parsed
 from ._weights import Weights
 
@@ -207,6 +207,17 @@ class Model(Weights):
             self._model.predict(records_of(rows), tokens, lambda line: results.append(json.loads(line)), shown)
         return results
 
+    def evaluate(self, data: Data | None = None, target: PathLike | None = None) -> dict[str, float]:
+        """The scores that `tapeformer eval` prints, on a file or on rows, or else on the run's validation split.
+
+        `target` is the file that is aligned with `data`, for pairs.
+        """
+        if data is None and target is not None:
+            raise _core.InputError("target goes with data")
+        files = [] if data is None else [path_of(data, {"data.text_field": self.config["data.text_field"]})]
+        with self._lock, display() as shown:
+            return dict(json.loads(self._model.evaluate(files if target is None else [*files, target], shown)))
+
     def chat(
         self,
         messages: str | Sequence[Mapping[str, Any]],
@@ -232,7 +243,10 @@ class Model(Weights):
             return list(json.loads(self._model.transcribe(file, language, True, shown)))
 
     def save(self, file: PathLike) -> None:
-        """Writes a checkpoint, which `load`, init_from and every command take. It replaces only a checkpoint."""
+        """Writes a checkpoint, which `load`, init_from and every command take.
+
+        It replaces only another saved model, and never a run's checkpoint.
+        """
         self._model.save(file)
 
 
