@@ -27,17 +27,17 @@ std::filesystem::path find_plugin() {
       return folder / "libtapeformer_cuda.so";
   }
   refuse(
-      "train.device: cuda needs the plug-in libtapeformer_cuda.so, which this build lacks. Use the "
-      "Python "
-      "package, pip install 'tapeformer[cuda]', or put nvcc on the PATH and run ./run build");
+      "train.device: cuda needs the plug-in libtapeformer_cuda.so, which this build lacks. Put "
+      "nvcc on the PATH and run ./run build, or use the Python package: ./run wheel && pip install "
+      "dist/*.whl");
 }
 
 Driver& open_driver(const std::filesystem::path& plugin) {
   void* library = dlopen(plugin.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr)
     refuse(
-        "train.device: cuda needs NVIDIA's libraries for CUDA 13: pip install 'tapeformer[cuda]'. "
-        "{}",
+        "train.device: cuda needs NVIDIA's libraries for CUDA 13: pip install "
+        "'nvidia-cublas==13.*' 'nvidia-cuda-runtime==13.*'. {}",
         dlerror());
   const auto open = reinterpret_cast<OpenDriver>(dlsym(library, kOpenDriver));
   if (open == nullptr)

@@ -144,7 +144,7 @@ def test_checkpoints_and_exports_carry_a_foreign_tokenizer(text_file, tmp_path):
     expected = transformers_logits(load_transformers(tmp_path / "hf"), ids[-9:])
     for model in (trained, tmp_path / "hf"):
         assert error(our_logits(model, tmp_path, ids[-9:]), expected) <= 1e-4
-        with pytest.raises(AssertionError, match=r"the model Unigram .* pip install tapeformer"):
+        with pytest.raises(AssertionError, match=r"the model Unigram .* pip install dist/"):
             tapeformer("sample", model)
     with pytest.raises(AssertionError, match="has the model Unigram, which we cannot write as GGUF"):
         package("export", trained, "--format", "gguf", "--out", tmp_path / "m.gguf")

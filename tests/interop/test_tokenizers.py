@@ -146,7 +146,7 @@ UNPORTABLE += ["(?m:.)", "[a[b]]", "[[:alpha:]]", r"\h", "\\p{N}|[\U00020000-\U0
 
 @pytest.mark.parametrize("pattern", UNPORTABLE)
 def test_other_patterns_are_left_to_the_library(pattern, tmp_path):
-    with pytest.raises(AssertionError, match=r"a tokenizer with the pattern .* pip install tapeformer"):
+    with pytest.raises(AssertionError, match=r"a tokenizer with the pattern .* pip install dist/"):
         ask(byte_bpe(split_by(pattern)), tmp_path, texts=[], special=[])
 
 

@@ -57,7 +57,7 @@ TEST(Tokenizer, RefusesWhatItWouldEncodeDifferently) {
   };
   EXPECT_THAT(refusal("/model/type", "Unigram"),
               HasSubstr("t.json: a tokenizer with the model Unigram is left to"));
-  EXPECT_THAT(refusal("/pre_tokenizer/type", "Metaspace"), HasSubstr("pip install tapeformer"));
+  EXPECT_THAT(refusal("/pre_tokenizer/type", "Metaspace"), HasSubstr("pip install dist/"));
   EXPECT_THAT(refusal("/model/vocab/a", 1'000'000'000), HasSubstr("outside its 256 tokens"));
   EXPECT_THAT(refusal("/model/merges/0", "a b"), HasSubstr("needs the token 'ab'"));
   EXPECT_THAT(message_of([] { Tokenizer(std::string(100'000, '['), "t.json"); }),

@@ -14,9 +14,9 @@ TEST(Libraries, TheBareProgramNamesTheRemedy) {
   EXPECT_THAT(message_of([] { StoredModel("hf:an-org/a-name"); }),
               HasSubstr("hf:an-org/a-name: downloading a model needs our Python package"));
   EXPECT_THAT(message_of([] { libraries().render_chat("", "[]", "{}", false); }),
-              HasSubstr("pip install tapeformer"));
+              HasSubstr("pip install dist/"));
   EXPECT_THAT(message_of([] { libraries().open_parquet("a.parquet", {}); }),
-              HasSubstr("pip install 'tapeformer[parquet]'"));
+              HasSubstr("dist/*.whl pyarrow"));
 }
 
 TEST(Libraries, HubNamesStayAsTypedAndMissingPathsGetAHint) {
@@ -41,7 +41,7 @@ TEST(Libraries, AStoredForeignTokenizerOpensAndOneOfFormat1StillEncodes) {
   const Tokenizer foreign(document.dump(), "t.json");
   EXPECT_EQ(foreign.with_special_tokens({"<sep>"}).find_added("<sep>"), 256);
   EXPECT_EQ(foreign.bytes_of(' '), " ");
-  EXPECT_THAT(message_of([&] { foreign.encode("a b"); }), HasSubstr("pip install tapeformer"));
+  EXPECT_THAT(message_of([&] { foreign.encode("a b"); }), HasSubstr("pip install dist/"));
   EXPECT_THAT(Tokenizer(document.dump(), "t.json", true).encode("a b"), ElementsAre('a', ' ', 'b'));
 }
 

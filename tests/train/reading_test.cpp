@@ -211,7 +211,7 @@ TEST_F(Reading, OtherFormatsAreRefusedByNameUnlessAFrontEndReadsThem) {
   write("folder/cover", "\x89PNG\r\n\x1A\n");
   EXPECT_THAT(refusal("folder"), HasSubstr("cover is in the PNG picture format"));
   EXPECT_THAT(message_of([&] { read_text(at("folder/cover")); }), HasSubstr("PNG picture"));
-  EXPECT_THAT(refusal("a.parquet", "PAR1\x15."), HasSubstr("pip install 'tapeformer[parquet]'"));
+  EXPECT_THAT(refusal("a.parquet", "PAR1\x15."), HasSubstr("dist/*.whl pyarrow"));
 
   struct OneRow : RowReader {
     std::optional<Json> next() override { return std::exchange(row, std::nullopt); }

@@ -5,8 +5,12 @@
 namespace tapeformer {
 namespace {
 
-[[noreturn]] void needs_package(const char* job, const char* package = "tapeformer") {
-  refuse("{} needs our Python package, which has the same command: pip install {}", job, package);
+// `more` names what else the job needs, as pip knows it.
+[[noreturn]] void needs_package(const char* job, const char* more = "") {
+  refuse(
+      "{} needs our Python package, which has the same command: ./run wheel && pip install "
+      "dist/*.whl{}",
+      job, more);
 }
 
 const Libraries*& current_libraries() {
@@ -29,7 +33,7 @@ std::shared_ptr<const LibraryTokenizer> Libraries::open_tokenizer(
 
 std::unique_ptr<LibraryRows> Libraries::open_parquet(
     const std::filesystem::path& /*file*/, const std::vector<std::string>& /*columns*/) const {
-  needs_package("reading it", "'tapeformer[parquet]'");
+  needs_package("reading it", " pyarrow");
 }
 
 std::string Libraries::render_chat(const std::string& /*chat_template*/,
@@ -41,12 +45,12 @@ std::string Libraries::render_chat(const std::string& /*chat_template*/,
 
 std::unique_ptr<LibrarySamples> Libraries::open_audio(const std::filesystem::path& /*file*/,
                                                       int /*rate*/) const {
-  needs_package("reading audio", "'tapeformer[audio]'");
+  needs_package("reading audio", " soundfile soxr");
 }
 
 std::vector<float> Libraries::power_spectra(std::span<const float> /*frames*/,
                                             int /*length*/) const {
-  needs_package("a spectrogram", "'tapeformer[audio]'");
+  needs_package("a spectrogram", " soundfile soxr");
 }
 
 const Libraries& libraries() { return *current_libraries(); }

@@ -77,7 +77,7 @@ def parquet_batches(path: Path, columns: list[str]) -> Iterator[str]:
         import pyarrow
         import pyarrow.parquet
     except ImportError as error:
-        raise ValueError("reading it needs pyarrow: pip install 'tapeformer[parquet]'") from error
+        raise ValueError("reading it needs pyarrow: pip install pyarrow") from error
 
     try:
         # Given a name, pyarrow would also take it for a URL.
@@ -100,7 +100,7 @@ def audio_blocks(path: Path, rate: int) -> Iterator[bytes]:
         import soundfile
         import soxr
     except ImportError as error:
-        raise ValueError("reading audio needs soundfile and soxr: pip install 'tapeformer[audio]'") from error
+        raise ValueError("reading audio needs soundfile and soxr: pip install soundfile soxr") from error
     try:
         with soundfile.SoundFile(os.fsencode(path)) as file:
             # libsndfile reads what is left of a WAV file, and only logs the rest. One that was written to a pipe
