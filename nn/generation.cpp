@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "autograd/tape.h"
 #include "core/check.h"
@@ -52,6 +53,18 @@ class Beam {
  public:
   explicit Beam(int32_t row) : live_{{.row = row}} {}
 
+  // Changes the row of `logits` that belongs to each live hypothesis.
+  void apply(const DecodingRules& rules, const std::vector<int32_t>& prompt,
+             const Tensor& logits) const {
+    const int64_t vocabulary = logits.columns();
+    for (const Hypothesis& hypothesis : live_) {
+      std::vector<int32_t> tokens = prompt;
+      tokens.insert(tokens.end(), hypothesis.tokens.begin(), hypothesis.tokens.end());
+      rules.apply(logits.mutable_floats().subspan(hypothesis.row * vocabulary, vocabulary), tokens,
+                  std::ssize(hypothesis.tokens));
+    }
+  }
+
   // Extends each live hypothesis by a token, and keeps the best. Each that ends narrows the beam.
   void advance(const Tensor& logits, const BeamOptions& options, bool last_step) {
     const int64_t vocabulary = logits.columns();
@@ -63,6 +76,7 @@ class Beam {
       double total = 0;
       for (const float logit : row) total += std::exp(logit - row[best[0]]);
       for (const int32_t token : best) {
+        if (row[token] == -INFINITY) continue;  // it is banned
         Hypothesis& child = candidates.emplace_back(parent);
         child.tokens.push_back(token);
         child.log_probability += row[token] - row[best[0]] - std::log(total);
@@ -134,13 +148,47 @@ int32_t sample_token(std::span<const float> logits, const SamplingOptions& optio
              cumulative.begin()];
 }
 
+void DecodingRules::apply(std::span<float> logits, std::span<const int32_t> tokens,
+                          int64_t written) const {
+  const auto ban = [&](int32_t token) {
+    if (token >= 0 && token < std::ssize(logits)) logits[token] = -INFINITY;
+  };
+  const auto ban_completion = [&](std::span<const int32_t> run) {
+    const size_t start = run.size() - 1;
+    if (start <= tokens.size() && std::ranges::equal(run.first(start), tokens.last(start)))
+      ban(run.back());
+  };
+  if (repetition_penalty != 1) {
+    const auto penalty = static_cast<float>(repetition_penalty);
+    for (const int32_t token : std::set(tokens.begin(), tokens.end()))
+      logits[token] = logits[token] < 0 ? logits[token] * penalty : logits[token] / penalty;
+  }
+  for (int64_t at = 0; no_repeat_ngram > 0 && at + no_repeat_ngram <= std::ssize(tokens); ++at)
+    ban_completion(tokens.subspan(at, no_repeat_ngram));
+  for (const std::vector<int32_t>& run : banned) {
+    if (!run.empty()) ban_completion(run);
+  }
+  if (written == 0) std::ranges::for_each(banned_first, ban);
+  if (std::ssize(tokens) < min_length || written < min_answer) std::ranges::for_each(ends, ban);
+  if (forced_second && tokens.size() == 1) {
+    for (int32_t token = 0; token < std::ssize(logits); ++token)
+      logits[token] = token == *forced_second ? 0 : -INFINITY;
+  }
+}
+
 Generator::Generator(const Transformer& model, Prompt prompt, const Hooks* hooks)
     : model_(model),
       hooks_(hooks),
       prompt_(std::move(prompt)),
       prefix_(std::ssize(prompt_.tokens) - (prompt_.blank ? 1 : 0)),
+      answer_start_(std::ssize(prompt_.tokens)),
       cache_(model.config().context) {
   check(!prompt_.tokens.empty(), "a prompt needs at least one token");
+}
+
+void Generator::extend_prompt(std::span<const int32_t> tokens) {
+  prompt_.tokens.insert(prompt_.tokens.end(), tokens.begin(), tokens.end());
+  answer_start_ = std::ssize(prompt_.tokens);
 }
 
 std::span<const float> Generator::logits() {
@@ -169,6 +217,8 @@ std::span<const float> Generator::logits() {
     input.tokens.span_positions = one_row(span_positions);
   }
   logits_ = last_logits(model_, input, cache_);
+  if (model_.decoding_rules)
+    model_.decoding_rules->apply(logits_.mutable_floats(), prompt_.tokens, count - answer_start_);
   read_ = count;
   return logits_.floats();
 }
@@ -192,6 +242,8 @@ std::vector<std::vector<int32_t>> beam_search(const Transformer& model,
     std::vector<int32_t> next;
     std::vector<Prompt> whole;
     for (Beam& beam : beams) {
+      if (model.decoding_rules)
+        beam.apply(*model.decoding_rules, prompts[&beam - beams.data()].tokens, logits);
       beam.advance(logits, options, step == steps);
       for (Hypothesis& hypothesis : beam.live()) {
         parents.push_back(std::exchange(hypothesis.row, static_cast<int32_t>(next.size())));

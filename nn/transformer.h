@@ -44,6 +44,7 @@ Head standard_head(const Module& root, const ModelConfig& config, const Embeddin
 
 class AudioStem;
 class Stack;
+struct DecodingRules;
 
 // Every family of model: a token embedding, one stack of blocks or two, and a head.
 class Transformer {
@@ -74,6 +75,9 @@ class Transformer {
   // The stack that feeds the head, and all the stacks in the order that they run.
   const Stack& last_stack() const { return *stack_; }
   std::vector<const Stack*> stacks() const;
+
+  // What a published model asks of all generation from it, if anything; see nn/generation.h.
+  std::shared_ptr<const DecodingRules> decoding_rules;
 
  private:
   Var embed(const Sequences& sequences) const;
