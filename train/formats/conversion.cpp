@@ -155,22 +155,24 @@ void scale_table_and_logits(const Transformer& model, double table, double logit
   for (const char* own : {"head.weight", "head.output.weight"}) scale.tensor(own, logits);
 }
 
+bool is_classifier(const Architecture& architecture, const std::string& model_class) {
+  return architecture.class_stem != nullptr &&
+         matches_any({"*ForSequenceClassification", "*ForTokenClassification"}, model_class);
+}
+
 // The name of the class says which head a model has, and id2label names its outputs.
-void read_head(const Architecture& architecture, const Json& json, ModelConfig& model) {
-  const Json& classes = member(json, "architectures");
-  const std::string name = classes.is_array() && !classes.empty() && classes[0].is_string()
-                               ? classes[0].get<std::string>()
-                               : "";
-  const bool of_text = name.ends_with("ForSequenceClassification");
-  if (!of_text && !name.ends_with("ForTokenClassification")) return;
-  if (architecture.class_stem == nullptr) refuse("architectures: {} is not supported", name);
-  const Json& names = member(json, "id2label");
-  for (size_t id = 0; id < (names.empty() ? 2 : names.size()); ++id) {
+void read_head(const Architecture& architecture, ConfigFields& fields, ModelConfig& model) {
+  const std::string name = model_class_in({{"architectures", fields.keys().use("architectures")}});
+  if (!is_classifier(architecture, name)) return;
+  const Json& names = fields.keys().use("id2label");
+  auto count = static_cast<int64_t>(names.size());
+  if (count == 0) fields.size("num_labels", count, 2);
+  for (int64_t id = 0; id < count; ++id) {
     const Json& label = member(names, std::to_string(id));
     model.labels.push_back(label.is_string() ? label.get<std::string>()
                                              : fmt::format("LABEL_{}", id));
   }
-  if (of_text) model.pooling = Pooling::kFirst;
+  if (name.ends_with("ForSequenceClassification")) model.pooling = Pooling::kFirst;
 }
 
 void write_head(const Architecture& architecture, const ModelConfig& model, Json& json) {
@@ -187,25 +189,26 @@ void write_head(const Architecture& architecture, const ModelConfig& model, Json
 
 }  // namespace
 
-ModelConfig read_model_config(const Architecture& architecture, Json json) {
-  // transformers 5 gathers RoPE's settings under one key, by kind of layer where there are kinds.
-  const Json rope = member(json, "rope_parameters");
-  for (const auto& [key, settings] :
-       {std::pair("rope_theta", rope),
-        {"rope_theta", member(rope, "full_attention")},
-        {"rope_local_base_freq", member(rope, "sliding_attention")}}) {
-    if (!member(settings, "rope_theta").is_null()) json[key] = settings["rope_theta"];
-    if (!member(settings, "partial_rotary_factor").is_null())
-      json["partial_rotary_factor"] = settings["partial_rotary_factor"];
-    if (const Json& type = member(settings, "rope_type"); !type.is_null() && type != "default")
-      json["rope_scaling"] = settings;
-  }
+bool has_foreign_head(const Architecture& architecture, const std::string& model_class) {
+  if (model_class.empty() || is_classifier(architecture, model_class)) return false;
+  if (matches_any({"*ForMaskedLM", "*ForPreTraining", "*ForCausalLM", "*ForConditionalGeneration"},
+                  model_class))
+    return false;
+  // A bare model's name ends in "Model", as do GPT2LMHeadModel and MarianMTModel.
+  return !model_class.ends_with("Model") || model_class.find("For") != std::string::npos ||
+         model_class.ends_with("RewardModel");
+}
+
+ModelConfig read_model_config(const Architecture& architecture, const Json& json) {
+  KnownKeys keys(json, "config.json", {"*"});
+  return read_model_config(architecture, keys);
+}
+
+ModelConfig read_model_config(const Architecture& architecture, KnownKeys& keys) {
   ModelConfig model;
-  ConfigFields fields(json, ConfigFields::kRead);
-  if (!member(json, "quantization_config").is_null())
-    refuse("quantization_config: quantized weights are not supported");
+  ConfigFields fields(keys);
   fields.size("vocab_size", model.vocab_size);
-  read_head(architecture, json, model);
+  read_head(architecture, fields, model);
   architecture.describe(fields, model);
   // A decoder's classifier reads the only token that has seen all the others.
   if (model.pooling == Pooling::kFirst && model.family != Family::kEncoder)
@@ -221,7 +224,7 @@ Match match(const Architecture& architecture, const ModelConfig& model) {
   ModelConfig written = resolved(model);
   written.encoder_layers = written.encoder_layers.value_or(model.layers);
   written.ffn_width = std::max<int64_t>(1, model.inner_width());  // every architecture has an FFN
-  ConfigFields fields(result.json, ConfigFields::kWrite);
+  ConfigFields fields(result.json);
   architecture.describe(fields, written);
   write_head(architecture, model, result.json);
   result.native = resolved(read_model_config(architecture, result.json));

@@ -9,8 +9,13 @@
 
 namespace tapeformer {
 
-// The model that an architecture builds from a config.json.
-ModelConfig read_model_config(const Architecture& architecture, Json json);
+// The model that an architecture builds from a config.json. `keys` learns of those that it reads.
+ModelConfig read_model_config(const Architecture& architecture, KnownKeys& keys);
+// The same for one that we wrote, or have imported before.
+ModelConfig read_model_config(const Architecture& architecture, const Json& json);
+
+// Whether a class, such as BertForQuestionAnswering, has a head that we cannot compute.
+bool has_foreign_head(const Architecture& architecture, const std::string& model_class);
 
 // How well an architecture fits a model.
 struct Match {

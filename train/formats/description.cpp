@@ -26,6 +26,17 @@ Json Description::json(const std::string& file) const {
   return document;
 }
 
+std::string model_class_in(const Json& config) {
+  const Json& classes = member(config, "architectures");
+  return classes.is_array() && !classes.empty() && classes[0].is_string()
+             ? classes[0].get<std::string>()
+             : "";
+}
+
+Json Description::generation_config() const {
+  return json(files.contains("generation_config.json") ? "generation_config.json" : "config.json");
+}
+
 std::string Description::chat_template() const {
   if (const auto file = files.find("chat_template.jinja"); file != files.end()) return file->second;
   const Json given = member(json("tokenizer_config.json"), "chat_template");
@@ -130,7 +141,17 @@ Tokenizer with_declared_roles(const Tokenizer& tokenizer, const Description& des
       if (id.is_number_unsigned() && id < tokenizer.size()) roles[role].push_back(id);
     }
   }
-  return tokenizer.with_roles(roles, description.chat_template());
+  // A decoder's classifier reads the last token that is not config.json's padding.
+  const Json& padding = member(by_id[1], "pad_token_id");
+  if (model_class_in(by_id[1]).ends_with("ForSequenceClassification") &&
+      padding.is_number_unsigned() && padding < tokenizer.size())
+    roles["classifier_pad"] = {padding.get<int32_t>()};
+  const Json embedder = description.json("config_sentence_transformers.json");
+  const Json& name = member(embedder, "default_prompt_name");
+  const Json prompt =
+      name.is_string() ? member(member(embedder, "prompts"), name.get<std::string>()) : Json();
+  return tokenizer.with_roles(roles, description.chat_template())
+      .with_default_prompt(prompt.is_string() ? prompt.get<std::string>() : "");
 }
 
 }  // namespace tapeformer

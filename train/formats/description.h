@@ -30,12 +30,17 @@ struct Description {
 
   // One of the files. An empty object if it is missing.
   Json json(const std::string& file) const;
+  // generation_config.json or else config.json, where older models keep those settings.
+  Json generation_config() const;
   // The default one, or nothing.
   std::string chat_template() const;
   int64_t bytes() const;
   // Makes generation_config.json name these as the tokens that end a text.
   void declare_ends(const Ids& ids);
 };
+
+// The class that a config.json names, such as "BertForMaskedLM", or nothing.
+std::string model_class_in(const Json& config);
 
 // The names of the files that describe a tokenizer, or a whole model.
 const std::vector<std::string>& tokenizer_files();
@@ -48,8 +53,8 @@ Description read_description(const std::filesystem::path& folder,
                              const std::vector<std::string>& names);
 
 // `tokenizer`, with the roles that the description gives its tokens: "eos" (every token that ends a
-// text), "bos", "pad", "mask" and "decoder_start"; and, for speech, the banned tokens as "suppress"
-// and "begin_suppress".
+// text), "bos", "pad", "mask" and "decoder_start"; "classifier_pad"; and, for speech, the banned
+// tokens as "suppress" and "begin_suppress". It also gets the chat template and the default prompt.
 Tokenizer with_declared_roles(const Tokenizer& tokenizer, const Description& description);
 
 }  // namespace tapeformer

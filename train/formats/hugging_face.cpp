@@ -1,18 +1,17 @@
 #include "train/formats/hugging_face.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "core/backend.h"
-#include "train/config/config_file.h"
-#include "train/config/config_keys.h"
 #include "train/formats/conversion.h"
 #include "train/formats/hugging_face_files.h"
+#include "train/formats/hugging_face_settings.h"
 #include "train/formats/peft.h"
 #include "train/formats/safetensors.h"
 #include "train/formats/sentence_transformers.h"
+#include "train/formats/tokenizer_config.h"
+#include "train/formats/unused_tensors.h"
 #include "train/io/files.h"
 #include "train/io/progress.h"
 #include "train/tasks/task.h"
@@ -47,51 +46,26 @@ const StoredTensor& tensor_for(const TensorLink& link, const StoredTensors& tens
   return *tensor;
 }
 
-const Architecture& architecture_of(const Json& json) {
-  std::vector<std::string> known;
-  for (const Architecture& architecture : architectures()) {
-    if (member(json, "model_type") == architecture.model_type) return architecture;
-    known.emplace_back(architecture.model_type);
-  }
-  refuse("model_type: {} is not supported. These are: {}", member(json, "model_type").dump(),
-         fmt::join(known, ", "));
-}
-
-// Passing it through YAML holds each value to its key's range.
-Config config_of(const Json& json, const fs::path& file) {
-  Config config;
-  try {
-    Settings settings = parse_settings(
-        to_yaml({.model = read_model_config(architecture_of(json), json)}), "its settings", {});
-    for (const auto& entry : member(json, kObjectiveKey).items()) {
-      settings.push_back({"objective." + entry.key(), {{entry.value().get<std::string>()}}});
-    }
-    for (Setting& setting : settings) setting.origin = "as a config here";
-    apply_settings(settings, config);
-    config.origins.clear();
-  } catch (const std::exception& error) {
-    refuse("{}: {}", file.string(), error.what());
-  }
-  return config;
-}
-
-// transformers keeps a stored head that differs from the embedding, whatever the config says.
+// transformers keeps a stored head that differs from the embedding, whatever the config says. So do
+// we, if the architecture has such a form.
 bool has_own_head(const Architecture& architecture, const Transformer& model, const Json& json,
                   const StoredTensors& tensors, const fs::path& folder) {
   const auto head = tensors.find("lm_head.weight");
-  if (head == tensors.end()) return false;
+  ModelConfig untied = model.config();
+  untied.tie_embeddings = false;
+  if (head == tensors.end() || !match(architecture, untied).obstacles.empty()) return false;
   const std::vector<TensorLink> links = link_tensors(architecture, model, json);
   const auto table = std::ranges::find_if(links, [](const TensorLink& link) {
     return link.parameter.spec().name == "embedding.weight";
   });
-  return !std::ranges::equal(head->second.read().floats(),
-                             tensor_for(*table, tensors, folder).read().floats());
+  return !same_values(head->second, tensor_for(*table, tensors, folder));
 }
 
 void read_tokenizer(const fs::path& folder, ModelSource& source) {
   Config& config = source.config;
   try {
-    const Tokenizer tokenizer = Tokenizer::from_file(folder);
+    const Tokenizer tokenizer =
+        configured(Tokenizer::from_file(folder), source.description, *config.model.vocab_size);
     if (tokenizer.size() > *config.model.vocab_size) {
       refuse("its tokenizer has {} tokens, for {} rows", tokenizer.size(),
              *config.model.vocab_size);
@@ -109,16 +83,16 @@ void read_tokenizer(const fs::path& folder, ModelSource& source) {
   }
 }
 
-std::vector<RawTensor> unused_tensors(const Architecture& architecture, StoredTensors tensors,
-                                      const std::vector<StoredTensor>& used) {
-  for (const StoredTensor& tensor : used) tensors.erase(tensor.name);
-  std::vector<RawTensor> unused;
-  for (const auto& entry : tensors) {
-    const auto ends_it = [&](const std::string& end) { return entry.first.ends_with(end); };
-    if (std::ranges::none_of(architecture.redundant, ends_it)) unused.push_back(entry.second.raw());
-  }
-  return unused;
+// Our tasks start a decoder with a special token, so no other can stand in that role.
+void check_decoder_start(const fs::path& folder, const ModelSource& source) {
+  constexpr const char* kKey = "decoder_start_token_id";
+  if (!source.tokenizer || source.config.model.family != Family::kEncoderDecoder) return;
+  KnownKeys keys(source.description.generation_config(), folder, source.config.init_ignore);
+  if (!keys.use(kKey).is_null() && keys.use(kKey) != SpecialTokens(*source.tokenizer).start)
+    keys.unsupported(kKey, "It must be a special token");
 }
+
+bool is_pooler(const RawTensor& tensor) { return tensor.name.find("pooler.") != std::string::npos; }
 
 bool lacks_its_head(const Architecture& architecture, const ModelConfig& config, const Json& json,
                     const StoredTensors& tensors) {
@@ -140,8 +114,6 @@ void choose_objective(const Architecture& architecture, const Json& json,
     config.objective.kind = model.is_embedder()               ? "contrastive"
                             : model.pooling == Pooling::kNone ? "tag"
                                                               : "classify";
-  if (member(json, "problem_type") == "multi_label_classification")
-    config.objective.loss = LabelLoss::kBinary;
   // transformers keeps our key when it gives one of our exports another head.
   if (model.predicts_tokens() && task_kind(config).choose_head != use_vocabulary_head)
     config.objective.kind.reset();
@@ -150,11 +122,15 @@ void choose_objective(const Architecture& architecture, const Json& json,
   refuse("{}: {}", file.string(), error.what());
 }
 
-}  // namespace
+// All that a folder says without its weights or its tokenizer.json.
+struct FolderSettings {
+  ModelSource source;
+  Json json;  // config.json
+  std::shared_ptr<const PeftAdapter> adapter;
+};
 
-ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouched,
-                              const fs::path& adapter_folder) {
-  const fs::path file = folder / "config.json";
+FolderSettings read_all_but_weights(const fs::path& folder, const NamePatterns& vouched,
+                                    const fs::path& adapter_folder) {
   Description description = read_description(folder, model_files());
   Json json = description.json("config.json");
   std::shared_ptr<const PeftAdapter> adapter;
@@ -168,30 +144,54 @@ ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouche
         !fs::exists(adapter_folder / "chat_template.jinja"))
       description.files.erase("chat_template.jinja");
   }
-  const auto nearest = [&](const char* name) {
-    return adapter && fs::exists(adapter_folder / name) ? adapter_folder : folder;
-  };
-  ModelSource source{config_of(json, file)};
-  source.config.init_ignore = vouched;
+  ModelSource source{read_folder_settings(folder, json, description, vouched)};
   source.description = std::move(description);
   source.stored_vocabulary = source.config.model.vocab_size;
-  source.config.data.as_format_1 = json.contains(kObjectiveKey) && !json.contains(kFormatKey);
+  source.read_from = {fs::absolute(folder)};
+  if (adapter) source.read_from.push_back(fs::absolute(adapter_folder));
+  read_embedder(adapter && fs::exists(adapter_folder / "modules.json") ? adapter_folder : folder,
+                source);
+  return {std::move(source), std::move(json), adapter};
+}
+
+}  // namespace
+
+ModelSource preview_hugging_face(const fs::path& folder, const NamePatterns& vouched,
+                                 const fs::path& adapter_folder) {
+  return read_all_but_weights(folder, vouched, adapter_folder).source;
+}
+
+ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouched,
+                              const fs::path& adapter_folder) {
+  FolderSettings settings = read_all_but_weights(folder, vouched, adapter_folder);
+  ModelSource& source = settings.source;
+  const Json& json = settings.json;
+  const std::shared_ptr<const PeftAdapter>& adapter = settings.adapter;
+  const fs::path file = folder / "config.json";
   ModelConfig& config = source.config.model;
-  const Architecture& architecture = architecture_of(json);
+  const Architecture& architecture = architecture_of(json, file);
   StoredTensors tensors = list_safetensors(folder);
   if (adapter) adapter->adapt_tensors(tensors);
   if (adapter) adapter->check_targets(tensors);
-  read_embedder(nearest("modules.json"), source);
+  // A model with a head that we lack has no matrix for a head of tokens.
+  const bool lacks_head = has_foreign_head(architecture, model_class_in(json));
+  config.tie_embeddings |= lacks_head && !tensors.contains("lm_head.weight");
   choose_objective(architecture, json, tensors, file, source.config);
+  if (!config.predicts_tokens() && source.training_context == 0)
+    source.training_context = declared_max_length(source.description, config.context);
   if (config.tie_embeddings && config.predicts_tokens())
     config.tie_embeddings = !has_own_head(architecture, Transformer(config), json, tensors, folder);
 
   const Transformer stored(config);
+  const std::vector<TensorLink> links = link_tensors(architecture, stored, json);
   std::vector<StoredTensor> in_order;
-  for (const TensorLink& link : link_tensors(architecture, stored, json))
-    in_order.push_back(tensor_for(link, tensors, folder));
-  source.description.unused_tensors = unused_tensors(architecture, tensors, in_order);
-  read_tokenizer(nearest("tokenizer.json"), source);
+  in_order.reserve(links.size());
+  for (const TensorLink& link : links) in_order.push_back(tensor_for(link, tensors, folder));
+  source.description.unused_tensors =
+      unused_tensors(architecture, config, links, in_order, tensors, lacks_head, vouched);
+  read_tokenizer(adapter && fs::exists(adapter_folder / "tokenizer.json") ? adapter_folder : folder,
+                 source);
+  check_decoder_start(folder, source);
   if (adapter)
     source.stored_vocabulary.reset();  // it is no longer the folder that it was read from
   if (source.tokenizer) config.vocab_size = source.tokenizer->size();
@@ -209,7 +209,29 @@ ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouche
     }
     backend().pool.release_free_blocks();
   };
-  return source;
+  return std::move(source);
+}
+
+std::string missing_head(const ModelSource& source) {
+  const Config& config = source.config;
+  const Description& description = source.description;
+  if (!config.init_from.empty() || !config.model.labels.empty() ||
+      !description.files.contains("config.json") || description.files.contains("modules.json") ||
+      matches_any(config.init_ignore, "architectures"))
+    return "";
+  const Json json = description.json("config.json");
+  if (std::string name = model_class_in(json); !name.empty())
+    return has_foreign_head(architecture_of(json, "config.json"), name) ? name : "";
+  // Where no class is named, only the tensors tell of a head.
+  const auto head = std::ranges::find_if_not(description.unused_tensors, is_pooler);
+  return config.model.is_embedder() && head != description.unused_tensors.end() ? head->name : "";
+}
+
+void drop_missing_head(ModelSource& source) {
+  const std::string head = missing_head(source);
+  if (head.empty()) return;
+  note(fmt::format("the head of init_from ({}) is not supported, so it is dropped", head));
+  std::erase_if(source.description.unused_tensors, std::not_fn(is_pooler));
 }
 
 void write_hugging_face(const fs::path& folder, const Match& match, const Transformer& model,

@@ -13,6 +13,17 @@ struct Match;
 ModelSource open_hugging_face(const std::filesystem::path& folder, const NamePatterns& vouched = {},
                               const std::filesystem::path& adapter_folder = {});
 
+// What that finds in the JSON files alone. It refuses all that they rule out, so call it before the
+// weights are downloaded.
+ModelSource preview_hugging_face(const std::filesystem::path& folder, const NamePatterns& vouched,
+                                 const std::filesystem::path& adapter_folder = {});
+
+// If `source` is a published model with a head that we cannot compute, and has not been trained
+// since: the name of its class, such as "BertForQuestionAnswering". Otherwise nothing.
+std::string missing_head(const ModelSource& source);
+// Before another head is trained. It says so.
+void drop_missing_head(ModelSource& source);
+
 // `model` has the config `match.native`. The folder exists, and is empty.
 void write_hugging_face(const std::filesystem::path& folder, const Match& match,
                         const Transformer& model, const ModelSource& source,

@@ -44,6 +44,10 @@ const Json& KnownKeys::use(const std::string& key) {
   return member(object_, key);
 }
 
+void KnownKeys::optional(const std::string& key) {
+  (std::ranges::count(vouched_, key) > 0 ? waived_ : known_).insert(key);
+}
+
 void KnownKeys::harmless(const NamePatterns& keys) {
   for (const auto& entry : object_.items()) {
     if (matches_any(keys, entry.key())) known_.insert(entry.key());

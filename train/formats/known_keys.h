@@ -32,8 +32,16 @@ class KnownKeys {
   // `file` stands for the object in errors. Null is taken for an empty object.
   KnownKeys(Json object, std::string file, NamePatterns vouched);
 
+  // For an object within this one, which is the value of `key`.
+  KnownKeys within(const std::string& key, Json object) const {
+    return {std::move(object), file_ + ": " + key, vouched_};
+  }
+  const std::string& file() const { return file_; }
+
   // The value of a key that the caller acts on, or null.
   const Json& use(const std::string& key);
+  // A setting that the caller follows, unless init_ignore names it in full.
+  void optional(const std::string& key);
   // Keys that change no answer, or that the model's own library ignores.
   void harmless(const NamePatterns& keys);
   // A setting of which we have only these values. Any other is refused, with `remedy` if given.

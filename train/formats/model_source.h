@@ -23,6 +23,7 @@ struct ModelSource {
   // If it was trained with LoRA: `read_weights` merges the adapters in, and this gives them apart.
   LoraConfig lora;
   std::function<std::unique_ptr<Transformer>()> load_with_adapters;
+  Paths read_from;  // the checkpoint, or the folder and an adapter's base, as absolute paths
 };
 
 }  // namespace tapeformer

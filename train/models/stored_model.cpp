@@ -9,6 +9,7 @@
 #include "train/config/config_file.h"
 #include "train/config/config_value.h"
 #include "train/formats/checkpoint.h"
+#include "train/formats/generation_config.h"
 #include "train/formats/hugging_face.h"
 #include "train/formats/peft.h"
 #include "train/io/files.h"
@@ -31,7 +32,8 @@ ModelSource open_checkpoint(const fs::path& file) {
       .read_weights = [reader](Transformer& model) { reader->read(model.parameters()); },
       .data_fingerprint = header.state.data_fingerprint,
       .description = header.description,
-      .training_context = header.config.model.context};
+      .training_context = header.config.model.context,
+      .read_from = {fs::absolute(file)}};
   // Outside training, a model has its true context again.
   int64_t& context = source.config.model.context;
   context = std::max(context, std::exchange(source.description.context, 0));
@@ -53,38 +55,69 @@ ModelSource open_checkpoint(const fs::path& file) {
 
 bool is_on_hub(const fs::path& path) { return path.native().starts_with(kHubPrefix); }
 
-// Only what we can read, so no pickles, and no copies of the weights in other formats.
-fs::path download(const std::string& typed) {
-  std::vector<std::string> patterns = model_files();
-  patterns.insert(
-      patterns.end(),
-      {"model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors",
-       "additional_chat_templates/*.jinja", "adapter_config.json", "adapter_model.safetensors",
-       kPeftNotes, "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
-       "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors"});
-  fs::path folder;
-  try {
-    folder = libraries().download_model(typed.substr(kHubPrefix.size()), patterns);
-  } catch (const InputError& error) {
-    refuse("{}: {}", typed, error.what());
+// What a caller wants of a model. One whose head we lack can give all but its answers.
+enum class Wanted { kAnything, kAnswers };
+
+// A model's folder. For one on the hub, its weights are fetched only on request. We fetch only what
+// we can read, so no pickles, and no copies of the weights in other formats.
+class ModelFolder {
+ public:
+  explicit ModelFolder(const fs::path& typed) : typed_(typed), path_(typed) {
+    if (!is_remote()) return;
+    std::vector<std::string> patterns = model_files();
+    patterns.insert(patterns.end(), {"additional_chat_templates/*.jinja", "adapter_config.json",
+                                     kPeftNotes, "sentence_*_config.json", "[0-9]*_*/config.json"});
+    download(patterns);
+    if (!fs::exists(path_ / "config.json") && !PeftAdapter::is_at(path_))
+      refuse("{} has no config.json, so it is not a model in transformers' format", typed.string());
   }
-  if (!fs::exists(folder / "config.json") && !PeftAdapter::is_at(folder))
-    refuse("{} has no config.json, so it is not a model in transformers' format", typed);
-  note(fmt::format("loaded {}, from {}", typed, folder.string()));
-  return folder;
-}
+
+  const fs::path& path() const { return path_; }
+  bool is_remote() const { return is_on_hub(typed_); }
+  void fetch_weights() {
+    if (!is_remote()) return;
+    download({"model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors",
+              "adapter_model.safetensors", "[0-9]*_*/model.safetensors"});
+    note(fmt::format("loaded {}, from {}", typed_.string(), path_.string()));
+  }
+
+ private:
+  // Each download adds to the earlier ones, in case the model is revised between them.
+  void download(const std::vector<std::string>& more) try {
+    patterns_.insert(patterns_.end(), more.begin(), more.end());
+    path_ = libraries().download_model(typed_.string().substr(kHubPrefix.size()), patterns_);
+  } catch (const InputError& error) {
+    refuse("{}: {}", typed_.string(), error.what());
+  }
+
+  fs::path typed_, path_;
+  std::vector<std::string> patterns_;
+};
 
 // An adapter names its base as PEFT would load it: a folder, or else a model on the hub.
-ModelSource open_folder(const fs::path& folder, const NamePatterns& vouched) {
-  if (!PeftAdapter::is_at(folder)) return open_hugging_face(folder, vouched);
-  const std::string base = PeftAdapter(folder, vouched).base();
-  note(fmt::format("merging the adapter into its base, {}", base));
-  if (fs::path(base).is_absolute() && !fs::is_directory(base))
+ModelSource open_adapter(ModelFolder& adapter, const NamePatterns& vouched) {
+  const std::string name = PeftAdapter(adapter.path(), vouched).base();
+  note(fmt::format("merging the adapter into its base, {}", name));
+  if (fs::path(name).is_absolute() && !fs::is_directory(name))
     refuse("{}: its base, {}, is gone. Set base_model_name_or_path in adapter_config.json",
-           folder.string(), base);
-  return open_hugging_face(
-      fs::is_directory(base) ? fs::path(base) : download(std::string(kHubPrefix) + base), vouched,
-      folder);
+           adapter.path().string(), name);
+  ModelFolder base(fs::is_directory(name) ? name : std::string(kHubPrefix) + name);
+  if (base.is_remote() || adapter.is_remote())
+    preview_hugging_face(base.path(), vouched, adapter.path());
+  adapter.fetch_weights();
+  base.fetch_weights();
+  list_safetensors(adapter.path(), "adapter_model");  // which refuses a folder without them
+  return open_hugging_face(base.path(), vouched, adapter.path());
+}
+
+ModelSource open_folder(ModelFolder folder, const NamePatterns& vouched, Wanted wanted) {
+  if (PeftAdapter::is_at(folder.path())) return open_adapter(folder, vouched);
+  if (folder.is_remote()) {
+    const ModelSource preview = preview_hugging_face(folder.path(), vouched);
+    if (wanted == Wanted::kAnswers) check_has_head(preview);
+  }
+  folder.fetch_weights();
+  return open_hugging_face(folder.path(), vouched);
 }
 
 // Whether just the last two parts of a path are missing, as when ORG/NAME was typed for one.
@@ -95,9 +128,9 @@ bool looks_like_hub_name(const fs::path& path) {
          !fs::exists(owner, ignored) && fs::exists(owner.parent_path(), ignored);
 }
 
-ModelSource open_model(const fs::path& path, const NamePatterns& vouched) {
+ModelSource open_model(const fs::path& path, const NamePatterns& vouched, Wanted wanted) {
   if (path.empty()) refuse("the path of a model cannot be empty");
-  if (is_on_hub(path)) return open_folder(download(path), vouched);
+  if (is_on_hub(path)) return open_folder(ModelFolder(path), vouched, wanted);
   if (looks_like_hub_name(path)) {
     refuse("{} does not exist. For a model on Hugging Face's hub, write {}{}", path.string(),
            kHubPrefix, (path.parent_path().filename() / path.filename()).string());
@@ -107,7 +140,7 @@ ModelSource open_model(const fs::path& path, const NamePatterns& vouched) {
     if (fs::exists(path / name)) return open_checkpoint(path / name);
   }
   if (fs::exists(path / "config.json") || PeftAdapter::is_at(path))
-    return open_folder(path, vouched);
+    return open_folder(ModelFolder(path), vouched, wanted);
   refuse("{} holds no model: it has no best.ckpt, last.ckpt or config.json", path.string());
 }
 
@@ -137,22 +170,36 @@ ModelSource on_this_machine(ModelSource source) {
   return source;
 }
 
-}  // namespace
-
-StoredModel::StoredModel(const fs::path& path, const std::vector<std::string>& overrides) {
+ModelSource open_with_overrides(const fs::path& path, const std::vector<std::string>& overrides,
+                                Wanted wanted) {
   const Settings settings = parse_overrides(overrides);
   Config asked;
   apply_settings(settings, asked);
   check_overrides(settings);
-  source_ = on_this_machine(open_model(path, asked.init_ignore));
-  apply_settings(settings, source_.config);
+  ModelSource source = on_this_machine(open_model(path, asked.init_ignore, wanted));
+  apply_settings(settings, source.config);
+  if (wanted == Wanted::kAnswers) check_has_head(source);
+  return source;
+}
+
+}  // namespace
+
+StoredModel::StoredModel(const fs::path& path, const std::vector<std::string>& overrides)
+    : source_(open_with_overrides(path, overrides, Wanted::kAnything)) {}
+
+StoredModel StoredModel::for_answers(const fs::path& path,
+                                     const std::vector<std::string>& overrides) {
+  return StoredModel(open_with_overrides(path, overrides, Wanted::kAnswers));
 }
 
 StoredModel StoredModel::to_fine_tune(const Config& config) {
-  StoredModel model;
-  model.source_ = on_this_machine(open_model(config.init_from.at(0), config.init_ignore));
-  return model;
+  ModelSource source =
+      on_this_machine(open_model(config.init_from.at(0), config.init_ignore, Wanted::kAnything));
+  drop_missing_head(source);
+  return StoredModel(std::move(source));
 }
+
+DataConfig StoredModel::input_settings() const { return tapeformer::input_settings(config()); }
 
 bool StoredModel::is_at(const fs::path& path) {
   if (is_on_hub(path) || fs::is_directory(path)) return true;
@@ -161,13 +208,22 @@ bool StoredModel::is_at(const fs::path& path) {
 }
 
 void save_model(const fs::path& file, const ModelSource& source, const Transformer& model) {
-  check_replaceable(file, CheckpointReader::recognises(file), "a checkpoint");
+  check_free_for_a_model(file);
   save_checkpoint(file,
                   {source.config,
                    source.tokenizer,
                    {.data_fingerprint = source.data_fingerprint},
                    source.description},
                   model.parameters());
+}
+
+void check_has_head(const ModelSource& source) {
+  if (const std::string head = missing_head(source); !head.empty()) {
+    refuse(
+        "this model's head ({}) is not supported, so its answers cannot be given. It can still be "
+        "fine-tuned with init_from, or give its hidden states to embed",
+        head);
+  }
 }
 
 const Tokenizer& tokenizer_of(const ModelSource& source) {
@@ -186,6 +242,9 @@ std::unique_ptr<Transformer> load_model(const ModelSource& source) {
   unfrozen.train.freeze.clear();
   auto model = make_model(unfrozen);
   source.read_weights(*model);
+  // Speech has rules of its own, in tasks/transcriber.cpp.
+  if (source.config.model.mel_bins == 0)
+    model->decoding_rules = decoding_rules_of(source.description);
   return model;
 }
 

@@ -10,6 +10,10 @@ namespace tapeformer {
 // Throws an InputError if there is none.
 const Tokenizer& tokenizer_of(const ModelSource& source);
 
+// Throws an InputError if it is a published model whose head we lack, such as one for question
+// answering. Call it before giving the model's answers. Its hidden states are right all the same.
+void check_has_head(const ModelSource& source);
+
 // Applies train.threads and reads the weights. None of them is frozen.
 std::unique_ptr<Transformer> load_model(const ModelSource& source);
 
@@ -28,7 +32,12 @@ class StoredModel {
   explicit StoredModel(const std::filesystem::path& path,
                        const std::vector<std::string>& overrides = {});
 
-  // The model of `config.init_from`, opened under its `init_ignore`.
+  // The same for a command that wants its answers, and so refuses a head that we lack before any
+  // weights are downloaded.
+  static StoredModel for_answers(const std::filesystem::path& path,
+                                 const std::vector<std::string>& overrides = {});
+  // The model of `config.init_from`, opened under its `init_ignore`. A head that we lack is
+  // dropped.
   static StoredModel to_fine_tune(const Config& config);
 
   // Whether `path` is one, as opposed to a config.
@@ -42,14 +51,8 @@ class StoredModel {
     return config().origins.contains("data.encoding") ? config().data.encoding
                                                       : DataConfig().encoding;
   }
-  // How to read the files that a command is given. Of the training run's settings, only the names
-  // of fields carry over.
-  DataConfig input_settings() const {
-    DataConfig data = config().data;
-    data.encoding = input_encoding();
-    if (!config().origins.contains("data.format")) data.format = "auto";
-    return data;
-  }
+  // How to read the files that a command is given.
+  DataConfig input_settings() const;
   bool has_tokenizer() const { return source_.tokenizer.has_value(); }
   // These throw an InputError if the model has none.
   const Tokenizer& tokenizer() const { return tokenizer_of(source_); }
@@ -63,7 +66,7 @@ class StoredModel {
   std::unique_ptr<Transformer> load() const { return load_model(source_); }
 
  private:
-  StoredModel() = default;
+  explicit StoredModel(ModelSource&& source) : source_(std::move(source)) {}
 
   ModelSource source_;
 };

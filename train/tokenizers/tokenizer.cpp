@@ -206,6 +206,21 @@ FramedPair Tokenizer::framed(const Ids& first, const Ids& second) const {
   return result;
 }
 
+bool Tokenizer::crop(Ids& first, Ids* second, int64_t room) const {
+  const int64_t one = std::ssize(first), other = second != nullptr ? std::ssize(*second) : 0;
+  room = std::max<int64_t>(0, room);
+  if (one + other <= room) return false;
+  const auto keep = [&](Ids& ids, int64_t count) {
+    if (tables_->crops_start) ids.erase(ids.begin(), ids.end() - count);
+    ids.resize(count);
+  };
+  // The shorter text keeps up to half of the room, and the longer gets the rest.
+  const int64_t shorter = std::min({one, other, room / 2});
+  keep(first, one > other ? room - shorter : shorter);
+  if (second != nullptr) keep(*second, room - std::ssize(first));
+  return true;
+}
+
 std::string Tokenizer::decode(std::span<const int32_t> ids) const {
   if (is_foreign()) return library()->decode(ids);
   std::string bytes;

@@ -51,6 +51,7 @@ struct TokenizerTables {
   int64_t longest_word = 100;      // WordPiece spells no word of more characters
   Ids before, after;               // what frames one sequence, such as a start token
   FramedPair pair = {{kFirstText, kSecondText}, {0, 1}};  // what frames two
+  bool crops_start = false;  // a text that is too long loses its start, and not its end
   std::string foreign_part;  // what makes it foreign, such as "the model Unigram"
 };
 
@@ -94,6 +95,13 @@ class Tokenizer {
     result.chat_template_ = std::move(chat_template);
     return result;
   }
+  // And the text that an embedder puts before each input, which `encode` does not add.
+  Tokenizer with_default_prompt(std::string prompt) const {
+    Tokenizer result = *this;
+    result.default_prompt_ = std::move(prompt);
+    return result;
+  }
+  const std::string& default_prompt() const { return default_prompt_; }
   const TokenRoles& roles() const { return roles_; }
   const std::string& chat_template() const { return chat_template_; }
 
@@ -114,6 +122,9 @@ class Tokenizer {
   Ids framed(const Ids& ids) const;
   // As in [CLS] first [SEP] second [SEP].
   FramedPair framed(const Ids& first, const Ids& second) const;
+  // Drops tokens from the longer text until the two together have at most `room`, as Hugging Face's
+  // truncation does, on the side that tokenizer.json names. Returns whether it dropped any.
+  bool crop(Ids& first, Ids* second, int64_t room) const;
   // The token's bytes, which need not be whole characters. Text comes from decode(), since a
   // foreign token's spaces may depend on its neighbours.
   const std::string& bytes_of(int32_t id) const { return tables_->tokens.at(id); }
@@ -132,7 +143,7 @@ class Tokenizer {
   std::shared_ptr<const std::string> json_;
   std::shared_ptr<const TokenizerTables> tables_;
   TokenRoles roles_;
-  std::string chat_template_;
+  std::string chat_template_, default_prompt_;
 };
 
 // A model's tokenizer.json or, if it has only that, BERT's vocab.txt.

@@ -238,6 +238,7 @@ TokenizerTables read_tables(const Json& document, bool as_format_1) {
     read_vocabulary(document, tables);
   }
   read_post_processor(member(document, "post_processor"), tables);
+  tables.crops_start = member(member(document, "truncation"), "direction") == "Left";
   return tables;
 }
 

@@ -100,7 +100,9 @@ Tokenizer Tokenizer::closed_with(int32_t end) const {
       {"single", {part("Sequence", "A"), close}},
       {"pair", {part("Sequence", "A"), close, part("Sequence", "B"), close}},
       {"special_tokens", {{name, {{"id", name}, {"ids", {end}}, {"tokens", {name}}}}}}};
-  return Tokenizer(document.dump(), "the tokenizer").with_roles(roles_, chat_template_);
+  return Tokenizer(document.dump(), "the tokenizer")
+      .with_roles(roles_, chat_template_)
+      .with_default_prompt(default_prompt_);
 }
 
 Tokenizer Tokenizer::with_special_tokens(const std::vector<std::string>& names) const {
@@ -121,7 +123,9 @@ Tokenizer Tokenizer::with_special_tokens(const std::vector<std::string>& names) 
                                         {"rstrip", false},
                                         {"normalized", false}});
   }
-  return Tokenizer(document.dump(), "the tokenizer").with_roles(roles_, chat_template_);
+  return Tokenizer(document.dump(), "the tokenizer")
+      .with_roles(roles_, chat_template_)
+      .with_default_prompt(default_prompt_);
 }
 
 }  // namespace tapeformer

@@ -85,9 +85,6 @@ struct Architecture {
   std::optional<GgufForm> gguf;
   // Tensors that transformers stores and we compute, such as a table of sinusoids.
   std::vector<LazyTensor> (*fixed_tensors)(const ModelConfig& model) = nullptr;
-  // How the names end of tensors that some files hold, but that only repeat others or follow from
-  // the config. An import keeps all other unused tensors; these would go stale in training.
-  std::vector<std::string> redundant = {"lm_head.weight", ".position_ids", ".inv_freq"};
   // Whether transformers refuses a width that the number of heads does not divide.
   bool heads_divide_width = false;
   // How the names of its other classes start, as "Bert" does BertForSequenceClassification and the
@@ -113,7 +110,7 @@ struct LlamaDefaults {  // transformers', for the keys that a config.json leaves
   double norm_eps = 1e-6;
   bool tied = false;
   std::optional<int64_t> head_size;
-  bool scales_rope = false;  // whether it describes rope_scaling itself
+  bool has_local_layers = false;  // if so, it describes layer_types itself
 };
 void llama_describe_shared(ConfigFields& f, ModelConfig& m, const LlamaDefaults& defaults);
 TensorNames llama_tensors(const ModelConfig& model, const Json& json);

@@ -53,7 +53,6 @@ void bert_list_body(Listing& list, const std::string& prefix, const StoredForm& 
 
 Architecture bert_architecture() {
   Architecture result = {"bert", "BertForMaskedLM", describe_bert, bert_tensors};
-  result.redundant = {".position_ids", "predictions.decoder.weight", "predictions.decoder.bias"};
   result.class_stem = "Bert";
   return result;
 }

@@ -14,6 +14,7 @@ void describe_distilbert(ConfigFields& f, ModelConfig& m) {
   f.size("n_layers", m.layers, 6);
   f.size("n_heads", m.heads, 12);
   f.size("dim", m.width, 768);
+  describe_synonyms(f, m, "n_layers", "n_heads", "dim");
   f.size("hidden_dim", m.ffn_width, 3072);
   f.size("max_position_embeddings", m.context, 512);
   f.activation("activation", m.activation, "gelu", plain_activations());
@@ -40,7 +41,6 @@ TensorNames distilbert_tensors(const ModelConfig& /*model*/, const Json& /*json*
 Architecture distilbert_architecture() {
   Architecture result = {"distilbert", "DistilBertForMaskedLM", describe_distilbert,
                          distilbert_tensors};
-  result.redundant = {".position_ids", "vocab_projector.weight"};
   result.class_stem = "DistilBert";
   return result;
 }

@@ -5,11 +5,11 @@
 namespace tapeformer {
 
 void ConfigFields::size(const char* key, int64_t& field, std::optional<int64_t> fallback) {
-  if (!reading_) return write_only({{key, field}});
-  const Json& value = member(json_, key);
-  if (value.is_null() && !fallback) refuse("it lacks {}", key);
+  if (!reading()) return write_only({{key, field}});
+  const Json& value = read_->use(key);
+  if (value.is_null() && !fallback) refuse("{}: it lacks {}", read_->file(), key);
   if (!value.is_null() && (!value.is_number_integer() || value < 1 || value > 1 << 24)) {
-    refuse("{} is {}, and not a size", key, value.dump());
+    reject(key, "a size");
   }
   field = value.is_null() ? *fallback : value.get<int64_t>();
 }
@@ -21,46 +21,54 @@ void ConfigFields::size(const char* key, std::optional<int64_t>& field,
 }
 
 void ConfigFields::number(const char* key, double& field, double fallback) {
-  if (!reading_) return write_only({{key, field}});
-  const Json& value = member(json_, key);
-  if (!value.is_null() && !value.is_number())
-    refuse("{} is {}, and not a number", key, value.dump());
+  if (!reading()) return write_only({{key, field}});
+  const Json& value = read_->use(key);
+  if (!value.is_null() && !value.is_number()) reject(key, "a number");
   field = value.is_null() ? fallback : value.get<double>();
 }
 
 void ConfigFields::flag(const char* key, bool& field, bool fallback) {
-  if (!reading_) return write_only({{key, field}});
-  const Json& value = member(json_, key);
-  if (!value.is_null() && !value.is_boolean())
-    refuse("{} is {}, and not true or false", key, value.dump());
+  if (!reading()) return write_only({{key, field}});
+  const Json& value = read_->use(key);
+  if (!value.is_null() && !value.is_boolean()) reject(key, "true or false");
   field = value.is_null() ? fallback : value.get<bool>();
 }
 
 void ConfigFields::activation(const char* key, Activation& field, const char* fallback,
                               const Names& names) {
-  const Json value = member(json_, key).is_null() ? Json(fallback) : json_[key];
+  const Json value = reading() && !read_->use(key).is_null() ? read_->use(key) : Json(fallback);
   const auto found = std::ranges::find_if(names, [&](const auto& name) {
-    return reading_ ? value == name.first : field == name.second;
+    return reading() ? value == name.first : field == name.second;
   });
-  if (!reading_) return write_only({{key, found != names.end() ? Json(found->first) : value}});
+  if (!reading()) return write_only({{key, found != names.end() ? Json(found->first) : value}});
   if (found == names.end()) {
     std::string known;
     for (const auto& [name, activation] : names)
       known += (known.empty() ? "" : ", ") + std::string(name);
-    refuse("{}: {} is not supported, only {}", key, value.dump(), known);
+    refuse("{}: {}: {} is not supported, only {}", read_->file(), key, value.dump(), known);
   }
   field = found->second;
 }
 
 void ConfigFields::constant(const char* key, const Json& value,
                             const std::optional<Json>& fallback) {
-  if (!reading_) return write_only({{key, value}});
-  const Json actual = member(json_, key).is_null() ? fallback.value_or(value) : json_[key];
-  if (actual != value) refuse("{}: {} is not supported, only {}", key, actual.dump(), value.dump());
+  if (!reading()) return write_only({{key, value}});
+  if (read_->use(key).is_null() && fallback.value_or(value) != value)
+    refuse("{}: {}: {} is not supported, only {}", read_->file(), key, fallback->dump(),
+           value.dump());
+  read_->only(key, {value});
+}
+
+void ConfigFields::synonym(const char* key, const char* of, int64_t value) {
+  if (reading()) read_->only(key, {value}, fmt::format("It is another name for {}", of));
+}
+
+void ConfigFields::reject(const char* key, const char* wanted) const {
+  refuse("{}: {} is {}, and not {}", read_->file(), key, read_->use(key).dump(), wanted);
 }
 
 void ConfigFields::write_only(const Json& keys) {
-  if (!reading_) json_.update(keys);
+  if (!reading()) written_->update(keys);
 }
 
 const ConfigFields::Names& plain_activations() {
@@ -86,6 +94,13 @@ void describe_sizes(ConfigFields& f, ModelConfig& m) {
   f.size("num_attention_heads", m.heads);
   f.size("hidden_size", m.width);
   f.size("max_position_embeddings", m.context, 2048);
+}
+
+void describe_synonyms(ConfigFields& f, const ModelConfig& m, const char* layers, const char* heads,
+                       const char* width) {
+  f.synonym("num_hidden_layers", layers, m.encoder_layers.value_or(m.layers));
+  f.synonym("num_attention_heads", heads, m.heads);
+  f.synonym("hidden_size", width, m.width);
 }
 
 }  // namespace tapeformer

@@ -22,12 +22,16 @@ void describe_gemma_layers(ConfigFields& f, ModelConfig& m) {
   f.write_only(
       {{"layer_types", types}, {"sliding_window_pattern", every > 0 ? Json(every) : Json()}});
   f.size("sliding_window", window, 4096);
-  f.number("rope_theta", bases[0], 1e6);
-  f.number("rope_local_base_freq", bases[1], 1e4);
+  describe_rope(f, bases[0], 1e6, RopeLayers::kGlobal);
+  describe_rope(f, bases[1], 1e4, RopeLayers::kLocal);
   if (!f.reading()) return;
   int64_t period = 0;
   f.size("sliding_window_pattern", period, 6);
-  types = member(f.json(), "layer_types");
+  types = f.keys().use("layer_types");
+  for (const Json& type : types) {
+    if (type != "sliding_attention" && type != "full_attention")
+      f.keys().unsupported("layer_types");
+  }
   m.window.clear();
   m.rope_base.clear();
   for (int64_t layer = 0;
@@ -41,7 +45,7 @@ void describe_gemma_layers(ConfigFields& f, ModelConfig& m) {
 void describe_gemma3(ConfigFields& f, ModelConfig& m) {
   m.norm_placement = NormPlacement::kSandwich;
   m.qk_norm = QueryKeyNorm::kHead;
-  llama_describe_shared(f, m, {"hidden_activation", "gelu_pytorch_tanh", 1e-6, true, 256});
+  llama_describe_shared(f, m, {"hidden_activation", "gelu_pytorch_tanh", 1e-6, true, 256, true});
   describe_gemma_layers(f, m);
   int64_t scalar = *m.head_size;
   f.size("query_pre_attn_scalar", scalar, 256);

@@ -8,6 +8,7 @@ namespace {
 void describe_gpt2(ConfigFields& f, ModelConfig& m) {
   gpt2_describe_shared(f, m);
   f.size("n_positions", m.context, 1024);
+  f.synonym("max_position_embeddings", "n_positions", m.context);
   f.size("n_inner", m.ffn_width, 4 * m.width);
   f.activation("activation_function", m.activation, "gelu_new", plain_activations());
   f.constant("scale_attn_weights", true);
@@ -21,6 +22,7 @@ void gpt2_describe_shared(ConfigFields& f, ModelConfig& m) {
   f.size("n_layer", m.layers, 12);
   f.size("n_head", m.heads, 12);
   f.size("n_embd", m.width, 768);
+  describe_synonyms(f, m, "n_layer", "n_head", "n_embd");
   f.number("layer_norm_epsilon", m.norm_eps, 1e-5);
   f.flag("tie_word_embeddings", m.tie_embeddings, true);
   f.write_only({{"resid_pdrop", m.dropout}, {"embd_pdrop", m.dropout}, {"attn_pdrop", 0.0}});
@@ -53,8 +55,6 @@ Architecture gpt2_architecture() {
       "gpt2", "GPT2LMHeadModel", describe_gpt2,
       [](const ModelConfig&, const Json&) { return gpt2_tensors_with("wte", "wpe"); },
       GgufForm{"gpt2", Activation::kGeluTanh}};
-  result.redundant = {"lm_head.weight", ".attn.bias",
-                      ".attn.masked_bias"};  // the last two are its causal mask
   result.class_stem = "GPT2";
   return result;
 }

@@ -5,27 +5,10 @@
 namespace tapeformer {
 namespace {
 
-void describe_rope_scaling(ConfigFields& f, ModelConfig& m) {
-  Json json = member(f.json(), "rope_scaling");
-  if (f.reading() ? member(json, "rope_type") != "llama3" : m.rope_scaling.empty())
-    return f.constant("rope_scaling", nullptr);
-  json["rope_type"] = "llama3";
-  ConfigFields fields(json, f.reading() ? ConfigFields::kRead : ConfigFields::kWrite);
-  m.rope_scaling.resize(4);
-  auto context = static_cast<int64_t>(m.rope_scaling[3]);
-  fields.number("factor", m.rope_scaling[0], 8);
-  fields.number("low_freq_factor", m.rope_scaling[1], 1);
-  fields.number("high_freq_factor", m.rope_scaling[2], 4);
-  fields.size("original_max_position_embeddings", context);
-  m.rope_scaling[3] = static_cast<double>(context);
-  f.write_only({{"rope_scaling", json}});
-}
-
 void describe_llama(ConfigFields& f, ModelConfig& m) {
   bool bias = m.bias;
-  llama_describe_shared(f, m, {.scales_rope = true});
-  describe_rope_scaling(f, m);
-  f.number("rope_theta", m.rope_base[0], 10000);
+  llama_describe_shared(f, m, {});
+  describe_rope(f, m.rope_base[0], 10000, RopeLayers::kAll, &m.rope_scaling);
   f.flag("attention_bias", bias, false);
   f.constant("mlp_bias", m.bias = bias, false);
 }
@@ -46,8 +29,10 @@ void llama_describe_shared(ConfigFields& f, ModelConfig& m, const LlamaDefaults&
                 {"gelu_pytorch_tanh", Activation::kGeGlu},
                 {"gelu_new", Activation::kGeGlu}});
   f.flag("tie_word_embeddings", m.tie_embeddings, defaults.tied);
-  if (!defaults.scales_rope) f.constant("rope_scaling", nullptr);
-  f.constant("partial_rotary_factor", 1.0);
+  if (!f.reading() || defaults.has_local_layers) return;
+  for (const Json& type : f.keys().use("layer_types")) {
+    if (type != "full_attention") f.keys().unsupported("layer_types");
+  }
 }
 
 TensorNames llama_tensors(const ModelConfig& /*model*/, const Json& /*json*/) {

@@ -9,7 +9,7 @@ void describe_olmo2(ConfigFields& f, ModelConfig& m) {
   m.norm_placement = NormPlacement::kOutput;
   m.qk_norm = QueryKeyNorm::kFull;
   llama_describe_shared(f, m, {.norm_eps = 1e-5});
-  f.number("rope_theta", m.rope_base[0], 10000);
+  describe_rope(f, m.rope_base[0], 10000);
   f.constant("attention_bias", false);
 }
 

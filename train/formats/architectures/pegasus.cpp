@@ -36,6 +36,7 @@ void pegasus_describe(ConfigFields& f, ModelConfig& m) {
   f.size("encoder_layers", m.encoder_layers);
   f.size("decoder_attention_heads", m.heads);
   f.constant("encoder_attention_heads", m.heads);
+  describe_synonyms(f, m, "encoder_layers", "encoder_attention_heads", "d_model");
   f.size("decoder_ffn_dim", m.ffn_width);
   f.constant("encoder_ffn_dim", *m.ffn_width);
   f.size("max_position_embeddings", m.context, 1024);
@@ -61,11 +62,9 @@ void pegasus_list_stack(Listing& list, const std::string& stack) {
 }
 
 Architecture pegasus_architecture() {
-  Architecture result = {"pegasus",        "PegasusForConditionalGeneration",
-                         pegasus_describe, pegasus_tensors,
-                         std::nullopt,     sinusoid_tensors};
-  result.redundant = {"lm_head.weight", ".embed_tokens.weight", ".embed_positions.weight"};
-  return result;
+  return {"pegasus",        "PegasusForConditionalGeneration",
+          pegasus_describe, pegasus_tensors,
+          std::nullopt,     sinusoid_tensors};
 }
 
 }  // namespace tapeformer

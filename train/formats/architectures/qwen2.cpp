@@ -8,7 +8,7 @@ namespace {
 void describe_qwen2(ConfigFields& f, ModelConfig& m) {
   llama_describe_shared(f, m, {});
   m.qkv_bias = true;
-  f.number("rope_theta", m.rope_base[0], 10000);
+  describe_rope(f, m.rope_base[0], 10000);
   f.constant("use_sliding_window", false);
 }
 

@@ -8,12 +8,9 @@ namespace {
 void describe_qwen3(ConfigFields& f, ModelConfig& m) {
   m.qk_norm = QueryKeyNorm::kHead;
   llama_describe_shared(f, m, {.head_size = 128});
-  f.number("rope_theta", m.rope_base[0], 10000);
+  describe_rope(f, m.rope_base[0], 10000);
   f.constant("attention_bias", false);
   f.constant("use_sliding_window", false);
-  for (const Json& type : member(f.json(), "layer_types")) {
-    if (type != "full_attention") refuse("layer_types: {} is not supported", type.dump());
-  }
 }
 
 }  // namespace

@@ -37,7 +37,6 @@ TensorNames roberta_tensors(const ModelConfig& model, const Json& /*json*/) {
 
 Architecture roberta_architecture() {
   Architecture result = {"roberta", "RobertaForMaskedLM", describe_roberta, roberta_tensors};
-  result.redundant = {".position_ids", "lm_head.decoder.weight", "lm_head.decoder.bias"};
   result.class_stem = "Roberta";
   return result;
 }

@@ -35,6 +35,8 @@ void describe_t5(ConfigFields& f, ModelConfig& m) {
   f.size("num_heads", m.heads, 8);
   f.size("d_model", m.width, 512);
   f.size("d_kv", m.head_size, 64);
+  describe_synonyms(f, m, "num_layers", "num_heads", "d_model");
+  f.synonym("head_dim", "d_kv", *m.head_size);
   f.size("d_ff", m.ffn_width, 2048);
   f.size("n_positions", m.context, 512);
   f.number("layer_norm_epsilon", m.norm_eps, 1e-6);
@@ -42,8 +44,10 @@ void describe_t5(ConfigFields& f, ModelConfig& m) {
   names.insert(names.end(),
                {{"gated-gelu", Activation::kGeGlu}, {"gated-silu", Activation::kSwiGlu}});
   f.activation("feed_forward_proj", m.activation, "relu", names);
-  if (f.reading() && (f.json().contains("dense_act_fn") || f.json().contains("is_gated_act")))
+  if (f.reading()) {
     read_parts(f, m);
+    f.keys().only("scale_decoder_outputs", {true, false});  // which t5_tensors reads
+  }
   f.flag("tie_word_embeddings", m.tie_embeddings, true);
   f.constant("relative_attention_num_buckets", kRelativeBuckets);
   f.constant("relative_attention_max_distance", kFarthestBucketDistance);
@@ -51,8 +55,8 @@ void describe_t5(ConfigFields& f, ModelConfig& m) {
 }
 
 TensorNames t5_tensors(const ModelConfig& m, const Json& json) {
-  const bool scaled =
-      json.value("scale_decoder_outputs", member(json, "tie_word_embeddings") != false);
+  const Json& given = member(json, "scale_decoder_outputs");
+  const bool scaled = (given.is_boolean() ? given : member(json, "tie_word_embeddings")) != false;
   // It divides by sqrt(width) before a tied head, which we fold into the last norm's gain.
   const StoredForm times_root_width{
       .write = [](const Var& gain) { return gain * root_width(gain); },
@@ -84,9 +88,7 @@ TensorNames t5_tensors(const ModelConfig& m, const Json& json) {
 }  // namespace
 
 Architecture t5_architecture() {
-  Architecture result = {"t5", "T5ForConditionalGeneration", describe_t5, t5_tensors};
-  result.redundant.emplace_back(".embed_tokens.weight");
-  return result;
+  return {"t5", "T5ForConditionalGeneration", describe_t5, t5_tensors};
 }
 
 }  // namespace tapeformer

@@ -18,6 +18,8 @@ void describe_whisper(ConfigFields& f, ModelConfig& m) {
   f.size("encoder_layers", m.encoder_layers);
   f.size("decoder_attention_heads", m.heads);
   f.constant("encoder_attention_heads", m.heads);
+  describe_synonyms(f, m, "encoder_layers", "encoder_attention_heads", "d_model");
+  f.synonym("num_key_value_heads", "encoder_attention_heads", m.heads);
   f.size("decoder_ffn_dim", m.ffn_width);
   f.constant("encoder_ffn_dim", m.inner_width());
   f.size("max_target_positions", m.context, 448);
@@ -71,10 +73,7 @@ TensorNames whisper_tensors(const ModelConfig& /*model*/, const Json& /*json*/) 
 }  // namespace
 
 Architecture whisper_architecture() {
-  Architecture result = {"whisper", "WhisperForConditionalGeneration", describe_whisper,
-                         whisper_tensors};
-  result.redundant = {"proj_out.weight"};
-  return result;
+  return {"whisper", "WhisperForConditionalGeneration", describe_whisper, whisper_tensors};
 }
 
 }  // namespace tapeformer

@@ -1,0 +1,21 @@
+#pragma once
+
+// A published model's settings for generation, and for the spectrograms of speech.
+
+#include "nn/generation.h"
+#include "train/formats/description.h"
+#include "train/formats/known_keys.h"
+
+namespace tapeformer {
+
+// Accounts for the keys of generation_config.json, which older models keep in config.json. Unless
+// they are `in_force`, transformers ignores them.
+void account_for_generation(KnownKeys& keys, bool in_force);
+
+// What those settings ask of each token. Null if it is nothing.
+std::shared_ptr<const DecodingRules> decoding_rules_of(const Description& description);
+
+// Accounts for the settings of Whisper's feature extractor, which must be those of data/audio.h.
+void account_for_features(KnownKeys& keys, const ModelConfig& model);
+
+}  // namespace tapeformer

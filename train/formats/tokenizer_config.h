@@ -1,0 +1,26 @@
+#pragma once
+
+// transformers does not take tokenizer.json as it is. Its class for a model rebuilds parts of it
+// from tokenizer_config.json, such as whether to lower-case. We write those settings into the
+// document, so that they travel with it into every checkpoint and export.
+
+#include "train/formats/description.h"
+#include "train/formats/known_keys.h"
+
+namespace tapeformer {
+
+// Accounts for the keys of tokenizer_config.json, or of the older special_tokens_map.json.
+void account_for_tokenizer(KnownKeys& keys);
+
+// The class that transformers would use, without "Tokenizer" or "Fast", such as "Bert". Empty if
+// it takes tokenizer.json as it is.
+std::string tokenizer_class_of(const Description& description);
+
+// `tokenizer` under the description's settings. It gains no token beyond the embedding's `rows`.
+// Throws an InputError that names a setting which it cannot follow.
+Tokenizer configured(const Tokenizer& tokenizer, const Description& description, int64_t rows);
+
+// model_max_length, if it is set and is at most `context`. Otherwise 0.
+int64_t declared_max_length(const Description& description, int64_t context);
+
+}  // namespace tapeformer
