@@ -176,7 +176,7 @@ TEST_F(Lab, ASweepGoesOnPastAFailureAndContinuesWhereItStopped) {
   EXPECT_THAT(first.err, HasSubstr("model.heads (3) does not divide"));
   const Strings rows = split_lines(read("s/results.csv"));
   ASSERT_THAT(rows, ElementsAre("model.heads,optimizer.lr,optimizer.betas,seed,val_loss,outcome,"
-                                "folder,parameters,tokens,flops,seconds",
+                                "folder,parameters,tokens,flops,seconds,val_bits_per_byte",
                                 HasSubstr("failed"), HasSubstr("failed"),
                                 HasSubstr("3,1e30,\"[0.9, 0.99]\",5,,failed"), HasSubstr("stalled"),
                                 HasSubstr("trained"), HasSubstr("diverged")));
@@ -192,7 +192,7 @@ TEST_F(Lab, ASweepGoesOnPastAFailureAndContinuesWhereItStopped) {
   const Outcome again = shell("tapeformer sweep s.yaml seed=5 model.heads=2 --out s");
   EXPECT_EQ(again.status, 0);
   EXPECT_THAT(again.err, HasSubstr("1 of 3 cells to run"));
-  const std::string untimed = rows[5].substr(0, rows[5].rfind(','));
+  const std::string untimed = rows[5].substr(0, rows[5].rfind(',', rows[5].rfind(',') - 1));
   EXPECT_THAT(split_lines(read("s/results.csv")),
               ElementsAre(rows[0], rows[4], ::testing::StartsWith(untimed), rows[6]));
   EXPECT_THAT(shell("tapeformer sweep s.yaml seed=5 train.steps=9 --out s").err,

@@ -109,6 +109,29 @@ TEST_F(Launched, ASignalToOneRankSavesAndStopsAll) {
   EXPECT_TRUE(fs::exists(at("a/last.ckpt")));
 }
 
+TEST_F(Launched, DataThatChangesStopsAllRanksSaved) {
+  write("ids.bin", std::string(4000, '\1'));
+  const Outcome outcome =
+      shell(on(2) +
+            "train tiny.yaml data.path=ids.bin train.steps=1e9 train.eval_every=0 "
+            "train.checkpoint_every=0 --out a &\n"
+            "while kill -0 $! && [ ! -s a/metrics.jsonl ]; do sleep 0.02; done\n"
+            "touch -d yesterday ids.bin; wait $!");
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr("was changed"), HasSubstr("is saved at step")));
+}
+
+TEST_F(Launched, TheSummaryScoresAnEarlierBestOnAllRanks) {
+  std::string backwards = sample_text(20);
+  std::ranges::reverse(backwards);
+  write("backwards.txt", backwards);
+  succeed("tapeformer train tiny.yaml --out base");
+  const std::string train =
+      "train tiny.yaml init_from=base train.steps=60 data.validation_path=backwards.txt --out ";
+  succeed("tapeformer " + train + "one; " + on(2) + train + "two");
+  EXPECT_LT(read_summary(at("two"))->best_step, 60);
+  EXPECT_NEAR(val_loss("two"), val_loss("one"), 1e-4);
+}
+
 TEST_F(Launched, AMistakeIsReportedOnce) {
   const Outcome outcome = shell(on(2) + "train tiny.yaml model.layrs=2");
   EXPECT_EQ(outcome.status, 2);
@@ -129,7 +152,10 @@ TEST_F(Launched, ASweepSpreadsItsCells) {
   succeed("tapeformer sweep sweep.yaml --out one");
   const auto untimed = [&](const std::string& file) {
     Strings rows = split_lines(read(file));
-    for (std::string& row : rows) row.erase(row.rfind(','));
+    for (std::string& row : rows) {
+      const size_t end = row.rfind(','), start = row.rfind(',', end - 1);
+      row.erase(start, end - start);
+    }
     return rows;
   };
   EXPECT_EQ(untimed("two/results.csv"), untimed("one/results.csv"));

@@ -130,7 +130,7 @@ TEST_F(Training, TheLastStepIsSavedAndTheBestIsKeptApart) {
   EXPECT_EQ(state("a/last.ckpt").step, 105);
   EXPECT_EQ(state("a/previous.ckpt").step, 100);
   EXPECT_EQ(state("a/best.ckpt").step, 50);
-  EXPECT_LT(*summary.best_val_loss, *summary.val_loss);
+  EXPECT_LT(*summary.val_loss, *summary.at_last_step().val_loss);
 }
 
 TEST_F(Training, DivergenceReplacesNoCheckpoint) {
@@ -243,8 +243,10 @@ TEST_F(Training, AccuracyAndExactMatchAreThoseOfTheLikeliestTokens) {
       run("a", {"objective.kind=pairs", "data.path=" + pairs, "data.validation_path=" + held,
                 "train.steps=150", "model.init=xavier"});
   // It learns its four pairs, and one token of the twelve in validation differs from those.
-  EXPECT_EQ(summary.val_metrics, (TaskMetrics{{"accuracy", 11.0 / 12}, {"exact_match", 0.75}}));
-  EXPECT_EQ(read_metrics(at("a")).back().val_metrics, summary.val_metrics);
+  const TaskMetrics last = summary.at_last_step().val_metrics;
+  EXPECT_EQ(last.at("accuracy"), 11.0 / 12);
+  EXPECT_EQ(last.at("exact_match"), 0.75);
+  EXPECT_EQ(read_metrics(at("a")).back().val_metrics, last);
   EXPECT_THAT(shell("tapeformer eval a/last.ckpt --json").out, HasSubstr(R"("exact_match":0.75)"));
   // All logits are equal here, which makes only the first token of the vocabulary a right guess.
   EXPECT_LT(run("b", {"model.tie_embeddings=false", "model.zero_init_outputs=true"}, 0)

@@ -47,8 +47,8 @@ TEST_F(Toys, KnowingOnlyWhereAnAnswerEndsIsNotLearning) {
 
 TEST_F(Toys, MemorisingIsOverfitting) {
   const Summary summary = run("memorised", {"train.steps=250", "optimizer.weight_decay=0"});
-  EXPECT_GT(summary.train_metrics.at("exact_match"), 0.95);
-  EXPECT_LT(summary.val_metrics.at("exact_match"), 0.5);
+  EXPECT_GT(summary.at_last_step().train_metrics.at("exact_match"), 0.95);
+  EXPECT_LT(summary.at_last_step().val_metrics.at("exact_match"), 0.5);
   EXPECT_EQ(verdict_of(summary), RunOutcome::kOverfit);
   EXPECT_THAT(read("memorised/summary.json"), HasSubstr("overfit"));
 }

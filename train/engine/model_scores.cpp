@@ -27,7 +27,8 @@ Split validation_split(const ModelSource& source) {
   Corpus corpus = read_corpus(source.config);
   if (corpus.fingerprint() == source.data_fingerprint) return std::move(corpus.validation);
   refuse(
-      "{} has changed since this model was trained, or an earlier release of tapeformer trained "
+      "{} has changed or moved since this model was trained, or an earlier release of tapeformer "
+      "trained "
       "it, "
       "and read or split the data in another way. Give the text to score with --data",
       data.path[0].string());

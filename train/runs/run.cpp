@@ -54,8 +54,7 @@ class Loop {
 
  private:
   int stops() const { return options_.ranks.largest(stop_requests()); }
-  // Gives every rank what only the leader can know.
-  bool leader_says(bool fact) const { return options_.ranks.largest(fact ? 1 : 0) != 0; }
+  bool on_any_rank(bool fact) const { return options_.ranks.largest(fact ? 1 : 0) != 0; }
 
   // True at the last step, or after train.patience evaluations with no improvement.
   bool is_over(bool just_evaluated = false) const {
@@ -90,6 +89,7 @@ class Loop {
     return finite && (saved_step_ == state_.step || save_last());
   } catch (...) {
     save_after_error();
+    if (all_ranks_fail_) options_.ranks.wait_for_all();  // the first to exit ends the others
     throw;
   }
 
@@ -137,8 +137,7 @@ class Loop {
 
   // Nothing if a stop came between two micro-batches, which leaves the model as it was.
   std::optional<StepResult> update(int64_t step, std::optional<Diagnostics>& diagnostics) try {
-    const std::vector<Example> examples =
-        run_.training->draw(run_.config.seed, step, settings_.batch_size);
+    const std::vector<Example> examples = draw(step);
     if (!diagnostics) return run_.trainer->step(examples, {}, options_.hooks);
     return diagnosed_step(*run_.trainer, *run_.model, examples, *diagnostics,
                           options_.hooks != nullptr ? *options_.hooks : Hooks());
@@ -147,6 +146,20 @@ class Loop {
   } catch (const OutOfDeviceMemory& error) {
     fail("{}. Other programs may hold some; {}", error.what(),
          memory_advice(run_.config, *run_.model, run_.trainer->precision()));
+  }
+
+  // If one rank cannot read its data, all fail together, so that the leader can save.
+  std::vector<Example> draw(int64_t step) {
+    std::vector<Example> examples;
+    try {
+      examples = run_.training->draw(run_.config.seed, step, settings_.batch_size);
+    } catch (const Error&) {
+      all_ranks_fail_ = on_any_rank(true);
+      throw;
+    }
+    all_ranks_fail_ = on_any_rank(false);
+    if (all_ranks_fail_) fail("another rank could not read its data");
+    return examples;
   }
 
   std::vector<float> logits_now() const {
@@ -166,7 +179,7 @@ class Loop {
     if (settings_.eval_at_start) folder_->log_score(result->added_to({}));
     note("before training:  " + describe_score(result->added_to({})));
     if (result->selection_score() < state_.best_score.value_or(INFINITY))
-      save_as_best(*result, folder_->start_weights());
+      save_as_best(result->selection_score(), folder_->start_weights());
   }
 
   // A resumed run first makes the evaluation that a stop cut short. One that is at its last step
@@ -193,7 +206,7 @@ class Loop {
     if (!on_windows) return std::nullopt;
     const double score = on_windows->selection_score();
     const bool is_best =
-        leader_says(folder_ != nullptr && score < state_.best_score.value_or(INFINITY));
+        on_any_rank(folder_ != nullptr && score < state_.best_score.value_or(INFINITY));
     const int64_t earlier_best = state_.best_step;
     if (is_best) state_.best_step = state_.step;
     const bool ends = is_over(true);
@@ -209,12 +222,13 @@ class Loop {
     if (!result) return std::nullopt;
     state_.evaluation_due = false;
     if (!std::isfinite(result->validation.loss.value())) return result;
+    last_selection_score_ = score;
     if (ends) last_evaluation_ = result;
-    if (is_best) state_.best_step = *(step_saved_as_best_ = state_.step);
+    if (is_best) step_saved_as_best_ = state_.best_step = state_.step;
     if (folder_ == nullptr) return result;
     if (is_best) {
       write_review(*result);
-      save_as_best(*on_windows, folder_->best());
+      save_as_best(score, folder_->best());
       std::filesystem::remove(folder_->start_weights());
     } else if (std::filesystem::exists(folder_->start_weights())) {
       std::filesystem::rename(folder_->start_weights(), folder_->best());
@@ -233,8 +247,8 @@ class Loop {
     return {run_.config, run_.task->tokenizer(), state_, run_.description};
   }
 
-  void save_as_best(const Evaluation& on_windows, const std::filesystem::path& file) {
-    state_.best_score = on_windows.selection_score();
+  void save_as_best(double score_on_windows, const std::filesystem::path& file) {
+    state_.best_score = score_on_windows;
     state_.best_step = state_.step;
     save_checkpoint(file, header(), run_.model->parameters());
   }
@@ -298,7 +312,7 @@ class Loop {
     const bool completes = !diverged && last_evaluation_;
     const int64_t examples = completes ? run_.validation->size() : evaluator_.quick_to_score();
     const int stops_so_far = completes ? stops() : 1;
-    const bool has_best = leader_says(folder_ != nullptr && state_.best_score &&
+    const bool has_best = on_any_rank(folder_ != nullptr && state_.best_score &&
                                       std::filesystem::exists(folder_->best()));
     const bool best_is_apart = has_best && (diverged || step_saved_as_best_ != state_.step);
     if (has_best) summary_.best_step = state_.best_step;
@@ -309,29 +323,46 @@ class Loop {
       last_evaluation_ = evaluator_.for_the_summary(examples, stops_so_far);
     std::optional<Evaluation> used = diverged ? std::nullopt : last_evaluation_;
     if (best_is_apart && (diverged || used)) {
-      Parameters& parameters = run_.model->parameters();
-      if (folder_ != nullptr) CheckpointReader(folder_->best()).read(parameters);
-      options_.ranks.broadcast(parameters.values().mutable_floats());
+      load_weights(&RunFolder::best);
       used = evaluator_.for_the_summary(examples, stops_so_far);
     }
-    if (used && completes) summary_.status = RunStatus::kCompleted;
-    if (!used || folder_ == nullptr) return;
+    if (!used) return;
+    if (completes) summary_.status = RunStatus::kCompleted;
+    // The fixed windows are a sample. At the end of the run, the whole split has the last word.
+    if (completes && state_.step == settings_.steps &&
+        on_any_rank(last_evaluation_->selection_score() < used->selection_score())) {
+      used = last_evaluation_;
+      load_weights(&RunFolder::last);
+      summary_.best_step = state_.step;
+      if (folder_ != nullptr) save_as_best(last_selection_score_, folder_->best());
+    }
+    if (folder_ == nullptr) return;
+    if (best_is_apart) write_review(*used);
+    add_to_summary(*used, examples);
+  }
 
-    const FinalScores scores = scores_of(*used, summary_.best_step.value_or(state_.step));
+  void load_weights(std::filesystem::path (RunFolder::*file)() const) const {
+    Parameters& parameters = run_.model->parameters();
+    if (folder_ != nullptr) CheckpointReader((folder_->*file)()).read(parameters);
+    options_.ranks.broadcast(parameters.values().mutable_floats());
+  }
+
+  // `used` is of the weights that the run folder stands for.
+  void add_to_summary(const Evaluation& used, int64_t examples) {
+    const FinalScores scores = scores_of(used, summary_.best_step.value_or(state_.step));
     summary_.val_loss = scores.val_loss;
     summary_.val_metrics = scores.val_metrics;
     summary_.train_metrics = scores.train_metrics;
-    if (best_is_apart) {
-      write_review(*used);
-      if (diverged) summary_.last.emplace();
-      if (!diverged && last_evaluation_->validation.loss.value() != scores.val_loss)
-        summary_.last = scores_of(*last_evaluation_, state_.step);
+    if (summary_.status == RunStatus::kDiverged) {
+      summary_.last = FinalScores();
+    } else if (last_evaluation_->validation.loss.value() != scores.val_loss) {
+      summary_.last = scores_of(*last_evaluation_, state_.step);
     }
-    summary_.main_metric = used->main_metric;
+    summary_.main_metric = used.main_metric;
     summary_.scored_share =
         static_cast<double>(examples) / static_cast<double>(run_.validation->size());
     summary_.frequency_loss = run_.task->frequency_loss(*run_.training, *run_.validation, examples);
-    summary_.frequency_accuracy = accuracy_of_guessing(run_.config.model, used->validation);
+    summary_.frequency_accuracy = accuracy_of_guessing(run_.config.model, used.validation);
   }
 
   FinalScores scores_of(const Evaluation& evaluation, int64_t step) const {
@@ -364,6 +395,8 @@ class Loop {
   double earlier_seconds_ = 0;
   double unlogged_seconds_ = 0, unlogged_tokens_ = 0;
   std::optional<Evaluation> last_evaluation_;  // of the weights that the run ends with
+  double last_selection_score_ = 0;            // on the fixed windows
+  bool all_ranks_fail_ = false;
   Summary summary_;
 };
 
