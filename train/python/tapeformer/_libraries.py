@@ -9,12 +9,13 @@ from __future__ import annotations
 import datetime
 import functools
 import json
-import math
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
+
+from ._parquet import parquet_batches as parquet_batches
 
 if TYPE_CHECKING:
     import jinja2
@@ -59,40 +60,6 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
-
-
-def _as_json(value: Any) -> Any:
-    """Old writers store text as bytes. JSON has no NaN, which pandas writes for a missing value."""
-    if isinstance(value, dict):
-        return {key: _as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else str(value)
-    return value.decode() if isinstance(value, bytes) else value
-
-
-def parquet_batches(path: Path, columns: list[str]) -> Iterator[str]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError as error:
-        raise ValueError("reading it needs pyarrow: pip install pyarrow") from error
-
-    try:
-        # Given a name, pyarrow would also take it for a URL.
-        with open(path, "rb") as file:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20)
-            present = table.schema_arrow.names
-            if not set(columns) <= set(present):
-                yield json.dumps([dict.fromkeys(present)])
-                return
-            for batch in table.iter_batches(256, columns=list(dict.fromkeys(columns)), use_threads=False):
-                yield json.dumps(_as_json(batch.to_pylist()), ensure_ascii=False, default=str)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"the bytes in {' or '.join(columns)} are not UTF-8 text") from error
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ValueError(f"pyarrow cannot read it: {error}") from error
 
 
 def audio_blocks(path: Path, rate: int) -> Iterator[bytes]:
