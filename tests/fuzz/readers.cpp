@@ -11,7 +11,10 @@
 #include "train/data/conll.h"
 #include "train/data/source.h"
 #include "train/formats/checkpoint.h"
+#include "train/formats/generation_config.h"
+#include "train/formats/hugging_face_settings.h"
 #include "train/formats/safetensors.h"
+#include "train/formats/tokenizer_config.h"
 #include "train/io/files.h"
 #include "train/io/text.h"
 
@@ -56,6 +59,27 @@ void read_tokenizer(const std::string& bytes) {
   tokenizer.decode(tokenizer.framed(tokenizer.encode("the cat,  it's 42 <|endoftext|> мир\n")));
 }
 
+// One object stands for a folder's JSON files, by name.
+void read_model_settings(const std::string& bytes) {
+  const Json files = parse_json(bytes, "fuzz");
+  Description description;
+  for (const std::string& name : model_files()) {
+    if (files.contains(name)) description.files[name] = files[name].dump();
+  }
+  Json json = description.json("config.json");
+  for (const auto& entry : json.items()) {
+    if (entry.value().is_number() && entry.value() > 4096) return;  // slow, not wrong
+  }
+  read_folder_settings("model", json, description, {});
+  if (const auto rules = decoding_rules_of(description)) {
+    std::vector<float> logits(8);
+    rules->apply(logits, Ids{1, 2, 1}, 0);
+  }
+  const Tokenizer tokenizer(description.files["tokenizer.json"], "tokenizer.json");
+  declared_language(description,
+                    with_declared_roles(configured(tokenizer, description, 300), description));
+}
+
 // As text, JSON, CSV or ids, by its name, and packed or not.
 void read_data(const char* name, const std::string& bytes) {
   const Paths files = {saved(name, bytes)};
@@ -84,6 +108,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       {"checkpoint", read_checkpoint},
       {"safetensors", read_safetensors},
       {"tokenizer", read_tokenizer},
+      {"settings", read_model_settings},
       {"vocabulary",
        [](const std::string& bytes) { Tokenizer::from_file(saved("vocab.txt", bytes)); }},
       {"override", read_override},

@@ -4,7 +4,7 @@ set -euo pipefail
 root=$PWD
 seconds=$1
 shift
-readers=(config override checkpoint safetensors tokenizer vocabulary packed jsonl csv ids conll cache)
+readers=(config override checkpoint safetensors tokenizer settings vocabulary packed jsonl csv ids conll cache)
 (($#)) || set -- "${readers[@]}"
 for reader in "${readers[@]}"; do mkdir -p "build-fuzz/work/$reader/corpus"; done
 cd build-fuzz/work
@@ -19,6 +19,8 @@ cp "$root"/configs/*.yaml run/config.yaml config/corpus
 cp "$root"/tests/fixtures/*.ckpt run/best.ckpt checkpoint/corpus
 cp model/model.safetensors safetensors/corpus
 cp model/tokenizer.json tokenizer/corpus
+{ printf '{' && for file in model/*.json; do printf '"%s": %s,' "${file#*/}" "$(<"$file")"; done &&
+  printf '"added_tokens.json": {"<a>": 264}}'; } >settings/corpus/export
 printf '{"text": "a\\u00e9", "n": [1, {}]}\r\n\n{"text": "b"}\n' | tee jsonl/corpus/plain |
   gzip >jsonl/corpus/packed
 printf '[{"text": "a"},\n null, "b"]' >jsonl/corpus/array
