@@ -21,7 +21,7 @@ struct Fill {
   int run() const {
     int blank = 0;
     for (const auto& candidates :
-         TextModel(StoredModel(model.path, model.overrides)).fill(prompt, top)) {
+         TextModel(StoredModel::for_answers(model.path, model.overrides)).fill(prompt, top)) {
       print(fmt::format("[MASK] {}\n", ++blank));
       for (const Candidate& candidate : candidates) {
         print(fmt::format("  {:5.1f}%  {}\n", 100 * candidate.probability,

@@ -27,7 +27,7 @@ struct Inspect {
   }
 
   int run() const {
-    const StoredModel stored(model.path, model.overrides);
+    const StoredModel stored = StoredModel::for_answers(model.path, model.overrides);
     Page::check_replaceable(out);
     const Inspection result = inspect(stored, prompt, {answer, against, !no_removal});
     inspection_page(result, stored.tokenizer(), prompt).save(out);

@@ -40,7 +40,7 @@ struct Logits {
 
   int run() const {
     if (prompt.has_value() == ids.has_value()) refuse("give one of --prompt and --ids");
-    const TextModel loaded(StoredModel(model.path, model.overrides));
+    const TextModel loaded(StoredModel::for_answers(model.path, model.overrides));
     const int64_t vocabulary = *loaded.config().model.vocab_size;
     std::optional<Ids> second;
     if (decoder_ids) second = parse_ids("--decoder-ids", *decoder_ids, vocabulary);

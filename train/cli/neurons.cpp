@@ -58,7 +58,7 @@ struct Neurons {
     if (!out.empty()) Page::check_replaceable(out);
     if (!text.empty() && out.empty() && !json)
       refuse("--text needs --out or --json, to show what it finds");
-    const StoredModel stored(model.path, model.overrides);
+    const StoredModel stored = StoredModel::for_answers(model.path, model.overrides);
     const std::string searched = text.empty() ? "" : read_text(text, stored.input_encoding());
     const Asking asking(stored, prompt, answer);
     KnowledgeNeurons found = find_neurons(asking, top);

@@ -14,7 +14,7 @@ struct Sample {
   }
 
   int run() const {
-    const TextModel writer(StoredModel(model.path, model.overrides));
+    const TextModel writer(StoredModel::for_answers(model.path, model.overrides));
     // The prompt goes out with the first piece, so that a refused one prints nothing.
     std::string before = prompt + (writer.task().answers() ? "\n" : "");
     writer.sample(prompt, sampling.chosen(),
