@@ -18,6 +18,32 @@ int64_t count_in(const Json& value) {
   return value.is_number_unsigned() && value <= INT32_MAX ? value.get<int64_t>() : 0;
 }
 
+// transformers takes "de", "<|de|>" or "German".
+std::string language_code(const std::string& given) {
+  constexpr std::string_view kNames =
+      ",english=en,chinese=zh,german=de,spanish=es,russian=ru,korean=ko,french=fr,japanese=ja,"
+      "portuguese=pt,turkish=tr,polish=pl,catalan=ca,dutch=nl,arabic=ar,swedish=sv,italian=it,"
+      "indonesian=id,hindi=hi,finnish=fi,vietnamese=vi,hebrew=he,ukrainian=uk,greek=el,malay=ms,"
+      "czech=cs,romanian=ro,danish=da,hungarian=hu,tamil=ta,norwegian=no,thai=th,urdu=ur,"
+      "croatian=hr,bulgarian=bg,lithuanian=lt,latin=la,maori=mi,malayalam=ml,welsh=cy,slovak=sk,"
+      "telugu=te,persian=fa,latvian=lv,bengali=bn,serbian=sr,azerbaijani=az,slovenian=sl,"
+      "kannada=kn,estonian=et,macedonian=mk,breton=br,basque=eu,icelandic=is,armenian=hy,"
+      "nepali=ne,mongolian=mn,bosnian=bs,kazakh=kk,albanian=sq,swahili=sw,galician=gl,marathi=mr,"
+      "punjabi=pa,sinhala=si,khmer=km,shona=sn,yoruba=yo,somali=so,afrikaans=af,occitan=oc,"
+      "georgian=ka,belarusian=be,tajik=tg,sindhi=sd,gujarati=gu,amharic=am,yiddish=yi,lao=lo,"
+      "uzbek=uz,faroese=fo,haitian creole=ht,pashto=ps,turkmen=tk,nynorsk=nn,maltese=mt,"
+      "sanskrit=sa,luxembourgish=lb,myanmar=my,tibetan=bo,tagalog=tl,malagasy=mg,assamese=as,"
+      "tatar=tt,hawaiian=haw,lingala=ln,hausa=ha,bashkir=ba,javanese=jw,sundanese=su,"
+      "cantonese=yue,burmese=my,valencian=ca,flemish=nl,haitian=ht,letzeburgesch=lb,pushto=ps,"
+      "panjabi=pa,moldavian=ro,moldovan=ro,sinhalese=si,castilian=es,mandarin=zh,";
+  std::string name = case_folded(given);
+  if (name.starts_with("<|") && name.ends_with("|>")) return name.substr(2, name.size() - 4);
+  const size_t entry = kNames.find("," + name + "=");
+  if (entry == std::string_view::npos) return name;
+  const std::string_view rest = kNames.substr(entry + name.size() + 2);
+  return std::string(rest.substr(0, rest.find(',')));
+}
+
 }  // namespace
 
 void account_for_generation(KnownKeys& keys, bool in_force) {
@@ -62,10 +88,13 @@ void account_for_generation(KnownKeys& keys, bool in_force) {
                  "_original_object_hash", "tapeformer_*", "generation_kwargs",
                  "attn_implementation", "trust_remote_code", "chat_format", "max_window_size",
                  "presence_penalty", "frequency_penalty"});
-  // Whisper's. We find its tokens by their names, and `transcribe` has options for the rest.
-  keys.harmless({"language", "forced_decoder_ids", "lang_to_id", "task_to_id", "is_multilingual",
-                 "no_timestamps_token_id", "prev_sot_token_id", "max_initial_timestamp_index",
-                 "return_timestamps", "return_token_timestamps", "alignment_heads", "num_frames",
+  // Whisper's. declared_language reads the first two. We find its tokens by their names, and
+  // `transcribe` has options for the rest.
+  keys.optional("language");
+  keys.optional("forced_decoder_ids");
+  keys.harmless({"lang_to_id", "task_to_id", "is_multilingual", "no_timestamps_token_id",
+                 "prev_sot_token_id", "max_initial_timestamp_index", "return_timestamps",
+                 "return_token_timestamps", "alignment_heads", "num_frames",
                  "condition_on_prev_tokens", "prompt_condition_type", "*_threshold",
                  "force_unique_generate_call"});
   // Those that we lack, with the values that turn them off.
@@ -112,6 +141,30 @@ std::shared_ptr<const DecodingRules> decoding_rules_of(const Description& descri
     rules.min_length = count_in(member(json, "min_length"));
   return rules == DecodingRules{.ends = rules.ends} ? nullptr
                                                     : std::make_shared<DecodingRules>(rules);
+}
+
+std::optional<std::string> declared_language(const Description& description,
+                                             const Tokenizer& tokenizer) {
+  const Json json = description.generation_config();
+  if (const Json& given = member(json, "language"); !given.is_null()) {
+    std::string code = given.is_string() ? language_code(given) : "";
+    if (!tokenizer.find_added("<|" + code + "|>"))
+      refuse("generation_config.json: language: {} is not one of the model's", given.dump());
+    return code;
+  }
+  if (!member(json, "task").is_null()) return std::nullopt;
+  // Older files give pairs of a place and its token. The language comes first.
+  std::optional<std::string> code;
+  for (const Json& pair : member(json, "forced_decoder_ids")) {
+    const Ids forced = ids_in(pair);
+    if (forced.size() != 2 || forced[1] >= tokenizer.size()) continue;
+    const std::string& token = tokenizer.bytes_of(forced[1]);
+    if (token == "<|transcribe|>" || token == "<|notimestamps|>") continue;
+    if (forced[0] != 1 || !token.starts_with("<|") || token == "<|translate|>")
+      refuse("generation_config.json: forced_decoder_ids: the token {} is not supported", token);
+    code = language_code(token);
+  }
+  return code;
 }
 
 void account_for_features(KnownKeys& keys, const ModelConfig& model) {

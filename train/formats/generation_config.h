@@ -15,6 +15,11 @@ void account_for_generation(KnownKeys& keys, bool in_force);
 // What those settings ask of each token. Null if it is nothing.
 std::shared_ptr<const DecodingRules> decoding_rules_of(const Description& description);
 
+// For a model of speech: the code of the language that those settings fix, such as "de", if any.
+// Throws an InputError if the tokenizer lacks it, or if they ask for a translation.
+std::optional<std::string> declared_language(const Description& description,
+                                             const Tokenizer& tokenizer);
+
 // Accounts for the settings of Whisper's feature extractor, which must be those of data/audio.h.
 void account_for_features(KnownKeys& keys, const ModelConfig& model);
 

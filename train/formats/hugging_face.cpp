@@ -5,6 +5,7 @@
 
 #include "core/backend.h"
 #include "train/formats/conversion.h"
+#include "train/formats/generation_config.h"
 #include "train/formats/hugging_face_files.h"
 #include "train/formats/hugging_face_settings.h"
 #include "train/formats/peft.h"
@@ -192,6 +193,10 @@ ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouche
   read_tokenizer(adapter && fs::exists(adapter_folder / "tokenizer.json") ? adapter_folder : folder,
                  source);
   check_decoder_start(folder, source);
+  if (source.tokenizer && config.mel_bins > 0) {
+    std::string& language = source.config.objective.language;
+    language = declared_language(source.description, *source.tokenizer).value_or(language);
+  }
   if (adapter)
     source.stored_vocabulary.reset();  // it is no longer the folder that it was read from
   if (source.tokenizer) config.vocab_size = source.tokenizer->size();

@@ -24,6 +24,14 @@ struct ModelSource {
   LoraConfig lora;
   std::function<std::unique_ptr<Transformer>()> load_with_adapters;
   Paths read_from;  // the checkpoint, or the folder and an adapter's base, as absolute paths
+
+  // The most tokens of a row that it reads. An embedder crops its texts where it did in training,
+  // and a published classifier where its tokenizer says.
+  int64_t row_limit() const {
+    const bool crops_early =
+        config.model.is_embedder() || (!config.model.predicts_tokens() && config.init_from.empty());
+    return crops_early && training_context > 0 ? training_context : config.model.context;
+  }
 };
 
 }  // namespace tapeformer

@@ -199,8 +199,6 @@ StoredModel StoredModel::to_fine_tune(const Config& config) {
   return StoredModel(std::move(source));
 }
 
-DataConfig StoredModel::input_settings() const { return tapeformer::input_settings(config()); }
-
 bool StoredModel::is_at(const fs::path& path) {
   if (is_on_hub(path) || fs::is_directory(path)) return true;
   if (looks_like_hub_name(path)) return !fs::exists(find_config(path));

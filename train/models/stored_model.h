@@ -51,8 +51,6 @@ class StoredModel {
     return config().origins.contains("data.encoding") ? config().data.encoding
                                                       : DataConfig().encoding;
   }
-  // How to read the files that a command is given.
-  DataConfig input_settings() const;
   bool has_tokenizer() const { return source_.tokenizer.has_value(); }
   // These throw an InputError if the model has none.
   const Tokenizer& tokenizer() const { return tokenizer_of(source_); }
