@@ -206,7 +206,7 @@ Page probe_page(const std::vector<ProbeResult>& results) {
   }
   findings.push_back(
       fmt::format("The init is {} and the width {}. Each value is a mean over {} seed(s), and each "
-                  "band one deviation.",
+                  "band, and each figure after ±, one standard deviation over them.",
                   value_of(deepest, "model.init"), deepest.model.width, by_depth.back().seeds));
   page.heading("Findings");
   page.list(findings);

@@ -194,6 +194,7 @@ class Report {
         return chart;
       };
       std::string title = metric_words(name);
+      if (name == "accuracy" && arm.runs[0].config.model.predicts_tokens()) title += " by token";
       title[0] = static_cast<char>(std::toupper(title[0]));
       metrics.push_back(both(title, name == "exact_match" ? "accuracy" : name,
                              metric_curve(&Metrics::train_metrics, name),

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "train/io/text.h"
+#include "train/lab/study.h"
 
 namespace tapeformer {
 namespace {
@@ -17,7 +18,7 @@ using Counts =
 
 std::string cell_of(const Json& value) {
   constexpr size_t kLongest = 400;
-  if (value.is_number_float()) return fmt::format("{:.2f}", value.get<double>());
+  if (value.is_number_float()) return format_loss(value.get<double>());
   std::string text = value.is_string() ? value.get<std::string>() : value.dump();
   return text.size() > kLongest ? valid_utf8(text.substr(0, kLongest)) + "…" : text;
 }

@@ -49,11 +49,11 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   follow_moves(config, saved.config);  // for the config.yaml of a run that has moved alone
   if (!config.init_from.empty())
     adopt_architecture(saved.config, saved.config.model.context, config);
-  // A new model's context was fitted to its rows.
-  if (task_kind(config).draws_in_epochs && !config.origins.contains("model.context"))
-    config.model.context = saved.config.model.context;
   config.data.as_format_1 = saved.config.data.as_format_1;
   const Corpus corpus = given != nullptr ? *given : read_corpus(config);
+  // A new model's context was fitted to its rows.
+  if (has_rows(corpus) && !config.origins.contains("model.context"))
+    config.model.context = saved.config.model.context;
   task_kind(config).choose_head(config, corpus);
   compare_with_saved(config, saved, corpus.fingerprint(), file);
   RunState state = saved.state;
