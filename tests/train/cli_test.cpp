@@ -254,11 +254,13 @@ TEST_F(Program, EachFamilyFillsABlankThatTheTextDecides) {
 TEST_F(Program, TranslationKeepsEachLineInItsPlace) {
   write("a.en", "one\ntwo\nthree\n");
   write("a.de", "eins\nzwei\ndrei\n");
+  write("v.en", "one \n");
+  write("v.de", "eins\n");
   write("in.txt", "three\r\n\r\none\r\n" + std::string(40, 'e') + "\r\ntwo");
   for (const std::string family : {"encoder_decoder", "decoder", "prefix"}) {
     output(
         "rm -rf a; tapeformer train tiny.yaml objective.kind=pairs 'data.path=[a.en, a.de]' "
-        "'data.validation_path=[a.en, a.de]' train.steps=200 train.eval_every=0 model.init=xavier "
+        "'data.validation_path=[v.en, v.de]' train.steps=200 train.eval_every=0 model.init=xavier "
         "--out a model.family=" +
         family);
     const Outcome outcome = shell("tapeformer translate a --input in.txt");

@@ -140,7 +140,8 @@ TEST_F(Data, AWrongEncodingIsNamedWithItsOffset) {
 }
 
 TEST_F(Data, AContextOf64Needs65Tokens) {
-  const std::string yaml = "data: {path: a.txt, validation_path: a.txt}";
+  const std::string yaml = "data: {path: a.txt, validation_path: v.txt}";
+  write("v.txt", "aa");
   write("a.txt", "");
   EXPECT_THAT(message_of([&] { split(yaml); }), HasSubstr("a.txt is empty: it has 0 tokens"));
   write("a.txt", std::string(64, 'a'));
@@ -155,8 +156,7 @@ TEST_F(Data, AContextOf64Needs65Tokens) {
 }
 
 TEST_F(Data, TheEndIsHeldOutAndItsWindowsScoreEveryTokenOnce) {
-  write("texts/2.txt", "жз0123456789");
-  write("texts/1.txt", "абвгдеabcd");
+  write("texts/1.txt", "абвгдеabcdжз0123456789");
   write("texts/.hidden", "x");
   const std::string yaml = "data: {path: texts, validation_fraction: 0.45}\nmodel: {context: 4}";
   const Corpus corpus = read_corpus(config(yaml));
@@ -189,10 +189,11 @@ TEST_F(Data, AnEpochHasEveryPairThatFitsInBatchesOfLikeLength) {
   std::string lines;
   for (size_t length = 1; length <= 14; ++length) lines += std::string(length, 'a') + "\n";
   write("a", lines);
+  write("v", "v");
   Notes notes;
   const auto data = split(
       "model: {family: encoder_decoder, context: 13}\nobjective: {kind: pairs}\n"
-      "data: {path: [a, a], validation_path: [a, a]}");
+      "data: {path: [a, a], validation_path: [v, v]}");
   EXPECT_THAT(notes.text, HasSubstr("left out 2 of the 14 pairs"));
   std::set<size_t> seen;
   for (int step = 5; step <= 8; ++step) {

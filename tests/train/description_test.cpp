@@ -28,6 +28,9 @@ class Described : public FolderTest {
     std::string documents;
     for (int i = 0; i < 60; ++i) documents += "{\"text\": \"ab<mid>c\"}\n";
     write("docs.jsonl", documents);
+    std::string text;
+    for (int i = 0; i < 9; ++i) text += "ab<mid>c<stop><go>";
+    write("v.txt", text);
   }
 
   Config config(Strings settings) const {
@@ -37,7 +40,8 @@ class Described : public FolderTest {
 };
 
 TEST_F(Described, TrainingAndSamplingPutTheSameTokensAroundATextAndOnlyItsEndStopsIt) {
-  const Config documents = config({"data.path=" + at("docs.jsonl").string(), "train.steps=150"});
+  const Config documents = config({"data.path=" + at("docs.jsonl").string(), "train.steps=150",
+                                   "data.validation_path=" + at("v.txt").string()});
   const RunSetup run = set_up_run(documents);
   const Tokenizer& tokenizer = run.task->tokenizer();
   EXPECT_THAT(tokenizer.decode(run.training->at(0).tokens),
@@ -50,8 +54,9 @@ TEST_F(Described, TrainingAndSamplingPutTheSameTokensAroundATextAndOnlyItsEndSto
 TEST_F(Described, APairsTemplateIsItsPrompt) {
   write("p.jsonl", R"({"source": "q", "target": "a"})");
   const std::string path = at("p.jsonl");
+  const std::string held = write("v.jsonl", R"({"source": "a", "target": "q"})");
   const RunSetup run = set_up_run(
-      config({"objective.kind=pairs", "data.path=" + path, "data.validation_path=" + path}));
+      config({"objective.kind=pairs", "data.path=" + path, "data.validation_path=" + held}));
   EXPECT_EQ(run.task->tokenizer().decode(run.training->at(0).tokens), "<go>q<sep>a");
   EXPECT_THAT(run.task->chat_template(),
               HasSubstr(R"({{ "<go>" }}{{ message['content'] }}{{ "<sep>" }})"));
@@ -60,9 +65,10 @@ TEST_F(Described, APairsTemplateIsItsPrompt) {
 TEST_F(Described, ANewTokensRowStartsAtTheMeanOfTheOthers) {
   train(load_config(at("tiny.yaml"), {"model.tie_embeddings=false"}), {at("a")});
   const std::string path = write("p.jsonl", R"({"source": "a", "target": "e"})");
+  const std::string held = write("v.jsonl", R"({"source": "e", "target": "a"})");
   const RunSetup run = set_up_run(
       load_config(at("tiny.yaml"), {"init_from=" + at("a").string(), "objective.kind=pairs",
-                                    "data.path=" + path, "data.validation_path=" + path}));
+                                    "data.path=" + path, "data.validation_path=" + held}));
   for (const char* name : {"embedding.weight", "head.weight"}) {
     const Var rows = run.model->parameters().find(name);
     const int64_t old = rows.shape()[0] - 2;

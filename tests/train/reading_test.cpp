@@ -7,6 +7,7 @@
 #include "train/config/config_file.h"
 #include "train/config/config_keys.h"
 #include "train/data/records.h"
+#include "train/data/row_source.h"
 #include "train/formats/checkpoint.h"
 #include "train/tasks/task.h"
 
@@ -190,10 +191,10 @@ TEST_F(Reading, PairsComeFromAnyRows) {
   config.objective.kind = "pairs";
   Notes notes;
   const Split split = open_data(config.data.path, config);
-  const auto& rows = dynamic_cast<const TextRows&>(*split.source);
+  const std::span<const Row> rows = RowSource::of(split);
   ASSERT_EQ(split.end, 2);
-  EXPECT_EQ(rows.row(0)[0] + ">" + rows.row(0)[1], "one>eins");
-  EXPECT_EQ(rows.row(1)[0] + ">" + rows.row(1)[1], ">x");
+  EXPECT_EQ(rows[0].text("source") + ">" + rows[0].text("target"), "one>eins");
+  EXPECT_EQ(rows[1].text("source") + ">" + rows[1].text("target"), ">x");
   EXPECT_THAT(notes.text, HasSubstr("2 rows, 8 characters; left out 2 rows with no text"));
 }
 
@@ -207,16 +208,15 @@ TEST_F(Reading, OtherFormatsAreRefusedByNameUnlessAFrontEndReadsThem) {
   EXPECT_THAT(refusal("a.bz2", "BZh91AY&SY."), HasSubstr("the bzip2 format"));
   EXPECT_THAT(refusal("a.bin", "\x93NUMPY.."), HasSubstr("the NumPy format"));
   EXPECT_THAT(refusal("a.bin.gz", gzipped("ab")), HasSubstr("Unpack it first"));
-  write("folder/a.txt", "text");
   write("folder/cover", "\x89PNG\r\n\x1A\n");
-  EXPECT_THAT(refusal("folder"), HasSubstr("cover is in the PNG picture format"));
+  EXPECT_THAT(refusal("folder/cover"), HasSubstr("cover is in the PNG picture format"));
   EXPECT_THAT(message_of([&] { read_text(at("folder/cover")); }), HasSubstr("PNG picture"));
   EXPECT_THAT(refusal("a.parquet", "PAR1\x15."), HasSubstr("dist/*.whl pyarrow"));
 
   struct OneRow : RowReader {
-    std::optional<Json> next() override { return std::exchange(row, std::nullopt); }
+    std::optional<OrderedJson> next() override { return std::exchange(row, std::nullopt); }
     int64_t line() const override { return 1; }
-    std::optional<Json> row = std::optional<Json>(std::in_place, Json::parse(R"({"text": "hi"})"));
+    std::optional<OrderedJson> row = OrderedJson::parse(R"({"text": "hi"})");
   };
   row_formats()["Parquet"] = [](auto&&...) { return std::make_unique<OneRow>(); };
   EXPECT_EQ(text("a.parquet"), "hi");
@@ -244,14 +244,14 @@ TEST_F(Reading, OneLineSaysWhatWasReadAndWhatWasNot) {
   write("d/runs/new/seed=1/cell.yaml.partial", "x");
   write("d/runs/old/seed=1/cell.yaml", "x");
   write("d/runs/old/report.html", "x");
-  fs::create_directory_symlink(at("d/runs"), at("d/link"));
+  fs::create_directory_symlink(at("d"), at("d/link"));
   fs::create_directory(at("d/kept"));
   write("v.txt", "{\"a\": 1}");
   for (const char* survey : {"fresh", "from the cache"}) {
     EXPECT_EQ(account("d, validation_path: v.txt, cache_folder: d/kept"),
               "data: 3 files (1 json in gzip, 2 text: a.jsonl.gz, b.txt, empty.txt), 1 row, 7 "
               "characters; left out 2 rows with no text; 1 file had no text; skipped 1 hidden "
-              "(.git), 1 linked folder(s) (link), 1 run folder(s) (runs/a), 2 sweep folder(s) "
+              "(.git), 1 repeated folder(s) (link), 1 run folder(s) (runs/a), 2 sweep folder(s) "
               "(runs/new, runs/old), 1 token cache (kept). Validation: v.txt (text that looks like "
               "JSON, which data.format=json would read), 8 characters\n")
         << survey;
@@ -282,7 +282,7 @@ TEST_F(Reading, IdsAreTheSameInEveryWidth) {
 
 TEST_F(Reading, ThereMayBeMoreTokenFilesThanDescriptors) {
   write_tiny_config();
-  for (int i = 0; i < 300; ++i) write(fmt::format("ids/{}.bin", i), packed<uint16_t>({1, 2, 3}));
+  for (int i = 0; i < 300; ++i) write(fmt::format("ids/{}.bin", i), packed<uint16_t>({1, 2, i}));
   const Outcome run = shell("ulimit -n 200; tapeformer train tiny.yaml data.path=ids --out a");
   EXPECT_EQ(run.status, 0) << run.err;
   EXPECT_THAT(run.err, HasSubstr("900 tokens"));
@@ -363,9 +363,9 @@ TEST_F(Reading, ARunOfFormat1ReadsItsDataAsItDidThen) {
   for (const bool old : {false, true}) {
     as_format_1 = old;
     EXPECT_EQ(fingerprint("a.txt"), 2735884406U);
-    EXPECT_EQ(fingerprint("a.jsonl"), 4170757160U);
     EXPECT_EQ(fingerprint("16.bin"), 1038094808U);
   }
+  EXPECT_EQ(fingerprint("a.jsonl"), 4170757160U);
   for (const char* name : {"a.json", "a.csv", "a.gz"}) EXPECT_EQ(text(name), row + row) << name;
   EXPECT_EQ(fingerprint("32.bin"), 2513968547U);
   write("b.txt", "xin chao");

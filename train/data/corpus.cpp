@@ -22,13 +22,29 @@ Tokenizer own_alphabet(const Corpus& corpus) {
   return Tokenizer::numbers(bound);
 }
 
-// Appends what was read, and what was not, to `account`.
-Split open_and_account(const Paths& paths, const Config& config, OpenSource open,
-                       std::string& account, const Source* training = nullptr) {
+DataKind kind_of_data(const Paths& paths, const Config& config, OpenSource open) {
+  if (open == open_running_text) return DataKind::kRunningText;
+  if (config.model.mel_bins > 0) return DataKind::kClips;
+  DataConfig by_name = config.data;
+  by_name.text_field.clear();
+  const auto is_plain_file = [&](const fs::path& path) {
+    return fs::is_regular_file(path) && !identify({path}, by_name).front().holds_rows();
+  };
+  return open == open_pairs && paths.size() == 2 && std::ranges::all_of(paths, is_plain_file)
+             ? DataKind::kAlignedFiles
+             : DataKind::kRows;
+}
+
+FileListing list_data(const Paths& paths, const Config& config, OpenSource open) {
   const bool has_toy = std::ranges::any_of(paths, is_toy);
   if (has_toy && (paths.size() > 1 || open != open_pairs))
     refuse("a toy goes alone in data.path, and needs objective.kind: pairs");
-  const FileListing listing(has_toy ? Paths() : paths, config.data);
+  return {has_toy ? Paths() : paths, config.data, kind_of_data(paths, config, open)};
+}
+
+// Appends what was read, and what was not, to `account`.
+Split open_and_account(const Paths& paths, const FileListing& listing, const Config& config,
+                       OpenSource open, std::string& account, const Source* training = nullptr) {
   Split all{paths.front().string() + (paths.size() > 1 ? " and the rest" : "")};
   const std::shared_ptr<Source> source = open(paths, listing.files, config.data);
   if (training != nullptr) source->leave_out_copies_of(*training);
@@ -54,7 +70,8 @@ Config unsplit(Config config) {
 
 Split open_data(const Paths& paths, const Config& config, OpenSource open) {
   std::string account = "data: ";
-  Split all = open_and_account(paths, unsplit(config), open, account);
+  Split all =
+      open_and_account(paths, list_data(paths, config, open), unsplit(config), open, account);
   note(account);
   return all;
 }
@@ -77,23 +94,35 @@ Corpus read_corpus(const Config& config, OpenSource open) {
        {std::pair("data.path", data.path), {"data.validation_path", data.validation_path}}) {
     for (const fs::path& path : paths) {
       if (is_toy(path) || fs::exists(path)) continue;
+      const std::string remedy = path.string().find_first_of("*?") != std::string::npos
+                                     ? "Name the folder, and give the pattern as data.include"
+                                     : fmt::format("Name your own with {}=FILE", key);
       config.refuse_keys({key},
-                         fmt::format("{0}: there is no file {1}. Name your own with {0}=FILE", key,
-                                     path.string()));
+                         fmt::format("{}: there is no file {}. {}", key, path.string(), remedy));
     }
   }
   std::string account = "data: ";
   Corpus corpus;
-  if (data.validation_path.empty()) {
-    corpus.validation = corpus.training = open_and_account(data.path, config, open, account);
-    corpus.training.end = corpus.validation.begin = corpus.training.source->validation_start(data);
-  } else {
+  FileListing training = list_data(data.path, config, open);
+  FileListing validation = list_data(data.validation_path, config, open);
+  // A toy has no files, and is known by its name.
+  const bool has_own_validation =
+      !data.validation_path.empty() &&
+      (training.files.empty() ? data.validation_path != data.path : separate(training, validation));
+  if (has_own_validation) {
     Config whole = unsplit(config);
-    corpus.training = open_and_account(data.path, whole, open, account);
+    corpus.training = open_and_account(data.path, training, whole, open, account);
     whole.data.roles = corpus.training.source->roles();
     account += ". Validation: ";
-    corpus.validation =
-        open_and_account(data.validation_path, whole, open, account, corpus.training.source.get());
+    corpus.validation = open_and_account(data.validation_path, validation, whole, open, account,
+                                         corpus.training.source.get());
+  } else {
+    corpus.validation = corpus.training =
+        open_and_account(data.path, training, config, open, account);
+    corpus.training.end = corpus.validation.begin = corpus.training.source->validation_start(data);
+    if (!data.validation_path.empty())
+      account +=
+          ". data.validation_path has the same data, so data.validation_fraction of it is held out";
   }
   note(account);
   corpus.training.name.insert(0, "the training split of ");

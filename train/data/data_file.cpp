@@ -2,9 +2,10 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "train/data/records.h"
 #include "train/io/progress.h"
-#include "train/io/signatures.h"
 #include "train/io/unpacker.h"
 
 namespace tapeformer {
@@ -43,6 +44,17 @@ bool starts_as_json(std::string_view start) {
   return first != std::string::npos && start.substr(first).starts_with("{\"");
 }
 
+// Text in UTF-8 may have control characters, and text in an older encoding is not valid UTF-8, but
+// only UTF-16 and UTF-32 are like binary data in both ways.
+bool looks_binary(const std::string& start, const std::string& encoding) {
+  const std::string name = case_folded(encoding);
+  if ((name.starts_with("u") && !name.ends_with('8')) || start.starts_with("\xFF\xFE") ||
+      start.starts_with("\xFE\xFF"))
+    return false;
+  const auto is_control = [](uint8_t byte) { return byte < '\b'; };
+  return std::ranges::any_of(start, is_control) && !start.starts_with(Utf8Stream().feed(start));
+}
+
 DataFile identify_file(const fs::path& path, const DataConfig& config) {
   const bool is_auto = config.format == "auto";
   if (is_auto && config.as_format_1) return {path, format_1_of(path, config)};
@@ -78,6 +90,19 @@ DataFiles identify(const Paths& files, const DataConfig& config) {
     identified.push_back(identify_file(file, config));
   }
   return identified;
+}
+
+std::optional<BinaryFormat> unreadable_format_of(const fs::path& file, const DataConfig& config) {
+  const std::string format = config.format == "auto" ? format_by_name(file) : config.format;
+  const bool holds_ids = format.starts_with("ids");
+  const std::string start =
+      holds_ids ? start_of_file(file, kSignatureBytes) : Unpacker(file).read(kSignatureBytes);
+  if (const std::optional<BinaryFormat> binary = binary_format_of(start))
+    return row_formats().contains(std::string(binary->name)) ? std::nullopt : binary;
+  // Rows that are named as such are data, however they are encoded.
+  if (holds_ids || format_by_name(file) != "text" || !looks_binary(start, config.encoding))
+    return std::nullopt;
+  return BinaryFormat{"unknown binary", "If it is text in UTF-16, set data.encoding"};
 }
 
 std::string describe(const DataFiles& files) {

@@ -3,6 +3,7 @@
 // What each data file is.
 
 #include "train/config/config.h"
+#include "train/io/signatures.h"
 
 namespace tapeformer {
 
@@ -21,6 +22,10 @@ using DataFiles = std::vector<DataFile>;
 // By data.format, or else by each file's name. Throws an InputError that names the format of a file
 // which cannot be read, such as a PDF.
 DataFiles identify(const Paths& files, const DataConfig& config);
+
+// The format of a file that holds neither text, rows nor ids, such as a picture or a program.
+std::optional<BinaryFormat> unreadable_format_of(const std::filesystem::path& file,
+                                                 const DataConfig& config);
 
 // Such as "a.csv (csv)" or "3 files (2 json in gzip, 1 text: a.json.gz, b.json.gz, c.txt)".
 std::string describe(const DataFiles& files);

@@ -9,7 +9,7 @@
 #include "core/tasks.h"
 #include "train/data/cache.h"
 #include "train/data/documents.h"
-#include "train/data/source.h"
+#include "train/data/holdout.h"
 #include "train/io/progress.h"
 
 namespace tapeformer {
@@ -25,15 +25,18 @@ size_t bytes_in(std::string_view text, int64_t count) {
   return size;
 }
 
-// One pass over the characters [begin, end), which shows its progress.
+// One pass over some ranges of the characters, of which a document has at most one. It shows its
+// progress.
 class TextPass {
  public:
   TextPass(const DataFiles& files, const DataConfig& config, std::string activity,
-           int64_t begin = 0, int64_t end = INT64_MAX)
-      : reader_(files, config), activity_(std::move(activity)), begin_(begin), end_(end) {}
+           Ranges ranges = {{0, INT64_MAX}})
+      : reader_(files, config), activity_(std::move(activity)), ranges_(std::move(ranges)) {}
 
   int64_t position() const { return position_; }
-  const Tally& tally() const { return reader_.tally(); }
+  const DocumentReader& reader() const { return reader_; }
+  // Whether the last piece is the first of a range that begins inside a document.
+  bool follows_cut() const { return follows_cut_; }
 
   // Shows the progress, and throws if a stop was asked for. Only a thread with a Listener does
   // either.
@@ -44,15 +47,19 @@ class TextPass {
 
   std::optional<Piece> next() {
     std::optional<Piece> piece;
-    while (position_ < end_ && (piece = reader_.next())) {
+    while (range_ < ranges_.size() && (piece = reader_.next())) {
       std::string& text = piece->text;
+      const auto [begin, end] = ranges_[range_];
       const int64_t first = position_;
       position_ += std::ranges::count_if(text, [](char byte) { return starts_character(byte); });
       if (position_ >> 20 != first >> 20) tick();
-      if (position_ <= begin_) continue;
-      if (position_ > end_) text.resize(bytes_in(text, end_ - first));
+      if (position_ <= begin) continue;
+      if (position_ >= end) ++range_;
+      if (position_ > end) text.resize(bytes_in(text, end - first));
+      follows_cut_ = first < begin || (first == begin && !piece->starts_document);
+      piece->starts_document |= follows_cut_;
       const std::string_view before =
-          std::string_view(text).substr(0, bytes_in(text, begin_ - first));
+          std::string_view(text).substr(0, bytes_in(text, begin - first));
       if (!piece->is_record) piece->line += std::ranges::count(before, '\n');
       text.erase(0, before.size());
       return piece;
@@ -80,17 +87,21 @@ class TextPass {
   void show_progress() const {
     const double seconds = watch_.seconds();
     if (seconds < 1) return;
-    if (end_ == INT64_MAX)
+    const int64_t end = ranges_.empty() ? 1 : ranges_.back().end;
+    if (end == INT64_MAX)
       return show_status(
           fmt::format("{}: {} million characters", activity_, with_commas(position_ / 1'000'000)));
-    const double share = static_cast<double>(std::min(position_, end_)) / static_cast<double>(end_);
+    const double share = static_cast<double>(std::min(position_, end)) / static_cast<double>(end);
     show_status(fmt::format("{}: {:.0f}%, {} left", activity_, 100 * share,
                             format_duration(seconds / share - seconds)));
   }
 
   DocumentReader reader_;
   std::string activity_;
-  int64_t begin_, end_, position_ = 0;
+  Ranges ranges_;
+  size_t range_ = 0;
+  int64_t position_ = 0;
+  bool follows_cut_ = false;
   Stopwatch watch_;
 };
 
@@ -152,18 +163,44 @@ void tokenize(TextPass pass, const Tokenizer& tokenizer, const Ids& between,
 class TextSource : public RunningText {
  public:
   TextSource(const Paths& paths, const DataFiles& files, const DataConfig& config)
-      : files_(files), config_(config), cache_(paths, files, config) {
-    const auto make = [&](const DataCache::Write& write) { write(take_survey().json()); };
-    survey_ = Survey::from_json(cache_.get("survey", make).read());
-    description_ = describe(files) + ", " + survey_.tally.text(survey_.units);
+      : files_(files),
+        sources_(sources_of(paths, files)),
+        config_(config),
+        cache_(paths, files, config) {
+    const auto make = [&](const DataCache::Write& write) { write(take_survey()); };
+    const std::string entry = cache_.get("survey and columns", make).read();
+    const size_t line_end = entry.find('\n');
+    survey_ = Survey::from_json(entry.substr(0, line_end));
+    const std::string unused = entry.substr(line_end + 1);
+    description_ = describe(files) + (unused.empty() ? "" : " (unused: " + unused + ")") + ", " +
+                   survey_.tally.text(survey_.units);
+    set_aside(config.validation_fraction > 0 ? held_out() : Ranges());
+  }
+
+  int64_t validation_start(const DataConfig& /*config*/) const override {
+    return holdout_.kept_size();
+  }
+
+  void leave_out_copies_of(const Source& training) override {
+    const auto* other = dynamic_cast<const TextSource*>(&training);
+    if (other == nullptr) return;
+    const Ranges copies = cached_ranges(
+        fmt::format("copies of {} {}", other->survey_.fingerprint, other->survey_.units),
+        [&] { return find_copies(documents(), other->documents()); });
+    if (copies.empty()) return;
+    description_ +=
+        fmt::format("; left out {} that training has too", counted(std::ssize(copies), "document"));
+    set_aside(copies);
+    survey_.units = holdout_.kept_size();
   }
 
   Tokenizer learn_bpe(int64_t end, int64_t size) const override {
     const StoredBytes json =
-        cache_.get(fmt::format("bpe {} {}", end, size), [&](const DataCache::Write& write) {
-          const std::vector<std::string> texts = sample(end);
-          write(Tokenizer::bpe(train_bpe({texts.begin(), texts.end()}, size)).json());
-        });
+        cache_.get(fmt::format("bpe {} {} {}", survey_.fingerprint, end, size),
+                   [&](const DataCache::Write& write) {
+                     const std::vector<std::string> texts = sample(end);
+                     write(Tokenizer::bpe(train_bpe({texts.begin(), texts.end()}, size)).json());
+                   });
     return {json.read(), "the token cache"};
   }
 
@@ -172,31 +209,24 @@ class TextSource : public RunningText {
     while (const std::optional<Piece> piece = pass.next()) visit(piece->text);
   }
 
-  int64_t validation_start(const DataConfig& config) const override {
-    const int64_t unit = Source::validation_start(config);
-    if (config.tokenizer != "word") return unit;
-    const std::string rest =
-        TextPass(files_, config_, "reading", unit).next().value_or(Piece()).text;
-    return unit +
-           std::ranges::count_if(rest.substr(0, rest.find_first_of(" \t\n")), starts_character);
-  }
-
   Tokens tokens(const Split& split, const Tokenizer& tokenizer, const Ids& between) const override {
-    const StoredBytes bytes = cache_.get(
-        fmt::format("tokens {} {} {} {}", split.begin, split.end, fmt::join(between, ","),
-                    tokenizer.json()),
-        [&](const DataCache::Write& write) {
-          const char* activity =
-              split.begin == 0 ? "tokenizing" : "tokenizing the validation split";
-          tokenize({files_, config_, activity, split.begin, split.end}, tokenizer, between, write);
-        });
+    const StoredBytes bytes =
+        cache_.get(fmt::format("tokens {} {} {} {} {}", survey_.fingerprint, split.begin, split.end,
+                               fmt::join(between, ","), tokenizer.json()),
+                   [&](const DataCache::Write& write) {
+                     const char* activity =
+                         split.begin == 0 ? "tokenizing" : "tokenizing the validation split";
+                     tokenize({files_, config_, activity, holdout_.part_ending_at(split.end)},
+                              tokenizer, between, write);
+                   });
     Tokens tokens;
     tokens.append({bytes, Tokens::width_for(tokenizer)});
     return tokens;
   }
 
  private:
-  Survey take_survey() const {
+  // Two lines: the survey as JSON, and the names of the unused columns.
+  std::string take_survey() const {
     Survey survey;
     Alphabet alphabet;
     TextPass pass(files_, config_, "reading");
@@ -208,9 +238,74 @@ class TextSource : public RunningText {
       alphabet.add(piece->text);
     }
     survey.units = pass.position();
-    survey.tally = pass.tally();
+    survey.tally = pass.reader().tally();
     survey.alphabet = alphabet.text();
-    return survey;
+    const std::set<std::string>& unused = pass.reader().unused_columns();
+    return survey.json() + "\n" + list_of_names({unused.begin(), unused.end()});
+  }
+
+  Documents documents() const {
+    // Such a file may be very large, and its survey says all that is needed.
+    if (files_.size() == 1 && !files_[0].holds_rows())
+      return {{survey_.units, survey_.fingerprint}};
+    Documents documents;
+    TextPass pass(files_, config_, "listing the documents");
+    size_t file = 0;
+    for (int64_t first = 0; const std::optional<Piece> piece = pass.next();
+         first = pass.position()) {
+      while (piece->file != &files_[file].path) ++file;
+      if (piece->starts_document) {  // its checksum is the fingerprint that it would have alone
+        documents.push_back(
+            {0, checksum(bytes_of_number(int64_t{0})), sources_[file], piece->is_record});
+      }
+      documents.back().size += pass.position() - first;
+      documents.back().checksum = checksum(piece->text, documents.back().checksum);
+    }
+    return documents;
+  }
+
+  // It is measured in characters, so that every tokenizer gets the same validation text.
+  Ranges held_out() const {
+    const double fraction = config_.validation_fraction;
+    const bool keeps_words = config_.tokenizer == "word";
+    // Runs of checkpoint format 1 took one file for one document, whatever it held.
+    const bool as_one = config_.as_format_1 && files_.size() == 1;
+    return cached_ranges(fmt::format("held out {} {}", fraction, keeps_words), [&] {
+      const Ranges ranges =
+          choose_held_out(as_one ? Documents{{survey_.units}} : documents(), fraction);
+      return keeps_words ? with_whole_words(ranges) : ranges;
+    });
+  }
+
+  // Moves each cut that is inside a document to the end of its word.
+  Ranges with_whole_words(Ranges ranges) const {
+    TextPass pass(files_, config_, "reading", ranges);
+    auto range = ranges.begin();
+    while (const std::optional<Piece> piece = pass.next()) {
+      if (pass.follows_cut()) {
+        const std::string word = piece->text.substr(0, piece->text.find_first_of(" \t\n"));
+        range->begin += std::ranges::count_if(word, starts_character);
+      }
+      if (pass.position() >= range->end) ++range;
+    }
+    std::erase_if(ranges, [](const Range& part) { return part.begin == part.end; });
+    return ranges;
+  }
+
+  Ranges cached_ranges(const std::string& recipe, const std::function<Ranges()>& find) const {
+    const auto make = [&](const DataCache::Write& write) {
+      const Ranges found = find();
+      write(bytes_of(std::span(found)));
+    };
+    const std::string bytes = cache_.get(recipe, make).read();
+    Ranges ranges(bytes.size() / sizeof(Range));
+    bytes.copy(reinterpret_cast<char*>(ranges.data()), ranges.size() * sizeof(Range));
+    return ranges;
+  }
+
+  void set_aside(Ranges ranges) {
+    holdout_ = Holdout(survey_.units, std::move(ranges));
+    survey_.fingerprint = holdout_.fingerprint(survey_.fingerprint);
   }
 
   // All of a small text, or pieces spread evenly over a large one.
@@ -219,7 +314,7 @@ class TextSource : public RunningText {
                          static_cast<double>(survey_.units);
     std::vector<std::string> texts;
     double owed = 0;
-    TextPass pass(files_, config_, "sampling for the BPE", 0, end);
+    TextPass pass(files_, config_, "sampling for the BPE", holdout_.part_ending_at(end));
     while (std::optional<Piece> piece = pass.next()) {
       const auto size = static_cast<double>(piece->text.size());
       owed += size * kBpeSampleBytes / bytes;
@@ -231,8 +326,10 @@ class TextSource : public RunningText {
   }
 
   DataFiles files_;
+  std::vector<int32_t> sources_;
   DataConfig config_;
   DataCache cache_;
+  Holdout holdout_;
 };
 
 }  // namespace

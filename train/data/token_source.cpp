@@ -4,8 +4,8 @@
 
 #include "core/check.h"
 #include "train/data/cache.h"
+#include "train/data/holdout.h"
 #include "train/data/id_file.h"
-#include "train/data/source.h"
 #include "train/io/progress.h"
 
 namespace tapeformer {
@@ -22,6 +22,15 @@ class TokenSource : public RunningText {
     const auto make = [&](const DataCache::Write& write) { write(take_survey(files).json()); };
     survey_ = Survey::from_json(cache.get("ids", make).read());
     description_ = fmt::format("{}, {}", describe(files), counted(survey_.units, "token"));
+    const double fraction = config.validation_fraction;
+    holdout_ = Holdout(
+        survey_.units,
+        fraction > 0 ? choose_held_out(documents(sources_of(paths, files)), fraction) : Ranges());
+    survey_.fingerprint = holdout_.fingerprint(survey_.fingerprint);
+  }
+
+  int64_t validation_start(const DataConfig& /*config*/) const override {
+    return holdout_.kept_size();
   }
 
   Tokenizer learn_bpe(int64_t /*end*/, int64_t /*size*/) const override {
@@ -40,18 +49,29 @@ class TokenSource : public RunningText {
           name_, survey_.id_bound - 1, tokenizer.size());
     }
     Tokens tokens;
-    int64_t passed = 0;
-    for (const PackedIds& file : files_) {
-      const auto within = [&](int64_t unit) {
-        return std::clamp<int64_t>(unit - passed, 0, file.size());
-      };
-      tokens.append(file.part(within(split.begin), within(split.end)));
-      passed += file.size();
+    auto file = files_.begin();
+    int64_t first = 0;  // where that file starts
+    for (auto [begin, end] : holdout_.part_ending_at(split.end)) {
+      while (begin < end) {
+        while (first + file->size() <= begin) first += file++->size();
+        const int64_t reached = std::min(end, first + file->size());
+        tokens.append(file->part(begin - first, reached - first));
+        begin = reached;
+      }
     }
     return tokens;
   }
 
  private:
+  // Each file is one. None is a copy of another, since those were listed only once.
+  Documents documents(const std::vector<int32_t>& sources) const {
+    Documents documents;
+    documents.reserve(files_.size());
+    for (uint32_t i = 0; i < files_.size(); ++i)
+      documents.push_back({files_[i].size(), i, sources[i]});
+    return documents;
+  }
+
   // The same ids have the same fingerprint, in whichever width they are stored.
   Survey take_survey(const DataFiles& names) const {
     constexpr int64_t kBlockIds = 1 << 18, kLargestVocabulary = 1 << 24;
@@ -84,6 +104,7 @@ class TokenSource : public RunningText {
 
   std::string name_;
   std::vector<PackedIds> files_;
+  Holdout holdout_;
 };
 
 }  // namespace

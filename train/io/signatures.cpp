@@ -68,9 +68,11 @@ constexpr auto kSignatures = std::to_array<Signature>({
 
 }  // namespace
 
-void BinaryFormat::refuse_file(const std::string& file) const {
-  refuse("{} is in the {} format, which is not read. {}", file, name, remedy);
+std::string BinaryFormat::refusal(const std::string& file) const {
+  return fmt::format("{} is in the {} format, which is not read. {}", file, name, remedy);
 }
+
+void BinaryFormat::refuse_file(const std::string& file) const { refuse("{}", refusal(file)); }
 
 std::optional<BinaryFormat> binary_format_of(std::string_view start) {
   const auto fits = [](char wanted, char found) { return wanted == '?' || wanted == found; };

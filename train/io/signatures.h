@@ -14,7 +14,9 @@ struct BinaryFormat {
   std::string_view name;    // such as "Parquet"
   std::string_view remedy;  // how to get text out of it
 
-  // Throws an InputError that names the file, this format and the remedy.
+  // A message that names the file, this format and the remedy.
+  std::string refusal(const std::string& file) const;
+  // Throws that as an InputError.
   [[noreturn]] void refuse_file(const std::string& file) const;
 };
 

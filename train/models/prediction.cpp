@@ -27,7 +27,7 @@ Columns Predictor::columns(const DataConfig& data) const {
 
 void Predictor::run(const std::filesystem::path& input, const DataConfig& data,
                     const Write& write) const {
-  const FileListing listing({input}, data);
+  const FileListing listing({input}, data, DataKind::kRows);
   for (const DataFile& file : identify_rows(listing.files, data)) {
     const RowStream rows = options_.use == Use::kEmbed ? stream_rows(file, data, columns(data))
                                                        : model_.task().open_input(file, data);

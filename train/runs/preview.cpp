@@ -24,7 +24,8 @@ OrderedJson columns_of_rows(const RowSource& rows) {
 OrderedJson columns_of_text(const DataConfig& data) {
   const Names text = data.text_field.empty() ? Names{"text"} : data.text_field;
   OrderedJson columns = OrderedJson::object();
-  for (const DataFile& file : identify(FileListing(data.path, data).files, data)) {
+  for (const DataFile& file :
+       identify(FileListing(data.path, data, DataKind::kRunningText).files, data)) {
     if (!file.holds_rows() || !std::filesystem::is_regular_file(file.path)) continue;
     const Names present = columns_of(file, data, text);
     if (present.empty()) continue;

@@ -1,0 +1,131 @@
+#include "train/data/holdout.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "core/random.h"
+
+namespace tapeformer {
+namespace {
+
+// More entries than this in data.path are a folder's files, as a shell's pattern lists them.
+constexpr size_t kMostSources = 32;
+// A file may be a corpus of its own, such as one language's, if it has this many units or this
+// share of its source. To hold all of it out would be never to train on that corpus.
+constexpr double kLongFile = 32'768, kLongFileShare = 1.0 / 32;
+
+std::pair<int64_t, uint32_t> identity_of(const Document& document) {
+  return {document.size, document.checksum};
+}
+
+// For each document, the index of the first one with the same text.
+std::vector<size_t> originals_of(const Documents& documents) {
+  const auto identity = [&](size_t index) { return identity_of(documents[index]); };
+  std::vector<size_t> sorted(documents.size()), originals(documents.size());
+  std::iota(sorted.begin(), sorted.end(), 0);
+  std::ranges::stable_sort(sorted, {}, identity);
+  for (size_t i = 0; i < sorted.size(); ++i) {
+    const bool is_copy = i > 0 && identity(sorted[i]) == identity(sorted[i - 1]);
+    originals[sorted[i]] = is_copy ? originals[sorted[i - 1]] : sorted[i];
+  }
+  return originals;
+}
+
+// Sets `held[i]`, the units that document i gives from its end, for the members of one source.
+void hold_out_of_source(const Documents& documents, const std::vector<size_t>& members,
+                        double fraction, std::vector<int64_t>& held) {
+  double total = 0;
+  for (const size_t i : members) total += static_cast<double>(documents[i].size);
+  const double long_file = std::min(kLongFile, kLongFileShare * total);
+  const double long_row = std::max(kLongFile, fraction * total);
+  std::vector<size_t> short_ones;
+  for (const size_t i : members) {
+    const auto size = static_cast<double>(documents[i].size);
+    held[i] = documents[i].size - static_cast<int64_t>((1 - fraction) * size);
+    if (size <= (documents[i].is_row ? long_row : long_file)) short_ones.push_back(i);
+  }
+  const int64_t count = std::ssize(short_ones);
+  // Where there are too few to spare a whole one, each gives its end. Of two rows, one is spared.
+  const int64_t least = count > 1 && documents[short_ones[0]].is_row ? 1 : 0;
+  const int64_t share = std::llround(fraction * static_cast<double>(count));
+  const int64_t wanted = std::min(count - 1, std::max(least, share));
+  if (wanted <= 0) return;
+  for (const size_t i : short_ones) held[i] = 0;
+  // One at random from each of `wanted` equal runs. Taking every tenth would miss one of two kinds
+  // of document that alternate.
+  Random random = Random(0).fork("split");
+  for (int64_t run = 0; run < wanted; ++run) {
+    const int64_t first = run * count / wanted, end = (run + 1) * count / wanted;
+    const size_t chosen = short_ones[first + random.below(end - first)];
+    held[chosen] = documents[chosen].size;
+  }
+}
+
+// The last `length(i)` units of each document i.
+template <typename Length>
+Ranges ends_of_documents(const Documents& documents, const Length& length) {
+  Ranges ranges;
+  int64_t end = 0;
+  for (size_t i = 0; i < documents.size(); ++i) {
+    end += documents[i].size;
+    if (const int64_t units = length(i); units > 0) ranges.push_back({end - units, end});
+  }
+  return ranges;
+}
+
+}  // namespace
+
+std::vector<int32_t> sources_of(const Paths& paths, const DataFiles& files) {
+  std::vector<int32_t> sources(files.size());
+  if (paths.size() > kMostSources) return sources;
+  for (size_t i = 0; i < files.size(); ++i) {
+    const auto holds_file = [&](const std::filesystem::path& path) {
+      return files[i].path == path || files[i].path.native().starts_with((path / "").native());
+    };
+    sources[i] = static_cast<int32_t>(std::ranges::find_if(paths, holds_file) - paths.begin());
+  }
+  return sources;
+}
+
+Ranges choose_held_out(const Documents& documents, double fraction) {
+  const std::vector<size_t> originals = originals_of(documents);
+  std::map<int32_t, std::vector<size_t>> sources;
+  for (size_t i = 0; i < documents.size(); ++i) {
+    if (originals[i] == i) sources[documents[i].source].push_back(i);
+  }
+  std::vector<int64_t> held(documents.size());
+  for (const auto& [source, members] : sources)
+    hold_out_of_source(documents, members, fraction, held);
+  return ends_of_documents(documents, [&](size_t i) { return held[originals[i]]; });
+}
+
+Ranges find_copies(const Documents& documents, const Documents& others) {
+  std::set<std::pair<int64_t, uint32_t>> not_found;
+  for (const Document& document : documents) not_found.insert(identity_of(document));
+  for (const Document& other : others) not_found.erase(identity_of(other));
+  return ends_of_documents(documents, [&](size_t i) {
+    return not_found.contains(identity_of(documents[i])) ? 0 : documents[i].size;
+  });
+}
+
+Holdout::Holdout(int64_t size, Ranges held_out) : held_out_(std::move(held_out)) {
+  int64_t begin = 0;
+  const auto keep_up_to = [&](int64_t end) {
+    if (begin < end) kept_.push_back({begin, end});
+    kept_size_ += end - begin;
+  };
+  for (const Range& range : held_out_) {
+    keep_up_to(range.begin);
+    begin = range.end;
+  }
+  keep_up_to(size);
+}
+
+uint32_t Holdout::fingerprint(uint32_t of_text) const {
+  const bool keeps_order = held_out_.empty() || held_out_.front().begin == kept_size_;
+  return keeps_order ? of_text : checksum(bytes_of(std::span(held_out_)), of_text);
+}
+
+}  // namespace tapeformer

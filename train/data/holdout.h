@@ -1,0 +1,51 @@
+#pragma once
+
+// Which parts of running text are held out for validation. Sizes and places are in units:
+// characters of text, or the tokens of token files.
+
+#include "train/data/source.h"
+
+namespace tapeformer {
+
+struct Range {
+  int64_t begin = 0, end = 0;
+};
+using Ranges = std::vector<Range>;  // in order, and none overlaps another
+
+// A file of plain text or of tokens, or one row of a file of rows.
+struct Document {
+  int64_t size = 0;
+  uint32_t checksum = 0;  // documents of one size and checksum are copies
+  int32_t source = 0;     // from sources_of
+  bool is_row = false;
+};
+using Documents = std::vector<Document>;  // in the order of their text
+
+// For each file, a number that it shares with the other files of its entry in data.path.
+std::vector<int32_t> sources_of(const Paths& paths, const DataFiles& files);
+
+// About `fraction` of each source. A long document gives its end. Of short ones, some are held out
+// whole, from all over the source. Copies of a document are all treated alike.
+Ranges choose_held_out(const Documents& documents, double fraction);
+
+// Those of `documents` that are among `others` too.
+Ranges find_copies(const Documents& documents, const Documents& others);
+
+// A text in two parts. As a Source's units, all that is kept comes before all that is held out.
+class Holdout {
+ public:
+  Holdout() = default;
+  Holdout(int64_t size, Ranges held_out);
+
+  int64_t kept_size() const { return kept_size_; }
+  // Where the units before `end` lie in the text, if they are the kept ones, or else the others.
+  const Ranges& part_ending_at(int64_t end) const { return end > kept_size_ ? held_out_ : kept_; }
+  // The fingerprint of the units in their new order, given that of the text.
+  uint32_t fingerprint(uint32_t of_text) const;
+
+ private:
+  Ranges kept_, held_out_;
+  int64_t kept_size_ = 0;
+};
+
+}  // namespace tapeformer
