@@ -142,10 +142,11 @@ TEST_F(Folders, NoFileIsOnBothSides) {
     EXPECT_THAT(sides(data).training, ElementsAre("0123456789")) << data;
     EXPECT_THAT(sides(data).validation, ElementsAre("held out")) << data;
   }
-  const Sides same = sides("d/train.txt, validation_path: d/train.txt");
-  EXPECT_THAT(same.training, ElementsAre("012345678"));
-  EXPECT_THAT(same.validation, ElementsAre("9"));
-  EXPECT_THAT(same.account, HasSubstr("data.validation_path has the same data"));
+  write("all.txt", std::string(90, 'a') + "0123456789");
+  const Sides same = sides("all.txt, validation_path: all.txt");
+  EXPECT_THAT(same.training, ElementsAre(std::string(90, 'a')));
+  EXPECT_THAT(same.validation, ElementsAre("0123456789"));
+  EXPECT_THAT(sides("copy.txt, validation_path: copy.txt").account, HasSubstr("memorised"));
 }
 
 TEST_F(Folders, ValidationFilesLoseTheDocumentsThatTrainingHas) {

@@ -120,9 +120,19 @@ Corpus read_corpus(const Config& config, OpenSource open) {
     corpus.validation = corpus.training =
         open_and_account(data.path, training, config, open, account);
     corpus.training.end = corpus.validation.begin = corpus.training.source->validation_start(data);
-    if (!data.validation_path.empty())
-      account +=
-          ". data.validation_path has the same data, so data.validation_fraction of it is held out";
+  }
+  if (!has_own_validation && !data.validation_path.empty()) {
+    // To give a handful of rows for both is the usual check that a model can learn at all.
+    constexpr int64_t kFewestToSplit = 100;
+    const bool is_a_check = corpus.validation.end < kFewestToSplit;
+    if (is_a_check) {
+      account = "data: ";
+      corpus.validation = corpus.training =
+          open_and_account(data.path, training, unsplit(config), open, account);
+    }
+    account += fmt::format(". data.validation_path has the same data, so {}",
+                           is_a_check ? "the scores show only what was memorised"
+                                      : "data.validation_fraction of it is held out");
   }
   note(account);
   corpus.training.name.insert(0, "the training split of ");
