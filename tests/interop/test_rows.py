@@ -55,6 +55,7 @@ def train(task, data, settings=None, **more):
     [
         ("classify", "id,date,text,category", "- - text label", {}),
         ("classify", "Ticket ID,created_at,Text,team", "- - text label", {}),
+        ("classify", "ref,text,team,remarks", "- text label -", {}),
         ("classify", "id,text,class_id", "- text label", {}),
         ("classify", "qid1,question1,question2,is_duplicate", "- text pair label", {}),
         ("classify", "question,sentence,label", "text pair label", {}),
@@ -82,6 +83,7 @@ def test_each_column_gets_its_role(task, header, roles, settings):
         ("classify", "text,sentence,label", '"text", "sentence"'),
         ("classify", "premise,text,label", '"premise", "text"'),
         ("rerank", "query,text,passage,label", '"text", "passage"'),
+        ("classify", "text,category,team", "no column for the label"),
         ("classify", "id,date,text", "no column for the label"),
         ("classify", "text,author", '"author" has 40 different values in 40 rows'),
         ("embed", "sentence1,sentence2,similarity", 'the column "similarity" has a label or a score'),
@@ -99,8 +101,9 @@ def test_a_header_is_told_from_a_title_and_from_data():
         preview("classify", "a.csv")
     Path("b.csv").write_text("Exported on,Monday\n" + Path(filled("b.csv", "text,team")).read_text())
     assert preview("classify", "b.csv")["labels"] == {"0": 20, "1": 20}
-    shown = preview("classify", table("c.csv", "", [[text(n), text(-n), n / 8] for n in range(40)]))
-    assert sorted(shown["columns"].values()) == ["label", "pair", "text"] and shown["rows"] == 36
+    scored = [[text(n), text(-n), n / 8] for n in range(40)]
+    shown = preview("classify", table("c.csv", "", [*scored, ["Total", "", 97.5]]))
+    assert sorted(shown["columns"].values()) == ["label", "pair", "text"] and shown["validation_rows"] == 4
 
 
 def test_a_field_counts_wherever_it_first_appears_and_files_must_agree():
@@ -114,7 +117,7 @@ def test_a_field_counts_wherever_it_first_appears_and_files_must_agree():
 @pytest.mark.parametrize(
     ("column", "labels", "classes"),
     [
-        ("label", ["billing", "Billing ", "billing", "SHIPPING", "shipping", "shipping"], {"billing": 3, "shipping": 3}),
+        ("label", ["billing", "Billing.", "billing", "LOGIN", "login", "login"], {"billing": 3, "login": 3}),
         ("label", ["caf\u00e9", "caf\u00e9", "cafe\u0301", "tea"], {"caf\u00e9": 3, "tea": 1}),
         ("label", ["a", "b", "N/A", "", "nan", "?"], {"a": 1, "b": 1}),
         ("label", [0, 1, 2, -1, "None"], {"0": 1, "1": 1, "2": 1}),

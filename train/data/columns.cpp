@@ -32,8 +32,12 @@ bool is_bookkeeping(const std::string& name) {
 class Chooser {
  public:
   Chooser(const Names& present, const Columns& columns, const Roles& trained,
-          const std::string& place)
-      : present_(present), columns_(columns), trained_(trained), place_(place) {
+          const std::string& place, const KeepLabels& keep_labels)
+      : present_(present),
+        columns_(columns),
+        trained_(trained),
+        place_(place),
+        keep_labels_(keep_labels) {
     choice_.unused = present;
   }
 
@@ -102,6 +106,7 @@ class Chooser {
       return;
     Names left = choice_.unused;
     std::erase_if(left, is_bookkeeping);
+    if (left.size() > 1 && column.repeats && keep_labels_) left = keep_labels_(left);
     if (left.size() != 1) return;
     take(column, left);
     taken_last_ = column.role;
@@ -165,8 +170,11 @@ class Chooser {
       refuse("{}, and the model was trained with {}. Rename its column, or name it in {}", start,
              list_of_names(trained_.at(column.role)), column.key);
     }
-    refuse("{}, and not {}. Name the column in {}, or add a header row if there is none", start,
-           list_of_names(column.named.empty() ? column.usual.front() : column.named), column.key);
+    Names examples = column.named;
+    for (size_t i = 0; column.named.empty() && i < column.usual.size(); ++i)
+      examples.push_back(column.usual[i].front());
+    refuse("{}, and not {}{}. Name the column in {}, or add a header row if there is none", start,
+           list_of_names(examples), column.named.empty() ? " or the like" : "", column.key);
   }
 
   [[noreturn]] void refuse_rivals(const Column& column, const Names& names) const {
@@ -179,6 +187,7 @@ class Chooser {
   const Columns& columns_;
   const Roles& trained_;
   const std::string& place_;
+  const KeepLabels& keep_labels_;
   ColumnChoice choice_;
   std::set<std::string> settled_;  // the roles that no search may fill
   std::string taken_last_;         // the role that got the only column left
@@ -187,8 +196,8 @@ class Chooser {
 }  // namespace
 
 ColumnChoice choose_columns(const Names& present, const Columns& columns, const Roles& trained,
-                            const std::string& place) {
-  return Chooser(present, columns, trained, place).choose();
+                            const std::string& place, const KeepLabels& keep_labels) {
+  return Chooser(present, columns, trained, place, keep_labels).choose();
 }
 
 std::string ColumnChoice::text() const {

@@ -3,6 +3,8 @@
 // The one step that gives each column of a file its role, such as "text" or "label". A run takes it
 // on its training files and stores the result with its model, by which every later file is read.
 
+#include <functional>
+
 #include "train/config/config.h"
 
 namespace tapeformer {
@@ -30,6 +32,8 @@ struct Column {
   Names after_question;
   // Whether it takes all the columns of its names, as in negative_1 and negative_2, as one list.
   bool gathers = false;
+  // Whether its values repeat, as classes do. That can tell it from other columns that are left.
+  bool repeats = false;
 };
 using Columns = std::vector<Column>;
 
@@ -46,10 +50,13 @@ struct ColumnChoice {
   std::string text() const;
 };
 
+// Those of some columns whose values could be labels.
+using KeepLabels = std::function<Names(const Names&)>;
+
 // `present` are the columns of the file `place`, and `trained` the roles of the model that it is
 // for, if there is one yet. Throws an InputError if a role has no column, or two could fill it.
 ColumnChoice choose_columns(const Names& present, const Columns& columns, const Roles& trained,
-                            const std::string& place);
+                            const std::string& place, const KeepLabels& keep_labels = {});
 
 // Every name under which those columns may come.
 Names names_to_look_for(const Columns& columns, const Roles& trained);

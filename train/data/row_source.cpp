@@ -89,7 +89,9 @@ void RowSource::add(Row row, size_t file_number, const RowRules& rules) {
     return value.is_null() ||
            (!rules.are_pairs && value.is_string() && is_blank(value.get<std::string>()));
   };
-  if (row.values.empty() || std::any_of(row.values.begin(), row.values.end(), is_missing)) {
+  const auto missing = std::find_if(row.values.begin(), row.values.end(), is_missing);
+  if (row.values.empty() || missing != row.values.end()) {
+    if (missing != row.values.end()) missing_role_ = missing.key();
     ++survey_.tally.rows_left_out;
     return;
   }
@@ -102,6 +104,10 @@ void RowSource::add(Row row, size_t file_number, const RowRules& rules) {
 }
 
 void RowSource::finish(const std::string& origin, const DataConfig& config, const RowRules& rules) {
+  if (rows_.empty()) {
+    refuse("there is no row to read{}: {}",
+           missing_role_.empty() ? "" : " that has a " + missing_role_, valid_utf8(origin));
+  }
   Alphabet alphabet;
   alphabet.add(rules.more_text);
   int64_t characters = 0;

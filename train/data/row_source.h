@@ -49,6 +49,7 @@ class RowSource : public Source {
   std::vector<Row> rows_;
   std::vector<RowKind> kinds_;  // of each row
   std::map<std::string, std::string> columns_;
+  std::string missing_role_;  // that of the last row that was left out
   int64_t training_rows_ = 0;
 };
 

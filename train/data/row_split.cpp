@@ -39,18 +39,16 @@ void spread_strata(std::span<const RowKind> rows, std::vector<size_t>& order, do
   std::ranges::stable_sort(order, {}, [&](size_t index) { return places[index]; });
 }
 
-}  // namespace
-
-std::vector<size_t> stratified_order(std::span<const RowKind> rows) {
-  std::vector<size_t> order(rows.size());
-  std::iota(order.begin(), order.end(), 0);
-  Random(0).fork("split").shuffle(std::span(order));
-  spread_strata(rows, order, 0);
-  return order;
+bool parts_copies(std::span<const RowKind> rows, const std::vector<bool>& is_held) {
+  std::unordered_map<size_t, bool> sides;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (sides.emplace(rows[i].identity, is_held[i]).first->second != is_held[i]) return true;
+  }
+  return false;
 }
 
-std::vector<bool> hold_out_rows(std::span<const RowKind> rows, std::span<const size_t> order,
-                                int64_t wanted) {
+std::vector<bool> hold_out_with_copies(std::span<const RowKind> rows, std::span<const size_t> order,
+                                       int64_t wanted, double rare) {
   // The first of some copies stands for them all, so a row that repeats is no likelier to be drawn.
   struct Copies {
     size_t first;
@@ -63,7 +61,7 @@ std::vector<bool> hold_out_rows(std::span<const RowKind> rows, std::span<const s
   std::vector<size_t> distinct;
   std::ranges::copy_if(order, std::back_inserter(distinct),
                        [&](size_t index) { return copies[rows[index].identity].first == index; });
-  spread_strata(rows, distinct, static_cast<double>(rows.size()) / static_cast<double>(wanted));
+  spread_strata(rows, distinct, rare);
 
   const Counts sizes = sizes_of_strata(rows, distinct);
   int64_t held = 0;
@@ -74,8 +72,29 @@ std::vector<bool> hold_out_rows(std::span<const RowKind> rows, std::span<const s
     held += group.is_held ? group.count : 0;
   }
   std::vector<bool> result;
+  result.reserve(rows.size());
   for (const RowKind& row : rows) result.push_back(copies[row.identity].is_held);
   return result;
+}
+
+}  // namespace
+
+std::vector<size_t> stratified_order(std::span<const RowKind> rows) {
+  std::vector<size_t> order(rows.size());
+  std::iota(order.begin(), order.end(), 0);
+  Random(0).fork("split").shuffle(std::span(order));
+  spread_strata(rows, order, 0);
+  return order;
+}
+
+std::vector<bool> hold_out_rows(std::span<const RowKind> rows, std::span<const size_t> order,
+                                int64_t wanted) {
+  const double rare = static_cast<double>(rows.size()) / static_cast<double>(wanted);
+  std::vector<size_t> all(order.begin(), order.end());
+  spread_strata(rows, all, rare);
+  std::vector<bool> result(rows.size());
+  for (const size_t index : std::span(all).last(wanted)) result[index] = true;
+  return parts_copies(rows, result) ? hold_out_with_copies(rows, order, wanted, rare) : result;
 }
 
 }  // namespace tapeformer

@@ -3,6 +3,8 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <cmath>
+#include <cstdio>
 #include <set>
 
 #include "train/data/records.h"
@@ -35,9 +37,10 @@ class FieldNames {
 // Puts the values of records under their roles.
 class RowMaker {
  public:
-  RowMaker(const Names& present, Columns columns, Roles trained, const std::string& place)
+  RowMaker(const Names& present, Columns columns, Roles trained, const std::string& place,
+           const KeepLabels& keep_labels = {})
       : columns_(std::move(columns)), trained_(std::move(trained)) {
-    if (!present.empty()) choice = choose_columns(present, columns_, trained_, place);
+    if (!present.empty()) choice = choose_columns(present, columns_, trained_, place, keep_labels);
   }
 
   Row operator()(const OrderedJson& record, std::string place) {
@@ -96,6 +99,41 @@ class RowMaker {
   Roles trained_;
   bool takes_lone_values_ = false;
 };
+
+// Enough of a column's values to tell labels from ids, dates, remarks and constants.
+class ColumnValues {
+ public:
+  void add(const OrderedJson& value) {
+    if (is_empty_value(value)) return;
+    const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+    ++count_;
+    distinct_.insert(std::hash<std::string>()(text));
+    has_fraction_ |= std::fmod(number_in_text(text).value_or(0), 1) != 0;
+    int day = 0;  // or month, or year
+    are_dates_ &= std::sscanf(text.c_str(), "%*4d%*1[-/.]%*2d%*1[-/.]%4d", &day) ==
+                  1;  // NOLINT(cert-err34-c)
+  }
+
+  bool could_be_labels() const {
+    return distinct_.size() > 1 && !are_dates_ &&
+           (has_fraction_ || 10 * distinct_.size() < 9 * count_);
+  }
+
+ private:
+  std::set<size_t> distinct_;
+  size_t count_ = 0;
+  bool has_fraction_ = false, are_dates_ = true;
+};
+
+Names possible_labels(const DataFile& file, const DataConfig& config, Fields fields, Names names) {
+  std::map<std::string, ColumnValues> columns;
+  fields.needed = names;
+  for (Records records(file, config, fields); records.next();) {
+    for (const std::string& name : names) columns[name].add(member(records.row(), name));
+  }
+  std::erase_if(names, [&](const std::string& name) { return !columns[name].could_be_labels(); });
+  return names;
+}
 
 // Each line of a text, without holding more than one block of it.
 class LineReader {
@@ -164,7 +202,8 @@ RowStream stream_rows(const DataFile& file, const DataConfig& config, const Colu
     for (Records records(file, config, fields); records.next();) all.push_back(records.row());
     return stream_rows(std::move(all), config.roles, columns);
   }
-  RowMaker make(columns_of(file, config, fields.names), columns, config.roles, name);
+  RowMaker make(columns_of(file, config, fields.names), columns, config.roles, name,
+                [&](const Names& names) { return possible_labels(file, config, fields, names); });
   for (const auto& [role, names] : make.choice.roles)
     fields.needed.insert(fields.needed.end(), names.begin(), names.end());
   return {make.choice,
@@ -206,11 +245,11 @@ DataFiles identify_rows(const Paths& files, DataConfig config) {
 std::string comparable(std::string_view text) {
   const std::string valid = valid_utf8(text);
   uint8_t* mapped = nullptr;
-  const auto size =
-      utf8proc_map(reinterpret_cast<const uint8_t*>(valid.data()), std::ssize(valid), &mapped,
-                   static_cast<utf8proc_option_t>(  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange):
-                                                    // flags
-                       UTF8PROC_COMPOSE | UTF8PROC_COMPAT | UTF8PROC_CASEFOLD | UTF8PROC_IGNORE));
+  const auto size = utf8proc_map(
+      reinterpret_cast<const uint8_t*>(valid.data()), std::ssize(valid), &mapped,
+      static_cast<utf8proc_option_t>(  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange):
+                                       // flags
+          UTF8PROC_COMPOSE | UTF8PROC_COMPAT | UTF8PROC_CASEFOLD | UTF8PROC_IGNORE));
   const std::unique_ptr<uint8_t, void (*)(void*)> owner(mapped, std::free);
   check(size >= 0, "utf8proc: {}", utf8proc_errmsg(size));
   std::string result;

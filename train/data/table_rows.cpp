@@ -115,6 +115,18 @@ Heading find_heading(const std::string& sample, const Fields& fields, char quote
   return best;
 }
 
+// Such as "Total,,108.5", which a spreadsheet may have as its last row.
+bool could_be_total(const Cells& row) {
+  constexpr size_t kLongestWord = 16;
+  if (row.size() < 2 || row[0].size() > kLongestWord) return false;
+  const auto is_sum = [](const std::string& cell) {
+    return cell.find_first_not_of("0123456789.,- ") == std::string::npos;
+  };
+  const std::string word = case_folded(row[0].substr(0, row[0].find(':')));
+  return (word == "total" || word == "totals" || word == "grand total") &&
+         std::all_of(row.begin() + 1, row.end(), is_sum);
+}
+
 bool breaks_quoting(std::string_view sample, Dialect dialect) {
   CsvParser parser(dialect);
   while (parser.take_row(sample)) {
@@ -159,6 +171,7 @@ class TableRows : public RowReader {
     std::optional<Cells> cells = std::exchange(waiting_, std::nullopt);
     if ((cells->size() > 1 && *cells == heading_.cells) || std::ranges::all_of(*cells, is_blank))
       return OrderedJson();  // the header again, or a blank row
+    if (could_be_total(*cells) && !(waiting_ = next_cells())) return OrderedJson();
     while (cells->size() > columns_.size() && is_blank(cells->back())) cells->pop_back();
     if (cells->size() > columns_.size()) {
       refuse(

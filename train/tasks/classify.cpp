@@ -207,7 +207,7 @@ std::shared_ptr<Source> open_labelled(const Paths& /*paths*/, const Paths& files
                            label_column(config, Column::kRequiredOrLast)};
   const auto class_of = [](const Row& row) {
     return member(row.values, "label").is_structured() ? member(row.values, "label").dump()
-                                                       : comparable(label_of(row));
+                                                       : class_key(label_of(row));
   };
   return std::make_shared<RowSource>(
       identify_rows(files, config), config,
@@ -220,10 +220,10 @@ std::shared_ptr<Source> open_labelled(const Paths& /*paths*/, const Paths& files
 void refuse_a_label_for_each_row(const Config& config, const Corpus& corpus) {
   constexpr int64_t kFewRows = 20;
   std::set<std::string> trained;
-  for (const Row& row : RowSource::of(corpus.training)) trained.insert(comparable(label_of(row)));
+  for (const Row& row : RowSource::of(corpus.training)) trained.insert(class_key(label_of(row)));
   const std::span<const Row> held_out = RowSource::of(corpus.validation);
   const int64_t shared = std::ranges::count_if(
-      held_out, [&](const Row& row) { return trained.contains(comparable(label_of(row))); });
+      held_out, [&](const Row& row) { return trained.contains(class_key(label_of(row))); });
   const auto& source = dynamic_cast<const RowSource&>(*corpus.training.source);
   const int64_t rows = source.distinct_rows(), classes = std::ssize(config.model.labels);
   const bool are_meant =

@@ -168,7 +168,7 @@ class Contrastive : public RowTask {
 
  private:
   Example input_of_text(const std::string& text, const Tokenizer::Encode& encode) const {
-    return input_of(encode(text));
+    return input_of(encode(tokenizer_.default_prompt() + text));
   }
 
   // [rows, slots, width], each of length 1. All the texts go through the model as one batch.

@@ -22,7 +22,7 @@ Names parts_of(const std::string& label, char separator) {
   Names parts;
   for (size_t begin = 0; begin <= label.size();) {
     const size_t end = std::min(label.size(), label.find(separator, begin));
-    if (std::string part = comparable(label.substr(begin, end - begin)); !part.empty())
+    if (std::string part = class_key(label.substr(begin, end - begin)); !part.empty())
       parts.push_back(std::move(part));
     begin = end + 1;
   }
@@ -48,6 +48,12 @@ std::string label_text(const OrderedJson& value) {
   std::string text = unpadded(value.is_string() ? value.get<std::string>() : value.dump());
   if (text.ends_with(".0") && number_in_text(text)) text.resize(text.size() - 2);
   return text;
+}
+
+std::string class_key(const std::string& label) {
+  std::string key = comparable(label);
+  if (key.size() > 3 && key.ends_with('.') && !key.ends_with("..")) key.pop_back();
+  return key;
 }
 
 std::optional<double> score_in(const std::string& label) {
@@ -160,11 +166,11 @@ bool LabelColumn::is_no_label(const std::string& label) const {
 }
 
 std::vector<std::string> LabelColumn::classes(const Names& known) const {
-  std::map<std::string, std::string> commonest;  // spelling, by its comparable form
+  std::map<std::string, std::string> commonest;  // spelling, by its key
   for (const auto& [label, spelling] : spellings_) {
     if (may_mean_no_label(label) && std::ranges::count(known, label) == 0 && is_no_label(label))
       continue;
-    std::string& best = commonest.try_emplace(comparable(label), label).first->second;
+    std::string& best = commonest.try_emplace(class_key(label), label).first->second;
     if (spelling.count > spellings_.at(best).count) best = label;
   }
   Names result;
@@ -187,7 +193,7 @@ void LabelColumn::refuse_combinations(const Names& classes) const {
   std::set<std::string> whole;
   for (const std::string& label : classes) {
     if (is_written_as_list(label)) refuse_label(label);
-    whole.insert(comparable(label));
+    whole.insert(class_key(label));
   }
   for (const char separator : std::string_view(",;|\n/+& ")) {
     std::map<std::string, std::multiset<size_t>> places;  // of each part, in all the labels
@@ -218,16 +224,17 @@ void LabelColumn::choose_classes(Config& config, bool has_such_a_head) const {
     return;
   }
   if (!has_such_a_head) labels.clear();
+  std::set<std::string> names;
+  std::erase_if(labels,
+                [&](const std::string& label) { return !names.insert(class_key(label)).second; });
   const Names found = classes(labels);
   const LabelIndex index(config);
-  std::set<std::string> names;
-  for (const std::string& label : labels) names.insert(comparable(label));
   Names fresh;
   bool shares_a_class = false;
   for (const std::string& label : found) {
     // Numbers stand for a model's own classes only if there are as many.
     const bool is_known =
-        names.contains(comparable(label)) || (found.size() == labels.size() && index.find(label));
+        names.contains(class_key(label)) || (found.size() == labels.size() && index.find(label));
     shares_a_class |= is_known && label != "O";  // which every tagger has
     if (!is_known) fresh.push_back(label);
   }
@@ -252,14 +259,13 @@ LabelIndex::LabelIndex(const Config& config)
                      !config.data.roles.contains(kClassNameRole)) {
   for (int32_t i = 0; i < std::ssize(labels_); ++i) {
     exact_.emplace(labels_[i], i);
-    alike_.emplace(comparable(labels_[i]), i);
+    alike_.emplace(class_key(labels_[i]), i);
   }
 }
 
 std::optional<int32_t> LabelIndex::find(const std::string& label) const {
   if (const auto found = exact_.find(label); found != exact_.end()) return found->second;
-  if (const auto found = alike_.find(comparable(label)); found != alike_.end())
-    return found->second;
+  if (const auto found = alike_.find(class_key(label)); found != alike_.end()) return found->second;
   const double number = number_in_text(label).value_or(-1);
   if (!takes_numbers_ || number < 0 || number >= static_cast<double>(labels_.size()) ||
       !is_whole(number))

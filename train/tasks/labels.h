@@ -12,6 +12,8 @@ namespace tapeformer {
 
 // A label as text, whether it was written as 1, 1.0, "1", " 1" or [1].
 std::string label_text(const OrderedJson& value);
+// What the spellings of one class share: those that differ in case, spacing or a full stop.
+std::string class_key(const std::string& label);
 // Its value as a score: 2.5, 2,5 or true.
 std::optional<double> score_in(const std::string& label);
 // Whether it is one of the marks, such as N/A or -1, that may stand for no label.

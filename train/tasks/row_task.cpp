@@ -125,7 +125,7 @@ Column text_column(const DataConfig& data) {
   return {.role = "text",
           .key = "data.text_field",
           .named = data.text_field,
-          .usual = {{"sentence1", "text1", "text_a", "sentence_a", "question1", "premise", "query",
+          .usual = {{"query", "sentence1", "text1", "text_a", "sentence_a", "question1", "premise",
                      "question", "anchor", "claim", "prompt", "first text"},
                     {"text", "sentence"}}};
 }
@@ -148,7 +148,8 @@ Column label_column(const DataConfig& data, Column::Need need) {
           .usual = {{"label", "labels", "score"},
                     {"similarity", "similarity_score", "relatedness_score", "relevance",
                      "gold_label", "is_duplicate"}},
-          .need = need};
+          .need = need,
+          .repeats = true};
 }
 
 void adopt_roles(Config& config, const Corpus& corpus) {

@@ -93,6 +93,7 @@ Columns tag_columns(const DataConfig& data) {
   columns[0].role = "words";
   columns[0].usual = {{"tokens", "words"}, {"text", "sentence"}};
   columns[1].role = "tags";
+  columns[1].repeats = false;
   columns[1].usual = {{"tags", "ner_tags"}, {"labels", "label"}};
   return columns;
 }
