@@ -19,7 +19,7 @@ struct Predict {
   }
 
   int run() const {
-    const StoredModel stored(model.path, model.overrides);
+    const StoredModel stored = StoredModel::for_answers(model.path, model.overrides);
     const TextModel loaded(stored);
     Predictor(loaded, {.tokens = tokens})
         .run(input, input_settings(loaded.config()),

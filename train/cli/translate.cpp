@@ -21,7 +21,7 @@ struct Translate {
   }
 
   int run() const {
-    const StoredModel stored(model.path, model.overrides);
+    const StoredModel stored = StoredModel::for_answers(model.path, model.overrides);
     const TextModel loaded(stored);
     const auto print_line = [](const OrderedJson& result) {
       std::string line = result["answer"];

@@ -56,6 +56,8 @@ void adopt_architecture(const Config& source, int64_t window, Config& config) {
   config.data.tokenizer = source.data.tokenizer;
   config.data.roles = source.data.roles;
   config.data.vocab_size = source.data.vocab_size;
+  if (!asked.origins.contains("objective.language"))
+    config.objective.language = source.objective.language;
   if (!config.objective.kind) config.objective.kind = source.objective.kind;
   config.model.context = asked.origins.contains("model.context") ? asked.model.context : window;
   if (config.model.context > source.model.context) {

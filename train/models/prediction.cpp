@@ -11,6 +11,7 @@
 namespace tapeformer {
 
 Predictor::Predictor(const TextModel& model, Options options) : model_(model), options_(options) {
+  if (options.use != Use::kEmbed) model.check_has_head();
   if (options.use == Use::kTranslate && !model.task().answers()) {
     refuse("translate needs a model trained with objective.kind: pairs, and this one has {}",
            task_kind(model.config()).name);

@@ -20,11 +20,9 @@ DType writing_precision(const Config& config) {
   return config.train.precision == PrecisionChoice::kAuto ? DType::kF32 : fastest;
 }
 
-// An embedder crops its texts where it did in training, as sentence-transformers does.
 Config config_for_use(const ModelSource& source) {
   Config config = source.config;
-  if (config.model.is_embedder() && source.training_context > 0)
-    config.model.context = source.training_context;
+  config.model.context = source.row_limit();
   return config;
 }
 
@@ -113,6 +111,7 @@ Example TextModel::example(const Ids& ids, const std::optional<Ids>& decoder_ids
 
 void TextModel::sample(const std::string& prompt, const Sampling& sampling,
                        const std::function<void(const std::string&)>& write) const {
+  check_has_head();
   const Precision precision(precision_);
   const Tokenizer& tokenizer = task().tokenizer();
   const Ids ids = tokenizer.encode(prompt);
@@ -125,6 +124,7 @@ void TextModel::sample(const std::string& prompt, const Sampling& sampling,
 
 void TextModel::sample_ids(const Ids& prompt, const Sampling& sampling,
                            const Task::OnToken& write) const {
+  check_has_head();
   const Precision precision(precision_);
   if (!config().model.predicts_tokens())
     refuse("this model gives labels or vectors, and no tokens");
@@ -136,6 +136,7 @@ void TextModel::sample_ids(const Ids& prompt, const Sampling& sampling,
 
 std::vector<std::vector<Candidate>> TextModel::fill(const std::string& prompt,
                                                     int64_t count) const {
+  check_has_head();
   const Precision precision(precision_);
   return task().fill(*model_, prompt, count);
 }

@@ -19,6 +19,8 @@ class TextModel {
   Transformer& transformer() const { return *model_; }
   DType precision() const { return precision_; }
   const Task& task() const;  // throws an InputError if there is no tokenizer
+  // Throws an InputError if it is a published model whose head we lack.
+  void check_has_head() const { tapeformer::check_has_head(source_); }
 
   // For saving or exporting it, with its weights as they are now.
   ModelSource as_source() const;

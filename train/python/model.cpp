@@ -56,6 +56,7 @@ ModelInput input_of(const TextModel& model, const nb::list& sequences,
 auto forward(const TextModel& model, const nb::list& sequences,
              const std::optional<nb::list>& decoder_ids, nb::handle functions, const Strings& sites,
              nb::handle display) {
+  if (sites.empty()) model.check_has_head();
   ModelInput input = input_of(model, sequences, decoder_ids);
   Hooks hooks = hooks_of(functions);
   std::vector<std::pair<std::string, Var>> seen;

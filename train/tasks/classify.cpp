@@ -149,18 +149,31 @@ class Classify : public RowTask {
 
   OrderedJson result_of(std::span<const float> logits) const {
     if (gives_score()) return {{"score", logits[0]}};
-    const std::vector<float> shares = probabilities_of(logits);
+    // An imported model may give each label a number of its own, or its own yes or no.
+    const std::vector<float> shares = config_.objective.loss == LabelLoss::kSquaredError
+                                          ? std::vector(logits.begin(), logits.end())
+                                          : probabilities_of(logits);
     OrderedJson::object_t scores;  // appended to, as an insertion would search all the labels
     scores.reserve(shares.size());
-    // An imported model may have been trained to give each label its own yes or no.
     for (size_t i = 0; i < shares.size(); ++i)
       scores.emplace_back(labels()[i], is_binary() ? 1 / (1 + std::exp(-logits[i])) : shares[i]);
     return {{"label", labels()[greedy(logits)]}, {"scores", std::move(scores)}};
   }
 
   Example input_of_row(const Row& row, const Tokenizer::Encode& encode) const {
-    if (!row.values.contains("pair")) return input_of(encode(row.text("text")));
-    return input_of(encode(row.text("text")), encode(row.text("pair")));
+    Example example = input_of(
+        encode(row.text("text")),
+        row.values.contains("pair") ? std::optional(encode(row.text("pair"))) : std::nullopt);
+    // A published decoder's classifier reads the last token that is not its padding.
+    const auto padding = tokenizer_.roles().find("classifier_pad");
+    if (config_.model.pooling != Pooling::kLast || padding == tokenizer_.roles().end())
+      return example;
+    while (example.tokens.size() > 1 &&
+           std::ranges::count(padding->second, example.tokens.back()) > 0) {
+      example.tokens.pop_back();
+      example.targets.pop_back();
+    }
+    return example;
   }
 
   float score_of(const std::string& label) const {

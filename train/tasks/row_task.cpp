@@ -42,10 +42,8 @@ std::string RowTask::main_metric(const Score& score) const {
 
 Example RowTask::input_of(Ids first, std::optional<Ids> second) const {
   const int64_t frame = std::ssize(second ? tokenizer_.framed({}, {}).ids : tokenizer_.framed({}));
-  const auto room = static_cast<size_t>(std::max<int64_t>(0, config_.model.context - frame));
-  const auto rest = [&] { return second ? second->size() : 0; };
-  Example example{.truncated = first.size() + rest() > room};
-  while (first.size() + rest() > room) (first.size() > rest() ? first : *second).pop_back();
+  Example example{.truncated = tokenizer_.crop(first, second ? &*second : nullptr,
+                                               config_.model.context - frame)};
   example.tokens = second ? tokenizer_.framed(first, *second).ids : tokenizer_.framed(first);
   if (second) example.types = tokenizer_.framed(first, *second).types;
   if (example.tokens.empty()) example.tokens = prompt({}).tokens;
