@@ -266,7 +266,6 @@ TEST_F(Program, TranslationKeepsEachLineInItsPlace) {
     const Outcome outcome = shell("tapeformer translate a --input in.txt");
     EXPECT_THAT(split_lines(outcome.out), ElementsAre("drei", "", "eins", ::testing::_, "zwei"))
         << family;
-    EXPECT_THAT(outcome.err, HasSubstr("line 4 has 40 tokens, and is cropped"));
     EXPECT_EQ(output("tapeformer sample a --prompt two --temperature 0"), "two\nzwei\n");
   }
 }

@@ -182,7 +182,7 @@ TEST_F(Data, PairsStayAlignedInEveryForm) {
               AllOf(HasSubstr("has 3 lines"), HasSubstr("has 4")));
   write("a.jsonl", "\n{\"prompt\": \"x\"}");
   EXPECT_THAT(message_of([&] { pairs("a.jsonl"); }),
-              HasSubstr("a.jsonl:2: there is no text under \"source\""));
+              HasSubstr("a.jsonl has no column for the source: it has \"prompt\""));
 }
 
 TEST_F(Data, AnEpochHasEveryPairThatFitsInBatchesOfLikeLength) {
@@ -194,7 +194,7 @@ TEST_F(Data, AnEpochHasEveryPairThatFitsInBatchesOfLikeLength) {
   const auto data = split(
       "model: {family: encoder_decoder, context: 13}\nobjective: {kind: pairs}\n"
       "data: {path: [a, a], validation_path: [v, v]}");
-  EXPECT_THAT(notes.text, HasSubstr("left out 2 of the 14 pairs"));
+  EXPECT_THAT(notes.text, AllOf(HasSubstr("2 of the 14 pairs"), HasSubstr("are left out")));
   std::set<size_t> seen;
   for (int step = 5; step <= 8; ++step) {
     const std::vector<Example> batch = data->draw(1, step, 3);

@@ -94,14 +94,15 @@ RunSetup set_up_run(const Config& config, const Corpus* corpus) {
 void share_run(RunSetup& run, const Ranks& ranks) {
   if (ranks.count == 1) return;
   ranks.wait_for_all();  // the leader may be tokenizing, and needs the cores
-  std::array<std::string, 6> parts;
+  std::array<std::string, 7> parts;
   if (ranks.leads()) {
     parts = {to_yaml(run.config),
              run.task->tokenizer().json(),
              bytes_of_number(run.state.data_fingerprint),
              Json(run.task->tokenizer().roles()).dump(),
              run.task->tokenizer().chat_template(),
-             Json(run.state.earlier_batch_sizes).dump()};
+             Json(run.state.earlier_batch_sizes).dump(),
+             run.task->tokenizer().default_prompt()};
   }
   for (std::string& part : parts) ranks.broadcast(part);
   const bool as_format_1 = ranks.largest(run.config.data.as_format_1 ? 1 : 0) != 0;
@@ -116,7 +117,8 @@ void share_run(RunSetup& run, const Ranks& ranks) {
     run = declare_run(
         config, corpus,
         Tokenizer(parts[1], "rank 0's tokenizer", as_format_1)
-            .with_roles(Json::parse(parts[3]), parts[4]),
+            .with_roles(Json::parse(parts[3]), parts[4])
+            .with_default_prompt(parts[6]),
         {.earlier_batch_sizes = Json::parse(parts[5]).get<std::map<int64_t, int64_t>>()});
     run.model->parameters().allocate();
     run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
