@@ -156,6 +156,7 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
                                           header.state.initial_logits.end());
   }
   message.set_evaluation_due(header.state.evaluation_due);
+  message.set_training_context(header.training_context);
   message.set_best_step(header.state.best_step);
   if (header.state.tokens) message.set_tokens(*header.state.tokens);
   if (header.state.frozen_checksum) message.set_frozen_checksum(*header.state.frozen_checksum);
@@ -266,6 +267,8 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
   header_.state.initial_logits.assign(message.initial_logits().begin(),
                                       message.initial_logits().end());
   header_.state.evaluation_due = message.evaluation_due();
+  header_.training_context =
+      std::clamp<int64_t>(message.training_context(), 0, header_.config.model.context);
   header_.state.best_step = message.best_step();
   if (message.has_tokens()) header_.state.tokens = message.tokens();
   if (message.has_frozen_checksum()) header_.state.frozen_checksum = message.frozen_checksum();

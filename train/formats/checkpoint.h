@@ -29,6 +29,8 @@ struct CheckpointHeader {
   std::optional<Tokenizer> tokenizer;
   RunState state;
   Description description;
+  // For a model that is saved with its whole context: ModelSource::training_context. Otherwise 0.
+  int64_t training_context = 0;
 };
 
 // Throws an InputError if a checkpoint could not hold it.

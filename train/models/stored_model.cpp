@@ -32,7 +32,8 @@ ModelSource open_checkpoint(const fs::path& file) {
       .read_weights = [reader](Transformer& model) { reader->read(model.parameters()); },
       .data_fingerprint = header.state.data_fingerprint,
       .description = header.description,
-      .training_context = header.config.model.context,
+      .training_context =
+          header.training_context > 0 ? header.training_context : header.config.model.context,
       .read_from = {fs::absolute(file)}};
   // Outside training, a model has its true context again.
   int64_t& context = source.config.model.context;
@@ -211,7 +212,8 @@ void save_model(const fs::path& file, const ModelSource& source, const Transform
                   {source.config,
                    source.tokenizer,
                    {.data_fingerprint = source.data_fingerprint},
-                   source.description},
+                   source.description,
+                   source.training_context},
                   model.parameters());
 }
 
