@@ -72,7 +72,6 @@ def test_every_way_of_stopping_at_every_stage_resumes_to_the_same_bits(text_file
         "saving": lambda: any(folder.glob("*.ckpt.partial")),
     }
     moments = random.Random(1)
-    best = float("inf")
     stopped = dict.fromkeys([*stages, *WAYS], 0)
     for stage, is_reached in stages.items():
         for way in moments.sample(WAYS, len(WAYS)):
@@ -97,10 +96,9 @@ def test_every_way_of_stopping_at_every_stage_resumes_to_the_same_bits(text_file
             if summary["status"] == "completed":  # the stops that are left need a new run
                 assert_as_if_never_stopped()
                 shutil.rmtree(folder)
-                best = float("inf")
-            else:
-                assert (summary["best_val_loss"] or float("inf")) <= best
-                best = summary["best_val_loss"] or best
+            else:  # the last step alone is logged with its score on the whole split
+                scores = {line["step"]: line["val_loss"] for line in logged(folder)[:179] if "val_loss" in line}
+                assert summary.get("best_step") == min(scores, key=scores.get, default=None)
 
     tapeformer(*train, f"data.cache_folder={cache}", "--out", folder, "--resume")
     assert all(stopped.values()), stopped

@@ -38,6 +38,7 @@ Split validation_split(const ModelSource& source) {
 
 OrderedJson evaluate_model(const TextModel& model, const Paths& files) {
   const ModelSource source = model.as_source();
+  check_has_head(source);
   Config config = source.config;
   if (source.training_context > 0) config.model.context = source.training_context;
   config.data = input_settings(config);
