@@ -40,6 +40,7 @@ void account_for_common_keys(KnownKeys& keys, const ModelConfig& model) {
   if (model.family != Family::kEncoderDecoder)
     causal.emplace_back(model.family == Family::kDecoder);
   keys.only("is_causal", causal);
+  if (model.family == Family::kEncoderDecoder) keys.only("is_encoder_decoder", {true});
 }
 
 // How a classifier's logits become scores.

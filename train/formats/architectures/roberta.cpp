@@ -12,6 +12,10 @@ void describe_roberta(ConfigFields& f, ModelConfig& m) {
   describe_sizes(f, m);
   m.context -= kFirstPosition;
   f.constant("pad_token_id", kFirstPosition - 1);
+  // Its head of tokens has a GELU whatever hidden_act says, while ours follows the blocks.
+  if (!f.reading() && m.predicts_tokens()) m.activation = Activation::kGelu;
+  if (f.reading() && f.keys().use("architectures").dump().find("ForMaskedLM") != std::string::npos)
+    f.keys().only("hidden_act", {"gelu"});
   bert_describe_shared(f, m);
 }
 
