@@ -255,7 +255,7 @@ def hub(tmp_path, monkeypatch):
 def test_a_download_fetches_only_what_we_read(hub, text_file, tmp_path, monkeypatch):
     theirs = unigram(text_file)
     save_llama(theirs, hub)
-    for name in ["modules.json", "1_Pooling/config.json", "chat_template.jinja", "adapter_config.json"]:
+    for name in ["1_Pooling/config.json", "chat_template.jinja", "additional_chat_templates/tools.jinja"]:
         (hub / name).parent.mkdir(exist_ok=True)
         (hub / name).write_text("{}")
     wanted = {file.relative_to(hub) for file in hub.rglob("*")}
@@ -277,6 +277,24 @@ def test_a_download_fetches_only_what_we_read(hub, text_file, tmp_path, monkeypa
     package("train", "quickstart", *settings, "--out", tmp_path / "run", "--stop-after", 1)
     package("train", "quickstart", *settings, "--out", tmp_path / "run", "--resume")
     assert '"hf:an-org/a-name"' in (tmp_path / "run/config.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("file", "keys", "cause"),
+    [
+        ("config.json", {"model_type": "mamba"}, "mamba"),
+        ("config.json", {"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering"),
+        ("tokenizer_config.json", {"a_new_key": 1}, "a_new_key"),
+        ("adapter_config.json", {"peft_type": "IA3"}, "peft_type"),
+    ],
+)
+def test_a_model_is_refused_before_its_weights_are_fetched(hub, text_file, tmp_path, file, keys, cause):
+    save_llama(unigram(text_file), hub)
+    (hub / file).write_text(json.dumps((json.loads((hub / file).read_text()) if (hub / file).exists() else {}) | keys))
+    with pytest.raises(AssertionError, match=cause):
+        package("sample", "hf:an-org/a-name")
+    assert list((tmp_path / "cache").rglob("config.json"))
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
 
 
 @pytest.mark.large
