@@ -72,7 +72,7 @@ def make_tokenizer(kind, template):
 def save_small(kind, auto, folder="base", template=None, **more):
     tokenizer = make_tokenizer(kind, template)
     settings = json.loads(json.dumps(SETTINGS[kind])) | {"vocab_size": len(tokenizer), "max_position_embeddings": 130}
-    save_random(auto, transformers.AutoConfig.for_model(kind, **settings, **more), folder)
+    save_random(auto, transformers.AutoConfig.for_model(kind, **settings | more), folder)
     tokenizer.save_pretrained(folder)
     return tokenizer
 

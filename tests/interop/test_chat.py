@@ -93,7 +93,7 @@ def test_the_chat_command_gives_with_its_cache_what_reading_afresh_does():
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_lora_has_pefts_gradients_and_exports_both_ways(kind, tmp_path):
-    tokenizer = save_small(kind, WRITER, template=TEMPLATE)
+    tokenizer = save_small(kind, WRITER, template=TEMPLATE, eos_token_id=[2, 4])
     settings = {"objective.kind": "chat", "lora": {"rank": 3, "alpha": 5}, "optimizer.lr": 0.1}
     adapted = []
     for steps in (1, 2):
@@ -169,6 +169,6 @@ def test_pefts_own_adapters_are_imported(options):
     ids = np.arange(5, 15)[None]
     assert error(tapeformer.load("peft").logits(ids), theirs(torch.tensor(ids)).logits.detach().numpy()) < 1e-4
     file = Path("peft/adapter_config.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"use_dora": True}))
-    with pytest.raises(tapeformer.InputError, match="use_dora is not supported"):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"use_qalora": True}))
+    with pytest.raises(tapeformer.InputError, match="use_qalora: true is not supported"):
         tapeformer.load("peft")

@@ -106,14 +106,14 @@ TEST_F(Described, WhatWouldNotLoadIsRefusedByName) {
   }
 }
 
-TEST_F(Described, AGgufExportWarnsOfANormalizerThatLlamaCppLacks) {
+TEST_F(Described, AGgufExportSaysThatLlamaCppExpectsComposedText) {
   Json tokenizer = Json::parse(read("t/tokenizer.json"));
   tokenizer["normalizer"] = {{"type", "NFC"}};
   write("t/tokenizer.json", tokenizer.dump());
   train(config({"train.steps=1", "model.activation=gelu_tanh"}), {at("a")});
   const Outcome outcome = shell("tapeformer export a --format gguf --out a.gguf");
   EXPECT_EQ(outcome.status, 0);
-  EXPECT_THAT(outcome.err, AllOf(HasSubstr("warning"), HasSubstr("NFC")));
+  EXPECT_THAT(outcome.err, HasSubstr("NFC"));
 }
 
 TEST_F(Described, AnActivationThatWeLackIsRefusedWithThoseThatWeHave) {

@@ -67,8 +67,10 @@ struct Export {
     const StopSignals signals;
     export_model(stored.source(), format, out, dtype);
     if (case_folded(format) == "gguf" && stored.has_tokenizer()) print_llama_command(stored, out);
-    if (case_folded(format) == "whisper")
-      print(fmt::format("whisper-cli -m {} -l auto -f speech.wav\n", shell_quoted(out)));
+    if (case_folded(format) == "whisper") {
+      print(fmt::format("whisper-cli -m {} -l {} -f speech.wav\n", shell_quoted(out),
+                        trained_language(stored.source()).value_or("auto")));
+    }
     return 0;
   }
 };

@@ -1,8 +1,11 @@
 #include "train/formats/gguf.h"
 
 #include <algorithm>
+#include <set>
 
 #include "train/config/config_keys.h"
+#include "train/data/batch.h"
+#include "train/formats/exported_tokenizer.h"
 #include "train/formats/hugging_face_files.h"
 #include "train/io/progress.h"
 #include "train/tokenizers/special_tokens.h"
@@ -40,23 +43,6 @@ struct Metadata {
   std::string bytes;
   uint64_t entries = 0;
 };
-
-// llama.cpp's name for the way that a BPE splits its text, or null if it has none.
-const char* splitting_name(const TokenizerTables& tables) {
-  const auto llama3 = [](std::string_view digits) {
-    return fmt::format(
-        R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
-        digits);
-  };
-  using Patterns = std::vector<std::string>;
-  if (tables.kind != TokenizerTables::kBytes || tables.add_prefix_space) return nullptr;
-  if (tables.patterns == Patterns{llama3("\\p{N}{1,3}")})
-    return tables.whole_words_first ? "llama-bpe" : "dbrx";
-  if (tables.whole_words_first) return nullptr;
-  if (tables.patterns == Patterns{std::string(kGpt2Pattern)}) return "gpt-2";
-  if (tables.patterns == Patterns{"\\p{N}", std::string(kGpt2Pattern)}) return "smollm";
-  return tables.patterns == Patterns{llama3("\\p{N}")} ? "qwen2" : nullptr;
-}
 
 bool is_plain(const TokenizerTables& tables) {
   return tables.merges.pairs().empty() && tables.kind != TokenizerTables::kWordPiece &&
@@ -127,13 +113,10 @@ void describe_tokenizer(Metadata& data, const Tokenizer& tokenizer) {
     if (end == SpecialTokens::kAbsent && tables.ids.contains("\xFF")) end = tables.ids.at("\xFF");
   }
   if (!tables.after.empty()) end = tables.after[0];
-  // llama.cpp stops at up to three tokens.
   Ids more = special.ends;
   std::erase(more, end);
-  for (size_t i = 0; i < std::min<size_t>(2, more.size()); ++i)
+  for (size_t i = 0; i < more.size(); ++i)
     data.count(fmt::format("tokenizer.ggml.{}_token_id", i == 0 ? "eot" : "eom"), more[i]);
-  if (more.size() > 2)
-    note("warning: this model has more than three end tokens, and GGUF holds only the first three");
   if (special.pad != SpecialTokens::kAbsent)
     data.count("tokenizer.ggml.padding_token_id", special.pad);
   if (tables.kind == TokenizerTables::kCharacters) {
@@ -143,16 +126,8 @@ void describe_tokenizer(Metadata& data, const Tokenizer& tokenizer) {
     note(fmt::format("llama.cpp will read each byte of a character that this model never saw as {}",
                      Json(tokenizer.bytes_of(stand_in)).dump()));
   }
-  if (tables.normalizer.changes_text()) {
-    note(
-        "warning: this tokenizer normalises text (as with Unicode's NFC), and llama.cpp does not. "
-        "Give it normalised text, or its ids will differ");
-  }
-  if (!tables.strip_left.empty() || !tables.strip_right.empty()) {
-    note(
-        "warning: some of this tokenizer's added tokens swallow the spaces beside them, and "
-        "llama.cpp may keep those. Leave out such spaces, or its ids will differ");
-  }
+  if (tables.normalizer.changes_text())
+    note("llama.cpp expects text in Unicode's usual form, NFC, and does not convert it as we do");
   const auto bos = tokenizer.roles().find("bos");
   const int32_t first =
       bos != tokenizer.roles().end() && !bos->second.empty() ? bos->second[0] : end;
@@ -214,6 +189,31 @@ std::string padding(int64_t size) {
   return std::string(kAlignment - 1 - (size + kAlignment - 1) % kAlignment, '\0');
 }
 
+void add_tokenizer_obstacles(std::vector<std::string>& obstacles, const Tokenizer& tokenizer) {
+  const TokenizerTables& tables = tokenizer.tables();
+  if (tokenizer.is_foreign()) {
+    return obstacles.push_back(
+        fmt::format("its tokenizer has {}, which we cannot write as GGUF", tables.foreign_part));
+  }
+  if ((!is_plain(tables) && splitting_name(tables) == nullptr) || tables.before.size() > 1 ||
+      tables.after.size() > 1)
+    obstacles.emplace_back("data.tokenizer splits or frames text in a way that llama.cpp does not");
+  if (tables.normalizer.is_berts())
+    obstacles.emplace_back("its tokenizer has a BertNormalizer, which llama.cpp would not apply");
+  const SpecialTokens special(tokenizer);
+  // A decoder is never given the mask token.
+  for (const int32_t id : joined({tables.strip_left, tables.strip_right})) {
+    if (id == special.mask) continue;
+    obstacles.push_back(fmt::format(
+        "its token {} swallows the spaces beside it (lstrip or rstrip), which llama.cpp would keep",
+        tokenizer.bytes_of(id)));
+    break;
+  }
+  const Ids all_ends = joined({special.ends, tables.after});
+  if (const std::set ends(all_ends.begin(), all_ends.end()); ends.size() > 3)
+    obstacles.push_back(fmt::format("it has {} end tokens, where GGUF holds three", ends.size()));
+}
+
 }  // namespace
 
 void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer) {
@@ -234,16 +234,7 @@ void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer) {
   need(model.layers <= 512, "model.layers", "512 or fewer");
   need(*model.head_size > 1, "model.head_size", "2 or more");
   need(window_period(model) > 0, "model.window", "local layers and then a global one, repeating");
-  if (tokenizer == nullptr) return;
-  const TokenizerTables& tables = tokenizer->tables();
-  if (tokenizer->is_foreign()) {
-    match.obstacles.push_back(
-        fmt::format("its tokenizer has {}, which we cannot write as GGUF", tables.foreign_part));
-  } else if ((!is_plain(tables) && splitting_name(tables) == nullptr) || tables.before.size() > 1 ||
-             tables.after.size() > 1) {
-    match.obstacles.emplace_back(
-        "data.tokenizer splits or frames text in a way that llama.cpp does not");
-  }
+  if (tokenizer != nullptr) add_tokenizer_obstacles(match.obstacles, *tokenizer);
 }
 
 // Ours all start with the architecture and then the size of the vocabulary. Other writers go on to
@@ -272,10 +263,12 @@ void write_gguf(const std::filesystem::path& path, const Match& match, const Tra
   describe_generation(data, source);
   if (source.tokenizer) {
     describe_tokenizer(data, *source.tokenizer);
+  } else if (source.description.files.contains("tokenizer.json")) {
+    refuse("gguf cannot hold this model's tokenizer: {}. Export it as hf or onnx",
+           source.why_no_tokenizer);
   } else {
     data.text("tokenizer.ggml.model", "none");
-    note("warning: this file has no tokenizer, so llama.cpp can give it only ids. The cause: " +
-         source.why_no_tokenizer);
+    note("this model has no tokenizer, so it works from ids only, in llama.cpp as here");
   }
 
   std::vector<TensorLink> links = link_tensors(*match.architecture, model, match.json);

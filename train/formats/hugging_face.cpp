@@ -173,7 +173,6 @@ ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouche
   const Architecture& architecture = architecture_of(json, file);
   StoredTensors tensors = list_safetensors(folder);
   if (adapter) adapter->adapt_tensors(tensors);
-  if (adapter) adapter->check_targets(tensors);
   // A model with a head that we lack has no matrix for a head of tokens.
   const bool lacks_head = has_foreign_head(architecture, model_class_in(json));
   config.tie_embeddings |= lacks_head && !tensors.contains("lm_head.weight");
@@ -188,6 +187,7 @@ ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouche
   std::vector<StoredTensor> in_order;
   in_order.reserve(links.size());
   for (const TensorLink& link : links) in_order.push_back(tensor_for(link, tensors, folder));
+  if (adapter) adapter->check_targets(config, in_order);
   source.description.unused_tensors =
       unused_tensors(architecture, config, links, in_order, tensors, lacks_head, vouched);
   read_tokenizer(adapter && fs::exists(adapter_folder / "tokenizer.json") ? adapter_folder : folder,
@@ -206,9 +206,7 @@ ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouche
     auto tensor = in_order.begin();
     for (const TensorLink& link : link_tensors(architecture, model, json)) {
       Var values = link.form.read(Var(tensor++->read()));
-      if (const Var update =
-              adapter ? adapter->update_of(link.hugging_face, values.shape()) : Var())
-        values = values + update;
+      if (adapter) values = adapter->adapted(link.hugging_face, values);
       std::copy_n(values.value().floats().begin(), link.shape.elements(),
                   link.values().mutable_floats().begin());
     }

@@ -3,33 +3,34 @@
 #include <algorithm>
 
 #include "train/config/config_keys.h"
+#include "train/formats/exported_tokenizer.h"
+#include "train/formats/generation_config.h"
 #include "train/formats/sentence_transformers.h"
 #include "train/tasks/task.h"
+#include "train/tasks/transcriber.h"
 
 namespace tapeformer {
 namespace {
 
 constexpr int32_t kAbsent = SpecialTokens::kAbsent;
 
-void set_unless_given(Json& json, const char* key, const Json& value) {
-  if (member(json, key).is_null()) json[key] = value;
-}
-
-// Fills in the ids that `settings` lacks. The end token that training used must be among its ends.
+// Fills in the ids that `settings` lacks. Each token at which we stop must be among its ends.
 void add_token_ids(Json& settings, const ModelSource& source, bool is_own) {
   const bool two_stacks = source.config.model.family == Family::kEncoderDecoder;
   const std::optional<SpecialTokens> special(source.tokenizer);
   if (special && special->end != kAbsent && !source.stored_vocabulary) {
     const Json given = member(settings, "eos_token_id");
-    if (std::find(given.begin(), given.end(), special->end) == given.end())
+    const auto is_given = [&](int32_t id) {
+      return std::find(given.begin(), given.end(), id) != given.end();
+    };
+    if (!std::ranges::all_of(special->ends, is_given))
       settings["eos_token_id"] =
           special->ends.size() > 1 ? Json(special->ends) : Json(special->end);
   }
   if (!is_own) return;
   if (special && special->end != kAbsent) set_unless_given(settings, "eos_token_id", special->end);
-  if (special && std::max(special->pad, special->end) != kAbsent)
-    set_unless_given(settings, "pad_token_id",
-                     special->pad != kAbsent ? special->pad : special->end);
+  if (special && padding_id(*source.tokenizer) != kAbsent)
+    set_unless_given(settings, "pad_token_id", padding_id(*source.tokenizer));
   if (!two_stacks) return;
   set_unless_given(settings, "decoder_start_token_id", special ? std::max(0, special->start) : 0);
   set_unless_given(settings, "pad_token_id", settings["decoder_start_token_id"]);
@@ -66,10 +67,10 @@ Json updated_config(const Match& now, const ModelSource& source) {
 void describe_classifier(Json& json, const ModelSource& source) {
   const ModelConfig& model = source.config.model;
   if (model.labels.empty() || model.pooling == Pooling::kNone) return;
-  // transformers finds a decoder's last token by the padding after it.
-  if (const std::optional<SpecialTokens> special(source.tokenizer);
-      special && model.family == Family::kDecoder)
-    json["pad_token_id"] = special->pad != kAbsent ? special->pad : special->end;
+  if (source.tokenizer && model.family == Family::kDecoder) {
+    const std::optional<int32_t> padding = classifier_padding_id(*source.tokenizer);
+    json["pad_token_id"] = padding ? Json(*padding) : Json();
+  }
   if (source.config.objective.loss == LabelLoss::kBinary)
     json["problem_type"] = "multi_label_classification";
   if (model.labels.size() > 1) return;
@@ -97,68 +98,80 @@ Json model_settings(const Match& match, const ModelSource& source,
   json[kObjectiveKey] = {{"kind", task_kind(source.config).name},
                          {"mask_rate", value_of(source.config, "objective.mask_rate")},
                          {"mean_span", value_of(source.config, "objective.mean_span")}};
+  if (const auto language = trained_language(source)) json[kObjectiveKey]["language"] = *language;
   if (!source.config.data.as_format_1) json[kFormatKey] = 2;
+  json.erase(kRolesKey);
+  if (!source.config.data.roles.empty()) json[kRolesKey] = source.config.data.roles;
+  // With these, transformers would put the base model's prompt before a text or a transcript.
+  if (was_trained_here(source)) {
+    for (const char* key : {"task_specific_params", "prefix", "forced_decoder_ids"})
+      json.erase(key);
+  }
   return json;
 }
 
-// For the one class that takes tokenizer.json as it is. Others rebuild it, and lose characters.
-void describe_plain_tokenizer(Json& settings, const ModelSource& source) {
-  const ModelConfig& model = source.config.model;
-  const Tokenizer& tokenizer = *source.tokenizer;
-  const SpecialTokens special(tokenizer);
-  settings["tokenizer_class"] = "PreTrainedTokenizerFast";
-  settings["model_max_length"] = model.context;
-  set_unless_given(settings, "clean_up_tokenization_spaces", false);
-  const auto named = [&](const char* name) { return tokenizer.find_added(name).value_or(kAbsent); };
-  for (const auto& [key, id] : {std::pair("eos_token", special.end),
-                                {"pad_token", special.pad != kAbsent ? special.pad : special.end},
-                                {"mask_token", special.mask},
-                                {"cls_token", named("[CLS]")},
-                                {"sep_token", named("[SEP]")},
-                                {"unk_token", named("[UNK]")}}) {
-    if (id != kAbsent) set_unless_given(settings, key, tokenizer.bytes_of(id));
-  }
-  // generate() needs a batch padded on the left, which changes nothing where positions are
-  // relative.
-  if (model.positions == Positions::kRope) set_unless_given(settings, "padding_side", "left");
-}
-
-Json tokenizer_settings(const Match& match, const ModelSource& source) {
-  Json settings = source.description.json("tokenizer_config.json");
-  for (const char* path : {"name_or_path", "tokenizer_file", "special_tokens_map_file"})
-    settings.erase(path);
-  if (!source.tokenizer) return settings;
-  if (!came_as(*match.architecture, source) || settings.empty())
-    describe_plain_tokenizer(settings, source);
-  const ModelConfig& model = source.config.model;
-  if (!model.predicts_tokens() && !source.stored_vocabulary) {
-    if (model.family == Family::kDecoder) {
-      const SpecialTokens special(*source.tokenizer);
-      settings["pad_token"] =
-          source.tokenizer->bytes_of(special.pad != kAbsent ? special.pad : special.end);
-      settings["padding_side"] = "right";
-    }
-    // A tagger has learnt each word with a space before it.
-    if (model.pooling == Pooling::kNone && !source.tokenizer->tables().merges.pairs().empty())
-      settings["add_prefix_space"] = true;
-  }
-  // transformers 5's name for that class, which 4 does not know.
-  if (member(settings, "tokenizer_class") == "TokenizersBackend")
-    settings["tokenizer_class"] = "PreTrainedTokenizerFast";
-  if (member(settings, "tokenizer_class") == "PreTrainedTokenizerFast") {
-    // By default it also gives token types, which GPT-2 would add to its embeddings as tokens.
-    Json inputs = {"input_ids", "attention_mask"};
-    if (source.config.model.token_types > 1) inputs.push_back("token_type_ids");
-    set_unless_given(settings, "model_input_names", inputs);
-  }
-  return settings;
+// Told no language, transformers guesses one for each clip.
+void describe_language(Json& settings, const Tokenizer& tokenizer, const std::string& language) {
+  const SpeechTokens tokens(tokenizer);
+  Json languages;
+  for (const auto& [code, id] : tokens.languages) languages[tokenizer.bytes_of(id)] = id;
+  set_unless_given(settings, "lang_to_id", languages);
+  set_unless_given(settings, "task_to_id", {{"transcribe", tokens.transcribe}});
+  set_unless_given(settings, "no_timestamps_token_id", tokens.no_timestamps);
+  set_unless_given(settings, "decoder_start_token_id", tokens.start);
+  settings.update({{"language", language}, {"task", "transcribe"}, {"is_multilingual", true}});
+  settings.erase("forced_decoder_ids");
 }
 
 std::string task_template(const ModelSource& source) {
   return source.tokenizer ? make_task(source.config, *source.tokenizer)->chat_template() : "";
 }
 
+// Readers apply any chat template that they find: sentence-transformers does so even for a
+// reranker. So only the one that training used stays in force.
+void describe_chat_template(const ModelSource& source, Json& settings,
+                            std::map<std::string, std::string>& files) {
+  const std::string own = task_template(source), before = source.description.chat_template();
+  if (own.empty() && (source.config.model.predicts_tokens() || source.stored_vocabulary)) return;
+  if (!before.empty() && before != own) settings["base_chat_template"] = before;
+  settings.erase("chat_template");
+  if (!own.empty()) settings["chat_template"] = own;
+  std::erase_if(files, [](const auto& file) { return file.first.ends_with(".jinja"); });
+}
+
 }  // namespace
+
+void set_unless_given(Json& json, const char* key, const Json& value) {
+  if (member(json, key).is_null()) json[key] = value;
+}
+
+int32_t padding_id(const Tokenizer& tokenizer) {
+  const SpecialTokens special(tokenizer);
+  return special.pad != kAbsent ? special.pad : special.end;
+}
+
+std::optional<int32_t> classifier_padding_id(const Tokenizer& tokenizer) {
+  // An imported classifier passes over its own padding token here too.
+  const auto own = tokenizer.roles().find("classifier_pad");
+  if (own != tokenizer.roles().end() && !own->second.empty()) return own->second[0];
+  const TokenizerTables& tables = tokenizer.tables();
+  for (const int32_t id : joined({{padding_id(tokenizer)}, tables.special})) {
+    if (id != kAbsent && std::ranges::count(tables.after, id) == 0) return id;
+  }
+  return std::nullopt;
+}
+
+bool was_trained_here(const ModelSource& source) { return source.data_fingerprint != 0; }
+
+std::optional<std::string> trained_language(const ModelSource& source) {
+  if (source.config.model.mel_bins == 0 || !source.tokenizer) return std::nullopt;
+  const std::string code =
+      was_trained_here(source)
+          ? case_folded(source.config.objective.language)
+          : declared_language(source.description, *source.tokenizer).value_or("");
+  if (!SpeechTokens(*source.tokenizer).languages.contains(code)) return std::nullopt;
+  return code;
+}
 
 bool came_as(const Architecture& architecture, const ModelSource& source) {
   return member(source.description.json("config.json"), "model_type") == architecture.model_type;
@@ -166,7 +179,8 @@ bool came_as(const Architecture& architecture, const ModelSource& source) {
 
 std::string chat_template_of(const ModelSource& source) {
   const std::string own = task_template(source);
-  return own.empty() ? source.description.chat_template() : own;
+  return own.empty() && source.config.model.predicts_tokens() ? source.description.chat_template()
+                                                              : own;
 }
 
 Json generation_settings(const ModelSource& source) {
@@ -174,6 +188,13 @@ Json generation_settings(const ModelSource& source) {
   const bool is_own = !description.files.contains("config.json");
   const bool has_file = description.files.contains("generation_config.json");
   Json settings = description.json("generation_config.json");
+  // An older model keeps these in config.json, where they would not count beside this file.
+  const Json given = description.generation_config();
+  for (const char* key :
+       {"repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens",
+        "begin_suppress_tokens", "forced_bos_token_id", "min_length", "min_new_tokens"}) {
+    if (!member(given, key).is_null()) settings[key] = given[key];
+  }
   add_token_ids(settings, source, !has_file);
   if (!source.tokenizer) return settings;
   const std::shared_ptr<const Task> task = make_task(source.config, *source.tokenizer);
@@ -183,6 +204,8 @@ Json generation_settings(const ModelSource& source) {
     settings["max_length"] = model.context;
   if (is_own && model.family == Family::kDecoder)
     settings["bos_token_id"] = task->prompt({}).tokens[0];
+  if (const auto language = trained_language(source))
+    describe_language(settings, *source.tokenizer, *language);
   // With this, transformers would take the file for a copy of config.json, and drop our changes.
   if (settings != description.json("generation_config.json")) settings.erase("_from_model_config");
   return settings;
@@ -198,18 +221,14 @@ std::map<std::string, std::string> files_beside_weights(const Match& match,
   // An imported model with no such file keeps its generation settings in config.json.
   const Json generation = generation_settings(source);
   if (source.config.model.family != Family::kEncoder && source.config.model.predicts_tokens() &&
-      (files.contains("generation_config.json") || generation.contains("max_length")))
+      (files.contains("generation_config.json") || generation.contains("max_length") ||
+       generation.contains("language")))
     write("generation_config.json", generation);
 
-  Json settings = tokenizer_settings(match, source);
-  if (const std::string own = task_template(source); !own.empty()) {
-    const std::string before = source.description.chat_template();
-    if (!before.empty() && before != own) settings["base_chat_template"] = before;
-    settings["chat_template"] = own;
-    files.erase("chat_template.jinja");
-  }
+  Json settings = tokenizer_settings(source, came_as(*match.architecture, source));
+  describe_chat_template(source, settings, files);
   if (!settings.empty()) write("tokenizer_config.json", settings);
-  if (source.tokenizer) files["tokenizer.json"] = source.tokenizer->json();
+  if (source.tokenizer) files["tokenizer.json"] = tokenizer_for_folder(source);
   write_embedder(source, files);
   return files;
 }

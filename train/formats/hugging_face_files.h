@@ -13,12 +13,30 @@ namespace tapeformer {
 // as a GPT. The second is missing where sequences are laid out as under checkpoint format 1.
 constexpr const char* kObjectiveKey = "tapeformer_objective";
 constexpr const char* kFormatKey = "tapeformer_format";
+// The columns that the model was trained with, by role.
+constexpr const char* kRolesKey = "tapeformer_roles";
+
+void set_unless_given(Json& json, const char* key, const Json& value);
+
+// The padding token or, if there is none, the end token.
+int32_t padding_id(const Tokenizer& tokenizer);
+
+// transformers classifies a decoder's text by its last token that is not padding. So this is a
+// padding token that does not close each text, if there is one.
+std::optional<int32_t> classifier_padding_id(const Tokenizer& tokenizer);
+
+// Whether it comes from a run, as opposed to a folder that was only imported.
+bool was_trained_here(const ModelSource& source);
+
+// For a model of speech that knows several languages: the code of the one that it was tuned on,
+// here or elsewhere.
+std::optional<std::string> trained_language(const ModelSource& source);
 
 // Whether the model was imported as this architecture.
 bool came_as(const Architecture& architecture, const ModelSource& source);
 
 // The template that lays out a prompt for this model: its task's, or else the one that it came
-// with.
+// with. A model that gives labels or vectors has none.
 std::string chat_template_of(const ModelSource& source);
 
 // The contents of generation_config.json.

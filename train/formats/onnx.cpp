@@ -206,6 +206,8 @@ void write_onnx(const std::filesystem::path& path, const Transformer& model,
   graph.output(config.is_embedder() ? "embedding" : "logits", tracer.value_of(result), axes);
   if (!config.labels.empty()) graph.add_metadata("labels", Json(config.labels).dump());
   graph.add_metadata("context", std::to_string(config.context));
+  if (!source.config.data.roles.empty())
+    graph.add_metadata("roles", Json(source.config.data.roles).dump());
   graph.add_metadata("generation_config", generation_settings(source).dump());
   if (const std::string chat = chat_template_of(source); !chat.empty())
     graph.add_metadata("chat_template", chat);

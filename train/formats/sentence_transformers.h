@@ -6,7 +6,8 @@
 
 namespace tapeformer {
 
-// If the folder has a pooling stage, gives `source` that pooling, its normalising and its length.
+// If the folder lists its stages, gives `source` their pooling, normalising and length, and puts
+// their settings for the tokenizer in its description. Throws an InputError for any that we lack.
 void read_embedder(const std::filesystem::path& folder, ModelSource& source);
 
 // Adds them to `files` for an embedder, and removes them for any other model.

@@ -3,32 +3,47 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <set>
 
 #include "train/config/config_file.h"
 #include "train/config/config_value.h"
+#include "train/formats/exported_tokenizer.h"
 #include "train/formats/gguf.h"
 #include "train/formats/hugging_face.h"
 #include "train/formats/hugging_face_files.h"
 #include "train/formats/onnx.h"
-#include "train/formats/peft.h"
+#include "train/formats/peft_export.h"
 #include "train/formats/whisper_cpp.h"
 #include "train/io/files.h"
 #include "train/io/progress.h"
+#include "train/models/export_check.h"
+#include "train/models/export_place.h"
 
 namespace tapeformer {
 namespace {
 
 namespace fs = std::filesystem;
 
+// transformers would give a qwen2 model Qwen2's own tokenizer. Any other keeps its ids only as a
+// llama, which has the biases of Q, K and V if it also has all the others, as zeros.
+bool must_avoid_qwen2(const Tokenizer* tokenizer, const ModelSource& source) {
+  const bool only_imported =
+      !was_trained_here(source) && source.description.files.contains("config.json");
+  return tokenizer != nullptr && !only_imported && !reads_text_as_qwen2(*tokenizer);
+}
+
 // The architecture with the fewest obstacles, of the model's own family if there is one.
 Match best_match(const std::string& format, const ModelConfig& model, const Tokenizer* tokenizer,
                  const ModelSource& source = {}) {
+  const bool avoids_qwen2 = format == "hf" && must_avoid_qwen2(tokenizer, source);
   std::vector<Match> matches;
   for (const Architecture& architecture : architectures()) {
+    const std::string_view type = architecture.model_type;
+    if (avoids_qwen2 && type == "qwen2") continue;
     if (format == "gguf" && !architecture.gguf) continue;
-    if (format == "whisper" && format != architecture.model_type) continue;
-    matches.push_back(match(architecture, model));
+    if (format == "whisper" && format != type) continue;
+    ModelConfig asked = model;
+    asked.bias |= avoids_qwen2 && type == "llama" && model.qkv_bias;
+    matches.push_back(match(architecture, asked));
     if (format == "whisper") add_whisper_cpp_obstacles(matches.back(), tokenizer);
     if (format == "gguf") add_gguf_obstacles(matches.back(), tokenizer);
     if (format != "gguf" && architecture.heads_divide_width && model.width % model.heads != 0) {
@@ -43,61 +58,6 @@ Match best_match(const std::string& format, const ModelConfig& model, const Toke
   });
 }
 
-// Files gather in a folder beside their place, and move there only when all are whole.
-class Staging {
- public:
-  explicit Staging(const fs::path& out) : folder_(out.string() + ".partial-export") {
-    std::error_code error;
-    fs::remove_all(folder_, error);
-    fs::create_directories(folder_, error);
-    if (error) refuse("cannot write {}: {}", out.string(), error.message());
-  }
-  ~Staging() {
-    std::error_code ignored;
-    fs::remove_all(folder_, ignored);
-  }
-  Staging(const Staging&) = delete;
-  Staging& operator=(const Staging&) = delete;
-
-  const fs::path& folder() const { return folder_; }
-  void move_to(const fs::path& destination) const {
-    fs::create_directories(destination);
-    for (const fs::directory_entry& file : std::set(fs::directory_iterator(folder_), {})) {
-      fs::rename(file, destination / file.path().filename());
-    }
-  }
-
- private:
-  fs::path folder_;
-};
-
-fs::path tokenizer_beside(const fs::path& onnx) {
-  return fs::path(onnx).replace_extension(".tokenizer.json");
-}
-
-// An export replaces an earlier export, and nothing else.
-void check_destination(const std::string& format, const fs::path& out) {
-  if (format == "gguf") return check_replaceable(out, is_our_gguf(out), "a GGUF export");
-  if (format == "whisper")
-    return check_replaceable(out, is_our_whisper_cpp(out), "a whisper.cpp export");
-  if (format == "onnx") {
-    for (const fs::path& file : {out, tokenizer_beside(out), fs::path(out) += ".data"})
-      check_replaceable(file, is_our_onnx(out), "part of an ONNX export");
-    return;
-  }
-  if (!fs::exists(out) || (fs::is_directory(out) && fs::is_empty(out))) return;
-  if (format == "peft") {
-    if (fs::exists(out / kPeftNotes)) return;
-    refuse("--out {} holds something other than an earlier adapter of ours. Choose another",
-           out.string());
-  }
-  // When transformers saves one of our exports again, it keeps our key and adds its version.
-  const Json config = Json::parse(start_of_file(out / "config.json", 1 << 20), nullptr, false);
-  if (!config.contains(kObjectiveKey) || config.contains("transformers_version")) {
-    refuse("--out {} holds something other than an earlier export. Choose another", out.string());
-  }
-}
-
 int chosen(const std::string& flag, const std::string& word,
            const std::vector<std::string>& names) {
   try {
@@ -107,27 +67,61 @@ int chosen(const std::string& flag, const std::string& word,
   }
 }
 
-// An adapter is of use only with the very model that it was trained on.
-std::string base_of_adapter(const ModelSource& source, const Match& found) {
-  if (!source.load_with_adapters)
-    refuse(
-        "--format peft is for the folder or checkpoint of a run with lora.rank. Export this model "
-        "as hf");
-  const std::string base =
-      source.config.init_from.empty() ? "" : source.config.init_from[0].string();
-  const bool on_hub = base.starts_with(kHubPrefix);
-  if (!came_as(*found.architecture, source) ||
-      !(on_hub || fs::exists(fs::path(base) / "config.json"))) {
-    refuse(
-        "an adapter needs a Hugging Face model as its base, and init_from was {}. Export this "
-        "model as hf, which merges it",
-        base.empty() ? "not set" : base);
+// One export. Each of the functions that write one returns the end of its closing message.
+struct Job {
+  const ModelSource& source;
+  const Match& found;
+  fs::path path;
+  std::optional<NumberFormat> asked_format;
+
+  NumberFormat format() const { return asked_format.value_or(NumberFormat::kF32); }
+  std::string type_note() const {
+    return fmt::format(", as the model type {}", found.architecture->model_type);
   }
-  if (member(source.description.json("config.json"), "vocab_size") <
-      source.config.model.vocab_size.value_or(0))
-    refuse(
-        "this run added tokens to its base, and an adapter has no place for them. Export it as hf");
-  return base.substr(on_hub ? kHubPrefix.size() : 0);
+};
+
+std::string export_folder(const Job& job) {
+  std::unique_ptr<Transformer> model = load_model(job.source);
+  const Tensor expected = probe_outputs(*model);
+  model = rewrite(*model, job.found.native);
+  write_hugging_face(job.path, job.found, *model, job.source, job.asked_format);
+  model.reset();  // its memory serves for the copy that is read back
+  check_read_back(job.path, job.source, expected, job.format());
+  return job.type_note();
+}
+
+std::string export_adapter(const Job& job) {
+  prepare_device(job.source.config);
+  std::unique_ptr<Transformer> model = job.source.load_with_adapters();
+  const std::string base = checked_base(job.source, *model);
+  const Tensor expected = probe_outputs(*model);
+  write_peft(job.path, job.found, *model, job.source.lora, base,
+             files_beside_weights(job.found, job.source, job.asked_format), job.format());
+  model.reset();
+  check_read_back(job.path, job.source, expected, job.format());
+  return ", an adapter for " + base;
+}
+
+std::string export_onnx(const Job& job) {
+  const ModelSource& source = job.source;
+  write_onnx(job.path, *load_model(source), source, job.format());
+  const auto unread = source.description.files.find("tokenizer.json");
+  if (!source.tokenizer && unread == source.description.files.end()) return "";
+  const fs::path file = tokenizer_beside(job.path);
+  write_file(file, source.tokenizer ? standalone_tokenizer(source) : unread->second);
+  return fmt::format(", and {} beside it", file.filename().string());
+}
+
+// For llama.cpp or whisper.cpp.
+std::string export_for_ggml(const Job& job, const std::string& format) {
+  const std::unique_ptr<Transformer> model = rewrite(*load_model(job.source), job.found.native);
+  if (format == "gguf") {
+    write_gguf(job.path, job.found, *model, job.source, job.format());
+    return job.type_note();
+  }
+  write_whisper_cpp(job.path, job.found, *model, tokenizer_of(job.source));
+  const std::optional<std::string> language = trained_language(job.source);
+  return job.type_note() + (language ? ", for whisper.cpp with -l " + *language : "");
 }
 
 void note_prompt_format(const ModelSource& source) {
@@ -164,7 +158,13 @@ void export_model(ModelSource source, const std::string& format_name, const fs::
   ModelConfig& config = source.config.model;
   if (format == "onnx" && config.mel_bins > 0)
     refuse("a model of speech has no ONNX export. Use hf or whisper");
-  // A folder that only passes through keeps the rows that pad its vocabulary.
+  if (format == "peft" && !source.load_with_adapters) {
+    refuse(
+        "--format peft is for the folder or checkpoint of a run with lora.rank. Export this model "
+        "as hf");
+  }
+  if (format != "hf") check_has_head(source);  // only transformers has a place for one that we lack
+  // An imported model that is exported without training keeps its padded vocabulary size.
   if (format == "hf" && source.stored_vocabulary) config.vocab_size = source.stored_vocabulary;
   const Tokenizer* tokenizer = source.tokenizer ? &*source.tokenizer : nullptr;
   const Match found = best_match(format, config, tokenizer, source);
@@ -173,41 +173,14 @@ void export_model(ModelSource source, const std::string& format_name, const fs::
            format, found.architecture->model_type, fmt::join(found.obstacles, "; "),
            fmt::join(export_formats(config, tokenizer), " or "));
   }
-  fs::path place = fs::absolute(out).lexically_normal();
-  if (!place.has_filename()) place = place.parent_path();
-  check_destination(format, place);
-  const bool is_folder = format == "hf" || format == "peft";
-  const std::string base = format == "peft" ? base_of_adapter(source, found) : "";
-  std::unique_ptr<Transformer> model =
-      format == "peft" ? source.load_with_adapters() : load_model(source);
-  if (format != "peft" && format != "onnx") model = rewrite(*model, found.native);
-
-  const Staging staging(place);
-  const fs::path file = staging.folder() / place.filename();
-  std::string detail = fmt::format(", as the model type {}", found.architecture->model_type);
-  if (format == "hf") write_hugging_face(staging.folder(), found, *model, source, numbers);
-  if (format == "peft") {
-    write_peft(staging.folder(), found, *model, source.lora, base,
-               files_beside_weights(found, source, numbers), numbers.value_or(NumberFormat::kF32));
-    detail = ", an adapter for " + base;
-  }
-  if (format == "gguf")
-    write_gguf(file, found, *model, source, numbers.value_or(NumberFormat::kF32));
-  if (format == "whisper") write_whisper_cpp(file, found, *model, tokenizer_of(source));
-  if (format == "onnx") {
-    write_onnx(file, *model, source, numbers.value_or(NumberFormat::kF32));
-    const std::string json =
-        tokenizer != nullptr ? tokenizer->json() : source.description.files["tokenizer.json"];
-    if (!json.empty()) write_file(tokenizer_beside(file), json);
-    detail = json.empty()
-                 ? ""
-                 : fmt::format(", and {} beside it", tokenizer_beside(file).filename().string());
-  }
+  const ExportPlace place(format, out, source);
+  const Job job{source, found, place.staged(), numbers};
+  const std::string detail = format == "hf"     ? export_folder(job)
+                             : format == "peft" ? export_adapter(job)
+                             : format == "onnx" ? export_onnx(job)
+                                                : export_for_ggml(job, format);
   check_for_stop();
-  for (const std::string& stale : model_files()) {
-    if (is_folder && stale != "config.json") fs::remove_all(place / stale);
-  }
-  staging.move_to(is_folder ? place : place.parent_path());
+  place.commit();
   note("wrote " + out.string() + detail);
   note_prompt_format(source);
 }

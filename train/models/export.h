@@ -9,7 +9,8 @@ std::vector<std::string> export_formats(const ModelConfig& model, const Tokenize
 
 // Writes the model whole or not at all, and notes what it wrote. Where the format cannot hold the
 // model, throws an InputError that names the keys in the way and the formats that can. The weights
-// are f32 unless `dtype` is "f16", "bf16" or "q8_0".
+// are f32 unless `dtype` is "f16", "bf16" or "q8_0". An hf or peft export is read back and
+// compared with the model before it replaces anything.
 void export_model(ModelSource source, const std::string& format_name,
                   const std::filesystem::path& out, const std::optional<std::string>& dtype = {});
 

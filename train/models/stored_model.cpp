@@ -118,6 +118,8 @@ ModelSource open_folder(ModelFolder folder, const NamePatterns& vouched, Wanted 
     if (wanted == Wanted::kAnswers) check_has_head(preview);
   }
   folder.fetch_weights();
+  // An adapter that lies beside a config.json shows only by its weights.
+  if (PeftAdapter::is_at(folder.path())) return open_adapter(folder, vouched);
   return open_hugging_face(folder.path(), vouched);
 }
 

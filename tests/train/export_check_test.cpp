@@ -1,0 +1,97 @@
+// What an export refuses to write, and to replace.
+
+#include "train/models/export_check.h"
+#include "tests/support.h"
+#include "train/config/config_file.h"
+#include "train/io/json.h"
+#include "train/models/export.h"
+#include "train/runs/run.h"
+
+namespace tapeformer {
+namespace {
+
+class CheckedExport : public FolderTest {
+ protected:
+  CheckedExport() {
+    train(load_config(write_tiny_config(), {"train.steps=2", "data.tokenizer=byte"}), {at("run")});
+    export_model(StoredModel(at("run")).source(), "hf", at("hf"));
+  }
+
+  std::string refusal(const ModelSource& source, const char* format, const char* out) const {
+    return message_of([&] { export_model(source, format, at(out)); });
+  }
+};
+
+TEST_F(CheckedExport, AFolderThatAnswersOtherwiseFailsItsCheck) {
+  ModelSource source = StoredModel(at("run")).source();
+  const std::unique_ptr<Transformer> model = load_model(source);
+  const auto verdict = [&](NumberFormat format) {
+    return message_of([&] { check_read_back(at("hf"), source, probe_outputs(*model), format); });
+  };
+  EXPECT_EQ(verdict(NumberFormat::kF32), "nothing was thrown");
+  for (float& gain :
+       model->parameters().find("decoder.final_norm.weight").var().value().mutable_floats())
+    gain *= 1.005F;
+  EXPECT_THAT(verdict(NumberFormat::kF32), HasSubstr("its outputs are off by 0.5%"));
+  EXPECT_EQ(verdict(NumberFormat::kF16), "nothing was thrown");
+  source.tokenizer = source.tokenizer->closed_with(0);
+  EXPECT_THAT(verdict(NumberFormat::kF16), HasSubstr("its tokenizer gives other ids"));
+}
+
+TEST_F(CheckedExport, AnExportThatFailsItsCheckReplacesNothing) {
+  const std::string before = read("hf/tokenizer_config.json");
+  ModelSource source = StoredModel(at("run")).source();
+  source.description.files["tokenizer_config.json"] = R"({"added_tokens_decoder": {"x": 1}})";
+  EXPECT_THAT(refusal(source, "hf", "hf"), HasSubstr("read back"));
+  EXPECT_EQ(read("hf/tokenizer_config.json"), before);
+}
+
+TEST_F(CheckedExport, ItsOwnSourceIsKeptThroughAnyLink) {
+  fs::create_directory_symlink("hf", at("link"));
+  fs::create_directory(at("view"));
+  for (const fs::path& file : fs::directory_iterator(at("hf")))
+    fs::create_symlink(file, at("view") / file.filename());
+  const std::string before = read("hf/model.safetensors");
+  for (const char* words :
+       {"hf --out hf", "hf --out link/", "link --out run/../hf", "view --out hf"}) {
+    const Outcome outcome =
+        shell(std::string("tapeformer export --format hf --dtype f16 ") + words);
+    EXPECT_THAT(outcome.err, HasSubstr("which this model is read from")) << words;
+  }
+  EXPECT_TRUE(read("hf/model.safetensors") == before);
+}
+
+TEST_F(CheckedExport, TheFilesThatItsRunReadAreKept) {
+  ASSERT_EQ(shell("tapeformer export run --format onnx --out m.onnx").status, 0);
+  train(load_config(at("tiny.yaml"),
+                    {"train.steps=1", "data.tokenizer=" + at("m.tokenizer.json").string()}),
+        {at("second")});
+  EXPECT_THAT(refusal(StoredModel(at("second")).source(), "onnx", "m.onnx"),
+              HasSubstr("m.tokenizer.json, which this model's run reads"));
+}
+
+TEST_F(CheckedExport, AGgufIsRefusedWhereLlamaCppWouldReadOrStopOtherwise) {
+  const ModelSource source = StoredModel(at("run")).source();
+  const Tokenizer plain = source.tokenizer->with_special_tokens({"<a>", "<b>", "<c>", "<d>"});
+  const auto changed = [&](const char* place, const Json& value) {
+    Json document = Json::parse(plain.json());
+    document[Json::json_pointer(place)] = value;
+    return Tokenizer(document.dump(), "the test's");
+  };
+  const Json lower_case = {{"type", "BertNormalizer"},
+                           {"clean_text", false},
+                           {"handle_chinese_chars", false},
+                           {"lowercase", true}};
+  for (const auto& [tokenizer, cause] :
+       {std::pair(plain.with_roles({{"eos", {256, 257, 258, 259}}}), "4 end tokens"),
+        {changed("/added_tokens/1/rstrip", true), "<b> swallows the spaces"},
+        {changed("/normalizer", lower_case), "BertNormalizer"}}) {
+    ModelSource other = source;
+    other.tokenizer = tokenizer;
+    EXPECT_THAT(refusal(other, "gguf", "m.gguf"), HasSubstr(cause));
+  }
+  EXPECT_FALSE(fs::exists(at("m.gguf")));
+}
+
+}  // namespace
+}  // namespace tapeformer
