@@ -113,7 +113,7 @@ def test_a_model_with_qwen2s_block_keeps_its_own_tokenizer(tokenizer):
 
 def test_an_encoder_decoder_keeps_its_own_frame_around_a_borrowed_tokenizer():
     save_small("roberta", transformers.AutoModel)
-    settings = {"model": {"layers": 1, "heads": 2, "width": 16}, "train.steps": 1, "data.tokenizer": "base"}
+    settings = {"model": {"layers": 1, "heads": 2, "width": 16}, "train.steps": 1, "data.tokenizer": "./base"}
     run = tapeformer.train("t5", settings, data=sentences(2000), quiet=True)
     ids = transformers.AutoTokenizer.from_pretrained(export(run, "hf"))("the cat").input_ids
     assert ids == run.model.encode("the cat") and ids[0] != 0 and ids[-1] == 2
