@@ -9,12 +9,9 @@ from __future__ import annotations
 import datetime
 import functools
 import json
-import os
-import re
-from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from ._audio import audio_blocks as audio_blocks
 from ._parquet import parquet_batches as parquet_batches
 
 if TYPE_CHECKING:
@@ -60,32 +57,6 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
-
-
-def audio_blocks(path: Path, rate: int) -> Iterator[bytes]:
-    try:
-        import soundfile
-        import soxr
-    except ImportError as error:
-        raise ValueError("reading audio needs soundfile and soxr: pip install soundfile soxr") from error
-    try:
-        with soundfile.SoundFile(os.fsencode(path)) as file:
-            # libsndfile reads what is left of a WAV file, and only logs the rest. One that was written to a pipe
-            # declares a huge size.
-            sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-            if sizes and int(sizes[2]) < int(sizes[1]) < 0x7FFF0000:
-                raise ValueError(f"it is cut short, with {sizes[2]} of its {sizes[1]} bytes of sound")
-            resampler = soxr.ResampleStream(file.samplerate, rate, 1)
-            ended = False
-            while not ended:
-                block = file.read(10 * file.samplerate, "float32", always_2d=True).mean(axis=1)
-                ended = len(block) == 0
-                if file.samplerate != rate:
-                    block = resampler.resample_chunk(block, last=ended)
-                if len(block):
-                    yield block.tobytes()
-    except soundfile.LibsndfileError as error:
-        raise ValueError(f"it is damaged, or is not audio such as WAV, FLAC or MP3: {error.error_string}") from error
 
 
 def power_spectra(frames: bytes, length: int) -> bytes:
