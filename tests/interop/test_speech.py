@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -128,12 +127,44 @@ def test_a_fine_tune_learns_resumes_and_exports(more):
     assert len(whole.model.transcribe("long.wav").split()) == len(words)
 
 
-def test_bad_clips_are_named_with_their_row_and_long_ones_are_counted(capfd):
+def test_a_tuned_model_keeps_to_its_language():
+    save_whisper()
+    settings = write_clips(4) | {"train.steps": 1, "train.threads": 1}
+    for code, other in ("en", "de"), ("de", "en"):
+        model = tapeformer.train("tasks/transcribe", settings | {"objective.language": code}, code, quiet=True).model
+        heard = model.transcribe("clips/0.wav")
+        assert heard == model.transcribe("clips/0.wav", language=code)
+        assert heard != model.transcribe("clips/0.wav", language=other)
+        assert model.predict([{"file_name": "clips/0.wav"}])[0]["text"] == heard
+
+
+def test_a_long_clip_is_scored_whole_and_is_not_trained_on():
+    save_whisper()
+    settings = write_clips(4) | {"data.validation_path": "clips", "train.steps": 2, "train.threads": 1}
+    soundfile.write("clips/3.wav", tones(["cat", "dog"] * 3), RATE)
+    with pytest.raises(tapeformer.InputError, match=r"1 clip of over 1 seconds.*3.wav \(.*metadata.csv:5"):
+        tapeformer.train("tasks/transcribe", settings, "long")
+
+    model = tapeformer.load("base")
+    (heard,) = model.predict([{"file_name": "clips/3.wav"}])
+    assert heard["truncated"]  # a random model never ends its text
+    for text, is_right in (heard["text"], True), (heard["text"] + " bird", False):
+        with open("clips/held.csv", "w", newline="") as file:
+            csv.writer(file).writerows([("file_name", "transcription"), ("3.wav", text)])
+        scores = model.evaluate("clips/held.csv")
+        assert (scores["wer"] == 0) == is_right == scores["exact_match"]
+
+    # A new model gets a window that suits its clips.
+    del settings["init_from"]
+    settings |= {"model.layers": 1, "model.width": 32, "model.heads": 2, "data.tokenizer": "byte"}
+    tapeformer.train("tasks/transcribe", settings, "new", stop_after=1, quiet=True)
+    new = tapeformer.train("tasks/transcribe", settings, "new", resume=True, quiet=True).model
+    assert new.config["model.encoder_context"] == 100
+
+
+def test_bad_clips_are_named_with_their_row():
     save_whisper()
     settings = write_clips(10) | {"train.steps": 1}
-    soundfile.write("clips/3.wav", tones(["cat"] * 5), RATE)
-    tapeformer.train("tasks/transcribe", settings, "long")
-    assert re.search(r"left out 1 clip.*longer than 1 second.*3.wav", capfd.readouterr().err)
     clip = Path("clips/4.wav")
     for spoil, message in [
         (lambda: clip.write_bytes(clip.read_bytes()[:30]), "damaged"),

@@ -91,9 +91,9 @@ Tensor log_mel(std::span<const float> samples, int64_t frames, int64_t bins) {
   return Tensor::from_floats({1, frames, bins}, values);
 }
 
-bool Clip::fits() const {
-  return std::ssize(Recording(file).peek(positions * kPositionStep + 1)) <=
-         positions * kPositionStep;
+int64_t Clip::length(int64_t most) const {
+  const int64_t samples = std::ssize(Recording(file).peek(most * kPositionStep + 1));
+  return (samples + kPositionStep - 1) / kPositionStep;
 }
 
 Tensor Clip::features() const {

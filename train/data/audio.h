@@ -43,17 +43,20 @@ std::vector<float> mel_filters(int64_t bins);
 // [1, frames, bins], for `samples` followed by silence up to the length of `frames`.
 Tensor log_mel(std::span<const float> samples, int64_t frames, int64_t bins);
 
-// A file that fits the encoder's window, as part of an Example. It is read again for each use, so a
-// data set need not fit in memory.
+// A file as part of an Example. It is read again for each use, so a data set need not fit in
+// memory.
 struct Clip {
   Clip(std::filesystem::path file, const ModelConfig& model)
       : file(std::move(file)), positions(model.source_context()), bins(model.mel_bins) {}
 
-  bool fits() const;
+  // In the encoder's positions. It counts no further than one past `most`.
+  int64_t length(int64_t most) const;
+  bool fits() const { return length(positions) <= positions; }
   Tensor features() const;  // throws an InputError unless it fits
 
   std::filesystem::path file;
   int64_t positions, bins;
+  std::string transcript;
   Tensor encoded;  // what a frozen encoder has made of it, once that is known
 };
 

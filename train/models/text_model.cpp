@@ -6,6 +6,7 @@
 #include "autograd/tape.h"
 #include "core/check.h"
 #include "train/data/batch.h"
+#include "train/formats/generation_config.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
 #include "train/tasks/writing.h"
@@ -26,6 +27,17 @@ Config config_for_use(const ModelSource& source) {
   return config;
 }
 
+// A published model of speech may come with its language fixed.
+ModelSource with_declared_language(ModelSource source) {
+  Config& config = source.config;
+  if (config.model.mel_bins == 0 || !source.tokenizer || known_language(config)) return source;
+  if (const auto code = declared_language(source.description, *source.tokenizer)) {
+    config.objective.language = *code;
+    config.origins["objective.language"] = "generation_config.json";
+  }
+  return source;
+}
+
 Task::Choose chooser(const TextModel::Sampling& sampling) {
   return [options = sampling.options,
           random = Random(sampling.seed).fork("sample")](std::span<const float> logits) mutable {
@@ -36,7 +48,7 @@ Task::Choose chooser(const TextModel::Sampling& sampling) {
 }  // namespace
 
 TextModel::TextModel(ModelSource source)
-    : source_(std::move(source)),
+    : source_(with_declared_language(std::move(source))),
       task_(source_.tokenizer ? make_task(config_for_use(source_), *source_.tokenizer) : nullptr),
       model_(load_model(source_)),
       precision_(writing_precision(config())) {
@@ -146,7 +158,15 @@ void TextModel::transcribe(const std::filesystem::path& file, const TranscriberO
   if (config().model.mel_bins == 0)
     refuse("this model reads text, and transcribe needs one of speech, such as Whisper");
   const Precision precision(precision_);
-  Transcriber(*model_, task().tokenizer(), options).transcribe(file, write);
+  const TranscriberOptions own{options.language ? options.language : known_language(config()),
+                               options.timestamps};
+  Transcriber(*model_, task().tokenizer(), own).transcribe(file, [&](const Utterance& said) {
+    write(said);
+    if (said.truncated) {
+      note(fmt::format("{}: the text from {:.0f} to {:.0f} seconds is cut off at model.context",
+                       file.string(), said.start, said.end));
+    }
+  });
 }
 
 }  // namespace tapeformer

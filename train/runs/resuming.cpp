@@ -54,6 +54,8 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   // A new model's context was fitted to its rows.
   if (has_rows(corpus) && !config.origins.contains("model.context"))
     config.model.context = saved.config.model.context;
+  if (config.model.mel_bins > 0 && !config.model.encoder_context)
+    config.model.encoder_context = saved.config.model.encoder_context;
   task_kind(config).choose_head(config, corpus);
   compare_with_saved(config, saved, corpus.fingerprint(), file);
   RunState state = saved.state;

@@ -10,11 +10,9 @@ namespace tapeformer {
 
 void fit_context(Config& config, const Corpus& corpus, const Tokenizer& tokenizer) {
   constexpr int64_t kLongestFitted = 1 << 14;
-  // Without a context of its own, an encoder of speech would hear as much as the decoder writes.
-  const bool sets_audio_window = config.model.mel_bins > 0 && !config.model.encoder_context;
-  if (!has_rows(corpus) || !config.init_from.empty() || config.origins.contains("model.context") ||
-      sets_audio_window)
-    return;
+  if (!has_rows(corpus)) return;
+  if (config.model.mel_bins > 0) fit_audio_window(config, corpus);
+  if (!config.init_from.empty() || config.origins.contains("model.context")) return;
   Config roomy = config;
   roomy.model.context = 2 * kLongestFitted;
   const std::shared_ptr<const Task> task = make_task(roomy, tokenizer);

@@ -1,6 +1,5 @@
 // Speech to text: clips of audio with their transcripts.
 
-#include <numeric>
 #include <set>
 
 #include "autograd/ops.h"
@@ -11,39 +10,15 @@
 #include "train/io/files.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
+#include "train/tasks/fitted_context.h"
 #include "train/tasks/row_task.h"
 #include "train/tasks/text_task.h"
 #include "train/tasks/token_loss.h"
 #include "train/tasks/transcriber.h"
-#include "train/tokenizers/splitter.h"
+#include "train/tasks/word_errors.h"
 
 namespace tapeformer {
 namespace {
-
-using Words = std::vector<std::string>;
-
-// Case and punctuation are not errors.
-Words spoken_words(const std::string& text) {
-  static const Splitter splitter(R"([\p{L}\p{M}\p{N}]+(?:'[\p{L}]+)*)", Splitter::kDropGaps);
-  Words words;
-  splitter.split(case_folded(valid_utf8(text)),
-                 [&](std::string_view word) { words.emplace_back(word); });
-  return words;
-}
-
-// The fewest substitutions, insertions and deletions that turn one into the other.
-double edit_distance(const Words& a, const Words& b) {
-  std::vector<double> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const std::string& word : a) {
-    double diagonal = row[0]++;
-    for (size_t j = 0; j < b.size(); ++j) {
-      const double best = std::min({diagonal + (word == b[j] ? 0 : 1), row[j] + 1, row[j + 1] + 1});
-      diagonal = std::exchange(row[j + 1], best);
-    }
-  }
-  return row.back();
-}
 
 Column audio_column() {
   return {"audio", "the header", {}, {{"file_name"}, {"audio"}, {"path", "file"}}};
@@ -62,23 +37,36 @@ class Transcribe : public RowTask {
   Score score(const Transformer& model, std::span<const Example> examples,
               const Hooks* hooks) const override {
     Score score{.metrics = {{"wer", {}}, {"exact_match", {}}}};
-    if (examples.empty()) return score;
+    const auto judge = [&](const Example& example, const std::string& text) {
+      const auto [errors, words] = word_errors(example.clip->transcript, text);
+      score.metrics["wer"] += {static_cast<double>(errors), static_cast<double>(words)};
+      score.metrics["exact_match"] += {errors == 0 ? 1.0 : 0.0, 1};
+    };
+    std::vector<Example> fitting;
+    for (const Example& example : examples) {
+      if (example.truncated) {
+        judge(example, heard_in(model, example.clip->file).text);
+      } else {
+        fitting.push_back(example);
+      }
+    }
+    if (fitting.empty()) return score;
     const NoTape no_tape;
-    Batch batch = with_memory(model, collate(examples));
+    Batch batch = with_memory(model, collate(fitting));
     const Var memory(batch.input.memory);
     batch.input.hooks = hooks;
     if (hooks != nullptr) batch.input.memory = {};
-    score.loss = {predict_tokens(model, batch).nats, static_cast<double>(count_targets(examples))};
-    Transcriber transcriber(model, tokenizer_, {config_.objective.language});
-    for (int64_t i = 0; i < std::ssize(examples); ++i) {
-      const Words wanted = spoken_words(text_of(examples[i].targets));
-      const Ids written = transcriber.decode(slice(memory, 0, i, i + 1).value(), false);
-      const double errors = edit_distance(wanted, spoken_words(text_of(written)));
-      score.bytes += static_cast<double>(text_of(examples[i].targets).size());
-      score.metrics["wer"] += {errors, static_cast<double>(wanted.size())};
-      score.metrics["exact_match"] += {errors == 0 ? 1.0 : 0.0, 1};
+    score.loss = {predict_tokens(model, batch).nats, static_cast<double>(count_targets(fitting))};
+    for (int64_t i = 0; i < std::ssize(fitting); ++i) {
+      const Ids written = transcriber(model).decode(slice(memory, 0, i, i + 1).value(), false);
+      judge(fitting[i], text_of(written));
+      score.bytes += static_cast<double>(text_of(fitting[i].targets).size());
     }
     return score;
+  }
+
+  std::string show(const Example& example) const override {
+    return example.clip->file.filename().string() + " → " + Task::show(example);
   }
 
   std::string main_metric(const Score& /*score*/) const override { return "wer"; }
@@ -89,16 +77,27 @@ class Transcribe : public RowTask {
                                    int64_t /*tokens*/) const override {
     std::vector<OrderedJson> results;
     for_rows(rows, [&](const Row& row, int64_t) {
-      std::string text;
-      Transcriber(model, tokenizer_, {}).transcribe(audio_file(row), [&](const Utterance& said) {
-        text += said.text;
-      });
-      results.emplace_back()["text"] = tidy_transcript(text);
+      const Utterance all = heard_in(model, audio_file(row));
+      results.emplace_back()["text"] = tidy_transcript(all.text);
+      mark_if_truncated(results.back(), all.truncated);
     });
     return results;
   }
 
  private:
+  Transcriber transcriber(const Transformer& model) const {
+    return {model, tokenizer_, {known_language(config_)}};
+  }
+
+  Utterance heard_in(const Transformer& model, const std::filesystem::path& file) const {
+    Utterance all;
+    transcriber(model).transcribe(file, [&](const Utterance& said) {
+      all.text += said.text;
+      all.truncated = all.truncated || said.truncated;
+    });
+    return all;
+  }
+
   std::string text_of(Ids ids) const {
     std::erase_if(ids, [&](int32_t id) { return tokenizer_.is_special(id); });
     return tokenizer_.decode(ids);
@@ -139,38 +138,44 @@ class Transcribe : public RowTask {
                                                                            : spaced;
   }
 
-  std::unique_ptr<Dataset> examples_of(const Split& split, Need /*need*/) const override {
+  // Nothing says which of a long clip's words belong to which window, so it cannot be trained on.
+  // In scoring it has no loss, but is transcribed whole for its word errors.
+  std::unique_ptr<Dataset> examples_of(const Split& split, Need need) const override {
     const SpeechTokens tokens(tokenizer_);
     const Ids prefix = tokens.prefix(tokens.language(config_.objective.language), false);
-    if (!tokens.languages.empty() && !config_.origins.contains("objective.language") &&
-        split.begin == 0)
+    const bool is_training = need == Need::kFullWindow;
+    if (is_training && !tokens.languages.empty() && !config_.origins.contains("objective.language"))
       note(fmt::format("the language of {} is taken as {} (objective.language)", split.name,
                        config_.objective.language));
     std::vector<Example> examples;
-    std::vector<std::string> too_long, too_wordy;
+    std::vector<std::string> too_long;
     for_rows(split, [&](const Row& row, int64_t number) {
       show_status(fmt::format("reading clip {}/{}", number + 1, split.end - split.begin));
+      const auto clip = std::make_shared<Clip>(audio_file(row), config_.model);
+      clip->transcript = tidy_transcript(row.text("transcript"));
       Example example =
-          shifted(joined({prefix,
-                          encode_transcript(tidy_transcript(row.text("transcript")), tokens),
-                          {tokens.end}}),
-                  1);
+          shifted(joined({prefix, encode_transcript(clip->transcript, tokens), {tokens.end}}), 1);
+      if (!clip->fits() || std::ssize(example.tokens) > config_.model.context) {
+        too_long.push_back(fmt::format("{} ({})", row.text("audio"), row.place));
+        example = {.tokens = {tokens.start}, .targets = {kNoTarget}, .truncated = true};
+      }
       example.row = number;
-      example.clip = std::make_shared<Clip>(audio_file(row), config_.model);
-      if (!example.clip->fits()) return too_long.push_back(row.text("audio"));
-      if (std::ssize(example.tokens) > config_.model.context)
-        return too_wordy.push_back(row.text("audio"));
+      example.clip = clip;
       examples.push_back(std::move(example));
     });
-    const auto account_for = [&](const std::vector<std::string>& names, const std::string& cause) {
-      if (names.empty()) return;
-      note(fmt::format("left out {} in {}, as {}: {}", counted(std::ssize(names), "clip"),
-                       split.name, cause, first_few(names)));
-    };
-    account_for(too_long,
-                fmt::format("longer than {} seconds",
-                            static_cast<double>(window_samples(config_.model)) / kSampleRate));
-    account_for(too_wordy, "having a transcript longer than model.context");
+    if (too_long.empty()) return dataset_of_rows(split, std::move(examples));
+    const std::string problem =
+        fmt::format("{} has {} of over {} seconds, or of over {} tokens (model.context): {}",
+                    split.name, counted(std::ssize(too_long), "clip"),
+                    static_cast<double>(window_samples(config_.model)) / kSampleRate,
+                    config_.model.context, first_few(too_long));
+    if (is_training) {
+      refuse("{}. Cut each into shorter clips with their own words, or remove its row{}", problem,
+             config_.init_from.empty()
+                 ? ". Or raise model.encoder_context, of which 50 are a second"
+                 : "");
+    }
+    note(problem + ". Such a clip counts in wer, and not in the loss");
     return dataset_of_rows(split, std::move(examples));
   }
 
@@ -225,6 +230,23 @@ std::shared_ptr<Source> open_clips(const Paths& paths, const Paths& files,
 }
 
 }  // namespace
+
+void fit_audio_window(Config& config, const Corpus& corpus) {
+  constexpr int64_t kWhispersWindow = 1500, kPositionsPerSecond = kSampleRate / kPositionStep;
+  if (!config.init_from.empty() || config.model.encoder_context) return;
+  int64_t longest = 0;
+  for (const Split& split : {corpus.training, corpus.validation}) {
+    for_rows(split, [&](const Row& row, int64_t) {
+      longest = std::max(longest, Clip(audio_file(row), config.model).length(kWhispersWindow));
+    });
+  }
+  const int64_t seconds =
+      (std::min(longest, kWhispersWindow) + kPositionsPerSecond - 1) / kPositionsPerSecond;
+  config.model.encoder_context =
+      longest <= config.model.context
+          ? config.model.context
+          : std::max(config.model.context, seconds * kPositionsPerSecond);
+}
 
 TaskKind transcribe_task() {
   return {.name = "transcribe",

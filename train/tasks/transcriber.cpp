@@ -80,6 +80,12 @@ Ids SpeechTokens::prefix(std::optional<int32_t> language, bool timestamps) const
   return ids;
 }
 
+std::optional<std::string> known_language(const Config& config) {
+  const bool was_trained = !config.data.path.empty() || !config.data.roles.empty();
+  if (!was_trained && !config.origins.contains("objective.language")) return std::nullopt;
+  return config.objective.language;
+}
+
 Transcriber::Transcriber(const Transformer& model, const Tokenizer& tokenizer,
                          const TranscriberOptions& options)
     : model_(model),
@@ -108,6 +114,29 @@ Ids Transcriber::decode(const Tensor& memory, bool timestamps) {
     generator.append(ids.back());
   }
   return ids;
+}
+
+// With a timestamp among them, the next window can start where the text stopped.
+bool Transcriber::ran_out_of_room(const Ids& ids) const {
+  const auto is_time = [&](int32_t id) {
+    return tokens_.has_timestamps && id > tokens_.no_timestamps;
+  };
+  return (ids.empty() || ids.back() != tokens_.end) && std::ranges::count_if(ids, is_time) < 2;
+}
+
+// Where there is more to write than the decoder has room for, the window is cut in about half.
+Ids Transcriber::decode_some_of(Samples& window, bool timestamps) {
+  const ModelConfig& config = model_.config();
+  const int64_t most = window_samples(config);
+  while (true) {
+    const Var memory =
+        model_.encode({.features = log_mel(window, most / kFrameStep, config.mel_bins)});
+    Ids ids = decode(memory.value(), timestamps);
+    // A model that repeats itself would fill the context for any window, however short.
+    const int64_t length = std::ssize(window);
+    if (!ran_out_of_room(ids) || length < std::max<int64_t>(most / 4, kSampleRate / 2)) return ids;
+    window = window.first(quietest_place(window, length / 3, 2 * length / 3));
+  }
 }
 
 int32_t Transcriber::choose(std::span<const float> given, const Ids& so_far,
@@ -167,9 +196,8 @@ int64_t Transcriber::cut_into_utterances(const Ids& ids, Samples window,
     start = time;
   }
   if (covered == 0) {
-    if (ids.empty() || ids.back() != tokens_.end)
-      note("a window's text had not ended at the limit of model.context");
     close(length);
+    out.back().truncated = ids.empty() || ids.back() != tokens_.end;
   }
   // The model may stop before the speech does. What it left, or left unfinished, is heard again.
   const Samples rest = window.subspan(covered);
@@ -184,8 +212,7 @@ int64_t Transcriber::cut_into_utterances(const Ids& ids, Samples window,
 void Transcriber::transcribe(const std::filesystem::path& file,
                              const std::function<void(const Utterance&)>& write) {
   const NoTape no_tape;
-  const ModelConfig& config = model_.config();
-  const int64_t most = window_samples(config);
+  const int64_t most = window_samples(model_.config());
   Recording recording(file);
   const bool timestamps =
       wants_timestamps_ || (tokens_.has_timestamps && std::ssize(recording.peek(most + 1)) > most);
@@ -201,15 +228,14 @@ void Transcriber::transcribe(const std::filesystem::path& file,
     int64_t covered = std::ssize(window);
     constexpr double kSilence = 1e-9;  // to which the model would make up words
     if (mean_power(window) > kSilence) {
-      const Var memory =
-          model_.encode({.features = log_mel(window, most / kFrameStep, config.mel_bins)});
+      const Ids ids = decode_some_of(window, timestamps);
       std::vector<Utterance> utterances;
-      covered = cut_into_utterances(decode(memory.value(), timestamps), window, utterances);
-      for (const auto& [start, end, text] : utterances) {
-        if (is_blank(text)) continue;
+      covered = cut_into_utterances(ids, window, utterances);
+      for (const auto& [start, end, text, truncated] : utterances) {
+        if (is_blank(text) && !truncated) continue;
         const double from = std::max(last_end, seconds_of(done) + start);  // windows may overlap
         last_end = std::max(from, seconds_of(done) + end);
-        write({from, last_end, text});
+        write({from, last_end, text, truncated});
       }
     }
     recording.skip(covered);

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "nn/generation.h"
+#include "train/config/config.h"
 #include "train/tokenizers/tokenizer.h"
 
 namespace tapeformer {
@@ -31,12 +32,16 @@ struct SpeechTokens {
 struct Utterance {
   double start = 0, end = 0;
   std::string text;
+  bool truncated = false;  // the text had not ended when it filled model.context
 };
 
 struct TranscriberOptions {
   std::optional<std::string> language;  // by default, the likeliest for the first sound
   bool timestamps = false;              // otherwise an utterance may be a whole window
 };
+
+// objective.language, if it was given or the model was trained with it.
+std::optional<std::string> known_language(const Config& config);
 
 // It decodes greedily, through the KV cache.
 class Transcriber {
@@ -51,6 +56,8 @@ class Transcriber {
                   const std::function<void(const Utterance&)>& write);
 
  private:
+  Ids decode_some_of(std::span<const float>& window, bool timestamps);
+  bool ran_out_of_room(const Ids& ids) const;
   int32_t choose(std::span<const float> given, const Ids& so_far, bool timestamps) const;
   void apply_timestamp_rules(std::span<float> logits, const Ids& so_far) const;
   int64_t cut_into_utterances(const Ids& ids, std::span<const float> window,
