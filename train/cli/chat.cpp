@@ -24,18 +24,18 @@ struct Chat {
   }
 
   int run() const {
-    const TextModel loaded(StoredModel(model.path, model.overrides));
+    const TextModel loaded(StoredModel::for_answers(model.path, model.overrides));
     Conversation conversation(loaded, sampling.chosen());
-    Json messages = Json::array();
+    Dialogue dialogue;
     const auto add = [&](const char* role, const std::string& content) {
       if (valid_utf8(content) != content) refuse("the {} message is not UTF-8", role);
-      messages.push_back({{"role", role}, {"content", content}});
+      dialogue.add(chat_message(role, content));
     };
     const auto reply_to = [&](const std::string& text) {
       add("user", text);
-      add("assistant", conversation.answer(messages, print));
+      conversation.answer(dialogue, print);
       print("\n");
-      if (conversation.is_cut()) note("(cut off at --tokens, or at the end of the context)");
+      if (!conversation.remark().empty()) note(conversation.remark());
     };
     if (system) add("system", *system);
     if (prompt) {

@@ -11,6 +11,7 @@
 #include "train/data/documents.h"
 #include "train/data/holdout.h"
 #include "train/io/progress.h"
+#include "train/tokenizers/continuation.h"
 
 namespace tapeformer {
 namespace {
@@ -105,19 +106,11 @@ class TextPass {
   Stopwatch watch_;
 };
 
-// Some tokenizers put a space before each text, as Llama 2's does. In the middle of a document,
-// a character of ours goes first and takes that space, and then its ids are dropped.
-Ids encode_continuation(const std::string& text, const Tokenizer::Encode& encode) {
-  const std::string lead = text.starts_with(' ') ? "a" : "\n";
-  const Ids dropped = encode(lead), all = encode(lead + text);
-  const auto [unmatched, rest] = std::ranges::mismatch(dropped, all);
-  return unmatched == dropped.end() ? Ids(rest, all.end()) : encode(text);
-}
-
 // Where the tokenizer refuses a piece, this finds the line.
-Ids encode_piece(const Piece& piece, const Tokenizer::Encode& encode, bool continues) {
+Ids encode_piece(const Piece& piece, const Tokenizer& tokenizer, const Tokenizer::Encode& encode,
+                 bool continues) {
   try {
-    return continues ? encode_continuation(piece.text, encode) : encode(piece.text);
+    return continues ? encode_continuation(piece.text, tokenizer, encode) : encode(piece.text);
   } catch (const InputError& error) {
     int64_t number = piece.line;
     try {
@@ -152,7 +145,8 @@ void tokenize(TextPass pass, const Tokenizer& tokenizer, const Ids& between,
         const bool is_first = is_first_round && &piece == tasks[0].data();
         if (piece.starts_document && !is_first) Tokens::pack(between, width, results[task - 1]);
         const bool continues = tokenizer.is_foreign() && !piece.starts_document && !is_first;
-        Tokens::pack(encode_piece(piece, encoders[thread], continues), width, results[task - 1]);
+        Tokens::pack(encode_piece(piece, tokenizer, encoders[thread], continues), width,
+                     results[task - 1]);
       }
     });
     for (const std::string& bytes : results) write(bytes);

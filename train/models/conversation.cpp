@@ -15,45 +15,60 @@ Conversation::Conversation(const TextModel& model, const TextModel::Sampling& sa
     refuse("this model gives labels or vectors, and no tokens. Use predict");
 }
 
-// Some templates rewrite earlier turns, and then all is read again.
-void Conversation::read(const std::string& prompt) {
-  const Tokenizer& tokenizer = model_.task().tokenizer();
-  const bool goes_on =
-      generator_ && prompt.starts_with(text_) && model_.config().model.family == Family::kDecoder;
-  const Ids more = tokenizer.encode(prompt.substr(goes_on ? text_.size() : 0));
-  const size_t length = more.size() + (goes_on ? ids_.size() : 0);
-  if (static_cast<int64_t>(length) > model_.config().model.context)
-    refuse("this conversation has {} tokens, and the model can read {}. Start a new one", length,
-           model_.config().model.context);
-  ids_ = joined({goes_on ? ids_ : Ids(), more});
-  text_ = prompt;
-  if (!goes_on) generator_.emplace(model_.transformer(), Prompt{more});
-  for (const int32_t id : goes_on ? more : Ids()) generator_->append(id);
+// All is read again if old turns were dropped, or the template has rewritten them.
+void Conversation::read(const Ids& ids) {
+  const bool goes_on = generator_ && model_.config().model.family == Family::kDecoder &&
+                       std::ranges::mismatch(ids_, ids).in1 == ids_.end();
+  if (goes_on) {
+    generator_->extend_prompt(std::span(ids).subspan(ids_.size()));
+  } else {
+    generator_.emplace(model_.transformer(), Prompt{ids});
+  }
+  ids_ = ids;
 }
 
-std::string Conversation::answer(const Json& messages,
+std::string Conversation::answer(Dialogue& dialogue,
                                  const std::function<void(const std::string&)>& write) {
   const Precision precision(model_.precision());
-  read(format_.render(messages, true));
+  const int64_t context = model_.config().model.context;
+  ChatPrompt prompt = format_.prompt(dialogue, context, context);
+  read(prompt.ids);
   TextStream stream(model_.task().tokenizer());
   std::string whole;
   const auto add = [&](const std::string& piece) {
     whole += piece;
     write(piece);
   };
-  const int64_t most =
-      std::min(sampling_.tokens, model_.config().model.context + 1 - std::ssize(ids_));
-  int64_t written = 0;
-  for (; written < most; ++written) {
+  const auto append = [&](int32_t id) {
+    generator_->append(id);
+    ids_.push_back(id);
+  };
+  Ids written;
+  bool has_ended = false;
+  while (std::ssize(written) < sampling_.tokens) {
+    if (std::ssize(ids_) > context) {
+      if (!prompt.can_be_shorter) break;
+      prompt = format_.prompt(dialogue, std::ssize(prompt.ids) / 2, context);
+      read(prompt.ids);
+      for (const int32_t id : written) append(id);
+    }
     const int32_t token = sample_token(generator_->logits(), sampling_.options, random_);
-    if (std::ranges::count(format_.end_tokens(), token) > 0) break;
-    generator_->append(token);
-    ids_.push_back(token);
+    has_ended = std::ranges::count(format_.end_tokens(), token) > 0;
+    if (has_ended) break;
+    append(token);
+    written.push_back(token);
     add(stream.feed(token));
   }
   add(stream.finish());
-  text_ += whole;
-  is_cut_ = written == most;
+  remark_.clear();
+  if (!has_ended) {
+    remark_ = std::ssize(written) == sampling_.tokens ? "(cut off at the limit of tokens)"
+                                                      : "(cut off at the end of the context)";
+  } else if (prompt.dropped > 0 && !std::exchange(has_forgotten_, true)) {
+    remark_ = "(the model no longer sees the oldest turns, as its context is full)";
+  }
+  dialogue.remove_oldest(prompt.dropped);
+  dialogue.add(chat_message("assistant", whole));
   return whole;
 }
 

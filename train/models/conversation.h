@@ -5,30 +5,31 @@
 
 namespace tapeformer {
 
-// Answers as the assistant. It keeps its KV cache, so when the messages are those of the last call
-// and its answer, and then more, only the new ones are read.
+// Answers as the assistant. It keeps its KV cache, so when a dialogue is that of the last call and
+// its answer, and then more, only the new messages are read.
 class Conversation {
  public:
   // The model must outlive it.
   Conversation(const TextModel& model, const TextModel::Sampling& sampling);
 
-  // Writes the next turn in pieces, and returns all of it.
-  std::string answer(const Json& messages, const std::function<void(const std::string&)>& write);
+  // Writes the next turn in pieces, and returns all of it. The turn is added to the dialogue, which
+  // loses any old turns that had to make room for it.
+  std::string answer(Dialogue& dialogue, const std::function<void(const std::string&)>& write);
 
-  // Whether the last answer ended at a limit, and not at its end token.
-  bool is_cut() const { return is_cut_; }
+  // What the user should know of the last answer, such as that it was cut off. Usually nothing.
+  const std::string& remark() const { return remark_; }
 
  private:
-  void read(const std::string& prompt);
+  void read(const Ids& ids);
 
   const TextModel& model_;
   const ChatFormat format_;
   TextModel::Sampling sampling_;
   Random random_;
   std::optional<Generator> generator_;
-  std::string text_;  // what the generator holds
-  Ids ids_;           // likewise
-  bool is_cut_ = false;
+  Ids ids_;  // what the generator holds
+  std::string remark_;
+  bool has_forgotten_ = false;
 };
 
 }  // namespace tapeformer

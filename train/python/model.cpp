@@ -81,8 +81,11 @@ std::string chat(const TextModel& model, const std::string& json, int64_t tokens
     Row row;
     row.values["prompt"] = parse_ordered_json(json, row.place = "messages");
     Conversation conversation(model, sampling_of(tokens, temperature, top_k, top_p, seed));
-    return conversation.answer(ChatFormat::messages_of(row),
-                               [](const std::string&) { check_for_stop(); });
+    Dialogue dialogue = dialogue_of(row);
+    std::string answer =
+        conversation.answer(dialogue, [](const std::string&) { check_for_stop(); });
+    if (!conversation.remark().empty()) note(conversation.remark());
+    return answer;
   });
 }
 

@@ -3,16 +3,11 @@
 #include <algorithm>
 
 #include "train/io/progress.h"
-#include "train/tasks/chat_format.h"
+#include "train/tasks/chat_examples.h"
 #include "train/tasks/row_task.h"
-#include "train/tasks/text_task.h"
 
 namespace tapeformer {
 namespace {
-
-bool begins_with(const Ids& ids, const Ids& start) {
-  return std::ranges::mismatch(ids, start).in2 == start.end();
-}
 
 class Chat : public Task {
  public:
@@ -35,67 +30,29 @@ class Chat : public Task {
  private:
   bool targets_are_answers() const override { return true; }
 
-  // The conversation up to and with the assistant's turn at `index`, of which only that is scored.
-  Example last_turn(const ChatFormat& format, const Tokenizer::Encode& encode, const Json& messages,
-                    int64_t index) const {
-    const auto up_to = [&](int64_t end) { return Json(messages.begin(), messages.begin() + end); };
-    const std::string whole = format.render(up_to(index + 1), false);
-    std::string before = format.render(up_to(index), true);
-    // Some templates ask for an answer with more of a header than they give a finished one.
-    size_t shared = std::ranges::mismatch(before, whole).in1 - before.begin();
-    while (shared < before.size() && !starts_character(before[shared])) --shared;
-    before.resize(shared);
-
-    const Ids prompt = encode(before);
-    Ids ids = encode(whole);
-    // An answer's first token may have merged with its header, as it cannot when it is generated.
-    if (!begins_with(ids, prompt)) ids = joined({prompt, encode(whole.substr(shared))});
-    const Ids& ends = format.end_tokens();
-    const auto end =
-        std::find_first_of(ids.rbegin(), ids.rend() - std::ssize(prompt), ends.begin(), ends.end());
-    if (end.base() - ids.begin() > std::ssize(prompt)) {
-      ids.erase(end.base(), ids.end());
-    } else {
-      ids.push_back(special_.end);
-    }
-    if (prompt.empty()) refuse("the chat template puts nothing before an answer");
-    return shifted(ids, std::ssize(prompt));
-  }
-
-  // A conversation is one example, unless its template rewrites earlier turns as later ones come.
   std::unique_ptr<Dataset> examples_of(const Split& split, Need /*need*/) const override {
     const ChatFormat format(*this);
-    const Tokenizer::Encode encode = tokenizer_.encoder();
     std::vector<Example> examples;
     int64_t too_long = 0, unanswered = 0;
     for_rows(split, [&](const Row& row, int64_t number) {
-      const Json messages = ChatFormat::messages_of(row);
-      bool answered = false;
-      for (int64_t i = 1; i < static_cast<int64_t>(messages.size()); ++i) {
-        if (messages[i]["role"] != "assistant") continue;
-        answered = true;
-        Example turn = last_turn(format, encode, messages, i);
-        turn.row = number;
-        if (std::ssize(turn.tokens) > config_.model.context) {
-          ++too_long;
-          continue;
-        }
-        if (!examples.empty() && examples.back().row == number &&
-            begins_with(turn.tokens, examples.back().tokens)) {
-          std::ranges::copy(examples.back().targets, turn.targets.begin());
-          examples.pop_back();
-        }
-        examples.push_back(std::move(turn));
-      }
-      unanswered += answered ? 0 : 1;
+      std::vector<Example> parts =
+          examples_of_dialogue(format, dialogue_of(row), config_.model.context, special_.end);
+      unanswered += parts.empty() ? 1 : 0;
+      too_long += std::ranges::any_of(parts, &Example::truncated) ? 1 : 0;
+      for (Example& part : parts) examples.emplace_back(std::move(part)).row = number;
     });
-    if (too_long > 0)
-      note(fmt::format("left out {} in {}, as ending past model.context",
-                       counted(too_long, "answer"), split.name));
-    if (unanswered > 0)
+    if (too_long > 0) {
+      note(
+          fmt::format("{} in {} did not fit model.context, and became several examples. Later "
+                      "answers lack the oldest text",
+                      counted(too_long, "chat"), split.name));
+    }
+    if (unanswered > 0) {
       note(fmt::format(
-          "left out {} in {}, as having no completion and no turn of the role \"assistant\"",
+          "left out {} in {}, as having no answer to learn: no completion, and no turn of the role "
+          "\"assistant\" with a weight",
           counted(unanswered, "row"), split.name));
+    }
     return dataset_of_rows(split, std::move(examples));
   }
 };
@@ -104,9 +61,7 @@ std::shared_ptr<Source> open_chats(const Paths& /*paths*/, const Paths& files,
                                    const DataConfig& config) {
   return std::make_shared<RowSource>(
       identify_rows(files, config), config,
-      [&](const DataFile& file) {
-        return stream_rows(file, config, ChatFormat::columns(config, true));
-      },
+      [&](const DataFile& file) { return stream_chats(file, config); },
       RowRules{.more_text = "### user assistant system\n"});
 }
 

@@ -9,6 +9,7 @@
 #include "train/io/text.h"
 #include "train/tasks/chat_format.h"
 #include "train/tasks/guessing.h"
+#include "train/tasks/row_task.h"
 #include "train/tasks/token_loss.h"
 #include "train/tasks/writing.h"
 
@@ -115,9 +116,7 @@ Prompt Task::prompt(const Ids& text) const {
   return {{newline != tokenizer_.tables().ids.end() ? newline->second : 0}};
 }
 
-Columns Task::input_columns(const DataConfig& data) const {
-  return ChatFormat::columns(data, false);
-}
+Columns Task::input_columns(const DataConfig& data) const { return chat_columns(data, false); }
 
 RowStream Task::open_input(const DataFile& file, const DataConfig& data) const {
   return stream_rows(file, data, input_columns(data));
@@ -127,20 +126,25 @@ RowStream Task::open_input(const DataFile& file, const DataConfig& data) const {
 std::vector<OrderedJson> Task::predict(const Transformer& model, std::span<const Row> rows,
                                        int64_t tokens) const {
   const ChatFormat format(*this);
+  const int64_t context = config_.model.context;
+  std::vector<Dialogue> dialogues;
+  std::vector<ChatPrompt> asked;
   std::vector<Prompt> prompts;
-  for (const Row& row : rows) {
-    Json messages = ChatFormat::messages_of(row);
-    while (messages.size() > 1 && messages.back()["role"] == "assistant")
-      messages.erase(messages.size() - 1);
-    prompts.push_back({tokenizer_.encode(format.render(messages, true))});
-    if (std::ssize(prompts.back().tokens) > config_.model.context)
-      row.reject(fmt::format("this prompt has {} tokens, and model.context is {}",
-                             prompts.back().tokens.size(), config_.model.context));
-  }
+  for_rows(rows, [&](const Row& row, int64_t) {
+    dialogues.emplace_back(dialogue_of(row)).remove_last_answers();
+    prompts.push_back({asked.emplace_back(format.prompt(dialogues.back(), context, context)).ids});
+  });
+  std::vector<Continuation> answers = continue_prompts(model, prompts, format.end_tokens(), tokens);
   std::vector<OrderedJson> results;
-  for (const Continuation& answer : continue_prompts(model, prompts, format.end_tokens(), tokens)) {
-    results.emplace_back()["answer"] = valid_utf8(tokenizer_.decode(answer.ids));
-    mark_if_truncated(results.back(), !answer.ended);
+  for (size_t i = 0; i < answers.size(); ++i) {
+    // An answer that ran out of context is written again, after fewer old turns.
+    while (!answers[i].ended && std::ssize(answers[i].ids) < tokens && asked[i].can_be_shorter) {
+      asked[i] = format.prompt(dialogues[i], std::ssize(asked[i].ids) / 2, context);
+      const Prompt shorter{asked[i].ids};
+      answers[i] = continue_prompts(model, {&shorter, 1}, format.end_tokens(), tokens).front();
+    }
+    results.emplace_back()["answer"] = valid_utf8(tokenizer_.decode(answers[i].ids));
+    mark_if_truncated(results.back(), !answers[i].ended || asked[i].dropped > 0);
   }
   return results;
 }
