@@ -125,7 +125,11 @@ class Chooser {
       }
       return;
     }
-    if (choice_.roles.contains(column.role)) found.push_back(choice_.roles[column.role].front());
+    if (choice_.roles.contains(column.role)) {
+      const std::string& taken = choice_.roles[column.role].front();
+      if (same_name(taken, column.usual.front().front())) return;  // the role's own name
+      found.push_back(taken);
+    }
     if (found.size() > 1) refuse_rivals(column, found);
     take(column, found);
   }

@@ -233,7 +233,10 @@ class Model(Weights):
             return self._model.chat(json.dumps(messages), tokens, temperature, top_k, top_p, seed, shown)
 
     def transcribe(self, file: PathLike, *, language: str | None = None) -> str:
-        """The words of an audio file of any length. `language` is a code such as "en"; by default it is detected."""
+        """The words of an audio file of any length.
+
+        `language` is a code such as "en". By default it is the one trained with, or else it is detected.
+        """
         with self._lock, display() as shown:
             return str(json.loads(self._model.transcribe(file, language, False, shown)))
 
