@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "train/formats/generation_config.h"
+
 namespace tapeformer {
 namespace {
 
@@ -48,7 +50,13 @@ std::string Description::chat_template() const {
 }
 
 void Description::declare_ends(const Ids& ids) {
+  // Beside this file, an older model's settings in config.json would no longer count.
   Json settings = json("generation_config.json");
+  const Json given = generation_config();
+  for (const auto& entry : given.items()) {
+    if (entry.key().ends_with("_token_id") || matches_any(decoding_keys(), entry.key()))
+      settings[entry.key()] = entry.value();
+  }
   settings["eos_token_id"] = ids;
   settings.erase("_from_model_config");
   files["generation_config.json"] = settings.dump(2) + "\n";

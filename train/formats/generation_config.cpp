@@ -46,14 +46,20 @@ std::string language_code(const std::string& given) {
 
 }  // namespace
 
+const std::vector<std::string>& decoding_keys() {
+  static const std::vector<std::string> keys = {
+      "repetition_penalty", "no_repeat_ngram_size",  "bad_words_ids",
+      "suppress_tokens",    "begin_suppress_tokens", "forced_bos_token_id",
+      "min_length",         "min_new_tokens",        "language",
+      "forced_decoder_ids"};
+  return keys;
+}
+
 void account_for_generation(KnownKeys& keys, bool in_force) {
-  // Read by with_declared_roles, and by decoding_rules_of.
+  // Read by with_declared_roles.
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"})
     keys.use(key);
-  for (const char* key :
-       {"repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens",
-        "begin_suppress_tokens", "forced_bos_token_id", "min_length", "min_new_tokens"})
-    keys.optional(key);
+  for (const std::string& key : decoding_keys()) keys.optional(key);
   // How to search or sample, and for how long, is up to the options of each command.
   keys.harmless({"do_sample",
                  "temperature",
@@ -88,10 +94,7 @@ void account_for_generation(KnownKeys& keys, bool in_force) {
                  "_original_object_hash", "tapeformer_*", "generation_kwargs",
                  "attn_implementation", "trust_remote_code", "chat_format", "max_window_size",
                  "presence_penalty", "frequency_penalty"});
-  // Whisper's. declared_language reads the first two. We find its tokens by their names, and
-  // `transcribe` has options for the rest.
-  keys.optional("language");
-  keys.optional("forced_decoder_ids");
+  // Whisper's. We find its tokens by their names, and `transcribe` has options for the rest.
   keys.harmless({"lang_to_id", "task_to_id", "is_multilingual", "no_timestamps_token_id",
                  "prev_sot_token_id", "max_initial_timestamp_index", "return_timestamps",
                  "return_token_timestamps", "alignment_heads", "num_frames",

@@ -8,6 +8,9 @@
 
 namespace tapeformer {
 
+// The keys that decoding_rules_of and declared_language read.
+const std::vector<std::string>& decoding_keys();
+
 // Accounts for the keys of generation_config.json, which older models keep in config.json. Unless
 // they are `in_force`, transformers ignores them.
 void account_for_generation(KnownKeys& keys, bool in_force);

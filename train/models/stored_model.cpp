@@ -116,6 +116,9 @@ ModelSource open_folder(ModelFolder folder, const NamePatterns& vouched, Wanted 
   if (folder.is_remote()) {
     const ModelSource preview = preview_hugging_face(folder.path(), vouched);
     if (wanted == Wanted::kAnswers) check_has_head(preview);
+    if (fs::exists(folder.path() / kPeftSettings)) {
+      const PeftAdapter checked(folder.path(), vouched);
+    }
   }
   folder.fetch_weights();
   // An adapter that lies beside a config.json shows only by its weights.
