@@ -168,12 +168,13 @@ class Loop {
 
   // ---- Evaluations
 
-  // Fine-tuning can make a model worse, so its step 0 competes even where it is not logged. The
-  // weights wait in a file of their own, so that a run which is stopped before its first
-  // evaluation stands for its last step, and not for its start.
+  // Fine-tuning can make a model worse. So where such a run chooses among its steps, step 0
+  // competes even if it is not logged. Its weights wait in a file of their own, so that a run which
+  // is stopped before its first evaluation stands for its last step, and not for its start.
   void evaluate_the_start() {
-    const bool fine_tunes = !run_.config.init_from.empty() && settings_.eval_every > 0;
-    if (!settings_.eval_at_start && (!fine_tunes || options_.stop_after == 0)) return;
+    const bool chooses = settings_.eval_every > 0 && settings_.eval_every < settings_.steps;
+    const bool competes = chooses && !run_.config.init_from.empty() && options_.stop_after > 0;
+    if (!settings_.eval_at_start && !competes) return;
     const std::optional<Evaluation> result = evaluator_.on_fixed_windows();
     if (!result || folder_ == nullptr) return;
     if (settings_.eval_at_start) folder_->log_score(result->added_to({}));
