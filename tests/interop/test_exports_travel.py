@@ -119,6 +119,12 @@ def test_an_encoder_decoder_keeps_its_own_frame_around_a_borrowed_tokenizer():
     assert ids == run.model.encode("the cat") and ids[0] != 0 and ids[-1] == 2
 
 
+def test_a_template_keeps_the_start_token_that_only_config_json_named():
+    save_small("llama", WRITER, template="{{ bos_token }}" + TEMPLATE, bos_token_id=0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(export(descend(CHATS, LORA), "hf"))
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "cat"}], tokenize=False).startswith("<s><|im_")
+
+
 def test_a_chat_adapter_is_refused_unless_its_base_stops_where_it_does():
     tokenizer = save_small("llama", WRITER, template=TEMPLATE)
     run = descend(CHATS, LORA)

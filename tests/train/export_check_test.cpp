@@ -70,6 +70,15 @@ TEST_F(CheckedExport, TheFilesThatItsRunReadAreKept) {
               HasSubstr("m.tokenizer.json, which this model's run reads"));
 }
 
+TEST_F(CheckedExport, ATokenizerThatWeCannotReadLosesItsCroppingOrIsRefused) {
+  write("hf/tokenizer.json",
+        R"({"model": {"type": "Unigram", "vocab": []}, "truncation": {"max_length": 3}})");
+  const ModelSource source = StoredModel(at("hf")).source();
+  export_model(source, "onnx", at("m.onnx"));
+  EXPECT_THAT(read("m.tokenizer.json"), HasSubstr(R"("truncation":null)"));
+  EXPECT_THAT(refusal(source, "gguf", "m.gguf"), HasSubstr("Unigram"));
+}
+
 TEST_F(CheckedExport, AGgufIsRefusedWhereLlamaCppWouldReadOrStopOtherwise) {
   const ModelSource source = StoredModel(at("run")).source();
   const Tokenizer plain = source.tokenizer->with_special_tokens({"<a>", "<b>", "<c>", "<d>"});

@@ -32,17 +32,32 @@ Tokenizer with_model_framing(const ModelSource& source) {
 void crop_and_pad_as_we_do(Json& document, const ModelSource& source) {
   const ModelConfig& model = source.config.model;
   if (model.pooling != Pooling::kNone) {
-    document["truncation"] = {
-        {"max_length", input_limit(source)},
-        {"strategy", "LongestFirst"},
-        {"direction", source.tokenizer->tables().crops_start ? "Left" : "Right"},
-        {"stride", 0}};
+    const bool crops_start =
+        source.tokenizer
+            ? source.tokenizer->tables().crops_start
+            : member(source.description.json("tokenizer_config.json"), "truncation_side") == "left";
+    document["truncation"] = {{"max_length", input_limit(source)},
+                              {"strategy", "LongestFirst"},
+                              {"direction", crops_start ? "Left" : "Right"},
+                              {"stride", 0}};
   } else if (document.contains("truncation")) {
     document["truncation"] = nullptr;
   }
   if (!member(document, "padding").is_object()) return;
   document["padding"].update(
       {{"strategy", "BatchLongest"}, {"direction", "Right"}, {"pad_to_multiple_of", nullptr}});
+}
+
+// A tokenizer that only the Python package can read passes through, with our cropping.
+std::string unread_tokenizer(const ModelSource& source) {
+  const auto file = source.description.files.find("tokenizer.json");
+  if (file == source.description.files.end()) return "";
+  if (member(source.description.json("config_sentence_transformers.json"), "default_prompt_name")
+          .is_string())
+    refuse("this embedder's default prompt needs its tokenizer: {}", source.why_no_tokenizer);
+  Json document = source.description.json("tokenizer.json");
+  crop_and_pad_as_we_do(document, source);
+  return document.dump();
 }
 
 // Whether transformers would change the tokenizer by the settings that came with it.
@@ -96,6 +111,7 @@ std::string tokenizer_for_folder(const ModelSource& source) {
 }
 
 std::string standalone_tokenizer(const ModelSource& source) {
+  if (!source.tokenizer) return unread_tokenizer(source);
   std::string prefix =
       needs_prefix_space(source) && !source.tokenizer->tables().add_prefix_space ? " " : "";
   if (source.config.model.is_embedder()) prefix = source.tokenizer->default_prompt();

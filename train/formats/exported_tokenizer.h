@@ -15,7 +15,8 @@ int64_t input_limit(const ModelSource& source);
 
 // tokenizer.json for a Hugging Face folder, where other files hold some of the settings.
 std::string tokenizer_for_folder(const ModelSource& source);
-// tokenizer.json for a reader that has no other file, as beside an ONNX graph.
+// tokenizer.json for a reader that has no other file, as beside an ONNX graph. Empty if the model
+// has none.
 std::string standalone_tokenizer(const ModelSource& source);
 
 // tokenizer_config.json, less its chat template. A model that `keeps_its_type` keeps its class of

@@ -136,6 +136,12 @@ void describe_chat_template(const ModelSource& source, Json& settings,
   if (!before.empty() && before != own) settings["base_chat_template"] = before;
   settings.erase("chat_template");
   if (!own.empty()) settings["chat_template"] = own;
+  // We also give a template the tokens that only config.json names, and transformers does not.
+  for (const auto& [role, ids] : own.empty() ? TokenRoles() : source.tokenizer->roles()) {
+    const std::string variable = role + "_token";
+    if (!ids.empty() && own.find(variable) != std::string::npos)
+      set_unless_given(settings, variable.c_str(), source.tokenizer->bytes_of(ids.front()));
+  }
   std::erase_if(files, [](const auto& file) { return file.first.ends_with(".jinja"); });
 }
 

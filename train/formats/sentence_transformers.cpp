@@ -90,14 +90,15 @@ void check_normalize(const fs::path& file, const NamePatterns& vouched) {
 }
 
 // Returns whether a prompt goes before each text. The tokenizer carries that prompt.
-bool check_model_settings(const fs::path& folder, const ModelSource& source) {
+bool read_model_settings(const fs::path& folder, ModelSource& source) {
   const ModelConfig& model = source.config.model;
   KnownKeys keys(source.description.json(kEmbedderSettings), folder / kEmbedderSettings,
                  source.config.init_ignore);
   keys.only("model_type", {model.labels.empty() ? "SentenceTransformer" : "CrossEncoder"});
-  // These say how vectors are compared, and how a reranker's score is shown.
-  keys.harmless({"similarity_fn_name", "activation_fn"});
-  keys.harmless({"__version__", "requirements", "keep_in_fp32_modules"});
+  // A CrossEncoder's last step. Our score is what comes before it.
+  keys.only("activation_fn", {"torch.nn.modules.linear.Identity", "torch.nn.Identity",
+                              "torch.nn.modules.activation.Sigmoid", "torch.nn.Sigmoid"});
+  keys.harmless({"similarity_fn_name", "__version__", "requirements", "keep_in_fp32_modules"});
   if (const Json& width = keys.use("truncate_dim"); !width.is_null() && width < model.width)
     keys.unsupported("truncate_dim", "Remove it, and keep that many columns of each vector");
   const Json &prompts = keys.use("prompts"), &name = keys.use("default_prompt_name");
@@ -105,7 +106,9 @@ bool check_model_settings(const fs::path& folder, const ModelSource& source) {
   const bool has_prompt = !prompt.is_null() && prompt != "";
   if (has_prompt && (!prompt.is_string() || !model.labels.empty()))
     keys.unsupported("default_prompt_name");
-  keys.refuse_others();
+  // What the user vouched for has no effect here, so it must have none in an export.
+  if (const Json kept = keys.refuse_others(); kept != source.description.json(kEmbedderSettings))
+    source.description.files[kEmbedderSettings] = kept.dump(2) + "\n";
   return has_prompt;
 }
 
@@ -217,7 +220,7 @@ void read_embedder(const fs::path& folder, ModelSource& source) {
   if (model.labels.empty() == (stages.size() < 2)) {
     refuse("{}: an embedder needs a Pooling stage, and a reranker has none", list.string());
   }
-  const bool has_prompt = check_model_settings(folder, source);
+  const bool has_prompt = read_model_settings(folder, source);
   for (const auto& [kind, place] : stages) {
     if (kind == "Transformer") read_first_stage(folder, source);
     if (kind == "Pooling") {
@@ -258,11 +261,8 @@ void write_embedder(const ModelSource& source, std::map<std::string, std::string
     pooling["include_prompt"] = false;
   write(kPoolingSettings, pooling);
   write(kFirstStageSettings, {{"max_seq_length", input_limit(source)}, {"do_lower_case", false}});
-  if (was_trained_here(source) && source.tokenizer && files.contains(kEmbedderSettings)) {
-    Json settings = source.description.json(kEmbedderSettings);
-    settings.update(settings_after_training(source.tokenizer->default_prompt()));
-    write(kEmbedderSettings, settings);
-  }
+  if (was_trained_here(source) && source.tokenizer && files.contains(kEmbedderSettings))
+    write(kEmbedderSettings, settings_after_training(source.tokenizer->default_prompt()));
 }
 
 }  // namespace tapeformer

@@ -105,10 +105,10 @@ std::string export_adapter(const Job& job) {
 std::string export_onnx(const Job& job) {
   const ModelSource& source = job.source;
   write_onnx(job.path, *load_model(source), source, job.format());
-  const auto unread = source.description.files.find("tokenizer.json");
-  if (!source.tokenizer && unread == source.description.files.end()) return "";
+  const std::string tokenizer = standalone_tokenizer(source);
+  if (tokenizer.empty()) return "";
   const fs::path file = tokenizer_beside(job.path);
-  write_file(file, source.tokenizer ? standalone_tokenizer(source) : unread->second);
+  write_file(file, tokenizer);
   return fmt::format(", and {} beside it", file.filename().string());
 }
 
