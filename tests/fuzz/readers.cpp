@@ -17,6 +17,7 @@
 #include "train/formats/tokenizer_config.h"
 #include "train/io/files.h"
 #include "train/io/text.h"
+#include "train/tasks/dialogue.h"
 
 namespace tapeformer {
 namespace {
@@ -88,6 +89,11 @@ void read_data(const char* name, const std::string& bytes) {
   open_running_text(files, files, config);
 }
 
+void read_chats(const std::string& bytes) {
+  const RowStream rows = stream_chats({saved("chats.jsonl", bytes), "json"}, DataConfig());
+  while (const std::optional<Row> row = rows.next()) dialogue_of(*row).remove_last_answers();
+}
+
 void read_override(const std::string& bytes) {
   Config config;
   apply_settings(parse_overrides({"data.path=" + bytes}), config);
@@ -116,6 +122,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       {"jsonl", [](const std::string& bytes) { read_data("data.jsonl", bytes); }},
       {"csv", [](const std::string& bytes) { read_data("data.csv", bytes); }},
       {"ids", [](const std::string& bytes) { read_data("data.bin", bytes); }},
+      {"chat", read_chats},
       {"conll", [](const std::string& bytes) { parse_conll(valid_utf8(bytes), "fuzz"); }},
       {"cache", read_cache}};
   const char* name = std::getenv("READER");

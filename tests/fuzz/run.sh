@@ -4,7 +4,7 @@ set -euo pipefail
 root=$PWD
 seconds=$1
 shift
-readers=(config override checkpoint safetensors tokenizer settings vocabulary packed jsonl csv ids conll cache)
+readers=(config override checkpoint safetensors tokenizer settings vocabulary packed jsonl csv ids conll chat cache)
 (($#)) || set -- "${readers[@]}"
 for reader in "${readers[@]}"; do mkdir -p "build-fuzz/work/$reader/corpus"; done
 cd build-fuzz/work
@@ -33,6 +33,8 @@ printf '\1\0\0\0%.0s' {1..20} >ids/corpus/wide
 printf "[a #1.txt, 'b', *.c]" >override/corpus/list
 printf 'a: &a {layers: 2}\rmodel: {<<: [*a]}\rdata: {path: !!binary 6Q==}' >config/corpus/merge
 printf '# id = 1\nAda\tB-PER\n#tag O\n\t\n-DOCSTART- O\n' >conll/corpus/plain
+printf '%s\n' '{"system": "s", "history": [["p", "b"]], "tools": "[{}]", "messages": [{"from": "human", "value": [{"text": "q"}]},' \
+  '{"role": "assistant", "weight": 1, "function_call": {"arguments": "{}"}}]}' >chat/corpus/plain
 printf '[PAD]\n[UNK]\r\n[CLS]\n[SEP]\n[MASK]\na\n##b' >vocabulary/corpus/bert
 printf '[10,12,99,"abc",0,2,1,0]' >cache/corpus/survey
 

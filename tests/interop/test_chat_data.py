@@ -112,6 +112,7 @@ def test_what_has_no_place_is_refused_by_name():
         ({"messages": turns([{"type": "image_url"}], "a")}, '"image_url"'),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, '"rejected"'),
         ({"prompt": "q", "completion": "a", "label": False}, '"label"'),
+        ({"messages": str(turns("q", "a"))}, "json.dumps"),
         ({"instruction": "i", "question": "q", "answer": "a"}, '"instruction", "question"'),
     ]:
         with pytest.raises(tapeformer.InputError, match=f"rows.jsonl.*{name}"):

@@ -129,6 +129,10 @@ def test_a_fine_tune_learns_resumes_and_exports(more):
 
 def test_a_tuned_model_keeps_to_its_language():
     save_whisper()
+    base = load(WHISPER, "base")
+    for layer in base.model.decoder.layers:  # so that what it writes depends on its language token
+        layer.self_attn.v_proj.weight.data *= 100
+    base.save_pretrained("base")
     settings = write_clips(4) | {"train.steps": 1, "train.threads": 1}
     for code, other in ("en", "de"), ("de", "en"):
         model = tapeformer.train("tasks/transcribe", settings | {"objective.language": code}, code, quiet=True).model

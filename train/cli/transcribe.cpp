@@ -20,7 +20,8 @@ struct Transcribe {
 
   Command describe() {
     std::vector<Option> all = model.as_model(
-        {{"--language", &options.language, "Its code, such as en; by default it is detected"},
+        {{"--language", &options.language,
+          "Its code, such as en; by default the one trained with, or else detected"},
          {"--timestamps", &options.timestamps, "Print subtitles in the SRT format"}});
     all[1] = {"FILE", &model.overrides, "Audio files, and any overrides such as train.threads=1",
               true};

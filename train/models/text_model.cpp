@@ -163,7 +163,7 @@ void TextModel::transcribe(const std::filesystem::path& file, const TranscriberO
   Transcriber(*model_, task().tokenizer(), own).transcribe(file, [&](const Utterance& said) {
     write(said);
     if (said.truncated) {
-      note(fmt::format("{}: the text from {:.0f} to {:.0f} seconds is cut off at model.context",
+      note(fmt::format("{}: the text from {:.1f} to {:.1f} seconds is cut off at model.context",
                        file.string(), said.start, said.end));
     }
   });

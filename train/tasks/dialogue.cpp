@@ -28,6 +28,9 @@ bool is_message(const OrderedJson& value) {
 OrderedJson messages_in(const OrderedJson& value) {
   if (value.is_structured()) return value.is_array() ? value : OrderedJson::array({value});
   const OrderedJson list = unquoted(value);
+  if (list.is_string() && list.get_ref<const std::string&>().starts_with("[{'") &&
+      list.get_ref<const std::string&>().ends_with("}]"))
+    refuse("these messages are written as Python prints them. Save them as JSON, with json.dumps");
   return list.is_array() && !list.empty() && is_message(list[0]) ? list : OrderedJson();
 }
 
@@ -91,6 +94,12 @@ std::string usual_role(const std::string& role) {
   return found != synonyms.end() ? found->second : role;
 }
 
+// A tool may answer with any JSON, and not only with text or its parts.
+bool is_result(const OrderedJson& content) {
+  const auto is_part = [](const OrderedJson& item) { return member(item, "type") == "text"; };
+  return content.is_object() || (content.is_array() && !std::ranges::all_of(content, is_part));
+}
+
 // ShareGPT's files say {"from": "human", "value": ...}. Parquet gives every message the fields that
 // any has, as null.
 void add_turn(Dialogue& dialogue, const OrderedJson& turn, bool may_be_scored) {
@@ -120,10 +129,8 @@ void add_turn(Dialogue& dialogue, const OrderedJson& turn, bool may_be_scored) {
     refuse(R"(each message must be like {{"role": "user", "content": "some text"}})");
   const std::string role = usual_role(message["role"]);
   message["role"] = role;
-  if (role != "tool" || !message["content"].is_object())
-    message["content"] = text_of_content(message["content"]);
-  else
-    message["content"] = message["content"].dump();
+  OrderedJson& content = message["content"];
+  content = role == "tool" && is_result(content) ? content.dump() : text_of_content(content);
   dialogue.add(std::move(message), is_scored && role == "assistant");
 }
 
@@ -149,13 +156,11 @@ OrderedJson variables_of(const Row& row) {
     const OrderedJson list = unquoted(member(row.values, role));
     if (list.empty()) continue;
     if (!list.is_array()) refuse(R"("{}" must be a JSON list)", role);
-    for (const OrderedJson& item : list) {
-      if (role == "functions") {  // OpenAI's older form
-        variables["tools"].push_back({{"type", "function"}, {"function", item}});
-      } else {
-        variables[role].push_back(item);
-      }
-    }
+    const bool are_bare = role == "functions";  // OpenAI's older form of tools
+    OrderedJson& variable = variables[are_bare ? "tools" : role];
+    if (!variable.is_null()) refuse(R"(this row gives its "{}" twice)", are_bare ? "tools" : role);
+    for (const OrderedJson& item : list)
+      variable.push_back(are_bare ? OrderedJson{{"type", "function"}, {"function", item}} : item);
   }
   return variables;
 }
@@ -268,7 +273,10 @@ Dialogue dialogue_of(const Row& row) {
   std::string before, after;
   if (history.is_primitive() && !history.is_null()) before = text_of_content(history) + "\n\n";
   for (const char* role : {"input", "context"}) {
-    const std::string text = text_of_content(member(row.values, role));
+    const OrderedJson& value = member(row.values, role);
+    if (value.is_object())
+      refuse(R"("{}" is a JSON object, and not text. Make it text, or rename it)", role);
+    const std::string text = text_of_content(value);
     if (!text.empty()) after += "\n\n" + text;
   }
   const bool row_counts = counts(member(row.values, "weight"), "weight");
