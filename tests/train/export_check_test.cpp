@@ -24,14 +24,12 @@ class CheckedExport : public FolderTest {
 
 TEST_F(CheckedExport, AFolderThatAnswersOtherwiseFailsItsCheck) {
   ModelSource source = StoredModel(at("run")).source();
-  const std::unique_ptr<Transformer> model = load_model(source);
+  Tensor expected = probe_outputs(*load_model(source));
   const auto verdict = [&](NumberFormat format) {
-    return message_of([&] { check_read_back(at("hf"), source, probe_outputs(*model), format); });
+    return message_of([&] { check_read_back(at("hf"), source, expected, format); });
   };
   EXPECT_EQ(verdict(NumberFormat::kF32), "nothing was thrown");
-  for (float& gain :
-       model->parameters().find("decoder.final_norm.weight").var().value().mutable_floats())
-    gain *= 1.005F;
+  for (float& logit : expected.mutable_floats()) logit *= 1.005F;
   EXPECT_THAT(verdict(NumberFormat::kF32), HasSubstr("its outputs are off by 0.5%"));
   EXPECT_EQ(verdict(NumberFormat::kF16), "nothing was thrown");
   source.tokenizer = source.tokenizer->closed_with(0);
