@@ -229,5 +229,25 @@ TEST_F(Folders, SeveralTextFieldsAreJoinedByLineBreaks) {
   EXPECT_THAT(sides("a.csv, text_field: body").account, HasSubstr(R"((unused: "Title", "id"))"));
 }
 
+TEST_F(Folders, AStoredRunThatHeldOutTheEndKeepsItUnlessThatPartsCopies) {
+  const auto fingerprints = [&](const Strings& texts) {
+    write("a.jsonl", rows_of(texts));
+    Config config = settings("a.jsonl");
+    const Notes notes;
+    const uint32_t drawn = read_corpus(config).fingerprint();
+    config.data.holds_out_end = true;
+    return std::pair(drawn, read_corpus(config));
+  };
+  Strings texts = numbered("a", 50);
+  const auto [drawn, stored] = fingerprints(texts);
+  EXPECT_NE(stored.fingerprint(), drawn);
+  const Tokens end = dynamic_cast<const RunningText&>(*stored.validation.source)
+                         .tokens(stored.validation, Tokenizer::bytes(), {' '});
+  EXPECT_EQ(Tokenizer::bytes().decode(end.read(0, end.size())), "a045 a046 a047 a048 a049");
+  texts.back() = texts.front();
+  const auto [drawn_again, leaking] = fingerprints(texts);
+  EXPECT_EQ(leaking.fingerprint(), drawn_again);
+}
+
 }  // namespace
 }  // namespace tapeformer

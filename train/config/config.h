@@ -34,6 +34,9 @@ struct DataConfig {
   // No key sets this. A run that began with checkpoint format 1 goes on reading its data, and
   // laying out its sequences, as it did then.
   bool as_format_1 = false;
+  // Nor this. A stored run may have held out the end of its one file of documents, and keeps to
+  // that.
+  bool holds_out_end = false;
   std::optional<std::string> pair_field, label_field, negative_field;
   // No key sets this. A run chooses it from its training files, and stores it with its model.
   Roles roles;

@@ -110,6 +110,13 @@ Ranges find_copies(const Documents& documents, const Documents& others) {
   });
 }
 
+bool has_copies_across(const Documents& documents, const Ranges& ranges) {
+  auto cut = documents.begin();
+  for (int64_t end = 0; !ranges.empty() && cut != documents.end() && end < ranges[0].begin; ++cut)
+    end += cut->size;
+  return !find_copies({cut, documents.end()}, {documents.begin(), cut}).empty();
+}
+
 Holdout::Holdout(int64_t size, Ranges held_out) : held_out_(std::move(held_out)) {
   int64_t begin = 0;
   const auto keep_up_to = [&](int64_t end) {

@@ -31,6 +31,9 @@ Ranges choose_held_out(const Documents& documents, double fraction);
 // Those of `documents` that are among `others` too.
 Ranges find_copies(const Documents& documents, const Documents& others);
 
+// Whether a document before the first of `ranges` has a copy from there on.
+bool has_copies_across(const Documents& documents, const Ranges& ranges);
+
 // A text in two parts. As a Source's units, all that is kept comes before all that is held out.
 class Holdout {
  public:

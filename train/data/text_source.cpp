@@ -262,11 +262,11 @@ class TextSource : public RunningText {
   Ranges held_out() const {
     const double fraction = config_.validation_fraction;
     const bool keeps_words = config_.tokenizer == "word";
-    // Runs of checkpoint format 1 took one file for one document, whatever it held.
-    const bool as_one = config_.as_format_1 && files_.size() == 1;
-    return cached_ranges(fmt::format("held out {} {}", fraction, keeps_words), [&] {
-      const Ranges ranges =
-          choose_held_out(as_one ? Documents{{survey_.units}} : documents(), fraction);
+    const bool wants_end = config_.holds_out_end && files_.size() == 1;
+    return cached_ranges(fmt::format("held out {} {} {}", fraction, keeps_words, wants_end), [&] {
+      const Documents all = documents();
+      Ranges ranges = choose_held_out({{survey_.units}}, fraction);
+      if (!wants_end || has_copies_across(all, ranges)) ranges = choose_held_out(all, fraction);
       return keeps_words ? with_whole_words(ranges) : ranges;
     });
   }

@@ -160,6 +160,7 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
   message.set_best_step(header.state.best_step);
   if (header.state.tokens) message.set_tokens(*header.state.tokens);
   if (header.state.frozen_checksum) message.set_frozen_checksum(*header.state.frozen_checksum);
+  message.set_draws_documents(!header.config.data.holds_out_end);
   message.set_data_as_format_1(header.config.data.as_format_1);
   for (const auto& [name, columns] : header.config.data.roles) {
     stored::Header::Role& role = *message.add_roles();
@@ -248,6 +249,7 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
   header_.config.validate();
   header_.config.origins.clear();
   follow_relative_paths(message, path, header_.config);
+  header_.config.data.holds_out_end = !message.draws_documents();
   header_.config.data.as_format_1 = version == 1 || message.data_as_format_1();
   try {
     header_.description = unpack(message.description());

@@ -106,10 +106,12 @@ void share_run(RunSetup& run, const Ranks& ranks) {
   }
   for (std::string& part : parts) ranks.broadcast(part);
   const bool as_format_1 = ranks.largest(run.config.data.as_format_1 ? 1 : 0) != 0;
+  const bool holds_out_end = ranks.largest(run.config.data.holds_out_end ? 1 : 0) != 0;
   if (!ranks.leads()) {
     Config config;
     apply_settings(parse_settings(parts[0], "rank 0's config", {}), config);
     config.data.as_format_1 = as_format_1;
+    config.data.holds_out_end = holds_out_end;
     const Corpus corpus = read_corpus(config);
     if (bytes_of_number(corpus.fingerprint()) != parts[2]) {
       refuse("the text in data.path on rank {} is not the same as on rank 0", ranks.index);
