@@ -18,6 +18,7 @@
 #include "train/io/files.h"
 #include "train/io/text.h"
 #include "train/tasks/dialogue.h"
+#include "train/tasks/task.h"
 
 namespace tapeformer {
 namespace {
@@ -94,6 +95,14 @@ void read_chats(const std::string& bytes) {
   while (const std::optional<Row> row = rows.next()) dialogue_of(*row).remove_last_answers();
 }
 
+// A table's columns, labels and split, as a classifier's run decides them.
+void read_labelled_rows(const std::string& bytes) {
+  Config config;
+  config.objective.kind = "classify";
+  config.data.path = {saved("rows.csv", bytes)};
+  task_kind(config).choose_head(config, read_corpus(config));
+}
+
 void read_override(const std::string& bytes) {
   Config config;
   apply_settings(parse_overrides({"data.path=" + bytes}), config);
@@ -123,6 +132,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       {"csv", [](const std::string& bytes) { read_data("data.csv", bytes); }},
       {"ids", [](const std::string& bytes) { read_data("data.bin", bytes); }},
       {"chat", read_chats},
+      {"rows", read_labelled_rows},
       {"conll", [](const std::string& bytes) { parse_conll(valid_utf8(bytes), "fuzz"); }},
       {"cache", read_cache}};
   const char* name = std::getenv("READER");

@@ -26,6 +26,13 @@ foreach(source ${modules} ${PROJECT_SOURCE_DIR}/configs)
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
 endforeach()
+# With its metadata, `pip check` and importlib.metadata know there too what it requires. The version
+# is a local one, so that pip still installs the wheel.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/pyproject.toml)
+file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml requirements REGEX "^dependencies = ")
+string(REGEX REPLACE "[^\"]*\"([^\"]+)\"]?" "Requires-Dist: \\1\n" requirements "${requirements}")
+file(WRITE ${package}.dist-info/METADATA
+     "Metadata-Version: 2.1\nName: tapeformer\nVersion: ${PROJECT_VERSION}+build\n${requirements}")
 nanobind_add_stub(python_package MODULE tapeformer._core OUTPUT ${package}/_core.pyi
                   PYTHON_PATH ${PROJECT_BINARY_DIR}/python DEPENDS _core)
 
