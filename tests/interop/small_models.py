@@ -96,9 +96,7 @@ def descend(rows, settings, steps=1, out="run"):
         "schedule": {"warmup_steps": 0, "decay": "constant"},
         "train": {"steps": steps, "batch_size": len(rows), "precision": "f32"},
     }
-    run = tapeformer.train(plain, {"init_from": "base"} | settings, out, data=file, validation=file, quiet=True)
-    (run.folder / "best.ckpt").unlink()  # so large a step may score worse than step 0, and the run stands for its last
-    return run
+    return tapeformer.train(plain, {"init_from": "base"} | settings, out, data=file, validation=file, quiet=True)
 
 
 def assert_stepped(before, after):

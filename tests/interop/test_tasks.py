@@ -156,7 +156,7 @@ def test_an_embedder_matches_sentence_transformers_however_its_batch_is_cut(kind
         assert error(run.model.embed(TEXTS), exported.encode(TEXTS)) < 1e-4
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
     run_command(*mpirun, ROOT / "build/tapeformer", "train", "run4/config.yaml", "--out", "ranks")
-    assert_stepped(theirs[0].auto_model, load(transformers.AutoModel, tapeformer.export("ranks/last.ckpt", "hf", "hf")))
+    assert_stepped(theirs[0].auto_model, load(transformers.AutoModel, tapeformer.export("ranks", "hf", "hf")))
 
 
 def rows_for(task, count=40):
