@@ -213,13 +213,11 @@ bool StoredModel::is_at(const fs::path& path) {
 
 void save_model(const fs::path& file, const ModelSource& source, const Transformer& model) {
   check_free_for_a_model(file);
-  save_checkpoint(file,
-                  {source.config,
-                   source.tokenizer,
-                   {.data_fingerprint = source.data_fingerprint},
-                   source.description,
-                   source.training_context},
-                  model.parameters());
+  RunState state;
+  state.data_fingerprint = source.data_fingerprint;
+  save_checkpoint(
+      file, {source.config, source.tokenizer, state, source.description, source.training_context},
+      model.parameters());
 }
 
 void check_has_head(const ModelSource& source) {
