@@ -21,7 +21,7 @@ class Reading : public FolderTest {
   // `data` starts with the value of data.path.
   Config settings(const std::string& data) const {
     Config config = load_config(write(".c.yaml", "data: {path: " + data + "}"));
-    config.data.as_format_1 = as_format_1;
+    config.data.as_format_1 = config.data.holds_out_end = as_format_1;
     return config;
   }
   Split open(const std::string& data) const {

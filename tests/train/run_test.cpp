@@ -242,12 +242,15 @@ TEST_F(Training, AccuracyAndExactMatchAreThoseOfTheLikeliestTokens) {
   const Summary summary =
       run("a", {"objective.kind=pairs", "data.path=" + pairs, "data.validation_path=" + held,
                 "train.steps=150", "model.init=xavier"});
-  // It learns its four pairs, and one token of the twelve in validation differs from those.
+  // It learns its four pairs, and one token of the twelve in those files differs. Validation has
+  // only the pair that is new.
   const TaskMetrics last = summary.at_last_step().val_metrics;
-  EXPECT_EQ(last.at("accuracy"), 11.0 / 12);
-  EXPECT_EQ(last.at("exact_match"), 0.75);
+  EXPECT_EQ(last.at("accuracy"), 2.0 / 3);
+  EXPECT_EQ(last.at("exact_match"), 0);
   EXPECT_EQ(read_metrics(at("a")).back().val_metrics, last);
-  EXPECT_THAT(shell("tapeformer eval a/last.ckpt --json").out, HasSubstr(R"("exact_match":0.75)"));
+  const Json all = Json::parse(shell("tapeformer eval a/last.ckpt --data s --target v --json").out);
+  EXPECT_EQ(all["accuracy"], 11.0 / 12);
+  EXPECT_EQ(all["exact_match"], 0.75);
   // All logits are equal here, which makes only the first token of the vocabulary a right guess.
   EXPECT_LT(run("b", {"model.tie_embeddings=false", "model.zero_init_outputs=true"}, 0)
                 .val_metrics.at("accuracy"),
