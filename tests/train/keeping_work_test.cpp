@@ -90,6 +90,7 @@ TEST_F(KeepingWork, ALongEpochSavesAsOftenAsARunOfSteps) {
 
 TEST(Epochs, EachExampleComesOnceHoweverTheBatchSizeChanges) {
   std::vector<Example> examples;
+  examples.reserve(50);
   for (int32_t i = 0; i < 50; ++i) examples.push_back({Ids(1 + i % 5, i)});
   const std::vector<std::map<int64_t, int64_t>> histories = {
       {}, {{3, 8}}, {{7, 8}}, {{2, 16}, {5, 3}}, {{9, 8}, {10, 1}}};

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
 #include <set>
 
 #include "train/data/records.h"
 #include "train/io/progress.h"
+#include "train/tokenizers/splitter.h"
 
 namespace tapeformer {
 namespace {
@@ -109,9 +109,8 @@ class ColumnValues {
     ++count_;
     distinct_.insert(std::hash<std::string>()(text));
     has_fraction_ |= std::fmod(number_in_text(text).value_or(0), 1) != 0;
-    int day = 0;  // or month, or year
-    are_dates_ &= std::sscanf(text.c_str(), "%*4d%*1[-/.]%*2d%*1[-/.]%4d", &day) ==
-                  1;  // NOLINT(cert-err34-c)
+    static const Splitter date(R"(^\d+[-/.]\d+[-/.]\d+)", Splitter::kDropGaps);
+    if (std::exchange(are_dates_, false)) date.split(text, [&](auto) { are_dates_ = true; });
   }
 
   bool could_be_labels() const {

@@ -171,10 +171,9 @@ bool was_trained_here(const ModelSource& source) { return source.data_fingerprin
 
 std::optional<std::string> trained_language(const ModelSource& source) {
   if (source.config.model.mel_bins == 0 || !source.tokenizer) return std::nullopt;
-  const std::string code =
-      was_trained_here(source)
-          ? case_folded(source.config.objective.language)
-          : declared_language(source.description, *source.tokenizer).value_or("");
+  std::string code = was_trained_here(source)
+                         ? case_folded(source.config.objective.language)
+                         : declared_language(source.description, *source.tokenizer).value_or("");
   if (!SpeechTokens(*source.tokenizer).languages.contains(code)) return std::nullopt;
   return code;
 }

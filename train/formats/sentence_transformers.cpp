@@ -51,7 +51,7 @@ std::vector<std::pair<std::string, fs::path>> read_stages(const fs::path& list,
           "order",
           list.string(), type);
     }
-    if (stages.empty() && stage["path"] != "" && stage["path"] != ".")
+    if (stages.empty() && stage["path"] != Json("") && stage["path"] != ".")
       refuse(
           "{}: a Transformer with the path {} is not supported. Save this model again with "
           "sentence-transformers",
@@ -103,7 +103,7 @@ bool read_model_settings(const fs::path& folder, ModelSource& source) {
     keys.unsupported("truncate_dim", "Remove it, and keep that many columns of each vector");
   const Json &prompts = keys.use("prompts"), &name = keys.use("default_prompt_name");
   const Json prompt = name.is_string() ? member(prompts, name.get<std::string>()) : Json();
-  const bool has_prompt = !prompt.is_null() && prompt != "";
+  const bool has_prompt = !prompt.is_null() && prompt != Json("");
   if (has_prompt && (!prompt.is_string() || !model.labels.empty()))
     keys.unsupported("default_prompt_name");
   // What the user vouched for has no effect here, so it must have none in an export.

@@ -18,7 +18,7 @@ std::string npy_header(const Shape& shape) {
 }
 
 // NumPy itself puts a comma after the shape, and none after a last size but the only one.
-const std::filesystem::path& replaceable_npy(const std::filesystem::path& path) {
+std::filesystem::path replaceable_npy(const std::filesystem::path& path) {
   const std::string existing = start_of_file(path, 128);
   check_replaceable(path,
                     existing.starts_with(kNpyStart) && existing.find(", )}") != std::string::npos,
