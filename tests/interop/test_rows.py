@@ -106,6 +106,13 @@ def test_a_header_is_told_from_a_title_and_from_data():
     assert sorted(shown["columns"].values()) == ["label", "pair", "text"] and shown["validation_rows"] == 4
 
 
+def test_stray_quotes_and_a_footer_cost_no_row_and_add_no_class():
+    texts = ['"big screen', *map(text, range(38)), 'of 27"']
+    lines = ["text\tlabel", *(f"{each}\t{n % 2}" for n, each in enumerate(texts)), "Total\t20", "Exported on Monday"]
+    Path("a.tsv").write_text("\n".join(lines))
+    assert preview("classify", "a.tsv")["labels"] == {"0": 20, "1": 20}
+
+
 def test_a_field_counts_wherever_it_first_appears_and_files_must_agree():
     rows = [{"text": text(n), "label": n % 2} | ({"text_pair": "late"} if n > 1500 else {}) for n in range(1600)]
     assert preview("classify", rows)["columns"]["text_pair"] == "pair"

@@ -127,9 +127,19 @@ bool could_be_total(const Cells& row) {
          std::all_of(row.begin() + 1, row.end(), is_sum);
 }
 
+// In TSV, a cell with just the tabs of whole rows lies between two stray quotes, as in "big and
+// 27".
+bool swallows_rows(const Cells& row) {
+  return std::ranges::any_of(row, [&](const std::string& cell) {
+    const int64_t tabs = std::ranges::count(cell, '\t');
+    return tabs > 0 && tabs == std::ranges::count(cell, '\n') * (std::ssize(row) - 1);
+  });
+}
+
 bool breaks_quoting(std::string_view sample, Dialect dialect) {
   CsvParser parser(dialect);
-  while (parser.take_row(sample)) {
+  while (const std::optional<Cells> row = parser.take_row(sample)) {
+    if (swallows_rows(*row)) return true;
   }
   return parser.failed();
 }
@@ -171,7 +181,12 @@ class TableRows : public RowReader {
     std::optional<Cells> cells = std::exchange(waiting_, std::nullopt);
     if ((cells->size() > 1 && *cells == heading_.cells) || std::ranges::all_of(*cells, is_blank))
       return OrderedJson();  // the header again, or a blank row
-    if (could_be_total(*cells) && !(waiting_ = next_cells())) return OrderedJson();
+    if (could_be_total(*cells)) {
+      waiting_ = next_cells();  // nothing, or a footer with one cell at most
+      if (!waiting_ || std::all_of(waiting_->begin() + 1, waiting_->end(), is_blank))
+        return OrderedJson();
+    }
+    if (is_tsv_ && swallows_rows(*cells)) refuse_quoting();
     while (cells->size() > columns_.size() && is_blank(cells->back())) cells->pop_back();
     if (cells->size() > columns_.size()) {
       refuse(
