@@ -126,7 +126,7 @@ def test_a_field_counts_wherever_it_first_appears_and_files_must_agree():
     [
         ("label", ["billing", "Billing.", "billing", "LOGIN", "login", "login"], {"billing": 3, "login": 3}),
         ("label", ["caf\u00e9", "caf\u00e9", "cafe\u0301", "tea"], {"caf\u00e9": 3, "tea": 1}),
-        ("label", ["a", "b", "N/A", "", "nan", "?"], {"a": 1, "b": 1}),
+        ("label", ["a", "b", "N/A", "", "nan", "?", "#REF!"], {"a": 1, "b": 1}),
         ("label", [0, 1, 2, -1, "None"], {"0": 1, "1": 1, "2": 1}),
         ("label", [-1, 1], {"-1": 1, "1": 1}),
         ("sentiment", [-1, 0, 1], {"-1": 1, "0": 1, "1": 1}),
@@ -153,6 +153,7 @@ def test_labels_are_decided_from_the_whole_column(column, labels, classes):
         ("label", [-1, 0, 1], "-1 could be a class", {"model.labels": [0, 1]}),
         ("priority", [1, 2, 3], "classes or scores", {"objective.loss": "cross_entropy"}),
         ("label", ["1,5", "2"], "decimal number or several labels", {"objective.loss": "squared_error"}),
+        ("score", ["10%", "40%", "90%"], "not a plain number", {"objective.loss": "cross_entropy"}),
         ("score", [0.5, 1.5, "high"], r'rows.csv:\d+: the label "high" is not a number', None),
     ],
 )

@@ -170,6 +170,8 @@ class Chooser {
     const std::string start =
         fmt::format("{} has no column for the {}: it has {}", place_, column.role,
                     present_.empty() ? "only a text in each row" : list_of_names(present_));
+    if (present_.empty() && trained_.empty())
+      refuse("{}. If it is a table or JSON, set data.format to csv, tsv or json", start);
     if (column.named.empty() && trained_.contains(column.role)) {
       refuse("{}, and the model was trained with {}. Rename its column, or name it in {}", start,
              list_of_names(trained_.at(column.role)), column.key);

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <set>
 #include <unordered_set>
@@ -118,6 +119,9 @@ void RowSource::finish(const std::string& origin, const DataConfig& config, cons
   survey_.alphabet = alphabet.text();
   survey_.units = survey_.tally.rows = std::ssize(rows_);
   description_ = origin + ", " + survey_.tally.text(characters);
+  if (const size_t place = description_.rfind("with no text");
+      place != std::string::npos && missing_role_ == "label")
+    description_.replace(place, std::strlen("with no text"), "with no text or no label");
 
   std::vector<size_t> order(rows_.size());
   std::iota(order.begin(), order.end(), 0);

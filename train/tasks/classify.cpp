@@ -178,7 +178,11 @@ class Classify : public RowTask {
 
   float score_of(const std::string& label) const {
     const std::optional<double> score = score_in(label);
-    if (!score) refuse("the label \"{}\" is not a number, and this model gives a score", label);
+    if (!score)
+      refuse(
+          "the label \"{}\" is not a number, and this model gives a score. To train on classes, "
+          "set objective.loss to cross_entropy",
+          label);
     if (is_binary() && (*score < 0 || *score > 1))
       refuse("the score {} is not from 0 to 1, as objective.loss: binary needs. Use squared_error",
              label);
@@ -255,7 +259,10 @@ void choose_classifier_head(Config& config, const Corpus& corpus) {
   LabelColumn column(config.data.roles.at("label").front());
   for (const Split& split : {corpus.training, corpus.validation}) {
     for_rows(split, [&](const Row& row, int64_t /*number*/) {
-      column.add(member(row.values, "label"), row.place);
+      const OrderedJson& label = member(row.values, "label");
+      // pandas makes floats of whole numbers where one is missing, so that type then says nothing.
+      const bool has_gaps = split.source->survey().tally.rows_left_out > 0;
+      column.add(has_gaps ? OrderedJson(label_text(label)) : label, row.place);
     });
   }
   const bool was_classifier = !model.labels.empty() && model.pooling != Pooling::kNone;

@@ -18,8 +18,13 @@ void fit_context(Config& config, const Corpus& corpus, const Tokenizer& tokenize
   const std::shared_ptr<const Task> task = make_task(roomy, tokenizer);
   int64_t longest = 0;
   for (const Split& split : {corpus.training, corpus.validation}) {
-    const Silence as_the_run_says_it_all_again(true);
-    const std::unique_ptr<Dataset> data = task->dataset(split, Need::kAnyTarget);
+    std::unique_ptr<Dataset> data;
+    try {
+      const Silence as_the_run_says_it_all_again(true);
+      data = task->dataset(split, Need::kAnyTarget);
+    } catch (const InputError&) {
+      data = task->dataset(split, Need::kAnyTarget);  // to fail after the notes that say why
+    }
     for (int64_t i = 0; i < data->size(); ++i) {
       longest = std::max(longest, data->length(i));
       if (longest <= kLongestFitted) continue;

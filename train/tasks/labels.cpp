@@ -69,8 +69,9 @@ std::optional<double> score_in(const std::string& label) {
 
 bool may_mean_no_label(const std::string& label) {
   static const std::set<std::string> marks = {
-      "",     "n/a", "n.a.", "#n/a", "<na>", "nan",  "null",       "\\n",      "na",
-      "none", "-",   "--",   "?",    "-1",   "-100", "unlabelled", "unlabeled"};
+      "",          "n/a",   "n.a.",    "#n/a",    "<na>",   "nan",   "null",  "\\n",
+      "na",        "none",  "-",       "--",      "?",      "-1",    "-100",  "unlabelled",
+      "unlabeled", "#ref!", "#value!", "#div/0!", "#name?", "#num!", "#null!"};
   return marks.contains(comparable(label));
 }
 
@@ -93,19 +94,28 @@ bool LabelColumn::holds_scores(const Config& config) const {
   int64_t numbers = 0, others = 0, values = 0;
   bool has_fraction = false, are_known = config.model.labels.size() > 1;
   const std::string* with_comma = nullptr;
+  const std::string* dressed = nullptr;  // such as 40% or $1,200
   for (const auto& [label, spelling] : spellings_) {
     const std::optional<double> score = score_in(label);
     if (!score && may_mean_no_label(label)) continue;
     const bool is_number = score && std::isalpha(static_cast<uint8_t>(label[0])) == 0;
+    if (!score && label.find_first_not_of("0123456789.,-% $€£") == std::string::npos)
+      dressed = &label;
     (is_number ? numbers : others) += spelling.count;
     values += is_number && label != "-1" ? 1 : 0;
     has_fraction |= is_number && !is_whole(*score);
     are_known &= known.find(label).has_value();
     if (is_number && !number_in_text(label)) with_comma = &label;
   }
-  if (numbers <= others) return false;
   const bool of_scores = is_named({"score", "scores", "similarity", "relevance", "relatedness",
                                    "rating", "stars", "price", "amount"});
+  if (dressed != nullptr && of_scores) {
+    refuse(
+        "{}: the score \"{}\" is not a plain number. Write it as one or, for classes, set "
+        "objective.loss to cross_entropy",
+        spellings_.at(*dressed).place, *dressed);
+  }
+  if (numbers <= others) return false;
   if (with_comma != nullptr && !of_scores) {
     refuse(
         "{}: \"{}\" could be a decimal number or several labels. If it is a number, set "

@@ -32,6 +32,8 @@ def rows_of(data: Any) -> Iterable[object]:
     elif hasattr(data, "to_dicts"):  # a frame of Polars
         data = data.to_dicts()
     elif hasattr(data, "iterrows"):  # a data frame, which would give its columns' names
+        if data.columns.has_duplicates:
+            raise ValueError(f"the frame has two columns named {data.columns[data.columns.duplicated()][0]!r}")
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     elif hasattr(data, "notna"):  # one of its columns
         data = data.astype(object).where(data.notna(), None)
