@@ -205,6 +205,17 @@ def test_conll_finds_its_words_and_its_tags(line, example):
         assert preview("tag", "a.conll")["examples"][0].strip() == example
 
 
+def test_other_tag_schemes_are_learnt_as_bio():
+    rows = [{"tokens": [str(n), "San", "Jose", "Ada"], "tags": ["O", "B-LOC", "E-LOC", "S-PER"]} for n in range(20)]
+    assert preview("tag", rows)["labels"] == {"B-LOC": 20, "B-PER": 20, "I-LOC": 20, "O": 20}
+
+
+def test_a_new_model_can_tell_where_the_second_text_starts():
+    model = train("rerank", filled("rows.csv", "query,passage,label")).model
+    first, second = model.predict([{"query": "ab", "passage": "cd"}, {"query": "a", "passage": "bcd"}])
+    assert first != second
+
+
 def test_later_files_are_read_by_the_roles_of_training():
     model = train("classify", filled("rows.csv", "premise,hypothesis,category"), out="run").model
     wanted = model.predict({"premise": "a", "hypothesis": "b"})

@@ -72,7 +72,12 @@ RunPlan plan_run(const Config& config, const Corpus* corpus) {
   const Description beside = source ? Description() : tokenizer_description(own);
   const Tokenizer plain =
       source ? source->tokenizer() : with_declared_roles(plain_tokenizer(own, data), beside);
-  const Tokenizer tokenizer = with_tokens_for(own, plain);
+  Tokenizer tokenizer = with_tokens_for(own, plain);
+  const bool joins_two_texts = own.data.roles.contains("pair") && !own.model.labels.empty();
+  if (joins_two_texts && !source && tokenizer.framed({}, {}).ids.empty()) {
+    tokenizer = tokenizer.with_special_tokens({SpecialTokens::kSeparator});
+    tokenizer = tokenizer.closed_with(*tokenizer.find_added(SpecialTokens::kSeparator));
+  }
   fit_context(own, data, tokenizer);
   return {own, data, tokenizer, std::move(source), beside};
 }

@@ -76,6 +76,14 @@ Words list_in(const Row& row, const char* role) {
   return items;
 }
 
+// BIO marks the same entities as BIOES or BILOU, and is all that transformers' pipeline reads.
+std::string in_bio(std::string tag) {
+  if (!is_entity_tag(tag)) return tag;
+  if (tag[0] == 'S' || tag[0] == 'U') tag[0] = 'B';
+  if (tag[0] == 'E' || tag[0] == 'L') tag[0] = 'I';
+  return tag;
+}
+
 Sentence sentence_of(const Row& row) {
   if (!member(row.values, "words").is_array()) return split_into_words(row.text("words"));
   Sentence sentence;
@@ -254,7 +262,7 @@ class Tag : public RowTask {
       for (const std::string& tag : list_in(row, "tags")) {
         // A word that nobody has tagged is read, and not scored.
         const bool is_untagged = !index.find(tag) && may_mean_no_label(tag);
-        targets.push_back(is_untagged ? kNoTarget : index.at(tag));
+        targets.push_back(is_untagged ? kNoTarget : index.at(index.find(tag) ? tag : in_bio(tag)));
       }
       if (targets.size() != words.size())
         refuse("there are {} words, but {} tags", words.size(), targets.size());
@@ -278,9 +286,11 @@ std::shared_ptr<Source> open_tagged(const Paths& /*paths*/, const Paths& files,
 void choose_tagger_head(Config& config, const Corpus& corpus) {
   adopt_roles(config, corpus);
   LabelColumn column("tags");
+  const LabelIndex known(config);
   for (const Split& split : {corpus.training, corpus.validation}) {
     for_rows(split, [&](const Row& row, int64_t /*number*/) {
-      for (const std::string& tag : list_in(row, "tags")) column.add(tag, row.place);
+      for (const std::string& tag : list_in(row, "tags"))
+        column.add(known.find(tag) ? tag : in_bio(tag), row.place);
     });
   }
   column.choose_classes(config, config.model.pooling == Pooling::kNone);
