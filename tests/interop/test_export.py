@@ -69,7 +69,7 @@ CASES = {
         "t5",
         False,
     ),
-    "translate": ("translate data.vocab_size=500", "pegasus", False),
+    "translate": ("translate data.vocab_size=500 model.context=128", "pegasus", False),
     "transformer-base": ("models/transformer-base" + SHRUNK, "marian", False),
     "prefix": ("prefix", None, False),
     "glm": ("glm data.vocab_size=500", None, False),
@@ -104,7 +104,7 @@ class Subject:
         self.two_stacks = pairs or "t5" in config or "encoder_decoder" in settings
         self.decoder_ids = self.all_ids[7 : context + 4] if self.two_stacks else None
         self.logits = our_logits(self.model, folder, self.ids, self.decoder_ids)
-        assert 4 <= np.abs(self.logits).max() <= 9
+        assert 4 <= np.abs(self.logits).max() <= 8
 
     def export(self, file_format, dtype="f32"):
         out = self.folder / f"{dtype}.{file_format}"

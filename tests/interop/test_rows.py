@@ -187,6 +187,21 @@ def test_further_training_keeps_the_classes_and_their_weights():
     assert train("classify", labelled(["yes", "no"]), frozen).model.config["model.labels"] == ["no", "yes"]
 
 
+def test_further_training_keeps_the_columns_and_validates_on_new_rows():
+    rows = [{"title": f"{n:03}", "body": "b", "score": n / 7, "team": n % 2} for n in range(140)]
+    keys = {"data.text_field": ["title", "body"], "data.label_field": "team"}
+    learnt = {example[:3] for example in preview("classify", rows[:100], keys, rows=100)["examples"]}
+    train("classify", rows[:100], keys, out="first")
+    shown = preview("classify", rows, {"init_from": "first"}, rows=140)
+    assert shown["columns"] == {"title": "text", "body": "text", "score": None, "team": "label"}
+    assert shown["validation_rows"] == 14 and learnt <= {example[:3] for example in shown["examples"]}
+    assert preview("classify", rows[100:], {"init_from": "first"}, validation=rows[:100])["validation_rows"] == 10
+    more = {"init_from": "first", "train.steps": 2}
+    train("classify", rows, more, out="second", stop_after=1)
+    second = train("classify", rows, more, out="second", resume=True)
+    assert second.model.evaluate()["loss"] == pytest.approx(second.summary["val_loss"])
+
+
 @pytest.mark.parametrize(
     ("line", "example"),
     [

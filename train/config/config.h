@@ -40,6 +40,11 @@ struct DataConfig {
   std::optional<std::string> pair_field, label_field, negative_field;
   // No key sets this. A run chooses it from its training files, and stores it with its model.
   Roles roles;
+  // Nor these. In further training, the roles of init_from, which stay where a file has their
+  // columns.
+  Roles preferred_roles;
+  // Sorted checksums of the rows that the weights were trained on: before this run, and with it.
+  std::vector<uint32_t> learnt_before, learnt;
 };
 
 enum class LabelLoss { kAuto, kCrossEntropy, kSquaredError, kBinary };

@@ -214,6 +214,21 @@ std::string ColumnChoice::text() const {
                      unused.empty() ? "" : fmt::format(" (unused: {})", list_of_names(unused)));
 }
 
+Columns preferring(const Roles& roles, const Names& present, Columns columns) {
+  const auto is_free = [&](const std::string& name) {
+    return is_among(name, present) && std::ranges::none_of(columns, [&](const Column& other) {
+             return is_among(name, other.named);
+           });
+  };
+  for (Column& column : columns) {
+    const auto before = roles.find(column.role);
+    if (column.named.empty() && !column.gathers && before != roles.end() &&
+        std::ranges::all_of(before->second, is_free))
+      column.named = before->second;
+  }
+  return columns;
+}
+
 Names names_to_look_for(const Columns& columns, const Roles& trained) {
   std::set<std::string> all;
   for (const Column& column : columns) {

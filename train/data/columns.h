@@ -58,6 +58,9 @@ using KeepLabels = std::function<Names(const Names&)>;
 ColumnChoice choose_columns(const Names& present, const Columns& columns, const Roles& trained,
                             const std::string& place, const KeepLabels& keep_labels = {});
 
+// `columns`, with each that no key names given its columns in `roles`, if those are all present.
+Columns preferring(const Roles& roles, const Names& present, Columns columns);
+
 // Every name under which those columns may come.
 Names names_to_look_for(const Columns& columns, const Roles& trained);
 

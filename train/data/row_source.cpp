@@ -28,13 +28,13 @@ void append_comparable(const OrderedJson& value, std::string& text) {
     append_comparable(*part, text);
 }
 
-size_t identity_of(const Row& row, const RowRules& rules) {
+std::string identity_of(const Row& row, const RowRules& rules) {
   std::string text;
   for (const auto& entry : row.values.items()) {
     if (std::ranges::count(rules.ignored_in_copies, entry.key()) == 0)
       append_comparable(entry.value(), text);
   }
-  return std::hash<std::string>()(text);
+  return text;
 }
 
 uint32_t checksum_of(const Row& row, const RowRules& rules, uint32_t sum) {
@@ -100,7 +100,8 @@ void RowSource::add(Row row, size_t file_number, const RowRules& rules) {
   const size_t stratum = rules.class_of    ? std::hash<std::string>()(rules.class_of(row))
                          : rules.are_pairs ? file_number
                                            : 0;
-  kinds_.push_back({stratum, identity_of(row, rules)});
+  const std::string identity = identity_of(row, rules);
+  kinds_.push_back({stratum, std::hash<std::string>()(identity), checksum(identity)});
   rows_.push_back(std::move(row));
 }
 
@@ -123,6 +124,8 @@ void RowSource::finish(const std::string& origin, const DataConfig& config, cons
       place != std::string::npos && missing_role_ == "label")
     description_.replace(place, std::strlen("with no text"), "with no text or no label");
 
+  for (RowKind& kind : kinds_)
+    kind.is_learnt = std::ranges::binary_search(config.learnt_before, kind.checksum);
   std::vector<size_t> order(rows_.size());
   std::iota(order.begin(), order.end(), 0);
   if (!rules.are_pairs) order = stratified_order(kinds_);
@@ -136,6 +139,10 @@ void RowSource::split(std::vector<size_t>& order, const DataConfig& config) {
   if (training_rows_ == std::ssize(rows_)) return;
   const std::vector<bool> is_held = hold_out_rows(kinds_, order, survey_.units - training_rows_);
   const int64_t held = std::count(is_held.begin(), is_held.end(), true);
+  if (std::ranges::all_of(kinds_, &RowKind::is_learnt)) {
+    description_ += "; init_from was trained on all of them, so validation has no new row";
+    return;
+  }
   if (held == 0) {
     description_ += fmt::format("; with only {}, validation holds copies of training rows",
                                 counted(distinct_rows(), "distinct row"));
@@ -169,7 +176,7 @@ void RowSource::leave_out_copies_of(const Source& training) {
     seen.insert(kind.identity);
   std::vector<size_t> fresh;
   for (size_t i = 0; i < rows_.size(); ++i) {
-    if (!seen.contains(kinds_[i].identity)) fresh.push_back(i);
+    if (!seen.contains(kinds_[i].identity) && !kinds_[i].is_learnt) fresh.push_back(i);
   }
   if (fresh.size() == rows_.size()) return;
   if (fresh.empty()) {
@@ -179,6 +186,13 @@ void RowSource::leave_out_copies_of(const Source& training) {
   description_ += fmt::format("; left out {} that training has too",
                               counted(std::ssize(rows_) - std::ssize(fresh), "row"));
   keep(fresh);
+}
+
+std::vector<uint32_t> RowSource::learnt_with(const Split& training, const DataConfig& config) {
+  const std::vector<RowKind>& kinds = dynamic_cast<const RowSource&>(*training.source).kinds_;
+  std::set<uint32_t> all(config.learnt_before.begin(), config.learnt_before.end());
+  for (int64_t i = training.begin; i < training.end; ++i) all.insert(kinds[i].checksum);
+  return {all.begin(), all.end()};
 }
 
 int64_t RowSource::distinct_rows() const {

@@ -32,6 +32,8 @@ class RowSource : public Source {
   static std::span<const Row> of(const Split& split);
   // The role of each column of the files, which is empty if it has none.
   const std::map<std::string, std::string>& columns() const { return columns_; }
+  // DataConfig::learnt, for a run that trains on this split.
+  static std::vector<uint32_t> learnt_with(const Split& training, const DataConfig& config);
   // How many rows are left if copies count once.
   int64_t distinct_rows() const;
 

@@ -39,9 +39,11 @@ void spread_strata(std::span<const RowKind> rows, std::vector<size_t>& order, do
   std::ranges::stable_sort(order, {}, [&](size_t index) { return places[index]; });
 }
 
-bool parts_copies(std::span<const RowKind> rows, const std::vector<bool>& is_held) {
+// Whether a row that is held out is learnt already, or has a copy that is not held out.
+bool leaks(std::span<const RowKind> rows, const std::vector<bool>& is_held) {
   std::unordered_map<size_t, bool> sides;
   for (size_t i = 0; i < rows.size(); ++i) {
+    if (is_held[i] && rows[i].is_learnt) return true;
     if (sides.emplace(rows[i].identity, is_held[i]).first->second != is_held[i]) return true;
   }
   return false;
@@ -59,8 +61,9 @@ std::vector<bool> hold_out_with_copies(std::span<const RowKind> rows, std::span<
   for (size_t i = 0; i < rows.size(); ++i)
     ++copies.try_emplace(rows[i].identity, Copies{i}).first->second.count;
   std::vector<size_t> distinct;
-  std::ranges::copy_if(order, std::back_inserter(distinct),
-                       [&](size_t index) { return copies[rows[index].identity].first == index; });
+  std::ranges::copy_if(order, std::back_inserter(distinct), [&](size_t index) {
+    return !rows[index].is_learnt && copies[rows[index].identity].first == index;
+  });
   spread_strata(rows, distinct, rare);
 
   const Counts sizes = sizes_of_strata(rows, distinct);
@@ -94,7 +97,7 @@ std::vector<bool> hold_out_rows(std::span<const RowKind> rows, std::span<const s
   spread_strata(rows, all, rare);
   std::vector<bool> result(rows.size());
   for (const size_t index : std::span(all).last(wanted)) result[index] = true;
-  return parts_copies(rows, result) ? hold_out_with_copies(rows, order, wanted, rare) : result;
+  return leaks(rows, result) ? hold_out_with_copies(rows, order, wanted, rare) : result;
 }
 
 }  // namespace tapeformer

@@ -195,14 +195,20 @@ RowStream stream_rows(const DataFile& file, const DataConfig& config, const Colu
   const std::string name = file.path.string();
   if (file.holds_ids()) refuse("{} holds token ids, and this needs rows of text", name);
   if (!file.holds_rows()) return stream_lines(file, config, columns);
-  Fields fields{.names = names_to_look_for(columns, config.roles), .optional = true};
+  Fields fields{.names = names_to_look_for(
+                    columns, config.roles.empty() ? config.preferred_roles : config.roles),
+                .optional = true};
   if (!std::filesystem::is_regular_file(file.path)) {  // a pipe can be read only once
     OrderedJson all = OrderedJson::array();
     for (Records records(file, config, fields); records.next();) all.push_back(records.row());
     return stream_rows(std::move(all), config.roles, columns);
   }
-  RowMaker make(columns_of(file, config, fields.names), columns, config.roles, name,
-                [&](const Names& names) { return possible_labels(file, config, fields, names); });
+  const Names present = columns_of(file, config, fields.names);
+  RowMaker make(
+      present,
+      config.roles.empty() ? preferring(config.preferred_roles, present, columns) : columns,
+      config.roles, name,
+      [&](const Names& names) { return possible_labels(file, config, fields, names); });
   for (const auto& [role, names] : make.choice.roles)
     fields.needed.insert(fields.needed.end(), names.begin(), names.end());
   return {make.choice,

@@ -160,6 +160,8 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
   message.set_best_step(header.state.best_step);
   if (header.state.tokens) message.set_tokens(*header.state.tokens);
   if (header.state.frozen_checksum) message.set_frozen_checksum(*header.state.frozen_checksum);
+  for (const uint32_t row : header.config.data.learnt_before) message.add_rows_learnt_before(row);
+  for (const uint32_t row : header.config.data.learnt) message.add_rows_learnt(row);
   message.set_draws_documents(!header.config.data.holds_out_end);
   message.set_data_as_format_1(header.config.data.as_format_1);
   for (const auto& [name, columns] : header.config.data.roles) {
@@ -249,6 +251,9 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
   header_.config.validate();
   header_.config.origins.clear();
   follow_relative_paths(message, path, header_.config);
+  header_.config.data.learnt_before.assign(message.rows_learnt_before().begin(),
+                                           message.rows_learnt_before().end());
+  header_.config.data.learnt.assign(message.rows_learnt().begin(), message.rows_learnt().end());
   header_.config.data.holds_out_end = !message.draws_documents();
   header_.config.data.as_format_1 = version == 1 || message.data_as_format_1();
   try {

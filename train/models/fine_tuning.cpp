@@ -54,11 +54,16 @@ void adopt_architecture(const Config& source, int64_t window, Config& config) {
   if (asked.origins.contains("model.pooling")) config.model.pooling = asked.model.pooling;
   if (asked.origins.contains("model.normalize")) config.model.normalize = asked.model.normalize;
   config.data.tokenizer = source.data.tokenizer;
-  config.data.roles = source.data.roles;
+  config.data.learnt_before = source.data.learnt;
   config.data.vocab_size = source.data.vocab_size;
   if (!asked.origins.contains("objective.language"))
     config.objective.language = source.objective.language;
   if (!config.objective.kind) config.objective.kind = source.objective.kind;
+  if (config.objective.kind == source.objective.kind) {
+    config.data.roles = source.data.roles;
+    if (!config.data.pair_field && source.data.pair_field == "none")
+      config.data.pair_field = "none";
+  }
   config.model.context = asked.origins.contains("model.context") ? asked.model.context : window;
   if (config.model.context > source.model.context) {
     asked.refuse_keys({"model.context"},

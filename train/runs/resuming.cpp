@@ -50,6 +50,7 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   if (!config.init_from.empty())
     adopt_architecture(saved.config, saved.config.model.context, config);
   config.data.as_format_1 = saved.config.data.as_format_1;
+  config.data.learnt_before = saved.config.data.learnt_before;
   config.data.holds_out_end = saved.config.data.holds_out_end;
   const Corpus corpus = given != nullptr ? *given : read_corpus(config);
   // A new model's context was fitted to its rows.

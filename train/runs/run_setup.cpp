@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "train/config/config_file.h"
 #include "train/config/config_keys.h"
+#include "train/data/row_source.h"
 #include "train/engine/cost.h"
 #include "train/io/progress.h"
 #include "train/models/factory.h"
@@ -55,6 +56,8 @@ RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer
   run.validation =
       run.task->dataset(corpus.validation, of_rows ? Need::kAnyTarget : Need::kFullWindow);
   run.validation_split = corpus.validation;
+  run.config.data.learnt =
+      of_rows ? RowSource::learnt_with(corpus.training, config.data) : config.data.learnt_before;
   if (of_rows) check_memory_for_rows(run.config, *run.training, precision);
   if (task_kind(config).draws_in_epochs || config.train.epochs) train_in_epochs(run);
   return run;
@@ -99,7 +102,7 @@ RunSetup set_up_run(const Config& config, const Corpus* corpus) {
 void share_run(RunSetup& run, const Ranks& ranks) {
   if (ranks.count == 1) return;
   ranks.wait_for_all();  // the leader may be tokenizing, and needs the cores
-  std::array<std::string, 7> parts;
+  std::array<std::string, 9> parts;
   if (ranks.leads()) {
     parts = {to_yaml(run.config),
              run.task->tokenizer().json(),
@@ -107,7 +110,9 @@ void share_run(RunSetup& run, const Ranks& ranks) {
              Json(run.task->tokenizer().roles()).dump(),
              run.task->tokenizer().chat_template(),
              Json(run.state.earlier_batch_sizes).dump(),
-             run.task->tokenizer().default_prompt()};
+             run.task->tokenizer().default_prompt(),
+             Json(run.config.data.roles).dump(),
+             Json(run.config.data.learnt_before).dump()};
   }
   for (std::string& part : parts) ranks.broadcast(part);
   const bool as_format_1 = ranks.largest(run.config.data.as_format_1 ? 1 : 0) != 0;
@@ -117,6 +122,8 @@ void share_run(RunSetup& run, const Ranks& ranks) {
     apply_settings(parse_settings(parts[0], "rank 0's config", {}), config);
     config.data.as_format_1 = as_format_1;
     config.data.holds_out_end = holds_out_end;
+    Json::parse(parts[7]).get_to(config.data.roles);
+    Json::parse(parts[8]).get_to(config.data.learnt_before);
     const Corpus corpus = read_corpus(config);
     if (bytes_of_number(corpus.fingerprint()) != parts[2]) {
       refuse("the text in data.path on rank {} is not the same as on rank 0", ranks.index);

@@ -99,10 +99,10 @@ Split open_data(const Paths& paths, const Config& config) {
   return open_data(paths, config, task_kind(config).open);
 }
 
-// The training files decide the roles, whichever a model has already.
+// The training files decide the roles. Those that a model has already are only preferred.
 Corpus read_corpus(const Config& config) {
   Config fresh = config;
-  fresh.data.roles.clear();
+  fresh.data.preferred_roles = std::exchange(fresh.data.roles, {});
   return read_corpus(fresh, task_kind(config).open);
 }
 
