@@ -69,7 +69,7 @@ CASES = {
         "t5",
         False,
     ),
-    "translate": ("translate data.vocab_size=500 model.context=128", "pegasus", False),
+    "translate": ("translate data.vocab_size=500 model.context=128 seed=2", "pegasus", False),
     "transformer-base": ("models/transformer-base" + SHRUNK, "marian", False),
     "prefix": ("prefix", None, False),
     "glm": ("glm data.vocab_size=500", None, False),

@@ -207,17 +207,20 @@ def test_a_pair_is_framed_with_its_types(frame, foreign, tmp_path):
     assert ask(theirs, tmp_path, pair=pair) == [expected.ids, expected.type_ids]
 
 
-def test_a_gguf_export_warns_of_what_llama_cpp_does_not_do(text_file, tmp_path):
+@pytest.mark.parametrize("swallows_spaces", [False, True])
+def test_a_gguf_export_gives_our_ids_for_text_in_nfc_or_is_refused(swallows_spaces, text_file, tmp_path):
     theirs = Tokenizer(models.BPE())
     theirs.normalizer, theirs.pre_tokenizer = normalizers.NFC(), PIPELINES["gpt2"][0]
     theirs.train([str(text_file)], trainers.BpeTrainer(vocab_size=400))
-    theirs.add_special_tokens([AddedToken("<m>", lstrip=True)])
+    theirs.add_special_tokens([AddedToken("<m>", lstrip=swallows_spaces)])
     theirs.save(str(tmp_path / "tokenizer.json"))
     settings = [f"data.path={text_file}", f"data.tokenizer={tmp_path / 'tokenizer.json'}", "model.layers=1"]
     tapeformer("train", "llama-tiny", *settings, "train.batch_size=1", "--out", tmp_path / "run", "--stop-after", 1)
     export = [ROOT / "build/tapeformer", "export", tmp_path / "run", "--format", "gguf", "--out", tmp_path / "m.gguf"]
-    notes = subprocess.run(export, capture_output=True, text=True, check=True).stderr
-    assert "Give it normalised text" in notes
-    assert "Leave out such spaces" in notes
-    prepared = unicodedata.normalize("NFC", MIXED_TEXT).rstrip() + "<m>"
+    done = subprocess.run(export, capture_output=True, text=True)
+    if swallows_spaces:
+        assert done.returncode == 2 and "<m> swallows the spaces" in done.stderr
+        return
+    assert "NFC" in done.stderr
+    prepared = unicodedata.normalize("NFC", MIXED_TEXT) + "<m>"
     assert llama_ids(tmp_path / "m.gguf", tmp_path, prepared) == theirs.encode(MIXED_TEXT + "<m>").ids

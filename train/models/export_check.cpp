@@ -53,7 +53,10 @@ Ids probe_ids(const ModelSource& source, const std::vector<std::string>& texts) 
 
 bool gives_same_ids(const ModelSource& source, const ModelSource& again) {
   if (!source.tokenizer) return true;
-  if (!again.tokenizer) return false;
+  // Without the library that runs a foreign tokenizer, neither side has ids to compare.
+  if (!again.tokenizer)
+    return source.tokenizer->is_foreign() &&
+           probe_ids(source, {"a"}) == Ids{SpecialTokens::kAbsent};
   const Tokenizer& tokenizer = *source.tokenizer;
   const Ids& added = tokenizer.tables().added;
   Ids ordinary = spread_ids(200, tokenizer.size());
