@@ -110,7 +110,7 @@ void read_override(const std::string& bytes) {
 
 void read_cache(const std::string& bytes) {
   DataCache::read_entry(saved("entry.cache", bytes));
-  Source::Survey::from_json(bytes);
+  Source::CorpusStats::from_json(bytes);
 }
 
 }  // namespace

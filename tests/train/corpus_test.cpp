@@ -129,8 +129,9 @@ TEST_F(LargeData, ADamagedCacheIsMadeAgain) {
 }
 
 TEST(TokenCache, ACountThatIsNoIntegerIsRefused) {
-  EXPECT_THAT(message_of([] { Source::Survey::from_json(R"([9e90, 1, 1, "a", 0, 0, 0, 0])"); }),
-              ::testing::HasSubstr("damaged"));
+  EXPECT_THAT(
+      message_of([] { Source::CorpusStats::from_json(R"([9e90, 1, 1, "a", 0, 0, 0, 0])"); }),
+      ::testing::HasSubstr("damaged"));
 }
 
 TEST_F(LargeData, TokenFilesAreReadAsTheyAre) {

@@ -153,7 +153,7 @@ TEST(Tables, TextStaysTextInCsv) {
 TEST(Study, ClassifiesRunsAndMeasuresSensitivity) {
   const auto run = [](const std::string& rate, double loss) {
     const RunStatus status = std::isnan(loss) ? RunStatus::kDiverged : RunStatus::kCompleted;
-    return RunRecord{.summary = Summary{.status = status, .val_loss = loss, .frequency_loss = 3.3},
+    return RunRecord{.summary = Summary{.status = status, .val_loss = loss, .baseline_loss = 3.3},
                      .metrics = {{1, 4.0}},
                      .values = {"post", rate}};
   };

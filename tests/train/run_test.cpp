@@ -42,7 +42,7 @@ class Training : public FolderTest {
 TEST_F(Training, Learns) {
   const Summary summary = run("a", {"train.steps=150"});
   EXPECT_EQ(summary.status, RunStatus::kCompleted);
-  EXPECT_LT(*summary.val_loss, *summary.frequency_loss - 1);
+  EXPECT_LT(*summary.val_loss, *summary.baseline_loss - 1);
   EXPECT_EQ(read_metrics(at("a")).back().val_loss, read_summary(at("a"))->val_loss);
 }
 
@@ -230,7 +230,7 @@ TEST_F(Training, FrequencyLossScoresValidationByTrainingCounts) {
   const RunSetup run =
       set_up_run(config({"model.context=2", "data.path=" + write("t", "aaaab").string(),
                          "data.validation_path=" + write("v", "aabc").string()}));
-  EXPECT_NEAR(run.task->frequency_loss(*run.training, *run.validation),
+  EXPECT_NEAR(run.task->baseline_loss(*run.training, *run.validation),
               -std::log(0.75 * 0.25 * 0.25) / 3, 1e-12);
 }
 
@@ -270,7 +270,7 @@ TEST_F(Training, FineTuningTakesArchitectureWeightsAndTokenizerAndMayShortenTheC
   const Strings set = {"init_from=" + at("a/last.ckpt").string(), "data.tokenizer=byte"};
   EXPECT_EQ(run("b", set, 0).val_loss, source.val_loss);
   const Strings shorter = {set[0], "model.context=8"};
-  EXPECT_LT(*run("c", shorter, 2).val_loss, *source.frequency_loss - 0.5);
+  EXPECT_LT(*run("c", shorter, 2).val_loss, *source.baseline_loss - 0.5);
   EXPECT_THAT(resume("c", shorter), HasSubstr("resuming at step 2"));
   EXPECT_THAT(message_of([&] { run("d", {set[0], "model.context=17"}); }), HasSubstr("at most 16"));
 }

@@ -92,7 +92,7 @@ TEST(ScalingLaw, IsFittedToTheBestRunsOfAStudy) {
   for (int budget = 0; budget < 6; ++budget) {
     for (int size = 0; size < 6; ++size) {
       Summary summary{
-          .status = RunStatus::kCompleted, .parameters = 1000 << size, .frequency_loss = 9};
+          .status = RunStatus::kCompleted, .parameters = 1000 << size, .baseline_loss = 9};
       summary.flops = 1e10 * std::pow(4, budget);
       summary.val_loss = truth(*summary.flops) + 0.05 * std::abs(size - budget);
       runs.push_back(

@@ -39,8 +39,8 @@ TEST(Verdicts, AreSharesOfWhatGuessingScores) {
                           .val_metrics = {{"accuracy", each.accuracy}},
                           .train_metrics = {{"loss", each.training}},
                           .best_step = each.best_step,
-                          .frequency_loss = each.guessing,
-                          .frequency_accuracy = each.guessed_accuracy};
+                          .baseline_loss = each.guessing,
+                          .baseline_accuracy = each.guessed_accuracy};
     EXPECT_STREQ(name_of(verdict_of(summary)), each.verdict) << each.what;
   }
 }
@@ -151,7 +151,7 @@ RunRecord record_of(const std::string& name, const Strings& settings, double los
                     std::optional<double> bits_per_byte) {
   RunRecord run{
       .summary =
-          Summary{.status = RunStatus::kCompleted, .val_loss = loss, .frequency_loss = 2 * loss},
+          Summary{.status = RunStatus::kCompleted, .val_loss = loss, .baseline_loss = 2 * loss},
       .values = {name}};
   apply_settings(parse_overrides(settings), run.config);
   if (bits_per_byte) run.summary->val_metrics["bits_per_byte"] = *bits_per_byte;

@@ -41,7 +41,7 @@ TEST_F(Toys, ATableHasEachSumOnce) {
 // Half of the targets are the end token, which is always right.
 TEST_F(Toys, KnowingOnlyWhereAnAnswerEndsIsNotLearning) {
   const Summary early = run("early", {"train.steps=25"});
-  EXPECT_NEAR(early.frequency_loss.value_or(0), std::log(11) / 2, 0.2);
+  EXPECT_NEAR(early.baseline_loss.value_or(0), std::log(11) / 2, 0.2);
   EXPECT_EQ(verdict_of(early), RunOutcome::kStalled);
 }
 

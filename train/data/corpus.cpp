@@ -15,8 +15,8 @@ namespace fs = std::filesystem;
 
 // For token files, `char` has no text to take an alphabet from, so each token is its own number.
 Tokenizer own_alphabet(const Corpus& corpus) {
-  const Source::Survey& training = corpus.training.source->survey();
-  const Source::Survey& validation = corpus.validation.source->survey();
+  const Source::CorpusStats& training = corpus.training.source->stats();
+  const Source::CorpusStats& validation = corpus.validation.source->stats();
   const int64_t bound = std::max(training.id_bound, validation.id_bound);
   if (bound == 0) return Tokenizer::characters({training.alphabet, validation.alphabet});
   return Tokenizer::numbers(bound);
@@ -49,7 +49,7 @@ Split open_and_account(const Paths& paths, const FileListing& listing, const Con
   const std::shared_ptr<Source> source = open(paths, listing.files, config.data);
   if (training != nullptr) source->leave_out_copies_of(*training);
   all.source = source;
-  all.end = all.source->survey().units;
+  all.end = all.source->stats().units;
   const std::string read = valid_utf8(all.source->description() + listing.what_was_skipped());
   if (all.end == 0) {
     refuse(
@@ -79,7 +79,7 @@ Split open_data(const Paths& paths, const Config& config, OpenSource open) {
 uint32_t Corpus::fingerprint() const {
   uint32_t sum = 0;
   for (const Split* split : {&training, &validation}) {
-    const std::array<int64_t, 3> facts = {split->source->survey().fingerprint, split->begin,
+    const std::array<int64_t, 3> facts = {split->source->stats().fingerprint, split->begin,
                                           split->end};
     sum = checksum(bytes_of(std::span<const int64_t>(facts)), sum);
   }

@@ -119,7 +119,7 @@ std::string describe(const DataFiles& files) {
                      first_few(names));
 }
 
-std::string Tally::text(int64_t characters) const {
+std::string ReadCounts::text(int64_t characters) const {
   std::string line =
       (rows > 0 ? counted(rows, "row") + ", " : "") + counted(characters, "character");
   if (rows_left_out > 0)

@@ -31,7 +31,7 @@ std::optional<BinaryFormat> unreadable_format_of(const std::filesystem::path& fi
 std::string describe(const DataFiles& files);
 
 // What a pass over some files has read, and left out.
-struct Tally {
+struct ReadCounts {
   int64_t rows = 0, rows_left_out = 0, empty_files = 0;
 
   // Such as "9 rows, 1,200 characters; left out 1 row with no text".

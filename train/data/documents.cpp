@@ -53,7 +53,7 @@ std::optional<Piece> DocumentReader::next() {
       file_has_text_ = true;
       return piece;
     }
-    if (!std::exchange(file_has_text_, false)) ++tally_.empty_files;
+    if (!std::exchange(file_has_text_, false)) ++counts_.empty_files;
     records_.reset();
     reader_.reset();
   }
@@ -75,7 +75,7 @@ std::optional<Piece> DocumentReader::next_record() {
     for (auto field = row.begin(); row.is_object() && field != row.end(); ++field)
       meet_column(field.key());
     std::string text = text_of_record();
-    ++(text.empty() ? tally_.rows_left_out : tally_.rows);
+    ++(text.empty() ? counts_.rows_left_out : counts_.rows);
     if (!text.empty())
       return Piece{std::move(text), true, &files_[index_].path, records_->line(), true};
   }

@@ -30,7 +30,7 @@ class DocumentReader {
   // Never an empty one.
   std::optional<Piece> next();
 
-  const Tally& tally() const { return tally_; }
+  const ReadCounts& counts() const { return counts_; }
   // The other columns of the rows so far, or the first hundred of them.
   const std::set<std::string>& unused_columns() const { return unused_columns_; }
 
@@ -43,7 +43,7 @@ class DocumentReader {
   const DataFiles& files_;
   const DataConfig& config_;
   size_t index_ = 0;
-  Tally tally_;
+  ReadCounts counts_;
   std::set<std::string> unused_columns_;
   bool file_has_text_ = false;
   std::optional<Records> records_;

@@ -37,16 +37,16 @@ std::string fault_of(const Example& example, const ModelConfig& model) {
 ExampleSource::ExampleSource(std::vector<Example> examples, int64_t least_vocabulary)
     : examples_(std::move(examples)) {
   constexpr int64_t kLargestVocabulary = 1 << 24;
-  survey_ = {.units = std::ssize(examples_), .id_bound = std::max<int64_t>(1, least_vocabulary)};
+  stats_ = {.units = std::ssize(examples_), .id_bound = std::max<int64_t>(1, least_vocabulary)};
   for (const Example& example : examples_) {
     for (const Ids& ids : {example.tokens, example.targets, example.source, example.positions,
                            example.span_positions, Ids{example.prefix}}) {
-      survey_.fingerprint = checksum(bytes_of(std::span(ids)),
-                                     checksum(bytes_of_number(ids.size()), survey_.fingerprint));
+      stats_.fingerprint = checksum(bytes_of(std::span(ids)),
+                                    checksum(bytes_of_number(ids.size()), stats_.fingerprint));
     }
     for (const int64_t id : joined({example.tokens, example.targets, example.source})) {
       if (least_vocabulary == 0 && id < kLargestVocabulary)
-        survey_.id_bound = std::max(survey_.id_bound, id + 1);
+        stats_.id_bound = std::max(stats_.id_bound, id + 1);
     }
   }
 }

@@ -71,7 +71,7 @@ RowSource::RowSource(const DataFiles& files, const DataConfig& config, const Rea
     const size_t before = rows_.size();
     while (std::optional<Row> row = stream.next())
       add(std::move(*row), &file - files.data(), rules);
-    if (rows_.size() == before) ++survey_.tally.empty_files;
+    if (rows_.size() == before) ++stats_.counts.empty_files;
   }
   finish(fmt::format("{}{}{}", describe(files), choices.empty() ? "" : ", ",
                      fmt::join(choices, " or ")),
@@ -93,10 +93,10 @@ void RowSource::add(Row row, size_t file_number, const RowRules& rules) {
   const auto missing = std::find_if(row.values.begin(), row.values.end(), is_missing);
   if (row.values.empty() || missing != row.values.end()) {
     if (missing != row.values.end()) missing_role_ = missing.key();
-    ++survey_.tally.rows_left_out;
+    ++stats_.counts.rows_left_out;
     return;
   }
-  survey_.fingerprint = checksum_of(row, rules, survey_.fingerprint);
+  stats_.fingerprint = checksum_of(row, rules, stats_.fingerprint);
   const size_t stratum = rules.class_of    ? std::hash<std::string>()(rules.class_of(row))
                          : rules.are_pairs ? file_number
                                            : 0;
@@ -117,9 +117,9 @@ void RowSource::finish(const std::string& origin, const DataConfig& config, cons
     alphabet.add(text);
     characters += std::ranges::count_if(text, starts_character);
   });
-  survey_.alphabet = alphabet.text();
-  survey_.units = survey_.tally.rows = std::ssize(rows_);
-  description_ = origin + ", " + survey_.tally.text(characters);
+  stats_.alphabet = alphabet.text();
+  stats_.units = stats_.counts.rows = std::ssize(rows_);
+  description_ = origin + ", " + stats_.counts.text(characters);
   if (const size_t place = description_.rfind("with no text");
       place != std::string::npos && missing_role_ == "label")
     description_.replace(place, std::strlen("with no text"), "with no text or no label");
@@ -137,7 +137,7 @@ void RowSource::finish(const std::string& origin, const DataConfig& config, cons
 void RowSource::split(std::vector<size_t>& order, const DataConfig& config) {
   training_rows_ = Source::validation_start(config);
   if (training_rows_ == std::ssize(rows_)) return;
-  const std::vector<bool> is_held = hold_out_rows(kinds_, order, survey_.units - training_rows_);
+  const std::vector<bool> is_held = hold_out_rows(kinds_, order, stats_.units - training_rows_);
   const int64_t held = std::count(is_held.begin(), is_held.end(), true);
   if (std::ranges::all_of(kinds_, &RowKind::is_learnt)) {
     description_ += "; init_from was trained on all of them, so validation has no new row";
@@ -148,12 +148,12 @@ void RowSource::split(std::vector<size_t>& order, const DataConfig& config) {
                                 counted(distinct_rows(), "distinct row"));
     return;
   }
-  training_rows_ = survey_.units - held;
+  training_rows_ = stats_.units - held;
   const auto trains = [&](size_t index) { return !is_held[index]; };
   if (std::ranges::is_partitioned(order, trains)) return;
   std::ranges::stable_partition(order, trains);
   // The order decides the batches, so a resumed run must find the same.
-  survey_.fingerprint = checksum(bytes_of(std::span(order)), survey_.fingerprint);
+  stats_.fingerprint = checksum(bytes_of(std::span(order)), stats_.fingerprint);
 }
 
 void RowSource::keep(const std::vector<size_t>& order) {
@@ -167,7 +167,7 @@ void RowSource::keep(const std::vector<size_t>& order) {
   }
   rows_ = std::move(rows);
   kinds_ = std::move(kinds);
-  survey_.units = std::ssize(rows_);
+  stats_.units = std::ssize(rows_);
 }
 
 void RowSource::leave_out_copies_of(const Source& training) {

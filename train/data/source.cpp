@@ -25,30 +25,29 @@ void Source::visit_texts(const Tokenizer::VisitText& /*visit*/) const {
 }
 
 int64_t Source::validation_start(const DataConfig& config) const {
-  return static_cast<int64_t>((1 - config.validation_fraction) *
-                              static_cast<double>(survey_.units));
+  return static_cast<int64_t>((1 - config.validation_fraction) * static_cast<double>(stats_.units));
 }
 
-std::string Source::Survey::json() const {
-  return Json::array({units, bytes, fingerprint, alphabet, id_bound, tally.rows,
-                      tally.rows_left_out, tally.empty_files})
+std::string Source::CorpusStats::json() const {
+  return Json::array({units, bytes, fingerprint, alphabet, id_bound, counts.rows,
+                      counts.rows_left_out, counts.empty_files})
       .dump();
 }
 
-Source::Survey Source::Survey::from_json(std::string_view json) {
+Source::CorpusStats Source::CorpusStats::from_json(std::string_view json) {
   const Json fields = parse_json(json, "the token cache");
   for (const Json& value : fields.flatten()) {
     if (value.is_number_float())
       refuse("the token cache is damaged, so delete it: it has {} for a count", value.dump());
   }
   try {
-    const Tally tally{fields.at(5), fields.at(6), fields.at(7)};
+    const ReadCounts counts{fields.at(5), fields.at(6), fields.at(7)};
     const std::string alphabet = fields.at(3);
-    Survey survey{fields.at(0), fields.at(1), fields.at(2)};
-    survey.alphabet = alphabet;
-    survey.id_bound = fields.at(4);
-    survey.tally = tally;
-    return survey;
+    CorpusStats stats{fields.at(0), fields.at(1), fields.at(2)};
+    stats.alphabet = alphabet;
+    stats.id_bound = fields.at(4);
+    stats.counts = counts;
+    return stats;
   } catch (const Json::exception& error) {
     refuse("the token cache is damaged, so delete it: {}", error.what());
   }

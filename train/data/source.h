@@ -18,20 +18,20 @@ struct Split {
 class Source {
  public:
   // What one pass over the files finds.
-  struct Survey {
+  struct CorpusStats {
     int64_t units = 0, bytes = 0;
     uint32_t fingerprint = 0;  // of the contents, and not of the files' names or encoding
     std::string alphabet;      // each character once
     int64_t id_bound = 0;      // in token files: the largest id, plus 1
-    Tally tally;
+    ReadCounts counts;
 
     std::string json() const;
-    static Survey from_json(std::string_view json);
+    static CorpusStats from_json(std::string_view json);
   };
 
   virtual ~Source() = default;
 
-  const Survey& survey() const { return survey_; }
+  const CorpusStats& stats() const { return stats_; }
   // The files, their formats, and how much was read and left out.
   const std::string& description() const { return description_; }
   // A BPE of up to `size` tokens, learnt from the units before `end`.
@@ -49,7 +49,7 @@ class Source {
   virtual void leave_out_copies_of(const Source& /*training*/) {}
 
  protected:
-  Survey survey_;
+  CorpusStats stats_;
   std::string description_;
   Roles roles_;
 };

@@ -161,13 +161,13 @@ class TextSource : public RunningText {
         sources_(sources_of(paths, files)),
         config_(config),
         cache_(paths, files, config) {
-    const auto make = [&](const DataCache::Write& write) { write(take_survey()); };
+    const auto make = [&](const DataCache::Write& write) { write(gather_stats()); };
     const std::string entry = cache_.get("survey and columns", make).read();
     const size_t line_end = entry.find('\n');
-    survey_ = Survey::from_json(entry.substr(0, line_end));
+    stats_ = CorpusStats::from_json(entry.substr(0, line_end));
     const std::string unused = entry.substr(line_end + 1);
     description_ = describe(files) + (unused.empty() ? "" : " (unused: " + unused + ")") + ", " +
-                   survey_.tally.text(survey_.units);
+                   stats_.counts.text(stats_.units);
     set_aside(config.validation_fraction > 0 ? held_out() : Ranges());
   }
 
@@ -179,18 +179,18 @@ class TextSource : public RunningText {
     const auto* other = dynamic_cast<const TextSource*>(&training);
     if (other == nullptr) return;
     const Ranges copies = cached_ranges(
-        fmt::format("copies of {} {}", other->survey_.fingerprint, other->survey_.units),
+        fmt::format("copies of {} {}", other->stats_.fingerprint, other->stats_.units),
         [&] { return find_copies(documents(), other->documents()); });
     if (copies.empty()) return;
     description_ +=
         fmt::format("; left out {} that training has too", counted(std::ssize(copies), "document"));
     set_aside(copies);
-    survey_.units = holdout_.kept_size();
+    stats_.units = holdout_.kept_size();
   }
 
   Tokenizer learn_bpe(int64_t end, int64_t size) const override {
     const StoredBytes json =
-        cache_.get(fmt::format("bpe {} {} {}", survey_.fingerprint, end, size),
+        cache_.get(fmt::format("bpe {} {} {}", stats_.fingerprint, end, size),
                    [&](const DataCache::Write& write) {
                      const std::vector<std::string> texts = sample(end);
                      write(Tokenizer::bpe(train_bpe({texts.begin(), texts.end()}, size)).json());
@@ -205,7 +205,7 @@ class TextSource : public RunningText {
 
   Tokens tokens(const Split& split, const Tokenizer& tokenizer, const Ids& between) const override {
     const StoredBytes bytes =
-        cache_.get(fmt::format("tokens {} {} {} {} {}", survey_.fingerprint, split.begin, split.end,
+        cache_.get(fmt::format("tokens {} {} {} {} {}", stats_.fingerprint, split.begin, split.end,
                                fmt::join(between, ","), tokenizer.json()),
                    [&](const DataCache::Write& write) {
                      const char* activity =
@@ -219,29 +219,28 @@ class TextSource : public RunningText {
   }
 
  private:
-  // Two lines: the survey as JSON, and the names of the unused columns.
-  std::string take_survey() const {
-    Survey survey;
+  // Two lines: the statistics as JSON, and the names of the unused columns.
+  std::string gather_stats() const {
+    CorpusStats stats;
     Alphabet alphabet;
     TextPass pass(files_, config_, "reading");
     while (const std::optional<Piece> piece = pass.next()) {
       if (piece->starts_document)
-        survey.fingerprint = checksum(bytes_of_number(survey.bytes), survey.fingerprint);
-      survey.fingerprint = checksum(piece->text, survey.fingerprint);
-      survey.bytes += std::ssize(piece->text);
+        stats.fingerprint = checksum(bytes_of_number(stats.bytes), stats.fingerprint);
+      stats.fingerprint = checksum(piece->text, stats.fingerprint);
+      stats.bytes += std::ssize(piece->text);
       alphabet.add(piece->text);
     }
-    survey.units = pass.position();
-    survey.tally = pass.reader().tally();
-    survey.alphabet = alphabet.text();
+    stats.units = pass.position();
+    stats.counts = pass.reader().counts();
+    stats.alphabet = alphabet.text();
     const std::set<std::string>& unused = pass.reader().unused_columns();
-    return survey.json() + "\n" + list_of_names({unused.begin(), unused.end()});
+    return stats.json() + "\n" + list_of_names({unused.begin(), unused.end()});
   }
 
   Documents documents() const {
-    // Such a file may be very large, and its survey says all that is needed.
-    if (files_.size() == 1 && !files_[0].holds_rows())
-      return {{survey_.units, survey_.fingerprint}};
+    // Such a file may be very large, and its statistics say all that is needed.
+    if (files_.size() == 1 && !files_[0].holds_rows()) return {{stats_.units, stats_.fingerprint}};
     Documents documents;
     TextPass pass(files_, config_, "listing the documents");
     size_t file = 0;
@@ -265,7 +264,7 @@ class TextSource : public RunningText {
     const bool wants_end = config_.holds_out_end && files_.size() == 1;
     return cached_ranges(fmt::format("held out {} {} {}", fraction, keeps_words, wants_end), [&] {
       const Documents all = documents();
-      Ranges ranges = choose_held_out({{survey_.units}}, fraction);
+      Ranges ranges = choose_held_out({{stats_.units}}, fraction);
       if (!wants_end || has_copies_across(all, ranges)) ranges = choose_held_out(all, fraction);
       return keeps_words ? with_whole_words(ranges) : ranges;
     });
@@ -298,14 +297,14 @@ class TextSource : public RunningText {
   }
 
   void set_aside(Ranges ranges) {
-    holdout_ = Holdout(survey_.units, std::move(ranges));
-    survey_.fingerprint = holdout_.fingerprint(survey_.fingerprint);
+    holdout_ = Holdout(stats_.units, std::move(ranges));
+    stats_.fingerprint = holdout_.fingerprint(stats_.fingerprint);
   }
 
   // All of a small text, or pieces spread evenly over a large one.
   std::vector<std::string> sample(int64_t end) const {
-    const double bytes = static_cast<double>(survey_.bytes) * static_cast<double>(end) /
-                         static_cast<double>(survey_.units);
+    const double bytes = static_cast<double>(stats_.bytes) * static_cast<double>(end) /
+                         static_cast<double>(stats_.units);
     std::vector<std::string> texts;
     double owed = 0;
     TextPass pass(files_, config_, "sampling for the BPE", holdout_.part_ending_at(end));

@@ -19,14 +19,14 @@ class TokenSource : public RunningText {
     const DataCache cache(paths, files, config);
     for (DataFile& file : files)
       files_.push_back(open_id_file(file, config, files_.size() < kMostOpenFiles));
-    const auto make = [&](const DataCache::Write& write) { write(take_survey(files).json()); };
-    survey_ = Survey::from_json(cache.get("ids", make).read());
-    description_ = fmt::format("{}, {}", describe(files), counted(survey_.units, "token"));
+    const auto make = [&](const DataCache::Write& write) { write(gather_stats(files).json()); };
+    stats_ = CorpusStats::from_json(cache.get("ids", make).read());
+    description_ = fmt::format("{}, {}", describe(files), counted(stats_.units, "token"));
     const double fraction = config.validation_fraction;
     holdout_ = Holdout(
-        survey_.units,
+        stats_.units,
         fraction > 0 ? choose_held_out(documents(sources_of(paths, files)), fraction) : Ranges());
-    survey_.fingerprint = holdout_.fingerprint(survey_.fingerprint);
+    stats_.fingerprint = holdout_.fingerprint(stats_.fingerprint);
   }
 
   int64_t validation_start(const DataConfig& /*config*/) const override {
@@ -42,11 +42,11 @@ class TokenSource : public RunningText {
 
   Tokens tokens(const Split& split, const Tokenizer& tokenizer,
                 const Ids& /*between*/) const override {
-    if (survey_.id_bound > tokenizer.size()) {
+    if (stats_.id_bound > tokenizer.size()) {
       refuse(
           "{} has the id {}, but the tokenizer has {} tokens. Set data.tokenizer to the "
           "tokenizer.json that made it",
-          name_, survey_.id_bound - 1, tokenizer.size());
+          name_, stats_.id_bound - 1, tokenizer.size());
     }
     Tokens tokens;
     auto file = files_.begin();
@@ -73,9 +73,9 @@ class TokenSource : public RunningText {
   }
 
   // The same ids have the same fingerprint, in whichever width they are stored.
-  Survey take_survey(const DataFiles& names) const {
+  CorpusStats gather_stats(const DataFiles& names) const {
     constexpr int64_t kBlockIds = 1 << 18, kLargestVocabulary = 1 << 24;
-    Survey survey;
+    CorpusStats stats;
     uint32_t of_wide_ids = 0;
     for (size_t i = 0; i < files_.size(); ++i) {
       const PackedIds& file = files_[i];
@@ -83,8 +83,8 @@ class TokenSource : public RunningText {
         check_for_stop();
         Ids ids;
         file.read(first, std::min(file.size(), first + kBlockIds), ids);
-        survey.id_bound = std::max(survey.id_bound, int64_t{std::ranges::max(ids)} + 1);
-        if (survey.id_bound > kLargestVocabulary) {
+        stats.id_bound = std::max(stats.id_bound, int64_t{std::ranges::max(ids)} + 1);
+        if (stats.id_bound > kLargestVocabulary) {
           refuse(
               "{}, read as {}, has an id that is negative or over {}. Set data.format to the "
               "width of its ids: ids16, ids32 or ids64",
@@ -92,14 +92,14 @@ class TokenSource : public RunningText {
         }
         std::string narrow;
         Tokens::pack(ids, 2, narrow);
-        survey.fingerprint = checksum(narrow, survey.fingerprint);
+        stats.fingerprint = checksum(narrow, stats.fingerprint);
         if (file.width > 2) of_wide_ids = checksum(bytes_of(std::span(ids)), of_wide_ids);
       }
-      survey.units += file.size();
+      stats.units += file.size();
     }
-    if (survey.id_bound > 1 << 16)
-      survey.fingerprint = checksum(bytes_of_number(of_wide_ids), survey.fingerprint);
-    return survey;
+    if (stats.id_bound > 1 << 16)
+      stats.fingerprint = checksum(bytes_of_number(of_wide_ids), stats.fingerprint);
+    return stats;
   }
 
   std::string name_;

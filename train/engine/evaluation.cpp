@@ -39,7 +39,7 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
     batch.clear();
     if (watch.seconds() > 1) show_status(fmt::format("evaluating {}/{}", done, count));
   }
-  const auto over_ranks = [&](Fraction& own) {
+  const auto over_ranks = [&](RunningMean& own) {
     own = {ranks.sum(own.total), ranks.sum(own.count)};
   };
   over_ranks(score.loss);
@@ -51,7 +51,7 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
   }
   if (score.bytes > 0)
     score.metrics[kBitsPerByte] = {score.loss.total / std::numbers::ln2, score.bytes};
-  task.conclude(score);
+  task.finalize_metrics(score);
   return score;
 }
 

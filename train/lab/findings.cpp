@@ -54,7 +54,7 @@ Sentences about_one_run(const RunRecord& run) {
   }
   if (!summary.val_loss) return {fmt::format("The run was interrupted at step {}.", summary.steps)};
   const FinalScores last = summary.at_last_step();
-  const double guessing = summary.frequency_loss.value_or(NAN);
+  const double guessing = summary.baseline_loss.value_or(NAN);
   Sentences sentences = {fmt::format(
       "The run {}{}. After {} of {} steps its validation loss is {}, where guessing with no regard "
       "to the input scores {}.{}",
@@ -74,9 +74,9 @@ Sentences about_one_run(const RunRecord& run) {
         "Its {} is {:.3f} on training rows, and {:.3f} on validation rows.", metric_words(name),
         summary.train_metrics.at(name), summary.val_metrics.at(name)));
   }
-  if (summary.frequency_accuracy) {
+  if (summary.baseline_accuracy) {
     sentences.push_back(fmt::format("Always naming the commonest label has an accuracy of {:.3f}.",
-                                    *summary.frequency_accuracy));
+                                    *summary.baseline_accuracy));
   }
   if (summary.scored_share < 1) {
     sentences.push_back(fmt::format("These scores are from {:.2g}% of the validation split.",

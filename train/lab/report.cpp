@@ -60,8 +60,8 @@ class Report {
   std::optional<LineChart::Series> frequency_line() const {
     std::vector<double> losses;
     for (const RunRecord* run : runs_) {
-      if (run->summary && run->summary->frequency_loss)
-        losses.push_back(run->loss_factor * *run->summary->frequency_loss);
+      if (run->summary && run->summary->baseline_loss)
+        losses.push_back(run->loss_factor * *run->summary->baseline_loss);
     }
     if (losses.empty() || !(spread_of(losses).deviation <= 0.003 * losses[0])) return std::nullopt;
     return LineChart::Series{"guessing", {{0, losses[0]}}};

@@ -9,7 +9,7 @@
 #include "train/formats/generation_config.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
-#include "train/tasks/writing.h"
+#include "train/tasks/generation.h"
 
 namespace tapeformer {
 namespace {
@@ -128,7 +128,7 @@ void TextModel::sample(const std::string& prompt, const Sampling& sampling,
   const Tokenizer& tokenizer = task().tokenizer();
   const Ids ids = tokenizer.encode(prompt);
   TextStream stream(tokenizer, task_->answers() ? Ids() : ids);
-  task_->write(
+  task_->generate(
       *model_, ids, sampling.tokens, chooser(sampling),
       [&](int32_t token) { write(stream.feed(token)); }, sampling.hooks);
   write(stream.finish());

@@ -12,7 +12,7 @@ std::string describe_result(const Summary& summary) {
   std::string text = fmt::format("val_loss {:.4f}", *summary.val_loss);
   if (summary.scored_share < 1)
     text += fmt::format(" on {:.2g}% of the split", 100 * summary.scored_share);
-  text += fmt::format(", where guessing scores {:.4f}", summary.frequency_loss.value_or(NAN));
+  text += fmt::format(", where guessing scores {:.4f}", summary.baseline_loss.value_or(NAN));
   const std::string verdict = fmt::format(" ({})", name_of(verdict_of(summary)));
   if (!summary.last) text += verdict;
   if (!summary.main_metric.empty())

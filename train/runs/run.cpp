@@ -20,7 +20,7 @@ bool is_due(int64_t step, int64_t interval) { return interval > 0 && step % inte
 // The mean over the last tenth of the batches that were logged up to `step`.
 double recent_loss(std::vector<Metrics> lines, int64_t step) {
   std::erase_if(lines, [&](const Metrics& line) { return line.step == 0 || line.step > step; });
-  Fraction loss;
+  RunningMean loss;
   for (size_t i = lines.size() * 9 / 10; i < lines.size(); ++i) loss += {lines[i].loss, 1};
   return lines.empty() ? NAN : loss.value();
 }
@@ -238,8 +238,9 @@ class Loop {
   }
 
   void write_review(const Evaluation& best) const {
-    folder_->write_review(state_.best_step, run_.task->review(best.validation, *run_.validation,
-                                                              run_.validation_split));
+    folder_->write_review(
+        state_.best_step,
+        run_.task->error_report(best.validation, *run_.validation, run_.validation_split));
   }
 
   // ---- Saving
@@ -362,8 +363,8 @@ class Loop {
     summary_.main_metric = used.main_metric;
     summary_.scored_share =
         static_cast<double>(examples) / static_cast<double>(run_.validation->size());
-    summary_.frequency_loss = run_.task->frequency_loss(*run_.training, *run_.validation, examples);
-    summary_.frequency_accuracy = accuracy_of_guessing(run_.config.model, used.validation);
+    summary_.baseline_loss = run_.task->baseline_loss(*run_.training, *run_.validation, examples);
+    summary_.baseline_accuracy = accuracy_of_guessing(run_.config.model, used.validation);
   }
 
   FinalScores scores_of(const Evaluation& evaluation, int64_t step) const {

@@ -180,8 +180,8 @@ std::optional<Summary> read_summary(const fs::path& folder) {
                     .val_loss = scores.val_loss,
                     .val_metrics = scores.val_metrics,
                     .train_metrics = scores.train_metrics,
-                    .frequency_loss = number_in(record, "frequency_loss"),
-                    .frequency_accuracy = number_in(record, "frequency_accuracy"),
+                    .baseline_loss = number_in(record, "frequency_loss"),
+                    .baseline_accuracy = number_in(record, "frequency_accuracy"),
                     .scored_share = number_in(record, "scored_share").value_or(1)};
     if (member(record, "main_metric").is_string()) summary.main_metric = record["main_metric"];
     if (const auto step = number_in(record, "best_step")) summary.best_step = std::llround(*step);
@@ -335,8 +335,8 @@ void RunFolder::write_summary(const Summary& summary) const {
       {"best_val_loss", summary.best_step ? summary.val_loss.value_or(NAN) : NAN}};
   add_scores({summary.val_loss, summary.val_metrics, summary.train_metrics}, "", record);
   add_scores(summary.at_last_step(), "last_", record);
-  record["frequency_loss"] = summary.frequency_loss.value_or(NAN);
-  if (summary.frequency_accuracy) record["frequency_accuracy"] = *summary.frequency_accuracy;
+  record["frequency_loss"] = summary.baseline_loss.value_or(NAN);
+  if (summary.baseline_accuracy) record["frequency_accuracy"] = *summary.baseline_accuracy;
   if (summary.val_loss || summary.status == RunStatus::kDiverged)
     record["outcome"] = name_of(verdict_of(summary));
   if (summary.tokens) record["tokens"] = std::llround(*summary.tokens);

@@ -54,7 +54,7 @@ struct Summary {
   std::optional<int64_t> best_step;  // that of best.ckpt
   std::optional<FinalScores> last;   // those of the last step, where it has other weights
   // What knowing nothing scores. The accuracy, for a classifier, is that of the commonest label.
-  std::optional<double> frequency_loss, frequency_accuracy;
+  std::optional<double> baseline_loss, baseline_accuracy;
   double scored_share = 1;  // of the validation split; a run that stops early may score a sample
   std::string main_metric;  // the one that chose best.ckpt, if not the loss
   std::optional<double> tokens, flops;  // of all its steps

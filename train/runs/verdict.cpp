@@ -18,12 +18,12 @@ RunOutcome verdict_of(const Summary& summary) {
     return metrics.contains(name) ? metrics.at(name) : NAN;
   };
   // Each gain is a share of the loss of guessing, so the loss may have any unit.
-  const double guessing = summary.frequency_loss.value_or(NAN);
+  const double guessing = summary.baseline_loss.value_or(NAN);
   const double training_gain = 1 - value(last.train_metrics, "loss") / guessing;
   const double validation_gain = 1 - last.val_loss.value_or(NAN) / guessing;
   // With a rare class, guessing has a lower loss than label smoothing lets any model reach.
   const double share_of_mistakes =
-      (1 - value(last.val_metrics, "accuracy")) / (1 - summary.frequency_accuracy.value_or(NAN));
+      (1 - value(last.val_metrics, "accuracy")) / (1 - summary.baseline_accuracy.value_or(NAN));
   const bool beats_its_start = summary.best_step != 0;
   if (beats_its_start && share_of_mistakes <= 0.5) return RunOutcome::kTrained;
   if (training_gain >= 0.25 && validation_gain < training_gain / 3) return RunOutcome::kOverfit;

@@ -7,9 +7,9 @@
 
 #include "train/data/records.h"
 #include "train/io/progress.h"
+#include "train/tasks/generation.h"
 #include "train/tasks/labels.h"
 #include "train/tasks/row_task.h"
-#include "train/tasks/writing.h"
 
 namespace tapeformer {
 namespace {
@@ -47,16 +47,16 @@ class Classify : public RowTask {
     return score;
   }
 
-  void conclude(Score& score) const override {
+  void finalize_metrics(Score& score) const override {
     if (gives_score()) score.metrics["spearman"] = {spearman(score.outcomes), 1};
   }
 
   // A score is guessed to be the mean of those in training.
-  double frequency_loss(const Dataset& training, const Dataset& validation,
-                        int64_t most) const override {
+  double baseline_loss(const Dataset& training, const Dataset& validation,
+                       int64_t most) const override {
     if (!gives_score())
-      return label_frequency_loss(training, validation, std::ssize(labels()), most);
-    Fraction mean, loss;
+      return label_baseline_loss(training, validation, std::ssize(labels()), most);
+    RunningMean mean, loss;
     for (int64_t i = 0; i < training.size(); ++i) mean += {training.at(i).score, 1};
     const double p = std::clamp(mean.value(), 1e-9, 1 - 1e-9);
     for (int64_t i = 0; i < std::min(most, validation.size()); ++i) {
@@ -69,7 +69,7 @@ class Classify : public RowTask {
   }
 
   // How often each label was taken for each, and the rows with the highest loss.
-  Json review(const Score& score, const Dataset& data, const Split& split) const override {
+  Json error_report(const Score& score, const Dataset& data, const Split& split) const override {
     constexpr size_t kMostMistakes = 25;
     const auto shown = [&](float value) {
       return gives_score() ? fmt::format("{:.3g}", value) : labels()[static_cast<size_t>(value)];
@@ -261,7 +261,7 @@ void choose_classifier_head(Config& config, const Corpus& corpus) {
     for_rows(split, [&](const Row& row, int64_t /*number*/) {
       const OrderedJson& label = member(row.values, "label");
       // pandas makes floats of whole numbers where one is missing, so that type then says nothing.
-      const bool has_gaps = split.source->survey().tally.rows_left_out > 0;
+      const bool has_gaps = split.source->stats().counts.rows_left_out > 0;
       column.add(has_gaps ? OrderedJson(label_text(label)) : label, row.place);
     });
   }

@@ -45,7 +45,7 @@ std::vector<bool> competitors(std::span<const Example> examples, bool once) {
 }
 
 // The summed loss of guessing each candidate by how often it is a partner among these rows.
-double partner_frequency_loss(std::span<const Example> examples) {
+double partner_baseline_loss(std::span<const Example> examples) {
   const std::vector<bool> competes = competitors(examples, true);
   std::map<size_t, double> counts;
   for (const Example& example : examples) ++counts[example.hashes[1]];
@@ -117,20 +117,20 @@ class Contrastive : public RowTask {
   }
 
   // Pairs that come with scores are judged by how their cosines rank.
-  void conclude(Score& score) const override {
+  void finalize_metrics(Score& score) const override {
     if (!score.outcomes.empty()) score.metrics["spearman"] = {spearman(score.outcomes), 1};
   }
 
   // On the very batches that are scored.
-  double frequency_loss(const Dataset& /*training*/, const Dataset& validation,
-                        int64_t most) const override {
+  double baseline_loss(const Dataset& /*training*/, const Dataset& validation,
+                       int64_t most) const override {
     const int64_t count = std::min(most, validation.size());
-    Fraction loss;
+    RunningMean loss;
     std::vector<Example> batch;
     for (int64_t done = 0; done < count;) {
       batch.push_back(validation.spread(done++, count));
       if (done < count && std::ssize(batch) < scored_together()) continue;
-      loss += {partner_frequency_loss(batch), static_cast<double>(batch.size())};
+      loss += {partner_baseline_loss(batch), static_cast<double>(batch.size())};
       batch.clear();
     }
     return loss.value();

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "train/tasks/generation.h"
 #include "train/tasks/text_task.h"
-#include "train/tasks/writing.h"
 
 namespace tapeformer {
 namespace {
@@ -48,9 +48,9 @@ class Masked : public TextTask {
     return asked;
   }
 
-  void write(const Transformer& /*model*/, const Ids& /*text*/, int64_t /*count*/,
-             const Choose& /*choose*/, const OnToken& /*on_token*/,
-             const Hooks* /*hooks*/) const override {
+  void generate(const Transformer& /*model*/, const Ids& /*text*/, int64_t /*count*/,
+                const Choose& /*choose*/, const OnToken& /*on_token*/,
+                const Hooks* /*hooks*/) const override {
     refuse(
         "an encoder sees the text on both sides of each token, and never learnt to continue "
         "one. Use: tapeformer fill MODEL --prompt 'some [MASK] text'");

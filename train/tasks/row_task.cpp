@@ -161,8 +161,8 @@ std::vector<std::string> padding_token(const Config& config) {
   return {SpecialTokens::kEnd};
 }
 
-double label_frequency_loss(const Dataset& training, const Dataset& validation, int64_t labels,
-                            int64_t most) {
+double label_baseline_loss(const Dataset& training, const Dataset& validation, int64_t labels,
+                           int64_t most) {
   std::vector<double> counts(labels);
   for (int64_t i = 0; i < training.size(); ++i) {
     for (const int32_t target : training.at(i).targets) {
@@ -170,7 +170,7 @@ double label_frequency_loss(const Dataset& training, const Dataset& validation, 
     }
   }
   const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
-  Fraction loss;
+  RunningMean loss;
   for (int64_t i = 0; i < std::min(most, validation.size()); ++i) {
     for (const int32_t target : validation.spread(i, most).targets) {
       if (target != kNoTarget) loss += {std::log(total / std::max(1.0, counts[target])), 1};

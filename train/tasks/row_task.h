@@ -13,9 +13,9 @@ class RowTask : public Task {
   using Task::Task;
 
   Question question(const std::string& /*text*/) const override { refuse_to_write(); }
-  void write(const Transformer& /*model*/, const Ids& /*text*/, int64_t /*count*/,
-             const Choose& /*choose*/, const OnToken& /*on_token*/,
-             const Hooks* /*hooks*/) const override {
+  void generate(const Transformer& /*model*/, const Ids& /*text*/, int64_t /*count*/,
+                const Choose& /*choose*/, const OnToken& /*on_token*/,
+                const Hooks* /*hooks*/) const override {
     refuse_to_write();
   }
   std::vector<std::vector<Candidate>> fill(const Transformer& /*model*/,
@@ -69,8 +69,8 @@ void adopt_roles(Config& config, const Corpus& corpus);
 std::vector<std::string> padding_token(const Config& config);
 
 // The loss of guessing each target by how often it is one in training.
-double label_frequency_loss(const Dataset& training, const Dataset& validation, int64_t labels,
-                            int64_t most);
+double label_baseline_loss(const Dataset& training, const Dataset& validation, int64_t labels,
+                           int64_t most);
 // The correlation between the ranks of the wanted and the given scores.
 double spearman(std::span<const RowResult> outcomes);
 

@@ -6,9 +6,9 @@
 
 #include "train/data/conll.h"
 #include "train/io/progress.h"
+#include "train/tasks/generation.h"
 #include "train/tasks/labels.h"
 #include "train/tasks/row_task.h"
-#include "train/tasks/writing.h"
 
 namespace tapeformer {
 namespace {
@@ -147,9 +147,9 @@ class Tag : public RowTask {
     return score;
   }
 
-  double frequency_loss(const Dataset& training, const Dataset& validation,
-                        int64_t most) const override {
-    return label_frequency_loss(training, validation, std::ssize(labels()), most);
+  double baseline_loss(const Dataset& training, const Dataset& validation,
+                       int64_t most) const override {
+    return label_baseline_loss(training, validation, std::ssize(labels()), most);
   }
 
   // Each tag follows the first token of its word.
@@ -211,7 +211,7 @@ class Tag : public RowTask {
       for (const Entity& entity : entities_of(tags[i])) {
         const size_t start = sentences[i].places[entity.begin].first,
                      end = sentences[i].places[entity.end - 1].second;
-        Fraction share;
+        RunningMean share;
         for (size_t word = entity.begin; word < entity.end; ++word) share += {shares[i][word], 1};
         list.push_back({{"label", entity.type},
                         {"text", sentences[i].between(start, end)},

@@ -8,10 +8,10 @@
 #include "train/io/json.h"
 #include "train/io/text.h"
 #include "train/tasks/chat_format.h"
-#include "train/tasks/guessing.h"
+#include "train/tasks/generation.h"
 #include "train/tasks/row_task.h"
 #include "train/tasks/token_loss.h"
-#include "train/tasks/writing.h"
+#include "train/tasks/unigram.h"
 
 namespace tapeformer {
 Task::Task(const Config& config, const Tokenizer& tokenizer)
@@ -44,7 +44,7 @@ Score Task::score(const Transformer& model, std::span<const Example> examples,
   score.loss = {predicted.nats, static_cast<double>(count_targets(examples))};
   auto guess = predicted.likeliest.begin();
   for (const Example& example : examples) {
-    Fraction right;
+    RunningMean right;
     for (const int32_t target : example.targets) {
       if (target == kNoTarget) continue;
       right += {*guess++ == target ? 1.0 : 0.0, 1};
@@ -60,10 +60,9 @@ Score Task::score(const Transformer& model, std::span<const Example> examples,
   return score;
 }
 
-double Task::frequency_loss(const Dataset& training, const Dataset& validation,
-                            int64_t most) const {
-  const GuessingRules rules{tokenizer_.size(), targets_are_answers(), special_.sentinels};
-  return guessing_loss(rules, training, validation, most);
+double Task::baseline_loss(const Dataset& training, const Dataset& validation, int64_t most) const {
+  const UnigramOptions rules{tokenizer_.size(), targets_are_answers(), special_.sentinels};
+  return unigram_loss(rules, training, validation, most);
 }
 
 // A target that is the next token is marked where it stands. Any other follows its place.
@@ -171,8 +170,8 @@ Task::Question Task::question(const std::string& text) const {
   return at_end_of(prompt(tokenizer_.encode(text)));
 }
 
-void Task::write(const Transformer& model, const Ids& text, int64_t count, const Choose& choose,
-                 const OnToken& on_token, const Hooks* hooks) const {
+void Task::generate(const Transformer& model, const Ids& text, int64_t count, const Choose& choose,
+                    const OnToken& on_token, const Hooks* hooks) const {
   write_span(model, prompt(text), {.ends = special_.ends, .most = count, .hooks = hooks}, choose,
              on_token);
 }

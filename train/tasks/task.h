@@ -15,11 +15,11 @@
 namespace tapeformer {
 
 // A mean that is gathered over batches and ranks.
-struct Fraction {
+struct RunningMean {
   double total = 0, count = 0;
 
   double value() const { return total / std::max(1.0, count); }
-  void operator+=(const Fraction& more) {
+  void operator+=(const RunningMean& more) {
     total += more.total;
     count += more.count;
   }
@@ -32,10 +32,10 @@ struct RowResult {
 };
 
 struct Score {
-  Fraction loss;                            // plain cross-entropy in nats, over the targets
-  double bytes = 0;                         // of the text that those targets stand for
-  std::map<std::string, Fraction> metrics;  // such as "accuracy"
-  std::vector<RowResult> outcomes;          // for each example, or none
+  RunningMean loss;                            // plain cross-entropy in nats, over the targets
+  double bytes = 0;                            // of the text that those targets stand for
+  std::map<std::string, RunningMean> metrics;  // such as "accuracy"
+  std::vector<RowResult> outcomes;             // for each example, or none
 };
 
 // For the other metrics, higher is better.
@@ -79,17 +79,17 @@ class Task : public std::enable_shared_from_this<Task> {
   // How many examples `score` must be given at once, or 0 if that changes nothing.
   virtual int64_t scored_together() const { return 0; }
   // Adds the metrics that take all the outcomes, such as a rank correlation.
-  virtual void conclude(Score& /*score*/) const {}
+  virtual void finalize_metrics(Score& /*score*/) const {}
   // The metric, if any, that says how good a model is, and so chooses best.ckpt.
   virtual std::string main_metric(const Score& /*score*/) const { return ""; }
   // What went wrong on the validation data, for the report. Null if there is nothing to show.
-  virtual Json review(const Score& /*score*/, const Dataset& /*data*/,
-                      const Split& /*split*/) const {
+  virtual Json error_report(const Score& /*score*/, const Dataset& /*data*/,
+                            const Split& /*split*/) const {
     return {};
   }
   // The loss of a model that has learnt nothing from its input, on up to `most` examples.
-  virtual double frequency_loss(const Dataset& training, const Dataset& validation,
-                                int64_t most = INT64_MAX) const;
+  virtual double baseline_loss(const Dataset& training, const Dataset& validation,
+                               int64_t most = INT64_MAX) const;
 
   // An example as text, with what is scored between the marks ⟦ and ⟧.
   virtual std::string show(const Example& example) const;
@@ -122,8 +122,9 @@ class Task : public std::enable_shared_from_this<Task> {
   virtual Question question(const std::string& text) const;
 
   // Writes up to `count` tokens after `text`.
-  virtual void write(const Transformer& model, const Ids& text, int64_t count, const Choose& choose,
-                     const OnToken& on_token, const Hooks* hooks = nullptr) const;
+  virtual void generate(const Transformer& model, const Ids& text, int64_t count,
+                        const Choose& choose, const OnToken& on_token,
+                        const Hooks* hooks = nullptr) const;
   // Up to `count` candidates for each [MASK] in `text`.
   virtual std::vector<std::vector<Candidate>> fill(const Transformer& model,
                                                    const std::string& text, int64_t count) const;

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "core/check.h"
-#include "train/tasks/writing.h"
+#include "train/tasks/generation.h"
 
 namespace tapeformer {
 
@@ -50,8 +50,8 @@ Task::Question SpanTask::question(const std::string& text) const {
 }
 
 // A text is continued by filling a blank at its end, again and again.
-void SpanTask::write(const Transformer& model, const Ids& text, int64_t count, const Choose& choose,
-                     const OnToken& on_token, const Hooks* hooks) const {
+void SpanTask::generate(const Transformer& model, const Ids& text, int64_t count,
+                        const Choose& choose, const OnToken& on_token, const Hooks* hooks) const {
   for (Ids all = text; count > 0;) {
     const int64_t kept = std::min(std::ssize(all), config_.model.context / 3);
     const Ids span = write_span(model, prompt({all.end() - kept, all.end()}),

@@ -9,7 +9,7 @@
 #include "train/data/audio.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
-#include "train/tasks/writing.h"
+#include "train/tasks/generation.h"
 #include "train/tokenizers/special_tokens.h"
 #include "train/tokenizers/unicode.h"
 

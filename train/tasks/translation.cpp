@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "train/io/progress.h"
+#include "train/tasks/generation.h"
 #include "train/tasks/row_task.h"
-#include "train/tasks/writing.h"
 #include "train/tokenizers/splitter.h"
 
 namespace tapeformer {

@@ -5,7 +5,7 @@
 
 namespace tapeformer {
 
-struct GuessingRules {
+struct UnigramOptions {
   int64_t vocabulary = 0;
   // It also knows each target's place in its answer. So where every answer is one token long, the
   // end token after it costs nothing.
@@ -14,7 +14,7 @@ struct GuessingRules {
 };
 
 // It learns from up to 8 million tokens of `training`, and is scored on up to `most` examples.
-double guessing_loss(const GuessingRules& rules, const Dataset& training, const Dataset& validation,
-                     int64_t most);
+double unigram_loss(const UnigramOptions& options, const Dataset& training,
+                    const Dataset& validation, int64_t most);
 
 }  // namespace tapeformer

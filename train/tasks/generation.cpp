@@ -1,4 +1,4 @@
-#include "train/tasks/writing.h"
+#include "train/tasks/generation.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "train/tasks/guessing.h"
+#include "train/tasks/unigram.h"
 
 #include <algorithm>
 #include <cmath>
@@ -11,7 +11,7 @@ namespace {
 
 // Calls visit(target, its place in its run of targets) on up to `most` examples, spread evenly.
 template <typename Visit>
-void for_targets(const GuessingRules& rules, const Dataset& data, int64_t most,
+void for_targets(const UnigramOptions& options, const Dataset& data, int64_t most,
                  const Visit& visit) {
   for (int64_t i = 0; i < std::min(most, data.size()); ++i) {
     size_t place = 0;
@@ -19,7 +19,7 @@ void for_targets(const GuessingRules& rules, const Dataset& data, int64_t most,
       if (target == kNoTarget) {
         place = 0;
       } else {
-        visit(std::ranges::count(rules.sentinels, target) > 0 ? rules.sentinels[0] : target,
+        visit(std::ranges::count(options.sentinels, target) > 0 ? options.sentinels[0] : target,
               place++);
       }
     }
@@ -41,23 +41,23 @@ struct PlaceCounts {
 
 }  // namespace
 
-double guessing_loss(const GuessingRules& rules, const Dataset& training, const Dataset& validation,
-                     int64_t most) {
+double unigram_loss(const UnigramOptions& options, const Dataset& training,
+                    const Dataset& validation, int64_t most) {
   constexpr int64_t kMostTokens = 8'000'000;
-  std::vector<double> counts(rules.vocabulary);
+  std::vector<double> counts(options.vocabulary);
   std::vector<PlaceCounts> places;
   double total = 0;
   const int64_t examples = 1 + kMostTokens / std::ssize(training.at(0).tokens);
-  for_targets(rules, training, examples, [&](int32_t target, size_t place) {
+  for_targets(options, training, examples, [&](int32_t target, size_t place) {
     ++counts[target];
     ++total;
-    if (!rules.by_place) return;
+    if (!options.by_place) return;
     if (place == places.size()) places.emplace_back();
     ++places[place].counts[target];
     ++places[place].total;
   });
   double plain = 0, by_place = 0, scored = 0;
-  for_targets(rules, validation, most, [&](int32_t target, size_t place) {
+  for_targets(options, validation, most, [&](int32_t target, size_t place) {
     // A token that training never has counts as seen once.
     const double overall = std::max(1.0, counts[target]) / std::max(1.0, total);
     plain -= std::log(overall);
