@@ -29,7 +29,7 @@ struct Neurons {
              {"--json", &json, "Print JSON"}})};
   }
 
-  static OrderedJson to_json(const KnowledgeNeurons& found, const Asking& asking) {
+  static OrderedJson to_json(const KnowledgeNeurons& found, const PromptProbe& asking) {
     const auto text_of = [&](int32_t id) {
       return valid_utf8(asking.task().tokenizer().decode({&id, 1}));
     };
@@ -60,7 +60,7 @@ struct Neurons {
       refuse("--text needs --out or --json, to show what it finds");
     const StoredModel stored = StoredModel::for_answers(model.path, model.overrides);
     const std::string searched = text.empty() ? "" : read_text(text, stored.input_encoding());
-    const Asking asking(stored, prompt, answer);
+    const PromptProbe asking(stored, prompt, answer);
     KnowledgeNeurons found = find_neurons(asking, top);
     if (!text.empty()) find_firings(asking, searched, found.neurons);
     if (!out.empty()) neurons_page(found, asking, prompt).save(out);

@@ -163,17 +163,18 @@ std::string why_no_sum(const ModelConfig& model) {
   return model.has_head_transform() ? "the head has a non-linearity of its own" : "";
 }
 
-std::vector<Inspection::Part> list_parts(const Asking& asking, const Trace& trace, bool removal) {
+std::vector<Inspection::Part> list_parts(const PromptProbe& probe, const Trace& trace,
+                                         bool removal) {
   std::vector<Inspection::Part> parts = {{"embedding"}};
   for (const Trace::Sublayer& sublayer : trace.sublayers) {
     if (!sublayer.mixed) {
       parts.push_back(sublayer.part);
       if (removal && sublayer.part.kind == "ffn")
-        parts.back().removed = without_output(asking, sublayer.name);
+        parts.back().removed = without_output(probe, sublayer.name);
       continue;
     }
-    const Vector removed = removal ? without_each_head(asking, sublayer.name)
-                                   : Vector(asking.model().config().heads, NAN);
+    const Vector removed = removal ? without_each_head(probe, sublayer.name)
+                                   : Vector(probe.model().config().heads, NAN);
     for (int64_t head = 0; head < std::ssize(removed); ++head)
       parts.push_back({sublayer.part.kind, sublayer.part.layer, head, NAN, removed[head]});
   }
@@ -203,11 +204,11 @@ bool Inspection::parts_add_up() const {
 
 Inspection inspect(const StoredModel& stored, const std::string& prompt,
                    const InspectionOptions& options) {
-  const Asking asking(stored, prompt, options.answer);
-  const Transformer& model = asking.model();
-  const Example& example = asking.example();
-  Inspection result{example.tokens, example.source, asking.place(), asking.answer()};
-  if (options.against) result.patching = patch(asking, *options.against);
+  const PromptProbe probe(stored, prompt, options.answer);
+  const Transformer& model = probe.model();
+  const Example& example = probe.example();
+  Inspection result{example.tokens, example.source, probe.place(), probe.answer()};
+  if (options.against) result.patching = patch(probe, *options.against);
   result.first_place = std::max<int64_t>(0, result.place + 1 - kLensPlaces);
   const Trace trace(model, collate({&example, 1}).input);
   const auto shown = [&](const Var& x) {
@@ -228,7 +229,7 @@ Inspection inspect(const StoredModel& stored, const std::string& prompt,
     result.answer_by_layer.push_back(result.probability);
   }
   result.attention = trace.attention;
-  result.parts = list_parts(asking, trace, options.removal);
+  result.parts = list_parts(probe, trace, options.removal);
   result.why_no_sum = why_no_sum(model.config());
   if (!result.why_no_sum.empty()) return result;
   const Vector shares = Attribution(model, result).shares(trace);

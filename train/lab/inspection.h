@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cmath>
-#include "train/lab/causes.h"
+#include "train/lab/interventions.h"
 #include "train/lab/plot/page.h"
 #include "train/models/stored_model.h"
 

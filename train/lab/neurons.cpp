@@ -18,33 +18,33 @@ namespace {
 constexpr int64_t kPathSteps = 20;
 constexpr size_t kPromoted = 6, kFirings = 5;
 
-std::string ffn_of(const Asking& asking, int64_t layer) {
-  return asking.model().last_stack().layers()[layer].module.name() + ".ffn";
+std::string ffn_of(const PromptProbe& probe, int64_t layer) {
+  return probe.model().last_stack().layers()[layer].module.name() + ".ffn";
 }
 
 // [1, length, 1], with a 1 at the answer's position.
-Var answer_mask(const Asking& asking) {
-  std::vector<float> mask(asking.example().tokens.size());
-  mask[asking.place()] = 1;
+Var answer_mask(const PromptProbe& probe) {
+  std::vector<float> mask(probe.example().tokens.size());
+  mask[probe.place()] = 1;
   return Var(Tensor::from_floats({1, std::ssize(mask), 1}, mask));
 }
 
 // Row k of one batch has the layer's activations scaled by (k + 1) / 20, so one backward pass gives
 // the gradient at each point of the path from zero.
-void score_layer(const Asking& asking, int64_t layer, std::vector<Neuron>& all) {
+void score_layer(const PromptProbe& probe, int64_t layer, std::vector<Neuron>& all) {
   std::vector<float> path(kPathSteps);
   for (int64_t k = 0; k < kPathSteps; ++k) path[k] = static_cast<float>(k + 1) / kPathSteps;
-  const Var here = answer_mask(asking);
+  const Var here = answer_mask(probe);
   Var activations, scaled;
   Hooks hooks;
-  hooks.edit(ffn_of(asking, layer) + ".neurons", [&](const Site&, const Var& x) {
-    activations = slice(Var(x.value()), 1, asking.place(), asking.place() + 1);
+  hooks.edit(ffn_of(probe, layer) + ".neurons", [&](const Site&, const Var& x) {
+    activations = slice(Var(x.value()), 1, probe.place(), probe.place() + 1);
     scaled = Var::leaf((activations * Var(Tensor::from_floats({kPathSteps, 1, 1}, path))).value());
     return x * (1 - here) + scaled * here;
   });
   {
     Tape tape;
-    tape.backward(sum(asking.probabilities(kPathSteps, &hooks)));
+    tape.backward(sum(probe.probabilities(kPathSteps, &hooks)));
   }
   const std::vector<float> scores =
       mean(activations * Var(scaled.gradient()), 0).value().to_vector();
@@ -52,40 +52,40 @@ void score_layer(const Asking& asking, int64_t layer, std::vector<Neuron>& all) 
     all.push_back({layer, i, scores[i], activations.value().floats()[i]});
 }
 
-double probability_when_scaled(const Asking& asking, const std::vector<Neuron>& neurons,
+double probability_when_scaled(const PromptProbe& probe, const std::vector<Neuron>& neurons,
                                float factor) {
   Hooks hooks;
-  hooks.edit(asking.model().last_stack().name() + ".blocks.*.ffn.neurons", [&](const Site& site,
-                                                                               const Var& x) {
+  hooks.edit(probe.model().last_stack().name() + ".blocks.*.ffn.neurons", [&](const Site& site,
+                                                                              const Var& x) {
     const Tensor edited = x.value().clone();
     for (const Neuron& neuron : neurons) {
       if (neuron.layer == site.layer)
-        edited.mutable_floats()[asking.place() * edited.columns() + neuron.index] *= factor;
+        edited.mutable_floats()[probe.place() * edited.columns() + neuron.index] *= factor;
     }
     return Var(edited);
   });
-  return asking.probabilities(1, &hooks).value().item();
+  return probe.probabilities(1, &hooks).value().item();
 }
 
 // What each neuron writes is added once more to the last stream, past all later layers. Unlike a
 // product with the embedding table, this also serves heads with a layer of their own, like BERT's.
-void find_promoted(const Asking& asking, std::vector<Neuron>& neurons) {
-  const Transformer& model = asking.model();
+void find_promoted(const PromptProbe& probe, std::vector<Neuron>& neurons) {
+  const Transformer& model = probe.model();
   Var stream;
   Hooks hooks;
   hooks.read(model.last_stack().name() + ".output", [&](const Site&, const Var& x) {
-    stream = slice(x, 1, asking.place(), asking.place() + 1);
+    stream = slice(x, 1, probe.place(), probe.place() + 1);
   });
-  const Var logits = asking.logits(1, &hooks);
+  const Var logits = probe.logits(1, &hooks);
   for (Neuron& neuron : neurons) {
-    const Var& down = model.parameters().find(ffn_of(asking, neuron.layer) + ".down.weight");
+    const Var& down = model.parameters().find(ffn_of(probe, neuron.layer) + ".down.weight");
     const Var written = reshape(slice(down, 1, neuron.index, neuron.index + 1), stream.shape()) *
                         static_cast<float>(neuron.activation);
     const std::vector<float> gains =
         (model.head(model.last_stack().finish(Stream(stream + written))) - logits)
             .value()
             .to_vector();
-    Ids ids(std::min(std::ssize(gains), asking.task().tokenizer().size()));
+    Ids ids(std::min(std::ssize(gains), probe.task().tokenizer().size()));
     std::iota(ids.begin(), ids.end(), 0);
     neuron.promotes.resize(std::min(kPromoted, ids.size()));
     const auto gain = [&](int32_t id) { return gains[id]; };
@@ -124,41 +124,41 @@ std::string neuron_name(const Neuron& neuron) {
 
 }  // namespace
 
-KnowledgeNeurons find_neurons(const Asking& asking, int64_t count) {
-  const ModelConfig& config = asking.model().config();
+KnowledgeNeurons find_neurons(const PromptProbe& probe, int64_t count) {
+  const ModelConfig& config = probe.model().config();
   if (config.inner_width() == 0) refuse("this model has no FFN, so it has no neurons");
   if (config.experts > 1) refuse("neurons needs a dense FFN, and this model has experts");
   std::vector<Neuron> all;
-  for (int64_t layer = 0; layer < std::ssize(asking.model().last_stack().layers()); ++layer) {
+  for (int64_t layer = 0; layer < std::ssize(probe.model().last_stack().layers()); ++layer) {
     check_for_stop();
     show_status(fmt::format("scoring the neurons of layer {}", layer));
-    score_layer(asking, layer, all);
+    score_layer(probe, layer, all);
   }
   std::ranges::stable_sort(all, std::greater(), &Neuron::score);
   all.resize(std::min(count, std::ssize(all)));
-  find_promoted(asking, all);
-  return {all, asking.probabilities().value().item(), probability_when_scaled(asking, all, 0),
-          probability_when_scaled(asking, all, 2)};
+  find_promoted(probe, all);
+  return {all, probe.probabilities().value().item(), probability_when_scaled(probe, all, 0),
+          probability_when_scaled(probe, all, 2)};
 }
 
-void find_firings(const Asking& asking, const std::string& text, std::vector<Neuron>& neurons) {
-  const Transformer& model = asking.model();
+void find_firings(const PromptProbe& probe, const std::string& text, std::vector<Neuron>& neurons) {
+  const Transformer& model = probe.model();
   if (model.stacks().size() > 1)
     refuse("--text needs a model of one stack: this decoder's neurons also depend on a source");
-  const Ids ids = asking.task().tokenizer().encode(text);
+  const Ids ids = probe.task().tokenizer().encode(text);
   if (ids.empty()) refuse("the file given to --text has no text");
   const int64_t window =
-      std::min<int64_t>(64, model.config().context - std::ssize(asking.task().framed({})));
+      std::min<int64_t>(64, model.config().context - std::ssize(probe.task().framed({})));
   for (int64_t first = 0; first < std::ssize(ids); first += window) {
     check_for_stop();
     show_status(fmt::format("reading token {} of {}", first, ids.size()));
-    const Example example{asking.task().framed(
+    const Example example{probe.task().framed(
         {ids.begin() + first, ids.begin() + std::min(first + window, std::ssize(ids))})};
     Hooks hooks;
     hooks.read(Site::kNeurons, [&](const Site& site, const Var& x) {
       for (Neuron& neuron : neurons) {
         if (neuron.layer == site.layer)
-          keep_firing(neuron, x.value(), example.tokens, asking.task().tokenizer());
+          keep_firing(neuron, x.value(), example.tokens, probe.task().tokenizer());
       }
     });
     ModelInput input = collate({&example, 1}).input;
@@ -179,12 +179,13 @@ Table neurons_table(const KnowledgeNeurons& found, const Tokenizer& tokenizer) {
   return table;
 }
 
-Page neurons_page(const KnowledgeNeurons& found, const Asking& asking, const std::string& prompt) {
-  const Tokenizer& tokenizer = asking.task().tokenizer();
+Page neurons_page(const KnowledgeNeurons& found, const PromptProbe& probe,
+                  const std::string& prompt) {
+  const Tokenizer& tokenizer = probe.task().tokenizer();
   Page page("The neurons behind one answer");
   page.heading("Findings");
   page.list({fmt::format("After “{}”, the answer “{}” has a probability of {:.1f}%.", prompt,
-                         token_label(tokenizer, asking.answer()), 100 * found.probability),
+                         token_label(tokenizer, probe.answer()), 100 * found.probability),
              fmt::format("The highest score is that of {}.", neuron_name(found.neurons.front())),
              fmt::format("With the top {} set to zero at the answer's position, the probability is "
                          "{:.1f}%. With them doubled, it is {:.1f}%.",

@@ -2,8 +2,8 @@
 // inputs match, and its column of the second is the value that it then adds to the stream.
 #pragma once
 
-#include "train/lab/asking.h"
 #include "train/lab/plot/page.h"
+#include "train/lab/prompt_probe.h"
 
 namespace tapeformer {
 
@@ -25,13 +25,14 @@ struct KnowledgeNeurons {
   // The answer's probability: as it is, and with those neurons zeroed and doubled at its position.
   double probability = 0, suppressed = 0, amplified = 0;
 };
-KnowledgeNeurons find_neurons(const Asking& asking, int64_t count);
+KnowledgeNeurons find_neurons(const PromptProbe& probe, int64_t count);
 
 // Fills in the places of `text` where each neuron is most active, in the direction of its
 // activation.
-void find_firings(const Asking& asking, const std::string& text, std::vector<Neuron>& neurons);
+void find_firings(const PromptProbe& probe, const std::string& text, std::vector<Neuron>& neurons);
 
-Page neurons_page(const KnowledgeNeurons& found, const Asking& asking, const std::string& prompt);
+Page neurons_page(const KnowledgeNeurons& found, const PromptProbe& probe,
+                  const std::string& prompt);
 Table neurons_table(const KnowledgeNeurons& found, const Tokenizer& tokenizer);
 
 }  // namespace tapeformer

@@ -41,8 +41,8 @@ class Masked : public TextTask {
   }
 
   // About the first [MASK], or else the last token.
-  Question question(const std::string& text) const override {
-    Question asked = at_end_of(with_masks(pieces_around_blanks(tokenizer_, text)));
+  PredictionInput prediction_input(const std::string& text) const override {
+    PredictionInput asked = at_end_of(with_masks(pieces_around_blanks(tokenizer_, text)));
     const Ids& ids = asked.example.tokens;
     asked.place = std::min(asked.place, std::ranges::find(ids, special_.mask) - ids.begin());
     return asked;

@@ -12,7 +12,9 @@ class RowTask : public Task {
  public:
   using Task::Task;
 
-  Question question(const std::string& /*text*/) const override { refuse_to_write(); }
+  PredictionInput prediction_input(const std::string& /*text*/) const override {
+    refuse_to_write();
+  }
   void generate(const Transformer& /*model*/, const Ids& /*text*/, int64_t /*count*/,
                 const Choose& /*choose*/, const OnToken& /*on_token*/,
                 const Hooks* /*hooks*/) const override {

@@ -155,7 +155,7 @@ void use_vocabulary_head(Config& config, const Corpus& corpus) {
   config.model.normalize = false;
 }
 
-Task::Question Task::at_end_of(const Prompt& prompt) {
+Task::PredictionInput Task::at_end_of(const Prompt& prompt) {
   const auto last = static_cast<int32_t>(prompt.tokens.size() - 1);
   Example example{
       .tokens = prompt.tokens, .source = prompt.source, .prefix = prompt.blank ? last : last + 1};
@@ -166,7 +166,7 @@ Task::Question Task::at_end_of(const Prompt& prompt) {
   return {example, last};
 }
 
-Task::Question Task::question(const std::string& text) const {
+Task::PredictionInput Task::prediction_input(const std::string& text) const {
   return at_end_of(prompt(tokenizer_.encode(text)));
 }
 

@@ -115,11 +115,11 @@ class Task : public std::enable_shared_from_this<Task> {
                                            int64_t tokens) const;
 
   // What the model reads for one prediction about `text`, and the place where it makes it.
-  struct Question {
+  struct PredictionInput {
     Example example;
     int64_t place = 0;
   };
-  virtual Question question(const std::string& text) const;
+  virtual PredictionInput prediction_input(const std::string& text) const;
 
   // Writes up to `count` tokens after `text`.
   virtual void generate(const Transformer& model, const Ids& text, int64_t count,
@@ -133,8 +133,8 @@ class Task : public std::enable_shared_from_this<Task> {
   bool has_two_stacks() const { return config_.model.family == Family::kEncoderDecoder; }
   // Whether each run of targets is a text that starts at its first and ends in an end token.
   virtual bool targets_are_answers() const { return answers() || has_two_stacks(); }
-  // The question at the last token of a prompt.
-  static Question at_end_of(const Prompt& prompt);
+  // The prediction at the last token of a prompt.
+  static PredictionInput at_end_of(const Prompt& prompt);
 
   const Config config_;
   const Tokenizer tokenizer_;

@@ -44,7 +44,7 @@ Prompt SpanTask::checked_prompt(const std::vector<Ids>& pieces,
 }
 
 // About the first blank, or else one at the end.
-Task::Question SpanTask::question(const std::string& text) const {
+Task::PredictionInput SpanTask::prediction_input(const std::string& text) const {
   const std::vector<Ids> pieces = pieces_around_blanks(tokenizer_, text);
   return at_end_of(pieces.size() > 1 ? checked_prompt(pieces, {}) : prompt(pieces[0]));
 }

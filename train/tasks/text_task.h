@@ -32,7 +32,7 @@ class SpanTask : public TextTask {
   using TextTask::TextTask;
 
   Prompt prompt(const Ids& text) const override { return checked_prompt({text, {}}, {}); }
-  Question question(const std::string& text) const override;
+  PredictionInput prediction_input(const std::string& text) const override;
   void generate(const Transformer& model, const Ids& text, int64_t count, const Choose& choose,
                 const OnToken& on_token, const Hooks* hooks) const override;
   std::vector<std::vector<Candidate>> fill(const Transformer& model, const std::string& text,

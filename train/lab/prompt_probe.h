@@ -9,19 +9,19 @@
 namespace tapeformer {
 
 // One prediction of a model, which can be made again with hooks to see what they do to the answer.
-class Asking {
+class PromptProbe {
  public:
   // `answer` is one token's text; by default, the likeliest. The model is loaded frozen, in f32.
-  Asking(const StoredModel& stored, const std::string& prompt,
-         const std::optional<std::string>& answer);
+  PromptProbe(const StoredModel& stored, const std::string& prompt,
+              const std::optional<std::string>& answer);
   // The same model and answer, after another prompt.
-  Asking with_prompt(const std::string& prompt) const;
+  PromptProbe with_prompt(const std::string& prompt) const;
 
   const Transformer& model() const { return *model_; }
   const Task& task() const { return *task_; }
-  const Example& example() const { return question_.example; }
+  const Example& example() const { return input_.example; }
   // Whose prediction is the answer: the first [MASK], or else the last token.
-  int64_t place() const { return question_.place; }
+  int64_t place() const { return input_.place; }
   int32_t answer() const { return answer_; }
 
   // [copies, vocabulary], at that place, from a batch that repeats the prompt.
@@ -37,7 +37,7 @@ class Asking {
  private:
   std::shared_ptr<Transformer> model_;
   std::shared_ptr<const Task> task_;
-  Task::Question question_;
+  Task::PredictionInput input_;
   int32_t answer_ = 0;
 };
 

@@ -1,4 +1,4 @@
-#include "train/lab/asking.h"
+#include "train/lab/prompt_probe.h"
 
 #include <algorithm>
 
@@ -10,9 +10,9 @@
 
 namespace tapeformer {
 
-Asking::Asking(const StoredModel& stored, const std::string& prompt,
-               const std::optional<std::string>& answer)
-    : task_(stored.task()), question_(task_->question(prompt)) {
+PromptProbe::PromptProbe(const StoredModel& stored, const std::string& prompt,
+                         const std::optional<std::string>& answer)
+    : task_(stored.task()), input_(task_->prediction_input(prompt)) {
   if (answer) {
     const Ids ids = task_->tokenizer().encode(*answer);
     if (ids.size() != 1) refuse("--answer must be one token, and '{}' is {}", *answer, ids.size());
@@ -26,25 +26,25 @@ Asking::Asking(const StoredModel& stored, const std::string& prompt,
   }
 }
 
-Asking Asking::with_prompt(const std::string& prompt) const {
-  Asking other = *this;
-  other.question_ = task_->question(prompt);
+PromptProbe PromptProbe::with_prompt(const std::string& prompt) const {
+  PromptProbe other = *this;
+  other.input_ = task_->prediction_input(prompt);
   return other;
 }
 
-Var Asking::logits(int64_t copies, const Hooks* hooks) const {
+Var PromptProbe::logits(int64_t copies, const Hooks* hooks) const {
   ModelInput input = collate(std::vector(copies, example())).input;
   input.hooks = hooks;
   const Var hidden = slice(model_->hidden(input), 1, place(), place() + 1);
   return model_->head(reshape(hidden, {copies, model_->config().width}));
 }
 
-Var Asking::probabilities(int64_t copies, const Hooks* hooks) const {
+Var PromptProbe::probabilities(int64_t copies, const Hooks* hooks) const {
   return slice(softmax(logits(copies, hooks)), 1, answer_, answer_ + 1);
 }
 
-std::vector<double> Asking::after_edits(const std::string& site, int64_t trials,
-                                        const Edit& edit) const {
+std::vector<double> PromptProbe::after_edits(const std::string& site, int64_t trials,
+                                             const Edit& edit) const {
   constexpr int64_t kBatchTokens = 1024;
   const int64_t most = std::max<int64_t>(
       1, kBatchTokens / (std::ssize(example().tokens) + std::ssize(example().source)));
