@@ -64,7 +64,7 @@ void read_tokenizer(const std::string& bytes) {
 // One object stands for a folder's JSON files, by name.
 void read_model_settings(const std::string& bytes) {
   const Json files = parse_json(bytes, "fuzz");
-  Description description;
+  ModelMetadata description;
   for (const std::string& name : model_files()) {
     if (files.contains(name)) description.files[name] = files[name].dump();
   }

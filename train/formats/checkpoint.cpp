@@ -70,31 +70,31 @@ std::vector<RawTensor> unpack(const TensorMessages& messages) {
   return tensors;
 }
 
-void pack(const Description& description, stored::Description& message) {
-  for (const auto& [name, contents] : description.files) {
-    stored::Description::File& file = *message.add_files();
+void pack(const ModelMetadata& metadata, stored::ModelMetadata& message) {
+  for (const auto& [name, contents] : metadata.files) {
+    stored::ModelMetadata::File& file = *message.add_files();
     file.set_name(name);
     file.set_contents(contents);
   }
-  pack(description.unused_tensors, *message.mutable_unused_tensors());
-  message.set_context(description.context);
-  pack(description.later_positions, *message.mutable_later_positions());
+  pack(metadata.unused_tensors, *message.mutable_unused_tensors());
+  message.set_context(metadata.context);
+  pack(metadata.later_positions, *message.mutable_later_positions());
 }
 
 // An export writes these files, so a name must be one that an import would have read.
-Description unpack(const stored::Description& message) {
-  Description description{.context = message.context()};
-  check(description.context >= 0 && description.context <= 1 << 24, "its context is out of range");
-  for (const stored::Description::File& file : message.files()) {
+ModelMetadata unpack(const stored::ModelMetadata& message) {
+  ModelMetadata metadata{.context = message.context()};
+  check(metadata.context >= 0 && metadata.context <= 1 << 24, "its context is out of range");
+  for (const stored::ModelMetadata::File& file : message.files()) {
     const std::filesystem::path name = file.name();
     check(!name.empty() && std::ranges::count(model_files(), name.begin()->string()) > 0 &&
               std::count(name.begin(), name.end(), "..") == 0,
           "it lists the file {}", file.name());
-    description.files[file.name()] = file.contents();
+    metadata.files[file.name()] = file.contents();
   }
-  description.unused_tensors = unpack(message.unused_tensors());
-  description.later_positions = unpack(message.later_positions());
-  return description;
+  metadata.unused_tensors = unpack(message.unused_tensors());
+  metadata.later_positions = unpack(message.later_positions());
+  return metadata;
 }
 
 void add_relative_paths(Config config, const std::filesystem::path& file, stored::Header& message) {
@@ -129,19 +129,19 @@ std::optional<RunState> state_in(const std::filesystem::path& file) try {
 
 }  // namespace
 
-void check_storable(const Description& description) {
-  if (description.bytes() <= kLargestRecord / 2) return;
+void check_storable(const ModelMetadata& metadata) {
+  if (metadata.bytes() <= kLargestRecord / 2) return;
   refuse(
       "this model comes with {} MiB of files and of tensors that are not used here, and a "
       "checkpoint "
       "can keep {} MiB. Save it again without those tensors",
-      description.bytes() >> 20, kLargestRecord >> 21);
+      metadata.bytes() >> 20, kLargestRecord >> 21);
 }
 
 void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& header,
                      const Parameters& parameters, const std::vector<Tensor>& moments,
                      const std::filesystem::path& keep_old_as) {
-  check_storable(header.description);
+  check_storable(header.metadata);
   AtomicFile file(path);
   file.write(preamble(kVersion));
   stored::Header message;
@@ -174,7 +174,7 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
     earlier.set_last_step(last_step);
     earlier.set_size(size);
   }
-  pack(header.description, *message.mutable_description());
+  pack(header.metadata, *message.mutable_metadata());
   message.set_moments(moments.size());
   write_record(file, message.SerializeAsString());
 
@@ -257,13 +257,13 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
   header_.config.data.holds_out_end = !message.draws_documents();
   header_.config.data.as_format_1 = version == 1 || message.data_as_format_1();
   try {
-    header_.description = unpack(message.description());
+    header_.metadata = unpack(message.metadata());
   } catch (const Error& error) {
     damaged(error.what());
   }
   if (!message.tokenizer_json().empty()) {
     const Tokenizer stored(message.tokenizer_json(), name_, header_.config.data.as_format_1);
-    header_.tokenizer = with_declared_roles(stored, header_.description);
+    header_.tokenizer = with_declared_roles(stored, header_.metadata);
     if (header_.tokenizer->size() != header_.config.model.vocab_size) {
       damaged("its tokenizer does not fit its model");
     }
@@ -377,9 +377,9 @@ void CheckpointReader::check_filled(const Parameters& parameters, bool with_mome
 
 std::string_view CheckpointReader::later_rows(const Parameter& parameter) const {
   const Shape& shape = parameter.spec().shape;
-  const int64_t later = header_.description.context - header_.config.model.context;
-  for (const RawTensor& rows : header_.description.later_positions) {
-    if (rows.name != parameter.spec().name || shape[0] != header_.description.context) continue;
+  const int64_t later = header_.metadata.context - header_.config.model.context;
+  for (const RawTensor& rows : header_.metadata.later_positions) {
+    if (rows.name != parameter.spec().name || shape[0] != header_.metadata.context) continue;
     if (later <= 0 || std::ssize(rows.bytes.view) != 4 * shape.with(0, later).elements())
       damaged(fmt::format("the later rows of {} do not fit the model", rows.name));
     return rows.bytes.view;

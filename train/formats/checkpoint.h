@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "train/config/config.h"
-#include "train/formats/description.h"
+#include "train/formats/metadata.h"
 
 namespace tapeformer {
 
@@ -28,13 +28,13 @@ struct CheckpointHeader {
   Config config;
   std::optional<Tokenizer> tokenizer;
   RunState state;
-  Description description;
+  ModelMetadata metadata;
   // For a model that is saved with its whole context: ModelSource::training_context. Otherwise 0.
   int64_t training_context = 0;
 };
 
 // Throws an InputError if a checkpoint could not hold it.
-void check_storable(const Description& description);
+void check_storable(const ModelMetadata& metadata);
 
 // Replaces `path` atomically; the file that was there becomes `keep_old_as`, if that is given.
 // `moments` are laid out like the parameters, and may be none.
@@ -66,7 +66,7 @@ class CheckpointReader {
 
   const CheckpointHeader& header() const { return header_; }
   // Allocates and fills the parameters, and the moments if any are given. Checks the whole file.
-  // The model may have the training window as its context, or the description's true one.
+  // The model may have the training window as its context, or the metadata's true one.
   void read(Parameters& parameters, const std::vector<Tensor>& moments = {});
 
  private:
@@ -84,7 +84,7 @@ class CheckpointReader {
   Shape stored_shape(const Parameter& parameter) const;
   std::string read_bytes(int64_t count);
   std::string read_record();
-  // The rows that the description holds for a table of the true context. Empty for any other.
+  // The rows that the metadata holds for a table of the true context. Empty for any other.
   std::string_view later_rows(const Parameter& parameter) const;
   [[noreturn]] void damaged(const std::string& cause) const;
 

@@ -216,11 +216,11 @@ ModelConfig read_model_config(const Architecture& architecture, KnownKeys& keys)
   return model;
 }
 
-Match match(const Architecture& architecture, const ModelConfig& model) {
-  Match result{&architecture,
-               {{"model_type", architecture.model_type},
-                {"architectures", {architecture.model_class}},
-                {"vocab_size", *model.vocab_size}}};
+ArchitectureMatch match(const Architecture& architecture, const ModelConfig& model) {
+  ArchitectureMatch result{&architecture,
+                           {{"model_type", architecture.model_type},
+                            {"architectures", {architecture.model_class}},
+                            {"vocab_size", *model.vocab_size}}};
   ModelConfig written = resolved(model);
   written.encoder_layers = written.encoder_layers.value_or(model.layers);
   written.ffn_width = std::max<int64_t>(1, model.inner_width());  // every architecture has an FFN

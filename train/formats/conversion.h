@@ -18,7 +18,7 @@ ModelConfig read_model_config(const Architecture& architecture, const Json& json
 bool has_foreign_head(const Architecture& architecture, const std::string& model_class);
 
 // How well an architecture fits a model.
-struct Match {
+struct ArchitectureMatch {
   const Architecture* architecture;
   Json json;           // its config.json
   ModelConfig native;  // what that describes, with every field resolved
@@ -26,7 +26,7 @@ struct Match {
   // where it needs layernorm". The architecture can hold the model if there are none.
   std::vector<std::string> obstacles;
 };
-Match match(const Architecture& architecture, const ModelConfig& model);
+ArchitectureMatch match(const Architecture& architecture, const ModelConfig& model);
 
 // A model of the config `native` that computes the same logits. Missing biases become zeros, and
 // DeepNorm's alpha, muP's divisors, and the attention and embedding scales move into the weights.

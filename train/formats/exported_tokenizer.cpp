@@ -35,7 +35,7 @@ void crop_and_pad_as_we_do(Json& document, const ModelSource& source) {
     const bool crops_start =
         source.tokenizer
             ? source.tokenizer->tables().crops_start
-            : member(source.description.json("tokenizer_config.json"), "truncation_side") == "left";
+            : member(source.metadata.json("tokenizer_config.json"), "truncation_side") == "left";
     document["truncation"] = {{"max_length", input_limit(source)},
                               {"strategy", "LongestFirst"},
                               {"direction", crops_start ? "Left" : "Right"},
@@ -50,12 +50,12 @@ void crop_and_pad_as_we_do(Json& document, const ModelSource& source) {
 
 // A tokenizer that only the Python package can read passes through, with our cropping.
 std::string unread_tokenizer(const ModelSource& source) {
-  const auto file = source.description.files.find("tokenizer.json");
-  if (file == source.description.files.end()) return "";
-  if (member(source.description.json("config_sentence_transformers.json"), "default_prompt_name")
+  const auto file = source.metadata.files.find("tokenizer.json");
+  if (file == source.metadata.files.end()) return "";
+  if (member(source.metadata.json("config_sentence_transformers.json"), "default_prompt_name")
           .is_string())
     refuse("this embedder's default prompt needs its tokenizer: {}", source.why_no_tokenizer);
-  Json document = source.description.json("tokenizer.json");
+  Json document = source.metadata.json("tokenizer.json");
   crop_and_pad_as_we_do(document, source);
   return document.dump();
 }
@@ -63,7 +63,7 @@ std::string unread_tokenizer(const ModelSource& source) {
 // Whether transformers would change the tokenizer by the settings that came with it.
 bool is_rebuilt_otherwise(const ModelSource& source) {
   const Tokenizer& tokenizer = *source.tokenizer;
-  return configured(tokenizer, source.description, tokenizer.size()).json() != tokenizer.json();
+  return configured(tokenizer, source.metadata, tokenizer.size()).json() != tokenizer.json();
 }
 
 // For the one class that takes tokenizer.json as it is. Others rebuild it, and lose characters.
@@ -124,7 +124,7 @@ std::string standalone_tokenizer(const ModelSource& source) {
 }
 
 Json tokenizer_settings(const ModelSource& source, bool keeps_its_type) {
-  Json settings = source.description.json("tokenizer_config.json");
+  Json settings = source.metadata.json("tokenizer_config.json");
   for (const char* path : {"name_or_path", "tokenizer_file", "special_tokens_map_file"})
     settings.erase(path);
   if (!source.tokenizer) return settings;

@@ -124,8 +124,8 @@ void account_for_generation(KnownKeys& keys, bool in_force) {
     keys.unsupported("repetition_penalty", "It must be a number above 0");
 }
 
-std::shared_ptr<const DecodingRules> decoding_rules_of(const Description& description) {
-  const Json json = description.generation_config();
+std::shared_ptr<const DecodingRules> decoding_rules_of(const ModelMetadata& metadata) {
+  const Json json = metadata.generation_config();
   DecodingRules rules;
   if (const Json& penalty = member(json, "repetition_penalty"); penalty.is_number() && penalty > 0)
     rules.repetition_penalty = penalty;
@@ -146,9 +146,9 @@ std::shared_ptr<const DecodingRules> decoding_rules_of(const Description& descri
                                                     : std::make_shared<DecodingRules>(rules);
 }
 
-std::optional<std::string> declared_language(const Description& description,
+std::optional<std::string> declared_language(const ModelMetadata& metadata,
                                              const Tokenizer& tokenizer) {
-  const Json json = description.generation_config();
+  const Json json = metadata.generation_config();
   if (const Json& given = member(json, "language"); !given.is_null()) {
     std::string code = given.is_string() ? language_code(given) : "";
     if (!tokenizer.find_added("<|" + code + "|>"))

@@ -216,7 +216,7 @@ void add_tokenizer_obstacles(std::vector<std::string>& obstacles, const Tokenize
 
 }  // namespace
 
-void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer) {
+void add_gguf_obstacles(ArchitectureMatch& match, const Tokenizer* tokenizer) {
   const ModelConfig& model = match.native;
   const GgufForm& form = *match.architecture->gguf;
   const auto need = [&](bool holds, const std::string& key, const std::string& needed) {
@@ -251,8 +251,8 @@ bool is_our_gguf(const std::filesystem::path& path) {
   });
 }
 
-void write_gguf(const std::filesystem::path& path, const Match& match, const Transformer& model,
-                const ModelSource& source, NumberFormat format) {
+void write_gguf(const std::filesystem::path& path, const ArchitectureMatch& match,
+                const Transformer& model, const ModelSource& source, NumberFormat format) {
   constexpr std::array<uint32_t, 4> kTensorTypes = {0, 1, 30, 8};  // as NumberFormat
   constexpr std::array<uint32_t, 4> kFileTypes = {0, 1, 32, 7};
   const GgufForm& form = *match.architecture->gguf;
@@ -263,7 +263,7 @@ void write_gguf(const std::filesystem::path& path, const Match& match, const Tra
   describe_generation(data, source);
   if (source.tokenizer) {
     describe_tokenizer(data, *source.tokenizer);
-  } else if (source.description.files.contains("tokenizer.json")) {
+  } else if (source.metadata.files.contains("tokenizer.json")) {
     refuse("gguf cannot hold this model's tokenizer: {}. Export it as hf or onnx",
            source.why_no_tokenizer);
   } else {

@@ -8,11 +8,11 @@ namespace tapeformer {
 
 // Adds what llama.cpp's version of the architecture, or of the tokenizer, cannot do. That may be
 // null.
-void add_gguf_obstacles(Match& match, const Tokenizer* tokenizer);
+void add_gguf_obstacles(ArchitectureMatch& match, const Tokenizer* tokenizer);
 
 // `model` has the config `match.native`.
-void write_gguf(const std::filesystem::path& path, const Match& match, const Transformer& model,
-                const ModelSource& source, NumberFormat format);
+void write_gguf(const std::filesystem::path& path, const ArchitectureMatch& match,
+                const Transformer& model, const ModelSource& source, NumberFormat format);
 
 // Whether a file is one that write_gguf made.
 bool is_our_gguf(const std::filesystem::path& path);

@@ -66,13 +66,13 @@ void read_tokenizer(const fs::path& folder, ModelSource& source) {
   Config& config = source.config;
   try {
     const Tokenizer tokenizer =
-        configured(Tokenizer::from_file(folder), source.description, *config.model.vocab_size);
+        configured(Tokenizer::from_file(folder), source.metadata, *config.model.vocab_size);
     if (tokenizer.size() > *config.model.vocab_size) {
       refuse("its tokenizer has {} tokens, for {} rows", tokenizer.size(),
              *config.model.vocab_size);
     }
-    source.tokenizer = with_declared_roles(tokenizer, source.description);
-    source.description.files.erase("tokenizer.json");
+    source.tokenizer = with_declared_roles(tokenizer, source.metadata);
+    source.metadata.files.erase("tokenizer.json");
     config.data.tokenizer = fs::absolute(tokenizer_file_in(folder));
     // The published T5s keep their sentinels, but went on to learn to answer prompts.
     const bool translates = config.model.family == Family::kEncoderDecoder &&
@@ -88,7 +88,7 @@ void read_tokenizer(const fs::path& folder, ModelSource& source) {
 void check_decoder_start(const fs::path& folder, const ModelSource& source) {
   constexpr const char* kKey = "decoder_start_token_id";
   if (!source.tokenizer || source.config.model.family != Family::kEncoderDecoder) return;
-  KnownKeys keys(source.description.generation_config(), folder, source.config.init_ignore);
+  KnownKeys keys(source.metadata.generation_config(), folder, source.config.init_ignore);
   if (!keys.use(kKey).is_null() && keys.use(kKey) != SpecialTokens(*source.tokenizer).start)
     keys.unsupported(kKey, "It must be a special token");
 }
@@ -132,21 +132,21 @@ struct FolderSettings {
 
 FolderSettings read_all_but_weights(const fs::path& folder, const NamePatterns& vouched,
                                     const fs::path& adapter_folder) {
-  Description description = read_description(folder, model_files());
-  Json json = description.json("config.json");
+  ModelMetadata metadata = read_metadata(folder, model_files());
+  Json json = metadata.json("config.json");
   std::shared_ptr<const PeftAdapter> adapter;
   if (!adapter_folder.empty()) {
     adapter = std::make_shared<PeftAdapter>(adapter_folder, vouched);
     adapter->adapt_config(json);
-    for (auto& [name, contents] : read_description(adapter_folder, model_files()).files) {
-      if (name != "config.json") description.files[name] = contents;
+    for (auto& [name, contents] : read_metadata(adapter_folder, model_files()).files) {
+      if (name != "config.json") metadata.files[name] = contents;
     }
     if (fs::exists(adapter_folder / "tokenizer_config.json") &&
         !fs::exists(adapter_folder / "chat_template.jinja"))
-      description.files.erase("chat_template.jinja");
+      metadata.files.erase("chat_template.jinja");
   }
-  ModelSource source{read_folder_settings(folder, json, description, vouched)};
-  source.description = std::move(description);
+  ModelSource source{read_folder_settings(folder, json, metadata, vouched)};
+  source.metadata = std::move(metadata);
   source.stored_vocabulary = source.config.model.vocab_size;
   source.read_from = {fs::absolute(folder)};
   if (adapter) source.read_from.push_back(fs::absolute(adapter_folder));
@@ -178,7 +178,7 @@ ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouche
   config.tie_embeddings |= lacks_head && !tensors.contains("lm_head.weight");
   choose_objective(architecture, json, tensors, file, source.config);
   if (!config.predicts_tokens() && source.training_context == 0)
-    source.training_context = declared_max_length(source.description, config.context);
+    source.training_context = declared_max_length(source.metadata, config.context);
   if (config.tie_embeddings && config.predicts_tokens())
     config.tie_embeddings = !has_own_head(architecture, Transformer(config), json, tensors, folder);
 
@@ -188,14 +188,14 @@ ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouche
   in_order.reserve(links.size());
   for (const TensorLink& link : links) in_order.push_back(tensor_for(link, tensors, folder));
   if (adapter) adapter->check_targets(config, in_order);
-  source.description.unused_tensors =
+  source.metadata.unused_tensors =
       unused_tensors(architecture, config, links, in_order, tensors, lacks_head, vouched);
   read_tokenizer(adapter && fs::exists(adapter_folder / "tokenizer.json") ? adapter_folder : folder,
                  source);
   check_decoder_start(folder, source);
   if (source.tokenizer && config.mel_bins > 0) {
     std::string& language = source.config.objective.language;
-    language = declared_language(source.description, *source.tokenizer).value_or(language);
+    language = declared_language(source.metadata, *source.tokenizer).value_or(language);
   }
   if (adapter)
     source.stored_vocabulary.reset();  // it is no longer the folder that it was read from
@@ -217,28 +217,29 @@ ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouche
 
 std::string missing_head(const ModelSource& source) {
   const Config& config = source.config;
-  const Description& description = source.description;
+  const ModelMetadata& metadata = source.metadata;
   if (!config.init_from.empty() || !config.model.labels.empty() ||
-      !description.files.contains("config.json") || description.files.contains("modules.json") ||
+      !metadata.files.contains("config.json") || metadata.files.contains("modules.json") ||
       matches_any(config.init_ignore, "architectures"))
     return "";
-  const Json json = description.json("config.json");
+  const Json json = metadata.json("config.json");
   if (std::string name = model_class_in(json); !name.empty())
     return has_foreign_head(architecture_of(json, "config.json"), name) ? name : "";
   // Where no class is named, only the tensors tell of a head.
-  const auto head = std::ranges::find_if_not(description.unused_tensors, is_pooler);
-  return config.model.is_embedder() && head != description.unused_tensors.end() ? head->name : "";
+  const auto head = std::ranges::find_if_not(metadata.unused_tensors, is_pooler);
+  return config.model.is_embedder() && head != metadata.unused_tensors.end() ? head->name : "";
 }
 
 void drop_missing_head(ModelSource& source) {
   const std::string head = missing_head(source);
   if (head.empty()) return;
   note(fmt::format("the head of init_from ({}) is not supported, so it is dropped", head));
-  std::erase_if(source.description.unused_tensors, std::not_fn(is_pooler));
+  std::erase_if(source.metadata.unused_tensors, std::not_fn(is_pooler));
 }
 
-void write_hugging_face(const fs::path& folder, const Match& match, const Transformer& model,
-                        const ModelSource& source, std::optional<NumberFormat> format) {
+void write_hugging_face(const fs::path& folder, const ArchitectureMatch& match,
+                        const Transformer& model, const ModelSource& source,
+                        std::optional<NumberFormat> format) {
   const std::map<std::string, std::string> files = files_beside_weights(match, source, format);
   std::vector<LazyTensor> tensors;
   for (const TensorLink& link :
@@ -249,14 +250,14 @@ void write_hugging_face(const fs::path& folder, const Match& match, const Transf
   if (const auto fixed = match.architecture->fixed_tensors)
     std::ranges::move(fixed(model.config()), std::back_inserter(tensors));
   std::vector<RawTensor> unused;
-  if (came_as(*match.architecture, source)) unused = source.description.unused_tensors;
+  if (came_as(*match.architecture, source)) unused = source.metadata.unused_tensors;
   write_safetensors(folder / "model.safetensors", tensors, format.value_or(NumberFormat::kF32),
                     unused);
   write_files(folder, files);
 }
 
-std::vector<std::string> take_unused_tensors(Description& description, const Transformer& model) {
-  const Json json = description.json("config.json");
+std::vector<std::string> take_unused_tensors(ModelMetadata& metadata, const Transformer& model) {
+  const Json json = metadata.json("config.json");
   const auto architecture = std::ranges::find_if(architectures(), [&](const Architecture& each) {
     return member(json, "model_type") == each.model_type;
   });
@@ -264,7 +265,7 @@ std::vector<std::string> take_unused_tensors(Description& description, const Tra
   std::vector<std::string> filled;
   std::vector<RawTensor> kept;
   const TensorNames names = architecture->tensors(model.config(), json);
-  for (RawTensor& tensor : description.unused_tensors) {
+  for (RawTensor& tensor : metadata.unused_tensors) {
     const auto name = std::ranges::find_if(names, [&](const TensorName& each) {
       return ("." + each.hugging_face).ends_with("." + tensor.name);
     });
@@ -278,7 +279,7 @@ std::vector<std::string> take_unused_tensors(Description& description, const Tra
       kept.back().name.erase(0, at);  // a bare model has one, under this name
     }
   }
-  description.unused_tensors = kept;
+  metadata.unused_tensors = kept;
   return filled;
 }
 

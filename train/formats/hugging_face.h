@@ -6,7 +6,7 @@
 
 namespace tapeformer {
 
-struct Match;
+struct ArchitectureMatch;
 
 // Reads all but the weights. Rows of the embedding that only pad it past the tokenizer are left
 // out. `vouched` is the user's init_ignore.
@@ -25,13 +25,13 @@ std::string missing_head(const ModelSource& source);
 void drop_missing_head(ModelSource& source);
 
 // `model` has the config `match.native`. The folder exists, and is empty.
-void write_hugging_face(const std::filesystem::path& folder, const Match& match,
+void write_hugging_face(const std::filesystem::path& folder, const ArchitectureMatch& match,
                         const Transformer& model, const ModelSource& source,
                         std::optional<NumberFormat> format);
 
-// For a model that is given another head. Fills those of its parameters that the description holds
+// For a model that is given another head. Fills those of its parameters that the metadata holds
 // as unused tensors, such as BERT's pooler, and returns their names. The rest belong to the old
 // head, and are dropped.
-std::vector<std::string> take_unused_tensors(Description& description, const Transformer& model);
+std::vector<std::string> take_unused_tensors(ModelMetadata& metadata, const Transformer& model);
 
 }  // namespace tapeformer

@@ -37,8 +37,8 @@ void add_token_ids(Json& settings, const ModelSource& source, bool is_own) {
 }
 
 // The config.json that the model came with, changed only where the model has changed since.
-Json updated_config(const Match& now, const ModelSource& source) {
-  Json json = source.description.json("config.json");
+Json updated_config(const ArchitectureMatch& now, const ModelSource& source) {
+  Json json = source.metadata.json("config.json");
   const Json then = match(*now.architecture, read_model_config(*now.architecture, json)).json;
   for (const auto& [key, value] : now.json.items()) {
     // Some settings have one key in transformers 4 and another in 5. Dropout rates stay as they
@@ -54,7 +54,7 @@ Json updated_config(const Match& now, const ModelSource& source) {
       json.erase(key);
       if (now.json.contains(key)) json[key] = now.json[key];
     }
-  } else if (const Json before = source.description.json("config.json");
+  } else if (const Json before = source.metadata.json("config.json");
              before.contains("architectures")) {
     json["architectures"] = before["architectures"];
   }
@@ -80,7 +80,7 @@ void describe_classifier(Json& json, const ModelSource& source) {
       "torch.nn.modules.linear.Identity";
 }
 
-Json model_settings(const Match& match, const ModelSource& source,
+Json model_settings(const ArchitectureMatch& match, const ModelSource& source,
                     std::optional<NumberFormat> format) {
   const bool imported = came_as(*match.architecture, source);
   Json json = imported ? updated_config(match, source) : match.json;
@@ -131,7 +131,7 @@ std::string task_template(const ModelSource& source) {
 // reranker. So only the one that training used stays in force.
 void describe_chat_template(const ModelSource& source, Json& settings,
                             std::map<std::string, std::string>& files) {
-  const std::string own = task_template(source), before = source.description.chat_template();
+  const std::string own = task_template(source), before = source.metadata.chat_template();
   if (own.empty() && (source.config.model.predicts_tokens() || source.stored_vocabulary)) return;
   if (!before.empty() && before != own) settings["base_chat_template"] = before;
   settings.erase("chat_template");
@@ -173,28 +173,28 @@ std::optional<std::string> trained_language(const ModelSource& source) {
   if (source.config.model.mel_bins == 0 || !source.tokenizer) return std::nullopt;
   std::string code = was_trained_here(source)
                          ? case_folded(source.config.objective.language)
-                         : declared_language(source.description, *source.tokenizer).value_or("");
+                         : declared_language(source.metadata, *source.tokenizer).value_or("");
   if (!SpeechTokens(*source.tokenizer).languages.contains(code)) return std::nullopt;
   return code;
 }
 
 bool came_as(const Architecture& architecture, const ModelSource& source) {
-  return member(source.description.json("config.json"), "model_type") == architecture.model_type;
+  return member(source.metadata.json("config.json"), "model_type") == architecture.model_type;
 }
 
 std::string chat_template_of(const ModelSource& source) {
   const std::string own = task_template(source);
-  return own.empty() && source.config.model.predicts_tokens() ? source.description.chat_template()
+  return own.empty() && source.config.model.predicts_tokens() ? source.metadata.chat_template()
                                                               : own;
 }
 
 Json generation_settings(const ModelSource& source) {
-  const Description& description = source.description;
-  const bool is_own = !description.files.contains("config.json");
-  const bool has_file = description.files.contains("generation_config.json");
-  Json settings = description.json("generation_config.json");
+  const ModelMetadata& metadata = source.metadata;
+  const bool is_own = !metadata.files.contains("config.json");
+  const bool has_file = metadata.files.contains("generation_config.json");
+  Json settings = metadata.json("generation_config.json");
   // An older model keeps these in config.json, where they would not count beside this file.
-  const Json given = description.generation_config();
+  const Json given = metadata.generation_config();
   for (const char* key :
        {"repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens",
         "begin_suppress_tokens", "forced_bos_token_id", "min_length", "min_new_tokens"}) {
@@ -212,14 +212,14 @@ Json generation_settings(const ModelSource& source) {
   if (const auto language = trained_language(source))
     describe_language(settings, *source.tokenizer, *language);
   // With this, transformers would take the file for a copy of config.json, and drop our changes.
-  if (settings != description.json("generation_config.json")) settings.erase("_from_model_config");
+  if (settings != metadata.json("generation_config.json")) settings.erase("_from_model_config");
   return settings;
 }
 
-std::map<std::string, std::string> files_beside_weights(const Match& match,
+std::map<std::string, std::string> files_beside_weights(const ArchitectureMatch& match,
                                                         const ModelSource& source,
                                                         std::optional<NumberFormat> format) {
-  std::map<std::string, std::string> files = source.description.files;
+  std::map<std::string, std::string> files = source.metadata.files;
   const auto write = [&](const char* name, const Json& json) { files[name] = json.dump(2) + "\n"; };
   write("config.json", model_settings(match, source, format));
 

@@ -43,7 +43,7 @@ std::string chat_template_of(const ModelSource& source);
 Json generation_settings(const ModelSource& source);
 
 // By name. `format` is that of the weights, if one was asked for.
-std::map<std::string, std::string> files_beside_weights(const Match& match,
+std::map<std::string, std::string> files_beside_weights(const ArchitectureMatch& match,
                                                         const ModelSource& source,
                                                         std::optional<NumberFormat> format);
 

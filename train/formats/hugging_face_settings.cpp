@@ -64,18 +64,18 @@ void read_problem_type(KnownKeys& keys, Config& config) {
 }
 
 // Without a file that we can read, the model works from ids, and no setting applies.
-bool has_readable_tokenizer(const Description& description) {
-  if (description.files.contains("tokenizer.json")) return true;
-  const std::string kind = tokenizer_class_of(description);
-  return description.files.contains("vocab.txt") && (kind.empty() || kind == "Bert");
+bool has_readable_tokenizer(const ModelMetadata& metadata) {
+  if (metadata.files.contains("tokenizer.json")) return true;
+  const std::string kind = tokenizer_class_of(metadata);
+  return metadata.files.contains("vocab.txt") && (kind.empty() || kind == "Bert");
 }
 
-void drop_keys_outside(const Json& kept, const std::string& name, Description& description) {
-  Json json = description.json(name);
+void drop_keys_outside(const Json& kept, const std::string& name, ModelMetadata& metadata) {
+  Json json = metadata.json(name);
   const size_t before = json.size();
   for (auto entry = json.begin(); entry != json.end();)
     entry = kept.contains(entry.key()) ? std::next(entry) : json.erase(entry);
-  if (json.size() < before) description.files[name] = json.dump(2) + "\n";
+  if (json.size() < before) metadata.files[name] = json.dump(2) + "\n";
 }
 
 }  // namespace
@@ -91,7 +91,7 @@ const Architecture& architecture_of(const Json& json, const std::string& file) {
 }
 
 Config read_folder_settings(const std::filesystem::path& folder, Json& json,
-                            Description& description, const NamePatterns& vouched) {
+                            ModelMetadata& metadata, const NamePatterns& vouched) {
   KnownKeys keys(json, folder / "config.json", vouched);
   Config config = config_of(read_model_config(architecture_of(json, keys.file()), keys), keys);
   config.init_ignore = vouched;
@@ -99,21 +99,21 @@ Config read_folder_settings(const std::filesystem::path& folder, Json& json,
   const bool generates = model.family != Family::kEncoder && model.predicts_tokens();
   account_for_common_keys(keys, model);
   read_problem_type(keys, config);
-  account_for_generation(keys, generates && !description.files.contains("generation_config.json"));
+  account_for_generation(keys, generates && !metadata.files.contains("generation_config.json"));
   account_for_harmless_keys(keys);
   json = keys.refuse_others();
-  drop_keys_outside(json, "config.json", description);
+  drop_keys_outside(json, "config.json", metadata);
 
   const auto account_for = [&](const std::string& name,
                                const std::function<void(KnownKeys&)>& read) {
-    KnownKeys others(description.json(name), folder / name, vouched);
+    KnownKeys others(metadata.json(name), folder / name, vouched);
     read(others);
-    drop_keys_outside(others.refuse_others(), name, description);
+    drop_keys_outside(others.refuse_others(), name, metadata);
   };
   if (generates)
     account_for("generation_config.json",
                 [](KnownKeys& file) { account_for_generation(file, true); });
-  if (has_readable_tokenizer(description)) {
+  if (has_readable_tokenizer(metadata)) {
     account_for("tokenizer_config.json", account_for_tokenizer);
     account_for("special_tokens_map.json", account_for_tokenizer);
   }

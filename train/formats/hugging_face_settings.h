@@ -5,17 +5,17 @@
 
 #include "train/config/config.h"
 #include "train/formats/conversion.h"
-#include "train/formats/description.h"
+#include "train/formats/metadata.h"
 
 namespace tapeformer {
 
 // Throws an InputError, which starts with `file`, unless we have the type that `json` names.
 const Architecture& architecture_of(const Json& json, const std::string& file);
 
-// The config that `json` gives, which is the description's config.json as an adapter may have
+// The config that `json` gives, which is the metadata's config.json as an adapter may have
 // changed it. Keys that pass only by being `vouched` for are removed from both, so that an export
 // describes the model that we computed.
 Config read_folder_settings(const std::filesystem::path& folder, Json& json,
-                            Description& description, const NamePatterns& vouched);
+                            ModelMetadata& metadata, const NamePatterns& vouched);
 
 }  // namespace tapeformer

@@ -4,7 +4,7 @@
 
 #include "nn/transformer.h"
 #include "train/config/config.h"
-#include "train/formats/description.h"
+#include "train/formats/metadata.h"
 
 namespace tapeformer {
 
@@ -15,7 +15,7 @@ struct ModelSource {
   std::string why_no_tokenizer = "none is stored with it";
   std::function<void(Transformer&)> read_weights;
   uint32_t data_fingerprint = 0;  // of what it was trained on
-  Description description;
+  ModelMetadata metadata;
   int64_t training_context = 0;  // the length of its training windows, if that is known
   // For a Hugging Face folder: the rows of its embedding, which may go on past the tokenizer's last
   // id.

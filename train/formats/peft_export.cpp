@@ -21,8 +21,8 @@ Json task_type_of(const ModelConfig& config) {
 
 // One adapter of ours serves a packed matrix, such as Q, K and V. Each of its parts gets the same
 // A, and its own rows of B.
-void write_peft(const std::filesystem::path& folder, const Match& match, const Transformer& model,
-                const LoraConfig& lora, const std::string& base,
+void write_peft(const std::filesystem::path& folder, const ArchitectureMatch& match,
+                const Transformer& model, const LoraConfig& lora, const std::string& base,
                 std::map<std::string, std::string> files, NumberFormat format) {
   const ModelConfig& config = model.config();
   const Json json = Json::parse(files.at("config.json"));

@@ -4,7 +4,7 @@
 #include <functional>
 #include <map>
 
-#include "train/formats/description.h"
+#include "train/formats/metadata.h"
 #include "train/formats/number_formats.h"
 
 namespace tapeformer {

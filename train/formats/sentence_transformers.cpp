@@ -92,7 +92,7 @@ void check_normalize(const fs::path& file, const NamePatterns& vouched) {
 // Returns whether a prompt goes before each text. The tokenizer carries that prompt.
 bool read_model_settings(const fs::path& folder, ModelSource& source) {
   const ModelConfig& model = source.config.model;
-  KnownKeys keys(source.description.json(kEmbedderSettings), folder / kEmbedderSettings,
+  KnownKeys keys(source.metadata.json(kEmbedderSettings), folder / kEmbedderSettings,
                  source.config.init_ignore);
   keys.only("model_type", {model.labels.empty() ? "SentenceTransformer" : "CrossEncoder"});
   // A CrossEncoder's last step. Our score is what comes before it.
@@ -107,8 +107,8 @@ bool read_model_settings(const fs::path& folder, ModelSource& source) {
   if (has_prompt && (!prompt.is_string() || !model.labels.empty()))
     keys.unsupported("default_prompt_name");
   // What the user vouched for has no effect here, so it must have none in an export.
-  if (const Json kept = keys.refuse_others(); kept != source.description.json(kEmbedderSettings))
-    source.description.files[kEmbedderSettings] = kept.dump(2) + "\n";
+  if (const Json kept = keys.refuse_others(); kept != source.metadata.json(kEmbedderSettings))
+    source.metadata.files[kEmbedderSettings] = kept.dump(2) + "\n";
   return has_prompt;
 }
 
@@ -188,14 +188,14 @@ void read_first_stage(const fs::path& folder, ModelSource& source) {
   keys.only("backend", {"torch"});
   keys.harmless({"unpad_inputs", "cache_dir"});
 
-  const Json before = source.description.json("tokenizer_config.json");
+  const Json before = source.metadata.json("tokenizer_config.json");
   Json tokenizer_config = before;
   tokenizer_config.update(read_passed_settings(keys, file, source.config.init_ignore));
   if (keys.use("do_lower_case") == true) lower_the_case(keys, folder, tokenizer_config);
   keys.refuse_others();
   if (tokenizer_config != before)
-    source.description.files["tokenizer_config.json"] = tokenizer_config.dump(2) + "\n";
-  source.training_context = declared_max_length(source.description, model.context);
+    source.metadata.files["tokenizer_config.json"] = tokenizer_config.dump(2) + "\n";
+  source.training_context = declared_max_length(source.metadata, model.context);
 }
 
 // A run puts one prompt before every text, or none, and compares vectors by their cosine.
@@ -213,7 +213,7 @@ void read_embedder(const fs::path& folder, ModelSource& source) {
   if (!fs::exists(list)) return;
   // A classifier may still have the files of the embedder that it was trained from.
   if (!model.labels.empty() &&
-      member(source.description.json(kEmbedderSettings), "model_type") != "CrossEncoder")
+      member(source.metadata.json(kEmbedderSettings), "model_type") != "CrossEncoder")
     return;
   const NamePatterns& vouched = source.config.init_ignore;
   const auto stages = read_stages(list, vouched);
@@ -225,7 +225,7 @@ void read_embedder(const fs::path& folder, ModelSource& source) {
     if (kind == "Transformer") read_first_stage(folder, source);
     if (kind == "Pooling") {
       model.pooling = read_pooling(place / "config.json", has_prompt, vouched);
-      source.description.files[kPoolingSettings] = read_file(place / "config.json");
+      source.metadata.files[kPoolingSettings] = read_file(place / "config.json");
     }
     if (kind == "Normalize") {
       check_normalize(place / "config.json", vouched);
@@ -257,7 +257,7 @@ void write_embedder(const ModelSource& source, std::map<std::string, std::string
   Json pooling = {{"word_embedding_dimension", model.width}};
   for (const PoolingName& known : kPoolingNames) pooling[known.flag] = model.pooling == known.kind;
   // This matters to the prompts that a caller may choose by name.
-  if (member(source.description.json(kPoolingSettings), "include_prompt") == false)
+  if (member(source.metadata.json(kPoolingSettings), "include_prompt") == false)
     pooling["include_prompt"] = false;
   write(kPoolingSettings, pooling);
   write(kFirstStageSettings, {{"max_seq_length", input_limit(source)}, {"do_lower_case", false}});

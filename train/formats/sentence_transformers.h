@@ -7,7 +7,7 @@
 namespace tapeformer {
 
 // If the folder lists its stages, gives `source` their pooling, normalising and length, and puts
-// their settings for the tokenizer in its description. Throws an InputError for any that we lack.
+// their settings for the tokenizer in its metadata. Throws an InputError for any that we lack.
 void read_embedder(const std::filesystem::path& folder, ModelSource& source);
 
 // Adds them to `files` for an embedder, and removes them for any other model.

@@ -8,11 +8,11 @@ namespace tapeformer {
 namespace {
 
 // Before added_tokens_decoder, a folder's tokens were in two files of their own.
-Json tokenizer_settings_in(const Description& description) {
-  Json settings = description.json("tokenizer_config.json");
+Json tokenizer_settings_in(const ModelMetadata& metadata) {
+  Json settings = metadata.json("tokenizer_config.json");
   if (settings.contains("added_tokens_decoder")) return settings;
-  settings.update(description.json("special_tokens_map.json"));
-  const Json additions = description.json("added_tokens.json");
+  settings.update(metadata.json("special_tokens_map.json"));
+  const Json additions = metadata.json("added_tokens.json");
   for (const auto& entry : additions.items())
     settings["added_tokens_decoder"][entry.value().dump()] = entry.key();
   return settings;
@@ -243,10 +243,10 @@ void account_for_tokenizer(KnownKeys& keys) {
   keys.harmless({"language", "task", "predict_timestamps"});
 }
 
-std::string tokenizer_class_of(const Description& description) {
-  if (!description.files.contains("tokenizer_config.json")) return "";
-  const Json config = description.json("config.json");
-  Json given = member(description.json("tokenizer_config.json"), "tokenizer_class");
+std::string tokenizer_class_of(const ModelMetadata& metadata) {
+  if (!metadata.files.contains("tokenizer_config.json")) return "";
+  const Json config = metadata.json("config.json");
+  Json given = member(metadata.json("tokenizer_config.json"), "tokenizer_class");
   if (!given.is_string()) given = member(config, "tokenizer_class");
   if (!given.is_string()) {
     const Json by_type = {{"bert", "Bert"},       {"distilbert", "Bert"},
@@ -262,10 +262,10 @@ std::string tokenizer_class_of(const Description& description) {
   return name == "PreTrained" ? "" : name;
 }
 
-Tokenizer configured(const Tokenizer& tokenizer, const Description& description, int64_t rows) try {
-  const Json settings = tokenizer_settings_in(description);
+Tokenizer configured(const Tokenizer& tokenizer, const ModelMetadata& metadata, int64_t rows) try {
+  const Json settings = tokenizer_settings_in(metadata);
   if (settings.empty()) return tokenizer;
-  const std::string kind = tokenizer_class_of(description);
+  const std::string kind = tokenizer_class_of(metadata);
   // Each pass sees the tokenizer that the one before made. Most change nothing.
   Tokenizer result = tokenizer;
   Json document = Json::parse(tokenizer.json());
@@ -284,7 +284,7 @@ Tokenizer configured(const Tokenizer& tokenizer, const Description& description,
   rebuild();
   set_frame(document, settings, result, kind);
   rebuild();
-  const bool reads_types = member(description.json("config.json"), "model_type") == "bert";
+  const bool reads_types = member(metadata.json("config.json"), "model_type") == "bert";
   if (reads_types && !gives_token_types(settings)) drop_token_types(document, result);
   rebuild();
   return result;
@@ -292,8 +292,8 @@ Tokenizer configured(const Tokenizer& tokenizer, const Description& description,
   refuse("tokenizer_config.json cannot be read: {}", error.what());
 }
 
-int64_t declared_max_length(const Description& description, int64_t context) {
-  const Json settings = description.json("tokenizer_config.json");
+int64_t declared_max_length(const ModelMetadata& metadata, int64_t context) {
+  const Json settings = metadata.json("tokenizer_config.json");
   const Json& limit =
       member(settings, settings.contains("model_max_length") ? "model_max_length" : "max_len");
   return limit.is_number_unsigned() && limit <= context ? limit.get<int64_t>() : 0;

@@ -4,8 +4,8 @@
 // from tokenizer_config.json, such as whether to lower-case. We write those settings into the
 // document, so that they travel with it into every checkpoint and export.
 
-#include "train/formats/description.h"
 #include "train/formats/known_keys.h"
+#include "train/formats/metadata.h"
 
 namespace tapeformer {
 
@@ -14,13 +14,13 @@ void account_for_tokenizer(KnownKeys& keys);
 
 // The class that transformers would use, without "Tokenizer" or "Fast", such as "Bert". Empty if
 // it takes tokenizer.json as it is.
-std::string tokenizer_class_of(const Description& description);
+std::string tokenizer_class_of(const ModelMetadata& metadata);
 
-// `tokenizer` under the description's settings. It gains no token beyond the embedding's `rows`.
+// `tokenizer` under the metadata's settings. It gains no token beyond the embedding's `rows`.
 // Throws an InputError that names a setting which it cannot follow.
-Tokenizer configured(const Tokenizer& tokenizer, const Description& description, int64_t rows);
+Tokenizer configured(const Tokenizer& tokenizer, const ModelMetadata& metadata, int64_t rows);
 
 // model_max_length, if it is set and is at most `context`. Otherwise 0.
-int64_t declared_max_length(const Description& description, int64_t context);
+int64_t declared_max_length(const ModelMetadata& metadata, int64_t context);
 
 }  // namespace tapeformer

@@ -32,7 +32,7 @@ void write_whisper_tensor(AtomicFile& file, const TensorLink& link) {
 
 }  // namespace
 
-void add_whisper_cpp_obstacles(Match& match, const Tokenizer* tokenizer) {
+void add_whisper_cpp_obstacles(ArchitectureMatch& match, const Tokenizer* tokenizer) {
   const ModelConfig& model = match.native;
   if (tokenizer == nullptr || !tokenizer->find_added("<|30.00|>") || model.source_context() != 1500)
     match.obstacles.emplace_back("it needs Whisper's own tokenizer, and its window of 30 seconds");
@@ -41,7 +41,7 @@ void add_whisper_cpp_obstacles(Match& match, const Tokenizer* tokenizer) {
         "it needs model.activation: gelu, and a model.ffn_width of 4 widths");
 }
 
-void write_whisper_cpp(const std::filesystem::path& path, const Match& match,
+void write_whisper_cpp(const std::filesystem::path& path, const ArchitectureMatch& match,
                        const Transformer& model, const Tokenizer& tokenizer) {
   const ModelConfig& m = model.config();
   AtomicFile file(path);

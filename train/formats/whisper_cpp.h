@@ -9,10 +9,10 @@
 namespace tapeformer {
 
 // Adds what whisper.cpp cannot do. The tokenizer may be null.
-void add_whisper_cpp_obstacles(Match& match, const Tokenizer* tokenizer);
+void add_whisper_cpp_obstacles(ArchitectureMatch& match, const Tokenizer* tokenizer);
 
 // `model` has the config `match.native`. Its matrices are stored in f16.
-void write_whisper_cpp(const std::filesystem::path& path, const Match& match,
+void write_whisper_cpp(const std::filesystem::path& path, const ArchitectureMatch& match,
                        const Transformer& model, const Tokenizer& tokenizer);
 
 // Whether a file is one that write_whisper_cpp made.

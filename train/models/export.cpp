@@ -27,15 +27,15 @@ namespace fs = std::filesystem;
 // llama, which has the biases of Q, K and V if it also has all the others, as zeros.
 bool must_avoid_qwen2(const Tokenizer* tokenizer, const ModelSource& source) {
   const bool only_imported =
-      !was_trained_here(source) && source.description.files.contains("config.json");
+      !was_trained_here(source) && source.metadata.files.contains("config.json");
   return tokenizer != nullptr && !only_imported && !reads_text_as_qwen2(*tokenizer);
 }
 
 // The architecture with the fewest obstacles, of the model's own family if there is one.
-Match best_match(const std::string& format, const ModelConfig& model, const Tokenizer* tokenizer,
-                 const ModelSource& source = {}) {
+ArchitectureMatch best_match(const std::string& format, const ModelConfig& model,
+                             const Tokenizer* tokenizer, const ModelSource& source = {}) {
   const bool avoids_qwen2 = format == "hf" && must_avoid_qwen2(tokenizer, source);
-  std::vector<Match> matches;
+  std::vector<ArchitectureMatch> matches;
   for (const Architecture& architecture : architectures()) {
     const std::string_view type = architecture.model_type;
     if (avoids_qwen2 && type == "qwen2") continue;
@@ -52,7 +52,7 @@ Match best_match(const std::string& format, const ModelConfig& model, const Toke
                       model.width, model.heads));
     }
   }
-  return *std::ranges::min_element(matches, {}, [&](const Match& candidate) {
+  return *std::ranges::min_element(matches, {}, [&](const ArchitectureMatch& candidate) {
     return std::tuple(candidate.native.family != model.family, candidate.obstacles.size(),
                       !came_as(*candidate.architecture, source));
   });
@@ -70,7 +70,7 @@ int chosen(const std::string& flag, const std::string& word,
 // One export. Each of the functions that write one returns the end of its closing message.
 struct Job {
   const ModelSource& source;
-  const Match& found;
+  const ArchitectureMatch& found;
   fs::path path;
   std::optional<NumberFormat> asked_format;
 
@@ -167,7 +167,7 @@ void export_model(ModelSource source, const std::string& format_name, const fs::
   // An imported model that is exported without training keeps its padded vocabulary size.
   if (format == "hf" && source.stored_vocabulary) config.vocab_size = source.stored_vocabulary;
   const Tokenizer* tokenizer = source.tokenizer ? &*source.tokenizer : nullptr;
-  const Match found = best_match(format, config, tokenizer, source);
+  const ArchitectureMatch found = best_match(format, config, tokenizer, source);
   if (format != "onnx" && !found.obstacles.empty()) {
     refuse("{} cannot hold this model. The nearest type is {}, but {}. It can be exported as {}",
            format, found.architecture->model_type, fmt::join(found.obstacles, "; "),

@@ -111,9 +111,9 @@ Ids taught_ends(const ModelSource& source) {
 
 void check_base_settings(const ModelSource& base, const std::string& name,
                          const ModelSource& source) {
-  const bool has_file = base.description.files.contains("generation_config.json");
+  const bool has_file = base.metadata.files.contains("generation_config.json");
   const char* file = has_file ? "generation_config.json" : "config.json";
-  const Json settings = base.description.json(file);
+  const Json settings = base.metadata.json(file);
   const Json& stops = member(settings, "eos_token_id");
   for (const int32_t id : taught_ends(source)) {
     if (std::find(stops.begin(), stops.end(), id) != stops.end()) continue;
@@ -125,7 +125,7 @@ void check_base_settings(const ModelSource& base, const std::string& name,
   const ModelConfig& model = source.config.model;
   const Ids& closing = source.tokenizer->tables().after;
   if (model.pooling == Pooling::kLast && !model.labels.empty() && !closing.empty() &&
-      member(base.description.json("config.json"), "pad_token_id") == closing.back() &&
+      member(base.metadata.json("config.json"), "pad_token_id") == closing.back() &&
       classifier_padding_id(*source.tokenizer) != closing.back()) {
     refuse_adapter(fmt::format(
         "this run classifies a text by its last token, {}, which PEFT would pass over: it is the "
@@ -134,7 +134,7 @@ void check_base_settings(const ModelSource& base, const std::string& name,
   }
   const std::optional<std::string> language = trained_language(source);
   if (!language || SpeechTokens(*source.tokenizer).languages.size() == 1) return;
-  if (declared_language(base.description, *source.tokenizer) == language) return;
+  if (declared_language(base.metadata, *source.tokenizer) == language) return;
   refuse_adapter(fmt::format(
       "this run has objective.language: {0}, but PEFT takes its language from the base, and would "
       "guess one: the generation_config.json of {1} lacks \"language\": \"{0}\"",

@@ -96,18 +96,18 @@ Config with_vocabulary(Config config) {
   return config;
 }
 
-Description take_weights(const StoredModel& source, const Transformer& model) {
+ModelMetadata take_weights(const StoredModel& source, const Transformer& model) {
   const std::unique_ptr<Transformer> from = source.load();
   const int64_t context = from->config().context;
-  Description description = source.source().description;
-  if (model.config().context < context) description.context = context;
+  ModelMetadata metadata = source.source().metadata;
+  if (model.config().context < context) metadata.context = context;
   const ModelConfig &before = from->config(), &now = model.config();
   const auto kind_of_head = [](const ModelConfig& config) {
     return std::pair(config.labels.empty(), config.pooling == Pooling::kNone);
   };
   const bool same_head = kind_of_head(before) == kind_of_head(now);
   const std::vector<std::string> filled =
-      same_head ? std::vector<std::string>() : take_unused_tensors(description, model);
+      same_head ? std::vector<std::string>() : take_unused_tensors(metadata, model);
   std::vector<std::string> fresh, unused;
   for (const Parameter& parameter : model.parameters().all()) {
     const ParameterSpec& spec = parameter.spec();
@@ -134,7 +134,7 @@ Description take_weights(const StoredModel& source, const Transformer& model) {
     fill_with_mean_row(known, values.subspan(shared), shape.with(0, 1).elements());
     if (known.size() == shared) continue;
     const auto rest = std::make_shared<std::string>(bytes_of(known.subspan(shared)));
-    description.later_positions.push_back(
+    metadata.later_positions.push_back(
         {spec.name, "F32", shape.with(0, shape[0] - spec.shape[0]), {rest, *rest}});
   }
   for (const Parameter& parameter : from->parameters().all()) {
@@ -143,7 +143,7 @@ Description take_weights(const StoredModel& source, const Transformer& model) {
   if (!fresh.empty())
     note("init_from lacks these, which start from their init: " + first_few(fresh));
   if (!unused.empty()) note("this model has no place for these of init_from: " + first_few(unused));
-  return description;
+  return metadata;
 }
 
 }  // namespace tapeformer

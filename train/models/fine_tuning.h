@@ -18,7 +18,7 @@ inline void adopt_architecture(const StoredModel& source, Config& config) {
 Config with_vocabulary(Config config);
 
 // Copies each parameter of `source` to `model` by name, and notes those that only one of them has.
-// Returns the description of `source`, with what a shorter context has no room for.
-Description take_weights(const StoredModel& source, const Transformer& model);
+// Returns the metadata of `source`, with what a shorter context has no room for.
+ModelMetadata take_weights(const StoredModel& source, const Transformer& model);
 
 }  // namespace tapeformer

@@ -31,14 +31,14 @@ ModelSource open_checkpoint(const fs::path& file) {
       .tokenizer = header.tokenizer,
       .read_weights = [reader](Transformer& model) { reader->read(model.parameters()); },
       .data_fingerprint = header.state.data_fingerprint,
-      .description = header.description,
+      .metadata = header.metadata,
       .training_context =
           header.training_context > 0 ? header.training_context : header.config.model.context,
       .read_from = {fs::absolute(file)}};
   // Outside training, a model has its true context again.
   int64_t& context = source.config.model.context;
-  context = std::max(context, std::exchange(source.description.context, 0));
-  source.description.later_positions.clear();
+  context = std::max(context, std::exchange(source.metadata.context, 0));
+  source.metadata.later_positions.clear();
   if (header.config.lora.rank == 0) return source;
   source.load_with_adapters = [reader, config = source.config] {
     std::unique_ptr<Transformer> model = make_model(config);
@@ -216,7 +216,7 @@ void save_model(const fs::path& file, const ModelSource& source, const Transform
   RunState state;
   state.data_fingerprint = source.data_fingerprint;
   save_checkpoint(
-      file, {source.config, source.tokenizer, state, source.description, source.training_context},
+      file, {source.config, source.tokenizer, state, source.metadata, source.training_context},
       model.parameters());
 }
 
@@ -246,8 +246,7 @@ std::unique_ptr<Transformer> load_model(const ModelSource& source) {
   auto model = make_model(unfrozen);
   source.read_weights(*model);
   // Speech has rules of its own, in tasks/transcriber.cpp.
-  if (source.config.model.mel_bins == 0)
-    model->decoding_rules = decoding_rules_of(source.description);
+  if (source.config.model.mel_bins == 0) model->decoding_rules = decoding_rules_of(source.metadata);
   return model;
 }
 

@@ -31,7 +31,7 @@ Config config_for_use(const ModelSource& source) {
 ModelSource with_declared_language(ModelSource source) {
   Config& config = source.config;
   if (config.model.mel_bins == 0 || !source.tokenizer || known_language(config)) return source;
-  if (const auto code = declared_language(source.description, *source.tokenizer)) {
+  if (const auto code = declared_language(source.metadata, *source.tokenizer)) {
     config.objective.language = *code;
     config.origins["objective.language"] = "generation_config.json";
   }

@@ -69,7 +69,7 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
                        fmt::format("train.steps is {}, but {} is at step {} already",
                                    run.config.train.steps, file.string(), saved.state.step));
   }
-  run.description = saved.description;
+  run.metadata = saved.metadata;
   run.model->parameters().allocate();
   run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
   reader.read(run.model->parameters(), run.trainer->optimizer().moments());

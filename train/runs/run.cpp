@@ -246,7 +246,7 @@ class Loop {
   // ---- Saving
 
   CheckpointHeader header() const {
-    return {run_.config, run_.task->tokenizer(), state_, run_.description};
+    return {run_.config, run_.task->tokenizer(), state_, run_.metadata};
   }
 
   void save_as_best(double score_on_windows, const std::filesystem::path& file) {

@@ -28,13 +28,13 @@ void check_memory_for_rows(Config config, const Dataset& data, DType precision) 
 }
 
 // The files that lie beside a tokenizer.json which data.tokenizer names.
-Description tokenizer_description(const Config& config) {
+ModelMetadata tokenizer_metadata(const Config& config) {
   const fs::path path = config.data.tokenizer;
   if (!path.is_absolute()) return {};
-  if (fs::is_directory(path)) return read_description(path, tokenizer_files());
+  if (fs::is_directory(path)) return read_metadata(path, tokenizer_files());
   return path == tokenizer_file_in(path.parent_path())
-             ? read_description(path.parent_path(), tokenizer_files())
-             : Description();
+             ? read_metadata(path.parent_path(), tokenizer_files())
+             : ModelMetadata();
 }
 
 }  // namespace
@@ -72,7 +72,7 @@ RunPlan plan_run(const Config& config, const Corpus* corpus) {
   }
   const Corpus data = corpus != nullptr ? *corpus : read_corpus(own);
   task_kind(own).choose_head(own, data);
-  const Description beside = source ? Description() : tokenizer_description(own);
+  const ModelMetadata beside = source ? ModelMetadata() : tokenizer_metadata(own);
   const Tokenizer plain =
       source ? source->tokenizer() : with_declared_roles(plain_tokenizer(own, data), beside);
   Tokenizer tokenizer = with_tokens_for(own, plain);
@@ -89,11 +89,11 @@ RunSetup set_up_run(const Config& config, const Corpus* corpus) {
   const RunPlan plan = plan_run(config, corpus);
   RunSetup run = declare_run(plan.config, plan.corpus, plan.tokenizer);
   run.model->parameters().initialize(config.seed);
-  run.description = plan.source ? take_weights(*plan.source, *run.model) : plan.description;
+  run.metadata = plan.source ? take_weights(*plan.source, *run.model) : plan.metadata;
   if (const Ids ends = run.task->end_tokens();
       !std::ranges::is_permutation(ends, run.task->special().ends))
-    run.description.declare_ends(ends);
-  check_storable(run.description);
+    run.metadata.declare_ends(ends);
+  check_storable(run.metadata);
   backend().pool.release_free_blocks();
   run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
   return run;

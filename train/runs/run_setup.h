@@ -11,7 +11,7 @@ struct RunSetup {
   Config config;  // with the vocabulary and an adopted architecture filled in
   std::shared_ptr<const Task> task;
   RunState state;
-  Description description;
+  ModelMetadata metadata;
   std::unique_ptr<Dataset> training, validation;
   std::unique_ptr<Transformer> model;
   std::unique_ptr<Trainer> trainer;
@@ -24,7 +24,7 @@ struct RunPlan {
   Corpus corpus;
   Tokenizer tokenizer;
   std::optional<StoredModel> source;  // that of init_from
-  Description description;            // without one, of the tokenizer's own files
+  ModelMetadata metadata;             // without one, of the tokenizer's own files
 };
 RunPlan plan_run(const Config& config, const Corpus* corpus = nullptr);
 

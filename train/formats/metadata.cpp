@@ -1,4 +1,4 @@
-#include "train/formats/description.h"
+#include "train/formats/metadata.h"
 
 #include <algorithm>
 
@@ -20,7 +20,7 @@ std::optional<int32_t> id_of_name(const Tokenizer& tokenizer, const Json& token)
 
 }  // namespace
 
-Json Description::json(const std::string& file) const {
+Json ModelMetadata::json(const std::string& file) const {
   const auto found = files.find(file);
   if (found == files.end()) return Json::object();
   Json document = parse_json(found->second, file);
@@ -35,11 +35,11 @@ std::string model_class_in(const Json& config) {
              : "";
 }
 
-Json Description::generation_config() const {
+Json ModelMetadata::generation_config() const {
   return json(files.contains("generation_config.json") ? "generation_config.json" : "config.json");
 }
 
-std::string Description::chat_template() const {
+std::string ModelMetadata::chat_template() const {
   if (const auto file = files.find("chat_template.jinja"); file != files.end()) return file->second;
   const Json given = member(json("tokenizer_config.json"), "chat_template");
   for (const Json& entry : given.is_array() ? given : Json::array()) {
@@ -49,7 +49,7 @@ std::string Description::chat_template() const {
   return given.is_string() ? given.get<std::string>() : "";
 }
 
-void Description::declare_ends(const Ids& ids) {
+void ModelMetadata::declare_ends(const Ids& ids) {
   // Beside this file, an older model's settings in config.json would no longer count.
   Json settings = json("generation_config.json");
   const Json given = generation_config();
@@ -62,7 +62,7 @@ void Description::declare_ends(const Ids& ids) {
   files["generation_config.json"] = settings.dump(2) + "\n";
 }
 
-int64_t Description::bytes() const {
+int64_t ModelMetadata::bytes() const {
   int64_t total = 0;
   for (const auto& file : files) total += std::ssize(file.second);
   for (const auto* tensors : {&unused_tensors, &later_positions}) {
@@ -106,30 +106,29 @@ const std::vector<std::string>& model_files() {
   return names;
 }
 
-Description read_description(const std::filesystem::path& folder,
-                             const std::vector<std::string>& names) {
+ModelMetadata read_metadata(const std::filesystem::path& folder,
+                            const std::vector<std::string>& names) {
   namespace fs = std::filesystem;
   constexpr int64_t kLargestConfig = 1 << 20;
   constexpr int64_t kLargestFile = 256 << 20;
-  Description description;
+  ModelMetadata metadata;
   for (const std::string& name : names) {
     if (name == kMoreTemplates && fs::is_directory(folder / name)) {
       for (const fs::path& file : fs::directory_iterator(folder / name))
-        description.files[name / file.filename()] = read_file(file, kLargestConfig);
+        metadata.files[name / file.filename()] = read_file(file, kLargestConfig);
     } else if (fs::exists(folder / name) && name != "1_Pooling") {  // which is written afresh
-      description.files[name] =
+      metadata.files[name] =
           read_file(folder / name, name == "config.json" ? kLargestConfig : kLargestFile);
-      if (name.ends_with("config.json")) parse_json(description.files[name], folder / name);
+      if (name.ends_with("config.json")) parse_json(metadata.files[name], folder / name);
     }
   }
-  return description;
+  return metadata;
 }
 
-Tokenizer with_declared_roles(const Tokenizer& tokenizer, const Description& description) {
-  const std::array by_name = {description.json("tokenizer_config.json"),
-                              description.json("special_tokens_map.json")};
-  const std::array by_id = {description.json("generation_config.json"),
-                            description.json("config.json")};
+Tokenizer with_declared_roles(const Tokenizer& tokenizer, const ModelMetadata& metadata) {
+  const std::array by_name = {metadata.json("tokenizer_config.json"),
+                              metadata.json("special_tokens_map.json")};
+  const std::array by_id = {metadata.json("generation_config.json"), metadata.json("config.json")};
   TokenRoles roles;
   for (const std::string role : {"eos", "bos", "pad", "mask", "decoder_start"}) {
     const auto add = [&](int64_t id) {
@@ -154,11 +153,11 @@ Tokenizer with_declared_roles(const Tokenizer& tokenizer, const Description& des
   if (model_class_in(by_id[1]).ends_with("ForSequenceClassification") &&
       padding.is_number_unsigned() && padding < tokenizer.size())
     roles["classifier_pad"] = {padding.get<int32_t>()};
-  const Json embedder = description.json("config_sentence_transformers.json");
+  const Json embedder = metadata.json("config_sentence_transformers.json");
   const Json& name = member(embedder, "default_prompt_name");
   const Json prompt =
       name.is_string() ? member(member(embedder, "prompts"), name.get<std::string>()) : Json();
-  return tokenizer.with_roles(roles, description.chat_template())
+  return tokenizer.with_roles(roles, metadata.chat_template())
       .with_default_prompt(prompt.is_string() ? prompt.get<std::string>() : "");
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// All that a published model comes with, beyond what we compute from. It is read on import, kept in
-// every checkpoint, and written again on export.
+// A model's other files and unused tensors, such as its chat template. They are read on import,
+// kept in every checkpoint, and written again on export.
 
 #include <map>
 
@@ -18,7 +18,7 @@ struct RawTensor {
   SharedBytes bytes;
 };
 
-struct Description {
+struct ModelMetadata {
   // The files of its Hugging Face folder by name, such as generation_config.json, without the
   // weights. tokenizer.json is among them only if we cannot read it.
   std::map<std::string, std::string> files;
@@ -49,12 +49,12 @@ const std::vector<std::string>& model_files();
 const std::vector<std::string>& embedder_files();
 
 // Those of these files that the folder has.
-Description read_description(const std::filesystem::path& folder,
-                             const std::vector<std::string>& names);
+ModelMetadata read_metadata(const std::filesystem::path& folder,
+                            const std::vector<std::string>& names);
 
-// `tokenizer`, with the roles that the description gives its tokens: "eos" (every token that ends a
+// `tokenizer`, with the roles that the metadata gives its tokens: "eos" (every token that ends a
 // text), "bos", "pad", "mask" and "decoder_start"; "classifier_pad"; and, for speech, the banned
 // tokens as "suppress" and "begin_suppress". It also gets the chat template and the default prompt.
-Tokenizer with_declared_roles(const Tokenizer& tokenizer, const Description& description);
+Tokenizer with_declared_roles(const Tokenizer& tokenizer, const ModelMetadata& metadata);
 
 }  // namespace tapeformer
