@@ -8,7 +8,7 @@
 #include "train/data/example_source.h"
 #include "train/lab/report.h"
 #include "train/models/text_model.h"
-#include "train/runs/commentary.h"
+#include "train/runs/progress_printer.h"
 
 namespace tapeformer {
 namespace {
@@ -72,12 +72,12 @@ TrainingResult train_model(const Training& training) {
                        config.model.vocab_size.value_or(0));
   }
   ReportWriter report;
-  Commentary commentary;
+  ProgressPrinter printer;
   const RunResult result =
       train(config, {.folder = training.out,
                      .name = training.config.empty() ? "run" : training.config.stem(),
                      .resume = training.resume,
-                     .observers = {&report, &commentary, &callbacks},
+                     .observers = {&report, &printer, &callbacks},
                      .hooks = training.hooks,
                      .corpus = corpus ? &*corpus : nullptr});
   const Summary& summary = result.summary;

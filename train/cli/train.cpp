@@ -2,7 +2,7 @@
 #include "train/cli/terminal.h"
 #include "train/config/config_file.h"
 #include "train/lab/report.h"
-#include "train/runs/commentary.h"
+#include "train/runs/progress_printer.h"
 #include "train/runs/run.h"
 
 namespace tapeformer::cli {
@@ -27,7 +27,7 @@ struct Train {
   int run() const {
     const Job job;
     const StopSignals signals;
-    Commentary commentary(job.ranks().count);
+    ProgressPrinter printer(job.ranks().count);
     ReportWriter report;
     // The other ranks take their config from the leader, so a mistake in it is reported once.
     const RunResult result =
@@ -37,7 +37,7 @@ struct Train {
                .resume = resume,
                .stop_after = stop_after,
                .ranks = job.ranks(),
-               .observers = {&report, &commentary}});
+               .observers = {&report, &printer}});
     const int signal = job.ranks().largest(StopSignals::received());
     if (!job.ranks().leads()) return 0;
     print_unless_closed(result.folder.string() + "\n");

@@ -19,7 +19,7 @@
 #include "train/lab/report.h"
 #include "train/lab/spawn.h"
 #include "train/models/fine_tuning.h"
-#include "train/runs/commentary.h"
+#include "train/runs/progress_printer.h"
 #include "train/tasks/task.h"
 
 namespace tapeformer {
@@ -225,8 +225,8 @@ void run_cell(const fs::path& folder, const std::vector<std::string>& origins) {
   }
   config.train.threads = threads_of({.config = config});
   ReportWriter report;
-  Commentary commentary;
-  train(config, {.folder = folder, .resume = true, .observers = {&report, &commentary}});
+  ProgressPrinter printer;
+  train(config, {.folder = folder, .resume = true, .observers = {&report, &printer}});
 }
 
 std::optional<SweepResult> run_sweep(const SweepPlan& plan, const SweepOptions& options) {

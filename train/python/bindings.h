@@ -5,7 +5,7 @@
 
 #include "nn/hooks.h"
 #include "train/python/convert.h"
-#include "train/python/guest.h"
+#include "train/python/listener.h"
 
 namespace tapeformer::python {
 

@@ -188,17 +188,18 @@ void bind_parameters(nb::module_& module) {
 void register_python_block(const std::string& name, nb::handle make) {
   register_block(
       name,
-      [name, maker = Held(make)](const Module& parent, std::string_view own_name,
-                                 const ModelConfig& config,
-                                 const BlockOptions& options) -> BlockFunction {
+      [name, maker = SharedPyObject(make)](const Module& parent, std::string_view own_name,
+                                           const ModelConfig& config,
+                                           const BlockOptions& options) -> BlockFunction {
         const nb::gil_scoped_acquire locked;
-        const Held block(maker.get()(Module(parent, own_name), LayerConfig{config, options}));
+        const SharedPyObject block(
+            maker.get()(Module(parent, own_name), LayerConfig{config, options}));
         return [name, block](Stream x, const Pass& pass) {
           const Var input = x.value();
           const RunningPass running(pass);
           const nb::gil_scoped_acquire locked_again;
           const nb::object result =
-              Guest::call_within_step(block.get(), nb::cast(input, nb::rv_policy::copy));
+              PythonListener::call_within_step(block.get(), nb::cast(input, nb::rv_policy::copy));
           if (!nb::isinstance<Var>(result) || nb::cast<Var>(result).shape() != input.shape())
             refuse("the forward method of the block '{}' must return a Var of {}, like its input",
                    name, input.shape());

@@ -44,7 +44,7 @@ class PythonTokenizer : public LibraryTokenizer {
   }
 
  private:
-  Held tokenizer_;
+  SharedPyObject tokenizer_;
 };
 
 class PythonBatches : public LibraryRows {
@@ -59,7 +59,7 @@ class PythonBatches : public LibraryRows {
   }
 
  private:
-  Held batches_;
+  SharedPyObject batches_;
 };
 
 std::vector<float> floats_in(const nb::object& buffer) {
@@ -80,7 +80,7 @@ class PythonSamples : public LibrarySamples {
   }
 
  private:
-  Held blocks_;
+  SharedPyObject blocks_;
 };
 
 class PythonLibraries : public Libraries {

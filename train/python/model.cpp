@@ -22,7 +22,7 @@ using Path = std::filesystem::path;
 template <typename Work>
 auto use_model(const TextModel& model, nb::handle display, const Work& work) {
   std::optional<decltype(work())> result;
-  Guest(display).run([&] {
+  PythonListener(display).run([&] {
     prepare_device(model.config());
     const Precision precision(model.precision());
     result = work();
@@ -175,10 +175,10 @@ Hooks hooks_of(nb::handle functions) {
   for (const nb::handle entry : functions.attr("items")()) {
     if (!nb::isinstance<nb::str>(entry[0]) || !nb::isinstance<nb::callable>(entry[1]))
       throw nb::type_error("hooks is a dict from a site's name to a function");
-    hooks.edit(utf8_of(entry[0]), [function = Held(entry[1])](const Site&, const Var& x) {
+    hooks.edit(utf8_of(entry[0]), [function = SharedPyObject(entry[1])](const Site&, const Var& x) {
       const nb::gil_scoped_acquire locked;
       const nb::object result =
-          Guest::call_within_step(function.get(), nb::cast(x, nb::rv_policy::copy));
+          PythonListener::call_within_step(function.get(), nb::cast(x, nb::rv_policy::copy));
       return result.is_none() ? Var() : var_of(result);
     });
   }
@@ -188,12 +188,13 @@ Hooks hooks_of(nb::handle functions) {
 void bind_model(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<TextModel>(module, "TextModel")
-      .def_static("load",
-                  [](const Path& path, const Strings& overrides, nb::handle display) {
-                    std::optional<TextModel> model;
-                    Guest(display).run([&] { model.emplace(StoredModel(path, overrides)); });
-                    return *std::move(model);
-                  })
+      .def_static(
+          "load",
+          [](const Path& path, const Strings& overrides, nb::handle display) {
+            std::optional<TextModel> model;
+            PythonListener(display).run([&] { model.emplace(StoredModel(path, overrides)); });
+            return *std::move(model);
+          })
       .def_static("untrained",
                   [](nb::handle settings) {
                     Config config;
@@ -243,7 +244,7 @@ void bind_model(nb::module_& module) {
       "export",
       [](const std::variant<const TextModel*, Path>& model, const std::string& format,
          const Path& out, const std::optional<std::string>& dtype, nb::handle display) {
-        Guest(display).run([&] {
+        PythonListener(display).run([&] {
           const auto* loaded = std::get_if<const TextModel*>(&model);
           export_model(loaded != nullptr ? (*loaded)->as_source()
                                          : StoredModel(std::get<Path>(model)).source(),

@@ -42,10 +42,11 @@ Var custom_op(const std::string& name, const std::vector<Operand>& given, const 
   Op op{name, Given<std::vector<Var>>::convert(given)};
   const size_t count = op.inputs.size();
   return apply_op(
-      op, var_of(result).value(), [name, count, held = Held(backward)](const Gradients& g) {
+      op, var_of(result).value(),
+      [name, count, held = SharedPyObject(backward)](const Gradients& g) {
         const nb::gil_scoped_acquire locked;
         const nb::object returned =
-            Guest::call_within_step(held.get(), nb::cast(array_of(g.output())));
+            PythonListener::call_within_step(held.get(), nb::cast(array_of(g.output())));
         const nb::tuple all = nb::isinstance<nb::tuple>(returned) ? nb::borrow<nb::tuple>(returned)
                                                                   : nb::make_tuple(returned);
         check(all.size() == count, "{}: backward returned {} gradient(s) for {} input(s)", name,

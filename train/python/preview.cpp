@@ -14,7 +14,7 @@ void bind_preview(nb::module_& module) {
         if (file) apply_settings(read_settings(*file), config);
         apply_settings(settings_of(settings), config);
         std::string json;
-        Guest(display).run([&] { json = preview_run(config, rows).dump(); });
+        PythonListener(display).run([&] { json = preview_run(config, rows).dump(); });
         return json;
       },
       "file"_a.none(), "settings"_a, "rows"_a, "display"_a);

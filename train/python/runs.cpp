@@ -8,7 +8,7 @@
 #include "train/lab/sweep.h"
 #include "train/models/fine_tuning.h"
 #include "train/python/bindings.h"
-#include "train/runs/commentary.h"
+#include "train/runs/progress_printer.h"
 
 namespace tapeformer::python {
 namespace {
@@ -26,21 +26,22 @@ Config config_of(const std::optional<fs::path>& file, nb::handle settings) {
 // Calls on_step(metrics), which returns whether to go on.
 class StepCallback : public RunObserver {
  public:
-  StepCallback(Guest& guest, nb::handle on_step) : guest_(guest), on_step_(on_step) {}
+  StepCallback(PythonListener& listener, nb::handle on_step)
+      : listener_(listener), on_step_(on_step) {}
 
   void stepped(const Metrics& metrics) override {
     if (on_step_.is_none()) return;
-    guest_.call([&] {
+    listener_.call([&] {
       nb::dict named;
       named["step"] = metrics.step;
       for (const auto& [name, value] : training_scalars(metrics)) named[name.c_str()] = value;
       for (const auto& [name, value] : evaluation_scalars(metrics)) named[name.c_str()] = value;
-      if (!nb::cast<bool>(on_step_(named))) guest_.request_stop();
+      if (!nb::cast<bool>(on_step_(named))) listener_.request_stop();
     });
   }
 
  private:
-  Guest& guest_;
+  PythonListener& listener_;
   nb::handle on_step_;
 };
 
@@ -50,19 +51,19 @@ fs::path train_run(const std::optional<fs::path>& file, nb::handle settings,
                    nb::handle display) {
   const Config config = config_of(file, settings);
   const Hooks hooks = hooks_of(functions);
-  Guest guest(display);
+  PythonListener listener(display);
   ReportWriter report;
-  Commentary commentary;
-  StepCallback callback(guest, on_step);
+  ProgressPrinter printer;
+  StepCallback callback(listener, on_step);
   const RunOptions options{.folder = out.value_or(""),
                            .name = file ? file->stem() : "run",
                            .resume = resume,
                            .stop_after = stop_after.value_or(INT64_MAX),
-                           .observers = {&report, &commentary, &callback},
+                           .observers = {&report, &printer, &callback},
                            .hooks = functions.is_none() ? nullptr : &hooks};
   fs::path folder;
   const NoTape apart_from_the_callers;
-  guest.run([&] { folder = train(config, options).folder; });
+  listener.run([&] { folder = train(config, options).folder; });
   return folder;
 }
 
@@ -78,7 +79,7 @@ std::string sweep_runs(const std::optional<fs::path>& file, nb::handle own, nb::
   options.title = "Sweep: " + (file ? file->stem() : out.filename()).string();
   options.worker.assign(worker.begin(), worker.end());
   std::string table;
-  Guest(display).run(
+  PythonListener(display).run(
       [&] { table = format_text_table(run_sweep(plan, options).value().study.table()); });
   return table;
 }
@@ -108,7 +109,7 @@ void bind_runs(nb::module_& module) {
         const Config config = config_of(file, settings);
         std::vector<ProbeResult> results;
         const NoTape apart_from_the_callers;
-        Guest(display).run(
+        PythonListener(display).run(
             [&] { results = probe_each(with_vocabulary(config), depths, placements, seeds); });
         return std::pair(probe_page(results), probe_json(results));
       },
@@ -120,7 +121,7 @@ void bind_runs(nb::module_& module) {
         const Config config = config_of(file, settings);
         std::vector<Movement> results;
         const NoTape apart_from_the_callers;
-        Guest(display).run(
+        PythonListener(display).run(
             [&] { results = check_coordinates(with_vocabulary(config), widths, seeds); });
         return std::pair(movement_page(results), movement_json(results));
       },

@@ -1,4 +1,4 @@
-#include "train/runs/commentary.h"
+#include "train/runs/progress_printer.h"
 #include "train/runs/verdict.h"
 
 #include <fmt/format.h>
@@ -26,7 +26,7 @@ std::string describe_result(const Summary& summary) {
 
 }  // namespace
 
-void Commentary::started(const RunSetup& run, const std::filesystem::path& folder) {
+void ProgressPrinter::started(const RunSetup& run, const std::filesystem::path& folder) {
   first_step_ = run.state.step;
   steps_ = run.config.train.steps;
   since_start_ = {};
@@ -45,7 +45,7 @@ void Commentary::started(const RunSetup& run, const std::filesystem::path& folde
   }
 }
 
-void Commentary::stepped(const Metrics& metrics) {
+void ProgressPrinter::stepped(const Metrics& metrics) {
   const double per_step = since_start_.seconds() / static_cast<double>(metrics.step - first_step_);
   const std::string line =
       fmt::format("step {:>{}}/{}  loss {:.3f}  {} tokens/s  {} left", metrics.step,
@@ -56,7 +56,7 @@ void Commentary::stepped(const Metrics& metrics) {
   note(line + "  " + describe_score(metrics));
 }
 
-void Commentary::ended(const RunResult& result) {
+void ProgressPrinter::ended(const RunResult& result) {
   const Summary& summary = result.summary;
   if (summary.status == RunStatus::kDiverged) {
     return note(

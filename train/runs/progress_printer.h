@@ -6,9 +6,9 @@
 namespace tapeformer {
 
 // Says how a run is going, in notes and status lines.
-class Commentary : public RunObserver {
+class ProgressPrinter : public RunObserver {
  public:
-  explicit Commentary(int ranks = 1) : ranks_(ranks) {}
+  explicit ProgressPrinter(int ranks = 1) : ranks_(ranks) {}
 
   void started(const RunSetup& run, const std::filesystem::path& folder) override;
   void stepped(const Metrics& metrics) override;

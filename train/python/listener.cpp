@@ -1,4 +1,4 @@
-#include "train/python/guest.h"
+#include "train/python/listener.h"
 
 #include <utility>
 
@@ -6,39 +6,40 @@
 
 namespace tapeformer::python {
 
-Held::Held(nb::handle object)
+SharedPyObject::SharedPyObject(nb::handle object)
     : object_(object.inc_ref().ptr(), [](PyObject* last) {
         if (!nb::is_alive()) return;  // the interpreter has ended, and took the object with it
         const nb::gil_scoped_acquire locked;
         nb::handle(last).dec_ref();
       }) {}
 
-Guest::Guest(nb::handle display) : display_(display), outer_(std::exchange(current(), this)) {}
+PythonListener::PythonListener(nb::handle display)
+    : display_(display), outer_(std::exchange(current(), this)) {}
 
-Guest::~Guest() { current() = outer_; }
+PythonListener::~PythonListener() { current() = outer_; }
 
-Guest*& Guest::current() {
-  thread_local Guest* guest = nullptr;
-  return guest;
+PythonListener*& PythonListener::current() {
+  thread_local PythonListener* listener = nullptr;
+  return listener;
 }
 
-void Guest::hold_current_exception() {
+void PythonListener::hold_current_exception() {
   if (!pending_) pending_ = std::current_exception();
   request_stop();
 }
 
-void Guest::on_note(const std::string& line) {
+void PythonListener::on_note(const std::string& line) {
   call([&] { display_.attr("note")(text_of(line)); });
 }
 
 // Taking the GIL can mean waiting for another thread, so this and the next do it only now and then.
-void Guest::on_status(const std::string& line) {
+void PythonListener::on_status(const std::string& line) {
   if (since_status_.seconds() < 0.1) return;
   call([&] { display_.attr("status")(text_of(line)); });
   since_status_ = {};
 }
 
-int Guest::stop_requests() {
+int PythonListener::stop_requests() {
   if (since_signals_.seconds() > 0.1) {
     call([] {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();

@@ -15,9 +15,9 @@ namespace tapeformer::python {
 namespace nb = nanobind;
 
 // A Python object that C++ may copy and drop on any thread, with or without the GIL.
-class Held {
+class SharedPyObject {
  public:
-  explicit Held(nb::handle object);
+  explicit SharedPyObject(nb::handle object);
   nb::handle get() const { return object_.get(); }
 
  private:
@@ -26,10 +26,10 @@ class Held {
 
 // Listens to one piece of work. `display` has the methods note(line) and status(line). An exception
 // from it, or from a signal's handler, asks the work to stop, and is raised once it has.
-class Guest : public Listener {
+class PythonListener : public Listener {
  public:
-  explicit Guest(nb::handle display);
-  ~Guest() override;
+  explicit PythonListener(nb::handle display);
+  ~PythonListener() override;
 
   // Call it with the GIL, which `work` runs without.
   template <typename Work>
@@ -76,11 +76,11 @@ class Guest : public Listener {
   int stop_requests() override;
 
  private:
-  static Guest*& current();
+  static PythonListener*& current();
   void hold_current_exception();
 
   nb::handle display_;
-  Guest* outer_;
+  PythonListener* outer_;
   std::exception_ptr pending_;
   int requests_ = 0;
   Stopwatch since_status_, since_signals_;
