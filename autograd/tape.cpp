@@ -108,8 +108,6 @@ Recorder::Recorder() : outer_(std::exchange(active_recorder, this)) {}
 
 Recorder::~Recorder() { active_recorder = outer_; }
 
-bool Recorder::is_active() { return active_recorder != nullptr; }
-
 void Recorder::notify(const Op& op, const std::vector<Var>& outputs) {
   Recorder* recorder = active_recorder;
   if (recorder == nullptr) return;

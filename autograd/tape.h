@@ -97,7 +97,6 @@ class Recorder {
 
   // Tells this thread's recorder about an op, if there is a recorder. apply_op calls it.
   static void notify(const Op& op, const std::vector<Var>& outputs);
-  static bool is_active();
 
  private:
   virtual void record(const Op& op, const std::vector<Var>& outputs) = 0;

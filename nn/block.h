@@ -25,9 +25,8 @@ class Stream {
   Var normalised(const LayerNorm& norm, DType dtype);
   Stream normalised(const LayerNorm& norm) { return Stream(normalised(norm, DType::kF32)); }
 
-  // scale * this + branch: as a new stream, or in place.
+  // scale * this + branch, as a new stream.
   Stream plus(const Var& branch, float scale = 1);
-  void add(const Var& branch, float scale = 1) { *this = plus(branch, scale); }
 
   // A hook point on the stream. Hooks that only read get a sum of their own, so the fusion stays.
   void hook(const Module& at, Site::Role role, const Pass& pass);

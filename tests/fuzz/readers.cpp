@@ -64,22 +64,21 @@ void read_tokenizer(const std::string& bytes) {
 // One object stands for a folder's JSON files, by name.
 void read_model_settings(const std::string& bytes) {
   const Json files = parse_json(bytes, "fuzz");
-  ModelMetadata description;
+  ModelMetadata metadata;
   for (const std::string& name : model_files()) {
-    if (files.contains(name)) description.files[name] = files[name].dump();
+    if (files.contains(name)) metadata.files[name] = files[name].dump();
   }
-  Json json = description.json("config.json");
+  Json json = metadata.json("config.json");
   for (const auto& entry : json.items()) {
     if (entry.value().is_number() && entry.value() > 4096) return;  // slow, not wrong
   }
-  read_folder_settings("model", json, description, {});
-  if (const auto rules = decoding_rules_of(description)) {
+  read_folder_settings("model", json, metadata, {});
+  if (const auto rules = decoding_rules_of(metadata)) {
     std::vector<float> logits(8);
     rules->apply(logits, Ids{1, 2, 1}, 0);
   }
-  const Tokenizer tokenizer(description.files["tokenizer.json"], "tokenizer.json");
-  declared_language(description,
-                    with_declared_roles(configured(tokenizer, description, 300), description));
+  const Tokenizer tokenizer(metadata.files["tokenizer.json"], "tokenizer.json");
+  declared_language(metadata, with_declared_roles(configured(tokenizer, metadata, 300), metadata));
 }
 
 // As text, JSON, CSV or ids, by its name, and packed or not.

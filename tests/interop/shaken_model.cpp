@@ -38,7 +38,7 @@ void write_model(const std::filesystem::path& file, const Config& config) {
     if (!parameter.spec().name.starts_with(last_layer(config.model))) continue;
     for (float& value : parameter.var().value().mutable_floats()) value *= 6 / largest;
   }
-  save_checkpoint(file, {run.config, run.task->tokenizer(), {}, run.description}, parameters);
+  save_checkpoint(file, {run.config, run.task->tokenizer(), {}, run.metadata}, parameters);
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ TEST_F(CheckedExport, AFolderThatAnswersOtherwiseFailsItsCheck) {
 TEST_F(CheckedExport, AnExportThatFailsItsCheckReplacesNothing) {
   const std::string before = read("hf/tokenizer_config.json");
   ModelSource source = StoredModel(at("run")).source();
-  source.description.files["tokenizer_config.json"] = R"({"added_tokens_decoder": {"x": 1}})";
+  source.metadata.files["tokenizer_config.json"] = R"({"added_tokens_decoder": {"x": 1}})";
   EXPECT_THAT(refusal(source, "hf", "hf"), HasSubstr("read back"));
   EXPECT_EQ(read("hf/tokenizer_config.json"), before);
 }

@@ -36,8 +36,6 @@ struct Inspect {
                            {"logit", result.logit},
                            {"probability", result.probability}};
     for (const Inspection::Part& part : result.parts) {
-      // Scripts rely on these keys, which count from 1.
-      if (result.why_no_sum.empty()) summary["contributions"][part.name(1)] = part.direct;
       OrderedJson entry = {{"kind", part.kind}, {"direct", part.direct}, {"removed", part.removed}};
       if (part.layer >= 0) entry["layer"] = part.layer;
       if (part.head >= 0) entry["head"] = part.head;

@@ -29,11 +29,11 @@ struct Neurons {
              {"--json", &json, "Print JSON"}})};
   }
 
-  static OrderedJson to_json(const KnowledgeNeurons& found, const PromptProbe& asking) {
+  static OrderedJson to_json(const KnowledgeNeurons& found, const PromptProbe& probe) {
     const auto text_of = [&](int32_t id) {
-      return valid_utf8(asking.task().tokenizer().decode({&id, 1}));
+      return valid_utf8(probe.task().tokenizer().decode({&id, 1}));
     };
-    OrderedJson result = {{"answer", text_of(asking.answer())},
+    OrderedJson result = {{"answer", text_of(probe.answer())},
                           {"probability", found.probability},
                           {"suppressed", found.suppressed},
                           {"amplified", found.amplified}};
@@ -60,18 +60,18 @@ struct Neurons {
       refuse("--text needs --out or --json, to show what it finds");
     const StoredModel stored = StoredModel::for_answers(model.path, model.overrides);
     const std::string searched = text.empty() ? "" : read_text(text, stored.input_encoding());
-    const PromptProbe asking(stored, prompt, answer);
-    KnowledgeNeurons found = find_neurons(asking, top);
-    if (!text.empty()) find_firings(asking, searched, found.neurons);
-    if (!out.empty()) neurons_page(found, asking, prompt).save(out);
+    const PromptProbe probe(stored, prompt, answer);
+    KnowledgeNeurons found = find_neurons(probe, top);
+    if (!text.empty()) find_firings(probe, searched, found.neurons);
+    if (!out.empty()) neurons_page(found, probe, prompt).save(out);
     if (json) {
-      print(format_result(to_json(found, asking), true));
+      print(format_result(to_json(found, probe), true));
       return 0;
     }
     print(format_text_table(neurons_table(found, stored.tokenizer())));
     print(fmt::format(
         "\n'{}' has a probability of {:.3g}: {:.3g} with these suppressed, {:.3g} amplified\n",
-        token_label(stored.tokenizer(), asking.answer()), found.probability, found.suppressed,
+        token_label(stored.tokenizer(), probe.answer()), found.probability, found.suppressed,
         found.amplified));
     return 0;
   }

@@ -184,12 +184,12 @@ std::vector<Inspection::Part> list_parts(const PromptProbe& probe, const Trace& 
 
 }  // namespace
 
-std::string Inspection::Part::name(int64_t first) const {
+std::string Inspection::Part::name() const {
   if (layer < 0) return kind;
-  std::string text = fmt::format("layer {}", layer + first);
+  std::string text = fmt::format("layer {}", layer);
   if (kind != "attention")
     text += kind == "ffn" ? " FFN" : kind == "cross_attention" ? " cross" : " " + kind;
-  return head < 0 ? text : fmt::format("{} head {}", text, head + first);
+  return head < 0 ? text : fmt::format("{} head {}", text, head);
 }
 
 double Inspection::sum_of_parts() const {

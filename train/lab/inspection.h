@@ -36,10 +36,9 @@ struct Inspection {
   struct Part {
     std::string kind;  // embedding, attention, cross_attention, ffn or biases
     int64_t layer = -1, head = -1;
-    double direct = NAN;   // its term of the sum that gives `logit`
-    double removed = NAN;  // the answer's probability when its output is set to zero
-    // Such as "layer 2 head 0", with both counted from `first`.
-    std::string name(int64_t first = 0) const;
+    double direct = NAN;       // its term of the sum that gives `logit`
+    double removed = NAN;      // the answer's probability when its output is set to zero
+    std::string name() const;  // such as "layer 2 head 0"
   };
   std::vector<Part> parts;
   std::string why_no_sum;  // empty if the parts have direct shares
