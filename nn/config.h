@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/options.h"
+#include "nn/own_keys.h"
 
 namespace tapeformer {
 
@@ -80,6 +81,7 @@ struct ModelConfig {
   std::optional<Positions> encoder_positions;
   // If set, that encoder reads a spectrogram of so many bins, with two frames for each position.
   int64_t mel_bins = 0;
+  OwnKeys keys;  // those that the block declares
 
   bool predicts_tokens() const { return labels.empty() && pooling == Pooling::kNone; }
   bool is_embedder() const { return labels.empty() && pooling != Pooling::kNone; }

@@ -3,9 +3,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-
 #include <cstdlib>
+
 #include "core/check.h"
+#include "train/config/own_key_table.h"
 
 namespace tapeformer {
 
@@ -23,6 +24,7 @@ void Config::refuse_keys(const std::vector<std::string>& keys, const std::string
 void Config::validate() const {
   try {
     model.validate();
+    check_own_keys(*this);
   } catch (const ConfigError& error) {
     refuse_keys(error.keys(), error.what());
   }

@@ -10,6 +10,7 @@
 #include "nn/config.h"
 #include "optim/optimizer.h"
 #include "optim/schedule.h"
+#include "train/config/config_value.h"
 #include "train/config/precision.h"
 
 namespace tapeformer {
@@ -58,6 +59,7 @@ struct ObjectiveConfig {
   LabelLoss loss = LabelLoss::kAuto;
   double similarity_scale = 20;
   std::string language = "en";
+  OwnKeys keys;  // those that the objective declares
 };
 
 struct LoraConfig {
@@ -112,6 +114,8 @@ struct Config {
 
   // For each key that was set, where: "file:line" or "command line".
   std::map<std::string, std::string> origins;
+  // Those of a block's or an objective's own keys. They may come before their owner is chosen.
+  Settings own_settings;
 
   // Throws an InputError, which names the places, if the model's keys make no sense together.
   void validate() const;

@@ -9,6 +9,7 @@
 
 #include "core/check.h"
 #include "train/config/config_keys.h"
+#include "train/config/own_key_table.h"
 #include "train/io/files.h"
 #include "train/io/text.h"
 
@@ -224,8 +225,7 @@ YAML::Node text_as_typed(const std::string& typed) {
 }
 
 bool takes_text(const std::string& name) {
-  Config unused;
-  return std::ranges::any_of(keys_of(unused), [&](const Key& key) {
+  return std::ranges::any_of(all_keys(), [&](const Key& key) {
     return key.is_text && (name == key.name || name == "grid." + key.name);
   });
 }
@@ -252,6 +252,26 @@ Settings read_chain(const fs::path& file, Paths chain) {
   own.erase(extends);
   all.insert(all.end(), own.begin(), own.end());
   return all;
+}
+
+// For a setting that names no key. A section whose lines are all commented out is no mistake.
+void refuse_unless_empty_section(const Setting& setting, const Config& config) {
+  std::vector<std::string> names;
+  bool is_section = false;
+  for (const Key& key : all_keys()) {
+    names.push_back(key.name);
+    is_section |= key.name.starts_with(setting.key + ".");
+    if (setting.key.starts_with(key.name + ".")) {
+      refuse("{}: {}: expected {}, but found a mapping", setting.origin, key.name, key.accepts);
+    }
+  }
+  if (is_section && setting.value.is_null()) return;
+  if (is_section) {
+    refuse("{}: {} is a section. Put 'key: value' lines under it, indented", setting.origin,
+           setting.key);
+  }
+  refuse("{}: unknown key '{}'.{} 'tapeformer keys' lists them all{}", setting.origin, setting.key,
+         suggestion(setting.key, names), advice_on_missing_owner(setting.key, config));
 }
 
 }  // namespace
@@ -320,36 +340,36 @@ Settings parse_overrides(const std::vector<std::string>& arguments) {
 }
 
 void apply_settings(const Settings& settings, Config& config) {
-  const std::vector<Key> keys = keys_of(config);
+  const std::vector<Key> keys = built_in_keys_of(config);
   for (const Setting& setting : settings) {
     if (const auto key = std::ranges::find(keys, setting.key, &Key::name); key != keys.end()) {
-      try {
-        if (setting.value.elements.size() > setting.value.items.size())
-          refuse("a list here holds plain values only");
-        key->read(setting.value);
-      } catch (const InputError& error) {
-        refuse("{}: {}: {}", setting.origin, setting.key, error.what());
-      }
-      config.origins[setting.key] = setting.origin;
-      continue;
+      const Owners before = owners_in(config);
+      apply_setting(setting, *key, config);
+      drop_keys_of_replaced(before, config);
+    } else if (!owners_of(setting.key).empty()) {
+      config.own_settings.push_back(setting);
+    } else {
+      refuse_unless_empty_section(setting, config);
     }
-    std::vector<std::string> names;
-    bool is_section = false;
-    for (const Key& key : keys) {
-      names.push_back(key.name);
-      is_section |= key.name.starts_with(setting.key + ".");
-      if (setting.key.starts_with(key.name + ".")) {
-        refuse("{}: {}: expected {}, but found a mapping", setting.origin, key.name, key.accepts);
-      }
-    }
-    if (is_section && setting.value.is_null()) continue;  // all its lines are commented out
-    if (is_section) {
-      refuse("{}: {} is a section. Put 'key: value' lines under it, indented", setting.origin,
-             setting.key);
-    }
-    refuse("{}: unknown key '{}'.{} 'tapeformer keys' lists them all", setting.origin, setting.key,
-           suggestion(setting.key, names));
   }
+  bind_own_keys(config);
+}
+
+Config stored_config(const std::string& yaml, const std::string& name) {
+  Config config;
+  const std::vector<Key> keys = built_in_keys_of(config);
+  Settings built_in, own;
+  for (const Setting& setting : parse_settings(yaml, name, {})) {
+    const bool is_built_in = std::ranges::count(keys, setting.key, &Key::name) > 0;
+    (is_built_in ? built_in : own).push_back(setting);
+  }
+  apply_settings(built_in, config);
+  for (const Setting& setting : own) {
+    if (!restore_own_key(setting, config)) refuse_unless_empty_section(setting, config);
+  }
+  config.validate();
+  config.origins.clear();
+  return config;
 }
 
 DataConfig input_settings(const Config& config) {

@@ -5,14 +5,6 @@
 
 namespace tapeformer {
 
-// One assignment, from a file or the command line.
-struct Setting {
-  std::string key;  // dotted
-  RawValue value;
-  std::string origin;
-};
-using Settings = std::vector<Setting>;
-
 // The settings of a YAML document, flattened to dotted keys. `name` stands for it in errors.
 Settings parse_settings(const std::string& yaml, const std::string& name,
                         const std::filesystem::path& folder);
@@ -29,6 +21,10 @@ Settings parse_overrides(const std::vector<std::string>& arguments);
 
 // Later settings win. An unknown key or a bad value is an InputError that names its place.
 void apply_settings(const Settings& settings, Config& config);
+
+// The config that `to_yaml` wrote into a checkpoint. This program need not have its block or its
+// objective. `name` stands for it in errors.
+Config stored_config(const std::string& yaml, const std::string& name);
 
 // How to read the files that are given to a trained model. Its columns are read as in training. The
 // format, the encoding and the patterns for folders were those of the training files, so they count

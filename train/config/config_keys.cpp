@@ -2,10 +2,12 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/check.h"
 #include "train/config/codecs.h"
+#include "train/config/own_key_table.h"
 
 namespace tapeformer {
 namespace {
@@ -274,7 +276,7 @@ std::string section_of(const Key& key) {
 
 }  // namespace
 
-std::vector<Key> keys_of(Config& config) {
+std::vector<Key> built_in_keys_of(Config& config) {
   KeyList key;
   key.fixed("seed", config.seed, integer(0, INT64_MAX),
             "Decides the initial weights, the batches and dropout.");
@@ -296,24 +298,57 @@ std::vector<Key> keys_of(Config& config) {
   return std::move(key.keys);
 }
 
+// A block's or an objective's own keys end their section.
+std::vector<Key> keys_of(Config& config) {
+  std::vector<Key> keys = built_in_keys_of(config);
+  for (const Key& own : own_keys_of(config)) {
+    const auto last = std::find_if(keys.rbegin(), keys.rend(), [&](const Key& key) {
+      return section_of(key) == section_of(own);
+    });
+    keys.insert(last.base(), own);
+  }
+  return keys;
+}
+
+std::vector<Key> all_keys() {
+  Config unused;
+  std::vector<Key> keys = built_in_keys_of(unused);
+  std::ranges::move(registered_keys(), std::back_inserter(keys));
+  for (Key& key : keys) key.read = nullptr, key.write = nullptr;
+  return keys;
+}
+
+void apply_setting(const Setting& setting, const Key& key, Config& config) {
+  try {
+    if (setting.value.elements.size() > setting.value.items.size())
+      refuse("a list here holds plain values only");
+    key.read(setting.value);
+  } catch (const InputError& error) {
+    refuse("{}: {}: {}", setting.origin, setting.key, error.what());
+  }
+  config.origins[setting.key] = setting.origin;
+}
+
 std::string value_of(const Config& config, const std::string& key) {
   Config copy = config;
   for (const Key& candidate : keys_of(copy)) {
     if (candidate.name == key) return candidate.write();
   }
-  fail("there is no config key {}", key);
+  return "null";
 }
 
 std::vector<Difference> differences(const Config& before, const Config& after) {
   std::array copies = {before, after};
-  const std::vector<Key> old_keys = keys_of(copies[0]);
-  const std::vector<Key> new_keys = keys_of(copies[1]);
-  std::vector<Difference> found;
-  for (size_t i = 0; i < old_keys.size(); ++i) {
-    Difference entry{old_keys[i].name, old_keys[i].write(), new_keys[i].write(), old_keys[i].fixed};
-    if (entry.before != entry.after) found.push_back(std::move(entry));
+  std::vector<Difference> all;
+  for (const Key& key : keys_of(copies[0]))
+    all.push_back({key.name, key.write(), "null", key.fixed});
+  for (const Key& key : keys_of(copies[1])) {
+    auto entry = std::ranges::find(all, key.name, &Difference::key);
+    if (entry == all.end()) entry = all.insert(entry, {key.name, "null", "", key.fixed});
+    entry->after = key.write();
   }
-  return found;
+  std::erase_if(all, [](const Difference& entry) { return entry.before == entry.after; });
+  return all;
 }
 
 std::string to_yaml(const Config& config) {

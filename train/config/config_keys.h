@@ -15,8 +15,16 @@ struct Key {
   bool is_text = false;                // see Codec
 };
 
+// The built-in keys, with those of the block and the objective that `config` has chosen.
 std::vector<Key> keys_of(Config& config);
+std::vector<Key> built_in_keys_of(Config& config);
+// The built-in keys and those of everything that is registered. They cannot be read or written.
+std::vector<Key> all_keys();
 
+// Reads the setting's value into `key`, and notes where it was set.
+void apply_setting(const Setting& setting, const Key& key, Config& config);
+
+// As YAML. It is "null" for a key of a block or an objective that `config` has not chosen.
 std::string value_of(const Config& config, const std::string& key);
 
 struct Difference {

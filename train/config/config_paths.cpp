@@ -20,6 +20,18 @@ void for_path_keys(Config& config, Config& other, const Visit& visit) {
   Paths tokenizer = {config.data.tokenizer};
   visit(tokenizer, Paths{other.data.tokenizer});
   config.data.tokenizer = tokenizer[0];
+  for (const auto& [own, others] : {std::pair(&config.model.keys, &other.model.keys),
+                                    {&config.objective.keys, &other.objective.keys}}) {
+    for (auto& [name, value] : *own) {
+      auto* path = std::get_if<fs::path>(&value);
+      const auto* same =
+          others->contains(name) ? std::get_if<fs::path>(&others->at(name)) : nullptr;
+      if (path == nullptr || same == nullptr) continue;
+      Paths one = {*path};
+      visit(one, Paths{*same});
+      *path = one[0];
+    }
+  }
 }
 
 fs::path common_folder(const fs::path& a, const fs::path& b) {

@@ -101,6 +101,7 @@ Codec<int64_t> integer(int64_t least, int64_t most) {
 Codec<double> number(double least, double most, Ends ends) {
   std::string accepts =
       fmt::format("a number {} {:g}", ends == Ends::kOpenBelow ? "above" : "from", least);
+  if (!std::isfinite(least)) accepts = "a number";
   if (std::isfinite(most)) {
     accepts += fmt::format(" {} {:g}", ends == Ends::kOpenAbove ? "to under" : "up to", most);
   }

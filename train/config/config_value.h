@@ -25,6 +25,14 @@ struct RawValue {
   bool is_null() const { return items.empty() && !is_list; }
 };
 
+// One assignment, from a file or the command line.
+struct Setting {
+  std::string key;  // dotted
+  RawValue value;
+  std::string origin;
+};
+using Settings = std::vector<Setting>;
+
 template <typename T>
 struct Codec {
   std::string accepts;                     // in words, for errors and the reference

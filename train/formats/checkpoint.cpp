@@ -247,9 +247,7 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
   if (!message.ParseFromString(read_record()) || message.step() < 0) {
     damaged("its header cannot be read");
   }
-  apply_settings(parse_settings(message.config_yaml(), name_, {}), header_.config);
-  header_.config.validate();
-  header_.config.origins.clear();
+  header_.config = stored_config(message.config_yaml(), name_);
   follow_relative_paths(message, path, header_.config);
   header_.config.data.learnt_before.assign(message.rows_learnt_before().begin(),
                                            message.rows_learnt_before().end());

@@ -41,8 +41,7 @@ T& entry_named(std::vector<T>& entries, std::string T::*field, const std::string
 
 // In "lr 0.1.optimizer.lr" the name has a dot of its own. It ends where a config's key starts.
 std::string arm_name(const Setting& setting) {
-  Config unused;
-  for (const Key& key : keys_of(unused)) {
+  for (const Key& key : all_keys()) {
     if (setting.key.ends_with("." + key.name))
       return setting.key.substr(0, setting.key.size() - key.name.size() - 1);
   }

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "train/config/config_keys.h"
+#include "train/config/own_key_table.h"
 #include "train/formats/hugging_face.h"
 #include "train/io/progress.h"
 #include "train/tasks/fitted_context.h"
@@ -49,7 +49,10 @@ void adopt_architecture(const Config& source, int64_t window, Config& config) {
   const Config asked = config;
   config.model = source.model;
   config.model.dropout = asked.model.dropout;
-  if (asked.model.block != ModelConfig().block) config.model.block = asked.model.block;
+  if (asked.origins.contains("model.block") && asked.model.block != source.model.block) {
+    config.model.block = asked.model.block;
+    config.model.keys = asked.model.keys;
+  }
   if (asked.origins.contains("model.labels")) config.model.labels = asked.model.labels;
   if (asked.origins.contains("model.pooling")) config.model.pooling = asked.model.pooling;
   if (asked.origins.contains("model.normalize")) config.model.normalize = asked.model.normalize;
@@ -58,7 +61,11 @@ void adopt_architecture(const Config& source, int64_t window, Config& config) {
   config.data.vocab_size = source.data.vocab_size;
   if (!asked.origins.contains("objective.language"))
     config.objective.language = source.objective.language;
-  if (!config.objective.kind) config.objective.kind = source.objective.kind;
+  if (!config.objective.kind) {
+    config.objective.kind = source.objective.kind;
+    config.objective.keys = source.objective.keys;
+  }
+  bind_own_keys(config);
   if (config.objective.kind == source.objective.kind) {
     config.data.roles = source.data.roles;
     if (!config.data.pair_field && source.data.pair_field == "none")
