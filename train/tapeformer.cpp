@@ -7,7 +7,6 @@
 #include "train/config/config_file.h"
 #include "train/data/example_source.h"
 #include "train/lab/report.h"
-#include "train/models/text_model.h"
 #include "train/runs/progress_printer.h"
 
 namespace tapeformer {
@@ -33,32 +32,6 @@ class Callbacks : public Listener, public RunObserver {
 };
 
 }  // namespace
-
-struct Model::State : TextModel {
-  explicit State(TextModel model) : TextModel(std::move(model)) {}
-};
-
-Model::Model(const ModelConfig& config, uint64_t seed) {
-  Config whole;
-  whole.model = config;
-  whole.seed = static_cast<int64_t>(seed);
-  whole.train.threads = thread_count();
-  state_ = std::make_shared<State>(TextModel::untrained(whole));
-}
-
-Model Model::load(const std::filesystem::path& path) {
-  return Model(std::make_shared<State>(TextModel(StoredModel(path))));
-}
-
-void Model::save(const std::filesystem::path& file) const {
-  save_model(file, state_->as_source(), transformer());
-}
-
-Transformer& Model::transformer() const { return state_->transformer(); }
-
-std::vector<int32_t> Model::encode(const std::string& text) const { return state_->encode(text); }
-
-std::string Model::decode(const std::vector<int32_t>& ids) const { return state_->decode(ids); }
 
 TrainingResult train_model(const Training& training) {
   Callbacks callbacks(training);

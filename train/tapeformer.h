@@ -12,34 +12,13 @@
 #include "nn/block.h"
 #include "nn/transformer.h"
 #include "train/data/example.h"
+#include "train/models/model.h"
 
 namespace tapeformer {
 
 // All of the `tapeformer` program, with the blocks that have been registered. Call it from main and
 // return its result. A sweep starts your program again for each of its runs.
 int run_program(int argc, char** argv);
-
-// A transformer with its weights, and its tokenizer if it has one. Copies share them.
-class Model {
- public:
-  // A new one, which works from ids. `config.vocab_size` must be set.
-  explicit Model(const ModelConfig& config, uint64_t seed = 1);
-  // From a run folder, a checkpoint or a Hugging Face folder.
-  static Model load(const std::filesystem::path& path);
-  // Writes a checkpoint, which every command takes as MODEL. It replaces only another checkpoint.
-  void save(const std::filesystem::path& file) const;
-
-  Transformer& transformer() const;
-  // The ids that the model reads for a text, with any start and end tokens; and the way back.
-  std::vector<int32_t> encode(const std::string& text) const;
-  std::string decode(const std::vector<int32_t>& ids) const;
-
- private:
-  struct State;
-  explicit Model(std::shared_ptr<State> state) : state_(std::move(state)) {}
-
-  std::shared_ptr<State> state_;
-};
 
 // What `tapeformer train` is given, and some more.
 struct Training {

@@ -7,7 +7,7 @@
 #include "core/cuda/backend.h"
 #include "tests/core/reference.h"
 #include "train/config/config_file.h"
-#include "train/models/text_model.h"
+#include "train/models/model.h"
 #include "train/runs/run.h"
 #include "train/runs/run_setup.h"
 
@@ -101,7 +101,7 @@ TEST_P(GpuTraining, ACheckpointMovesBothWaysAndResumes) {
   if (config("cpu").model.family == Family::kEncoder) return;
   const auto sample = [&](const std::string& device) {
     std::string text;
-    TextModel(StoredModel(at("moved"), {"train.device=" + device}))
+    Model(open_model(at("moved"), {"train.device=" + device}))
         .sample("The cat", {4, {.temperature = 0}},
                 [&](const std::string& piece) { text += piece; });
     return text;

@@ -9,7 +9,7 @@
 #include "core/check.h"
 #include "tests/support.h"
 #include "train/config/config_file.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 #include "train/runs/run.h"
 #include "train/runs/run_setup.h"
 

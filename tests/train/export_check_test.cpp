@@ -14,17 +14,17 @@ class CheckedExport : public FolderTest {
  protected:
   CheckedExport() {
     train(load_config(write_tiny_config(), {"train.steps=2", "data.tokenizer=byte"}), {at("run")});
-    export_model(StoredModel(at("run")).source(), "hf", at("hf"));
+    export_model(open_model(at("run")), "hf", at("hf"));
   }
 
-  std::string refusal(const ModelSource& source, const char* format, const char* out) const {
+  std::string refusal(const StoredModel& source, const char* format, const char* out) const {
     return message_of([&] { export_model(source, format, at(out)); });
   }
 };
 
 TEST_F(CheckedExport, AFolderThatAnswersOtherwiseFailsItsCheck) {
-  ModelSource source = StoredModel(at("run")).source();
-  Tensor expected = probe_outputs(*load_model(source));
+  StoredModel source = open_model(at("run"));
+  Tensor expected = probe_outputs(*load_transformer(source));
   const auto verdict = [&](NumberFormat format) {
     return message_of([&] { check_read_back(at("hf"), source, expected, format); });
   };
@@ -38,7 +38,7 @@ TEST_F(CheckedExport, AFolderThatAnswersOtherwiseFailsItsCheck) {
 
 TEST_F(CheckedExport, AnExportThatFailsItsCheckReplacesNothing) {
   const std::string before = read("hf/tokenizer_config.json");
-  ModelSource source = StoredModel(at("run")).source();
+  StoredModel source = open_model(at("run"));
   source.metadata.files["tokenizer_config.json"] = R"({"added_tokens_decoder": {"x": 1}})";
   EXPECT_THAT(refusal(source, "hf", "hf"), HasSubstr("read back"));
   EXPECT_EQ(read("hf/tokenizer_config.json"), before);
@@ -64,21 +64,21 @@ TEST_F(CheckedExport, TheFilesThatItsRunReadAreKept) {
   train(load_config(at("tiny.yaml"),
                     {"train.steps=1", "data.tokenizer=" + at("m.tokenizer.json").string()}),
         {at("second")});
-  EXPECT_THAT(refusal(StoredModel(at("second")).source(), "onnx", "m.onnx"),
+  EXPECT_THAT(refusal(open_model(at("second")), "onnx", "m.onnx"),
               HasSubstr("m.tokenizer.json, which this model's run reads"));
 }
 
 TEST_F(CheckedExport, ATokenizerThatWeCannotReadLosesItsCroppingOrIsRefused) {
   write("hf/tokenizer.json",
         R"({"model": {"type": "Unigram", "vocab": []}, "truncation": {"max_length": 3}})");
-  const ModelSource source = StoredModel(at("hf")).source();
+  const StoredModel source = open_model(at("hf"));
   export_model(source, "onnx", at("m.onnx"));
   EXPECT_THAT(read("m.tokenizer.json"), HasSubstr(R"("truncation":null)"));
   EXPECT_THAT(refusal(source, "gguf", "m.gguf"), HasSubstr("Unigram"));
 }
 
 TEST_F(CheckedExport, AGgufIsRefusedWhereLlamaCppWouldReadOrStopOtherwise) {
-  const ModelSource source = StoredModel(at("run")).source();
+  const StoredModel source = open_model(at("run"));
   const Tokenizer plain = source.tokenizer->with_special_tokens({"<a>", "<b>", "<c>", "<d>"});
   const auto changed = [&](const char* place, const Json& value) {
     Json document = Json::parse(plain.json());
@@ -93,7 +93,7 @@ TEST_F(CheckedExport, AGgufIsRefusedWhereLlamaCppWouldReadOrStopOtherwise) {
        {std::pair(plain.with_roles({{"eos", {256, 257, 258, 259}}}), "4 end tokens"),
         {changed("/added_tokens/1/rstrip", true), "<b> swallows the spaces"},
         {changed("/normalizer", lower_case), "BertNormalizer"}}) {
-    ModelSource other = source;
+    StoredModel other = source;
     other.tokenizer = tokenizer;
     EXPECT_THAT(refusal(other, "gguf", "m.gguf"), HasSubstr(cause));
   }

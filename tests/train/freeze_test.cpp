@@ -4,7 +4,7 @@
 #include "core/kernel_profile.h"
 #include "tests/support.h"
 #include "train/config/config_file.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 #include "train/runs/run.h"
 #include "train/runs/run_setup.h"
 
@@ -82,7 +82,7 @@ TEST_F(Frozen, TheyKeepTheirBitsThroughARunThatResumes) {
   train(frozen, {.folder = at("a"), .resume = true});
   EXPECT_TRUE(read("a/last.ckpt") == read("whole/last.ckpt"));
   const RunSetup start = set_up_run(config({}));
-  const auto end = StoredModel(at("a/last.ckpt")).load();
+  const auto end = load_transformer(open_model(at("a/last.ckpt")));
   for (const Parameter& before : start.model->parameters().all()) {
     const std::string& name = before.spec().name;
     EXPECT_EQ(

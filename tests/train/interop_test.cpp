@@ -16,14 +16,14 @@ class Exported : public FolderTest {
  protected:
   Exported() {
     train(load_config(write_tiny_config(), {"train.steps=2"}), {at("run")});
-    export_model(StoredModel(at("run")).source(), "hf", at("hf"), "f32");
+    export_model(open_model(at("run")), "hf", at("hf"), "f32");
   }
 
   // What importing says while one file holds these bytes.
   std::string refusal_with(const std::string& name, const std::string& bytes) const {
     const std::string good = read("hf/" + name);
     write("hf/" + name, bytes);
-    std::string message = message_of([&] { StoredModel(at("hf")).load(); });
+    std::string message = message_of([&] { load_transformer(open_model(at("hf"))); });
     write("hf/" + name, good);
     return message;
   }
@@ -60,8 +60,7 @@ TEST_F(Exported, ACutOffFileOrAShardOutsideTheFolderIsRefused) {
               HasSubstr("not a safetensors file"));
   fs::rename(at("hf/model.safetensors"), at("outside"));
   write("hf/model.safetensors.index.json", R"({"weight_map": {"a": "../outside"}})");
-  EXPECT_THAT(message_of([&] { StoredModel(at("hf")); }),
-              HasSubstr("is not a file in this folder"));
+  EXPECT_THAT(message_of([&] { open_model(at("hf")); }), HasSubstr("is not a file in this folder"));
 }
 
 TEST_F(Exported, WithoutAUsableTokenizerTheModelWorksFromIds) {

@@ -55,9 +55,10 @@ TEST_F(Lab, DiagnosticsChangeNoTrainedBitAndSurviveAResume) {
   const Strings watched = {"diagnostics.every=2", "model.dropout=0.1"};
   train(config({"diagnostics.every=0", "model.dropout=0.1"}), {at("off")});
   train(config(watched), {at("on")});
-  EXPECT_EQ(largest_difference(StoredModel(at("off/last.ckpt")).load()->parameters().values(),
-                               StoredModel(at("on/last.ckpt")).load()->parameters().values()),
-            0);
+  EXPECT_EQ(
+      largest_difference(load_transformer(open_model(at("off/last.ckpt")))->parameters().values(),
+                         load_transformer(open_model(at("on/last.ckpt")))->parameters().values()),
+      0);
   train(config(watched), {.folder = at("resumed"), .stop_after = 7});
   train(config(watched), {.folder = at("resumed"), .resume = true});
   EXPECT_EQ(read("resumed/diagnostics.jsonl"), read("on/diagnostics.jsonl"));
@@ -109,14 +110,14 @@ TEST_F(Lab, TheContributionsAddUpToTheLogit) {
   for (const Strings& settings : models) {
     fs::remove_all(at("a"));
     train(config(settings), {at("a")});
-    const Inspection result = inspect(StoredModel(at("a")), "The cat se", {"e"});
+    const Inspection result = inspect(open_model(at("a")), "The cat se", {"e"});
     EXPECT_NEAR(result.sum_of_parts(), result.logit, 1e-4) << settings[0];
     EXPECT_GE(result.parts.size(), 8U);
     EXPECT_NEAR(sum(Var(result.attention[0].probabilities)).value().item(),
                 2.0 * std::ssize(result.tokens), 1e-4);
   }
   train(config({"model.norm_placement=post"}), {at("post")});
-  const Inspection post = inspect(StoredModel(at("post")), "The");
+  const Inspection post = inspect(open_model(at("post")), "The");
   EXPECT_THAT(post.why_no_sum, HasSubstr("not a sum"));
   EXPECT_EQ(post.guesses.back().back().token, post.answer);
 }

@@ -5,13 +5,13 @@
 #include "tests/support.h"
 #include "train/config/config_file.h"
 #include "train/io/json.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 
 namespace tapeformer {
 namespace {
 
 TEST(Libraries, TheBareProgramNamesTheRemedy) {
-  EXPECT_THAT(message_of([] { StoredModel("hf:an-org/a-name"); }),
+  EXPECT_THAT(message_of([] { open_model("hf:an-org/a-name"); }),
               HasSubstr("hf:an-org/a-name: downloading a model needs our Python package"));
   EXPECT_THAT(message_of([] { libraries().render_chat("", "[]", "{}", false); }),
               HasSubstr("pip install dist/"));
@@ -26,10 +26,10 @@ TEST(Libraries, HubNamesStayAsTypedAndMissingPathsGetAHint) {
   EXPECT_THAT(again.init_from, ElementsAre("hf:an-org/a-name"));
 
   apply_settings(parse_overrides({"init_from=an-org/a-name"}), config);
-  EXPECT_THAT(message_of([&] { return StoredModel(config.init_from[0]); }),
+  EXPECT_THAT(message_of([&] { return open_model(config.init_from[0]); }),
               HasSubstr("write hf:an-org/a-name"));
-  EXPECT_TRUE(StoredModel::is_at("an-org/a-name"));
-  EXPECT_FALSE(StoredModel::is_at("an-org/a-name.yaml"));
+  EXPECT_TRUE(is_model("an-org/a-name"));
+  EXPECT_FALSE(is_model("an-org/a-name.yaml"));
 }
 
 TEST(Libraries, AStoredForeignTokenizerOpensAndOneOfFormat1StillEncodes) {

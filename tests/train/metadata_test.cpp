@@ -95,14 +95,13 @@ TEST_F(Described, WhatWouldNotLoadIsRefusedByName) {
               HasSubstr("model.layers is 513"));
 
   train(config({}), {at("nan")});
-  const StoredModel stored(at("nan"));
-  const std::unique_ptr<Transformer> model = stored.load();
+  const StoredModel stored = open_model(at("nan"));
+  const std::unique_ptr<Transformer> model = load_transformer(stored);
   model->parameters().find("decoder.final_norm.bias").var().value().mutable_floats()[1] = NAN;
-  save_model(at("nan.ckpt"), stored.source(), *model);
+  save_model(at("nan.ckpt"), stored, *model);
   for (const char* format : {"hf", "gguf", "onnx"}) {
-    EXPECT_THAT(
-        message_of([&] { export_model(StoredModel(at("nan.ckpt")).source(), format, at("b")); }),
-        HasSubstr(".bias holds a value that is not finite"));
+    EXPECT_THAT(message_of([&] { export_model(open_model(at("nan.ckpt")), format, at("b")); }),
+                HasSubstr(".bias holds a value that is not finite"));
   }
 }
 
@@ -120,19 +119,19 @@ TEST_F(Described, AnActivationThatWeLackIsRefusedWithThoseThatWeHave) {
   write("m/config.json", R"({"model_type": "marian", "vocab_size": 9, "d_model": 8,
       "decoder_layers": 1, "encoder_layers": 1, "decoder_attention_heads": 2,
       "decoder_ffn_dim": 8, "activation_function": "swish"})");
-  EXPECT_THAT(message_of([&] { StoredModel(at("m")); }),
+  EXPECT_THAT(message_of([&] { open_model(at("m")); }),
               HasSubstr("activation_function: \"swish\" is not supported, only relu, gelu, "));
 }
 
 // A fine-tune, on windows of 8, of an imported model of context 16 with a tensor that we do not
 // use.
 TEST_F(Described, AVersion2CheckpointOpensWhole) {
-  const StoredModel stored(fs::path(SOURCE_FOLDER) / "tests/fixtures/version2.ckpt");
-  EXPECT_EQ(stored.training_context(), 8);
-  EXPECT_EQ(stored.config().model.context, 16);
-  const Var logits = (*stored.load())({{Tensor::from_ints({1, 16}, Ids(16, 3))}});
+  const StoredModel stored = open_model(fs::path(SOURCE_FOLDER) / "tests/fixtures/version2.ckpt");
+  EXPECT_EQ(stored.training_context, 8);
+  EXPECT_EQ(stored.config.model.context, 16);
+  const Var logits = (*load_transformer(stored))({{Tensor::from_ints({1, 16}, Ids(16, 3))}});
   EXPECT_NEAR(logits.value().floats().back(), 0.06791, 1e-4);  // as transformers gives
-  export_model(stored.source(), "hf", at("hf"));
+  export_model(stored, "hf", at("hf"));
   EXPECT_THAT(read("hf/model.safetensors"), HasSubstr("\"score.weight\""));
   EXPECT_EQ(read("hf/chat_template.jinja"), "{{ messages[0].content }}");
 }

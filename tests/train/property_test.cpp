@@ -6,7 +6,7 @@
 #include "autograd/tape.h"
 #include "tests/support.h"
 #include "train/config/config_file.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 #include "train/runs/run.h"
 #include "train/runs/run_setup.h"
 
@@ -163,9 +163,10 @@ TEST_P(RandomConfig, SavesLoadsAndResumes) {
   train(config, {.folder = at("a"), .stop_after = 2});
   EXPECT_EQ(train(config, {.folder = at("a"), .resume = true}).summary.status,
             RunStatus::kCompleted);
-  EXPECT_EQ(largest_difference(StoredModel(at("a/last.ckpt")).load()->parameters().values(),
-                               in_memory.model->parameters().values()),
-            0);
+  EXPECT_EQ(
+      largest_difference(load_transformer(open_model(at("a/last.ckpt")))->parameters().values(),
+                         in_memory.model->parameters().values()),
+      0);
   unsetenv("TAPEFORMER_EMULATE_BF16");
 }
 

@@ -7,7 +7,7 @@
 #include "core/machine.h"
 #include "tests/support.h"
 #include "train/io/text.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 #include "train/runs/run_folder.h"
 
 namespace tapeformer {
@@ -81,8 +81,9 @@ TEST_F(Launched, MoreRanksThanRowsAndEveryKindOfGradient) {
         settings;
     succeed(fmt::format("rm -rf one three; tapeformer {0} --out one; {1}{0} --out three", train,
                         on(3)));
-    EXPECT_LT(largest_difference(StoredModel(at("one/last.ckpt")).load()->parameters().values(),
-                                 StoredModel(at("three/last.ckpt")).load()->parameters().values()),
+    EXPECT_LT(largest_difference(
+                  load_transformer(open_model(at("one/last.ckpt")))->parameters().values(),
+                  load_transformer(open_model(at("three/last.ckpt")))->parameters().values()),
               1e-6)
         << settings;
   }

@@ -6,7 +6,7 @@
 #include "train/config/config_file.h"
 #include "train/engine/cost.h"
 #include "train/engine/evaluation.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 #include "train/runs/run.h"
 #include "train/runs/run_setup.h"
 #include "train/tasks/token_loss.h"
@@ -29,7 +29,7 @@ class Training : public FolderTest {
     return notes.text + error;
   }
   Tensor weights(const std::string& file) const {
-    return StoredModel(at(file)).load()->parameters().values();
+    return load_transformer(open_model(at(file)))->parameters().values();
   }
   RunState state(const std::string& file) const {
     return CheckpointReader(at(file)).header().state;
@@ -259,10 +259,10 @@ TEST_F(Training, AccuracyAndExactMatchAreThoseOfTheLikeliestTokens) {
 
 TEST_F(Training, TheTokenizerDecidesTheVocabularySoNoRowIsPadding) {
   run("a", {"model.vocab_size=50304"}, 1);
-  const StoredModel stored(at("a"));
-  EXPECT_EQ(stored.load()->parameters().find("embedding.weight").spec().shape[0],
-            stored.tokenizer().size());
-  EXPECT_FALSE(stored.load()->parameters().find("head.weight"));  // tied: stored once
+  const StoredModel stored = open_model(at("a"));
+  EXPECT_EQ(load_transformer(stored)->parameters().find("embedding.weight").spec().shape[0],
+            stored.text_tokenizer().size());
+  EXPECT_FALSE(load_transformer(stored)->parameters().find("head.weight"));  // tied: stored once
 }
 
 TEST_F(Training, FineTuningTakesArchitectureWeightsAndTokenizerAndMayShortenTheContext) {
@@ -278,10 +278,11 @@ TEST_F(Training, FineTuningTakesArchitectureWeightsAndTokenizerAndMayShortenTheC
 // Each format version that was ever released has a fixture, which must go on opening.
 TEST_F(Training, AVersion1CheckpointOpensWholeAndResumes) {
   const fs::path fixture = fs::path(SOURCE_FOLDER) / "tests/fixtures/version1.ckpt";
-  const StoredModel stored(fixture);
-  const Split text = open_data({write("five.txt", sample_text(5))}, stored.config());
-  const auto data = stored.task()->dataset(text);
-  EXPECT_NEAR(evaluate(*stored.load(), *stored.task(), *data).loss.value(), 1.904345, 1e-4);
+  const StoredModel stored = open_model(fixture);
+  const Split text = open_data({write("five.txt", sample_text(5))}, stored.config);
+  const auto data = task_of(stored)->dataset(text);
+  EXPECT_NEAR(evaluate(*load_transformer(stored), *task_of(stored), *data).loss.value(), 1.904345,
+              1e-4);
   fs::create_directory(at("a"));
   fs::copy_file(fixture, at("a/last.ckpt"));
   EXPECT_THAT(

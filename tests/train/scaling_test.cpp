@@ -8,7 +8,7 @@
 #include "tests/support.h"
 #include "train/config/config_file.h"
 #include "train/lab/coordinate_check.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 #include "train/runs/run.h"
 
 namespace tapeformer {
@@ -27,7 +27,10 @@ TEST_F(Mup, AtTheBaseSizeItIsThePlainModel) {
     const auto weights = [&](const std::string& folder, Strings settings) {
       settings.push_back("optimizer.name=" + name);
       train(config(settings), {at(name + folder)});
-      return StoredModel(at(name + folder) / "last.ckpt").load()->parameters().values().clone();
+      return load_transformer(open_model(at(name + folder) / "last.ckpt"))
+          ->parameters()
+          .values()
+          .clone();
     };
     const Tensor plain = weights("plain", {});
     EXPECT_EQ(

@@ -58,7 +58,7 @@ class Scores : public FolderTest {
     return *read_summary(at(folder));
   }
   OrderedJson evaluated(const std::string& model) const {
-    return evaluate_model(TextModel(StoredModel(at(model))));
+    return evaluate_model(Model(open_model(at(model))));
   }
   std::string path(const std::string& key, const std::string& file) const {
     return key + "=" + at(file).string();

@@ -7,7 +7,7 @@
 
 #include "tests/support.h"
 #include "train/config/config_file.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 #include "train/runs/run.h"
 #include "train/runs/verdict.h"
 
@@ -57,13 +57,13 @@ TEST_F(Toys, KeptWeightsAreThoseOfTheirStep) {
   const Strings bare = {"model.ffn_width=0", "model.norm_placement=none",
                         "schedule.decay=constant"};
   const auto weights = [&](const std::string& file) {
-    return StoredModel(at(file)).load()->parameters().values().clone();
+    return load_transformer(open_model(at(file)))->parameters().values().clone();
   };
   run("long", {bare[0], bare[1], bare[2], "train.steps=25", "train.keep_every=12"});
   run("short", {bare[0], bare[1], bare[2], "train.steps=12"});
   EXPECT_EQ(largest_difference(weights("long/step-12.ckpt"), weights("short/last.ckpt")), 0);
   EXPECT_GT(largest_difference(weights("long/step-0.ckpt"), weights("long/step-24.ckpt")), 0);
-  const std::unique_ptr<Transformer> model = StoredModel(at("long")).load();
+  const std::unique_ptr<Transformer> model = load_transformer(open_model(at("long")));
   for (const Parameter& parameter : model->parameters().all())
     EXPECT_THAT(parameter.spec().name, AllOf(Not(HasSubstr("ffn")), Not(HasSubstr("norm"))));
 }

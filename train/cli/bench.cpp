@@ -9,6 +9,7 @@
 #include "train/io/json.h"
 #include "train/io/progress.h"
 #include "train/lab/plot/page.h"
+#include "train/models/compute.h"
 #include "train/models/factory.h"
 
 namespace tapeformer::cli {
@@ -78,7 +79,9 @@ struct Bench {
     const Config config = load_sized_config(given);
     const std::unique_ptr<Transformer> made = make_model(config);
     Transformer& model = *made;
-    check_memory(config, model, prepare_device(config));
+    const Compute compute = choose_compute(config);
+    const UseCompute in_use(compute.in_f32());
+    check_memory(config, model, compute.precision);
     model.parameters().initialize(config.seed);
     Trainer trainer(config, model, make_task(config, Tokenizer::bytes()));  // no text is read
     trainer.join(ranks);

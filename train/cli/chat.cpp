@@ -6,6 +6,7 @@
 #include "train/io/progress.h"
 #include "train/io/text.h"
 #include "train/models/conversation.h"
+#include "train/models/loading.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -24,7 +25,7 @@ struct Chat {
   }
 
   int run() const {
-    const TextModel loaded(StoredModel::for_answers(model.path, model.overrides));
+    const Model loaded(open_for_answers(model.path, model.overrides));
     Conversation conversation(loaded, sampling.chosen());
     Dialogue dialogue;
     const auto add = [&](const char* role, const std::string& content) {

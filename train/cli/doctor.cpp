@@ -3,7 +3,9 @@
 #include "core/machine.h"
 #include "train/cli/command.h"
 #include "train/config/config_file.h"
+#include "train/config/config_keys.h"
 #include "train/lab/plot/page.h"
+#include "train/models/compute.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -21,12 +23,13 @@ struct Doctor {
   int run() const {
     Config config;
     apply_settings(parse_overrides(overrides), config);
-    const DType chosen = prepare_device(config);
+    const Compute compute = choose_compute(config);
+    const UseCompute in_use(compute.in_f32());
+    const DType chosen = compute.precision;
     if (config.train.device == Device::kCpu)
       print(fmt::format("The processor runs {} with {}, on {} of its threads.\n", vector_target(),
                         matmul_library(), thread_count()));
-    print(fmt::format("train.precision={} means {}.\n\n",
-                      precision_names()[static_cast<size_t>(config.train.precision)],
+    print(fmt::format("train.precision={} means {}.\n\n", value_of(config, "train.precision"),
                       name_of(chosen)));
     std::vector<DType> precisions = {DType::kF32};  // which commands that write text use
     if (chosen != DType::kF32) precisions.push_back(chosen);

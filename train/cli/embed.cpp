@@ -19,11 +19,10 @@ struct Embed {
   }
 
   int run() const {
-    const StoredModel stored(model.path, model.overrides);
-    const TextModel loaded(stored);
+    const Model loaded(open_model(model.path, model.overrides));
     NpyRows vectors(out, loaded.config().model.width);
     Predictor(loaded, {.use = Use::kEmbed})
-        .run(input, input_settings(loaded.config()), [&](const OrderedJson& result) {
+        .run(input, loaded.stored().input, [&](const OrderedJson& result) {
           vectors.add(result["embedding"].get<std::vector<float>>());
         });
     vectors.commit();

@@ -23,7 +23,7 @@ struct Eval {
     for (const auto& file : {data, target}) {
       if (file) files.emplace_back(*file);
     }
-    const TextModel loaded(StoredModel::for_answers(model.path, model.overrides));
+    const Model loaded(open_for_answers(model.path, model.overrides));
     print(format_result(evaluate_model(loaded, files), json));
     return 0;
   }

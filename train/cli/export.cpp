@@ -28,13 +28,13 @@ std::string example_prompt(const Tokenizer& tokenizer) {
 
 void print_llama_command(const StoredModel& stored, const std::string& file) {
   constexpr int64_t kSmallestLlamaContext = 256;
-  const ModelConfig& model = stored.config().model;
-  const Tokenizer& tokenizer = stored.tokenizer();
+  const ModelConfig& model = stored.config.model;
+  const Tokenizer& tokenizer = stored.text_tokenizer();
   std::string prompt = example_prompt(tokenizer);
-  const Ids ids = stored.task()->prompt(tokenizer.encode(prompt)).tokens;
-  if (!stored.task()->answers() && !chat_template_of(stored.source()).empty())
+  const Ids ids = task_of(stored)->prompt(tokenizer.encode(prompt)).tokens;
+  if (!task_of(stored)->answers() && !chat_template_of(stored).empty())
     return print(fmt::format("llama-cli -m {}\n", shell_quoted(file)));
-  if (stored.task()->answers()) prompt += tokenizer.bytes_of(ids.back());
+  if (task_of(stored)->answers()) prompt += tokenizer.bytes_of(ids.back());
   const int64_t room = model.context - std::ssize(ids);
   if (model.positions == Positions::kLearned && model.context < kSmallestLlamaContext) {
     note(
@@ -63,13 +63,13 @@ struct Export {
   }
 
   int run() const {
-    const StoredModel stored(model.path, model.overrides);
+    const StoredModel stored = open_model(model.path, model.overrides);
     const StopSignals signals;
-    export_model(stored.source(), format, out, dtype);
-    if (case_folded(format) == "gguf" && stored.has_tokenizer()) print_llama_command(stored, out);
+    export_model(stored, format, out, dtype);
+    if (case_folded(format) == "gguf" && stored.tokenizer) print_llama_command(stored, out);
     if (case_folded(format) == "whisper") {
       print(fmt::format("whisper-cli -m {} -l {} -f speech.wav\n", shell_quoted(out),
-                        trained_language(stored.source()).value_or("auto")));
+                        trained_language(stored).value_or("auto")));
     }
     return 0;
   }

@@ -1,6 +1,7 @@
 #include "train/cli/command.h"
 #include "train/io/json.h"
-#include "train/models/text_model.h"
+#include "train/models/loading.h"
+#include "train/models/model.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -21,7 +22,7 @@ struct Fill {
   int run() const {
     int blank = 0;
     for (const auto& candidates :
-         TextModel(StoredModel::for_answers(model.path, model.overrides)).fill(prompt, top)) {
+         Model(open_for_answers(model.path, model.overrides)).fill(prompt, top)) {
       print(fmt::format("[MASK] {}\n", ++blank));
       for (const Candidate& candidate : candidates) {
         print(fmt::format("  {:5.1f}%  {}\n", 100 * candidate.probability,

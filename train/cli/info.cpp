@@ -5,9 +5,10 @@
 #include "train/engine/cost.h"
 #include "train/io/json.h"
 #include "train/io/progress.h"
+#include "train/models/compute.h"
 #include "train/models/export.h"
 #include "train/models/factory.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -53,9 +54,9 @@ struct Info {
 
   int run() const {
     std::optional<StoredModel> stored;
-    if (StoredModel::is_at(given.path)) stored.emplace(given.path, given.overrides);
-    const Config config = stored ? stored->config() : load_sized_config(given);
-    const Tokenizer* tokenizer = stored && stored->has_tokenizer() ? &stored->tokenizer() : nullptr;
+    if (is_model(given.path)) stored = open_model(given.path, given.overrides);
+    const Config config = stored ? stored->config : load_sized_config(given);
+    const Tokenizer* tokenizer = stored && stored->tokenizer ? &*stored->tokenizer : nullptr;
     if (stored && tokenizer == nullptr)
       note("this model has no tokenizer that can be used, so it works from ids only");
     const std::unique_ptr<Transformer> made = make_model(config);
@@ -64,7 +65,8 @@ struct Info {
       print(format_result(parameters_json(model), json));
       return 0;
     }
-    const DType precision = prepare_device(config);
+    const UseCompute in_use(choose_compute(config));
+    const DType precision = Precision::current();
     const double memory = training_memory_bytes(config, model, precision);
     const OrderedJson result = {{"parameters",
                                  {{"total", model.parameters().count()},

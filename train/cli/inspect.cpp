@@ -1,6 +1,7 @@
 #include "train/cli/command.h"
 #include "train/io/json.h"
 #include "train/lab/inspection.h"
+#include "train/models/compute.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -27,11 +28,12 @@ struct Inspect {
   }
 
   int run() const {
-    const StoredModel stored = StoredModel::for_answers(model.path, model.overrides);
+    const StoredModel stored = open_for_answers(model.path, model.overrides);
+    const UseCompute in_use(choose_compute(stored.config).in_f32());
     Page::check_replaceable(out);
     const Inspection result = inspect(stored, prompt, {answer, against, !no_removal});
-    inspection_page(result, stored.tokenizer(), prompt).save(out);
-    OrderedJson summary = {{"answer", stored.tokenizer().decode({&result.answer, 1})},
+    inspection_page(result, stored.text_tokenizer(), prompt).save(out);
+    OrderedJson summary = {{"answer", stored.text_tokenizer().decode({&result.answer, 1})},
                            {"answer_id", result.answer},
                            {"logit", result.logit},
                            {"probability", result.probability}};

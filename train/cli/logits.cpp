@@ -2,7 +2,8 @@
 #include "train/config/config_value.h"
 #include "train/data/batch.h"
 #include "train/io/npy.h"
-#include "train/models/text_model.h"
+#include "train/models/loading.h"
+#include "train/models/model.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -40,13 +41,14 @@ struct Logits {
 
   int run() const {
     if (prompt.has_value() == ids.has_value()) refuse("give one of --prompt and --ids");
-    const TextModel loaded(StoredModel::for_answers(model.path, model.overrides));
+    const Model loaded(open_for_answers(model.path, model.overrides));
     const int64_t vocabulary = *loaded.config().model.vocab_size;
     std::optional<Ids> second;
     if (decoder_ids) second = parse_ids("--decoder-ids", *decoder_ids, vocabulary);
     Example example = loaded.example(
         ids ? parse_ids("--ids", *ids, vocabulary) : loaded.sequence_of(*prompt), second);
     example.prefix = static_cast<int32_t>(std::min<int64_t>(prefix_length, example.prefix));
+    const UseCompute in_use(loaded.compute().in_f32());
     const Tensor logits = loaded.transformer()(collate(std::span(&example, 1)).input).value();
     write_npy(out, logits.reshaped({logits.rows(), logits.columns()}));
     return 0;

@@ -4,6 +4,7 @@
 #include "train/cli/command.h"
 #include "train/io/json.h"
 #include "train/io/text.h"
+#include "train/models/compute.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -58,8 +59,9 @@ struct Neurons {
     if (!out.empty()) Page::check_replaceable(out);
     if (!text.empty() && out.empty() && !json)
       refuse("--text needs --out or --json, to show what it finds");
-    const StoredModel stored = StoredModel::for_answers(model.path, model.overrides);
-    const std::string searched = text.empty() ? "" : read_text(text, stored.input_encoding());
+    const StoredModel stored = open_for_answers(model.path, model.overrides);
+    const UseCompute in_use(choose_compute(stored.config).in_f32());
+    const std::string searched = text.empty() ? "" : read_text(text, stored.input.encoding);
     const PromptProbe probe(stored, prompt, answer);
     KnowledgeNeurons found = find_neurons(probe, top);
     if (!text.empty()) find_firings(probe, searched, found.neurons);
@@ -68,10 +70,10 @@ struct Neurons {
       print(format_result(to_json(found, probe), true));
       return 0;
     }
-    print(format_text_table(neurons_table(found, stored.tokenizer())));
+    print(format_text_table(neurons_table(found, stored.text_tokenizer())));
     print(fmt::format(
         "\n'{}' has a probability of {:.3g}: {:.3g} with these suppressed, {:.3g} amplified\n",
-        token_label(stored.tokenizer(), probe.answer()), found.probability, found.suppressed,
+        token_label(stored.text_tokenizer(), probe.answer()), found.probability, found.suppressed,
         found.amplified));
     return 0;
   }

@@ -19,10 +19,9 @@ struct Predict {
   }
 
   int run() const {
-    const StoredModel stored = StoredModel::for_answers(model.path, model.overrides);
-    const TextModel loaded(stored);
+    const Model loaded(open_for_answers(model.path, model.overrides));
     Predictor(loaded, {.tokens = tokens})
-        .run(input, input_settings(loaded.config()),
+        .run(input, loaded.stored().input,
              [](const OrderedJson& result) { print(result.dump() + "\n"); });
     return 0;
   }

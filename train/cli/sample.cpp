@@ -1,4 +1,5 @@
 #include "train/cli/sampling.h"
+#include "train/models/loading.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -14,7 +15,7 @@ struct Sample {
   }
 
   int run() const {
-    const TextModel writer(StoredModel::for_answers(model.path, model.overrides));
+    const Model writer(open_for_answers(model.path, model.overrides));
     // The prompt goes out with the first piece, so that a refused one prints nothing.
     std::string before = prompt + (writer.task().answers() ? "\n" : "");
     writer.sample(prompt, sampling.chosen(),

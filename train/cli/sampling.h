@@ -1,7 +1,7 @@
 #pragma once
 
 #include "train/cli/command.h"
-#include "train/models/text_model.h"
+#include "train/models/model.h"
 
 namespace tapeformer::cli {
 
@@ -21,7 +21,7 @@ struct Sampling {
                   {"--seed", &seed, "Another seed gives another sample"}});
     return first;
   }
-  TextModel::Sampling chosen() const { return {tokens, options, static_cast<uint64_t>(seed)}; }
+  Model::Sampling chosen() const { return {tokens, options, static_cast<uint64_t>(seed)}; }
 };
 
 }  // namespace tapeformer::cli

@@ -2,7 +2,7 @@
 
 #include "train/cli/command.h"
 #include "train/io/text.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -18,11 +18,11 @@ struct Tokenize {
   }
 
   int run() const {
-    const StoredModel stored(model.path, model.overrides);
-    const Tokenizer& tokenizer = stored.tokenizer();
+    const StoredModel stored = open_model(model.path, model.overrides);
+    const Tokenizer& tokenizer = stored.text_tokenizer();
     print(fmt::format(
         "[{}]\n",
-        fmt::join(tokenizer.framed(tokenizer.encode(read_text(file, stored.input_encoding()))),
+        fmt::join(tokenizer.framed(tokenizer.encode(read_text(file, stored.input.encoding))),
                   ", ")));
     return 0;
   }

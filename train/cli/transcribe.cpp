@@ -3,7 +3,9 @@
 #include "core/check.h"
 #include "train/cli/command.h"
 #include "train/data/audio.h"
-#include "train/models/text_model.h"
+#include "train/models/loading.h"
+#include "train/models/model.h"
+#include "train/tasks/transcriber.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -39,7 +41,7 @@ struct Transcribe {
       refuse("give {} audio file", options.timestamps ? "--timestamps just one" : "at least one");
     for (const std::string& file : files)
       Recording(file).peek(1);  // so that a bad one costs no time
-    const TextModel loaded(StoredModel(model.path, overrides));
+    const Model loaded(open_model(model.path, overrides));
     for (const std::string& file : files) {
       std::string text;
       int count = 0;

@@ -21,8 +21,7 @@ struct Translate {
   }
 
   int run() const {
-    const StoredModel stored = StoredModel::for_answers(model.path, model.overrides);
-    const TextModel loaded(stored);
+    const Model loaded(open_for_answers(model.path, model.overrides));
     const auto print_line = [](const OrderedJson& result) {
       std::string line = result["answer"];
       std::ranges::replace_if(
@@ -30,7 +29,7 @@ struct Translate {
       print(line + "\n");
     };
     Predictor(loaded, {.use = Use::kTranslate, .beams = beam})
-        .run(input, input_settings(loaded.config()), print_line);
+        .run(input, loaded.stored().input, print_line);
     return 0;
   }
 };

@@ -11,7 +11,6 @@
 #include "optim/optimizer.h"
 #include "optim/schedule.h"
 #include "train/config/config_value.h"
-#include "train/config/precision.h"
 
 namespace tapeformer {
 
@@ -70,6 +69,8 @@ struct LoraConfig {
   double scale() const { return alpha ? *alpha / static_cast<double>(rank) : 2; }
 };
 
+enum class PrecisionChoice { kAuto, kF32, kBF16, kInt16 };
+
 struct TrainConfig {
   int64_t steps = 2000;
   int64_t batch_size = 12;
@@ -126,9 +127,5 @@ struct Config {
 
 // data.cache_folder, or else the user's own.
 std::filesystem::path cache_root(const DataConfig& config);
-
-// Applies train.device and train.threads, and returns the operand type that train.precision means
-// on this machine.
-DType prepare_device(const Config& config);
 
 }  // namespace tapeformer

@@ -372,16 +372,6 @@ Config stored_config(const std::string& yaml, const std::string& name) {
   return config;
 }
 
-DataConfig input_settings(const Config& config) {
-  const DataConfig defaults;
-  DataConfig data = config.data;
-  if (!config.origins.contains("data.format")) data.format = defaults.format;
-  if (!config.origins.contains("data.encoding")) data.encoding = defaults.encoding;
-  if (!config.origins.contains("data.include")) data.include = defaults.include;
-  if (!config.origins.contains("data.exclude")) data.exclude = defaults.exclude;
-  return data;
-}
-
 Config load_config(const fs::path& file, const std::vector<std::string>& overrides) {
   Config config;
   apply_settings(read_settings(file), config);

@@ -26,11 +26,6 @@ void apply_settings(const Settings& settings, Config& config);
 // objective. `name` stands for it in errors.
 Config stored_config(const std::string& yaml, const std::string& name);
 
-// How to read the files that are given to a trained model. Its columns are read as in training. The
-// format, the encoding and the patterns for folders were those of the training files, so they count
-// only where the command has set them.
-DataConfig input_settings(const Config& config);
-
 // A file and its overrides, validated.
 Config load_config(const std::filesystem::path& file,
                    const std::vector<std::string>& overrides = {});

@@ -254,7 +254,8 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
   key.free("train.keep_every", c.keep_every, count(0),
       "Also keep the weights of step 0 and of every so many steps, as `step-N.ckpt`; 0 keeps none.");
   key.free("train.log_every", c.log_every, count(), "Steps between lines of `metrics.jsonl`.");
-  key.free("train.precision", c.precision, choice<PrecisionChoice>(precision_names()), precision_meaning());
+  key.free("train.precision", c.precision, choice<PrecisionChoice>({"auto", "f32", "bf16", "int16"}),
+      "The type of matrix operands. `auto` is bf16 on a GPU or where the processor has instructions for it, and otherwise int16 where it has AVX2; commands that write text take it as f32.");
   key.free("train.threads", c.threads, integer(0, 1024),
       "0 uses the cores that the affinity mask and a container's quota allow.");
   key.free("train.device", c.device, choice<Device>({"cpu", "cuda"}), "Where the kernels run. `cuda` is [experimental](gpu.md).");

@@ -4,14 +4,13 @@
 
 #include "autograd/tape.h"
 #include "core/check.h"
-#include "train/config/config_file.h"
 #include "train/data/toys.h"
 #include "train/engine/evaluation.h"
 
 namespace tapeformer {
 namespace {
 
-Split validation_split(const ModelSource& source) {
+Split validation_split(const StoredModel& source) {
   const DataConfig& data = source.config.data;
   if (data.path.empty())
     refuse("this model has no validation split. Give the text to score with --data");
@@ -28,22 +27,20 @@ Split validation_split(const ModelSource& source) {
   if (corpus.fingerprint() == source.data_fingerprint) return std::move(corpus.validation);
   refuse(
       "{} has changed or moved since this model was trained, or an earlier release of tapeformer "
-      "trained "
-      "it, "
-      "and read or split the data in another way. Give the text to score with --data",
+      "trained it, and read or split the data in another way. Give the text to score with --data",
       data.path[0].string());
 }
 
 }  // namespace
 
-OrderedJson evaluate_model(const TextModel& model, const Paths& files) {
-  const ModelSource source = model.as_source();
+OrderedJson evaluate_model(const Model& model, const Paths& files) {
+  const StoredModel& source = model.stored();
   check_has_head(source);
   Config config = source.config;
   if (source.training_context > 0) config.model.context = source.training_context;
-  config.data = input_settings(config);
-  const Precision precision(model.precision());
-  const std::shared_ptr<const Task> task = make_task(config, tokenizer_of(source));
+  config.data = source.input;
+  const UseCompute in_use(model.compute());
+  const std::shared_ptr<const Task> task = make_task(config, source.text_tokenizer());
   const std::unique_ptr<Dataset> data = task->dataset(
       files.empty() ? validation_split(source) : open_data(files, config), Need::kAnyTarget);
   const Score score = evaluate(model.transformer(), *task, *data);

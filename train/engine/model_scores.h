@@ -1,12 +1,13 @@
 #pragma once
 
-#include "train/models/text_model.h"
+#include "train/models/loading.h"
+#include "train/models/model.h"
 
 namespace tapeformer {
 
 // What `tapeformer eval` prints: the scores of a trained model on all of `files`, or with none, on
 // the validation split of its run. For pairs, the files may be the sources and then their targets.
 // It computes as the model does for any other use: in f32, unless train.precision says otherwise.
-OrderedJson evaluate_model(const TextModel& model, const Paths& files = {});
+OrderedJson evaluate_model(const Model& model, const Paths& files = {});
 
 }  // namespace tapeformer

@@ -7,6 +7,7 @@
 #include "nn/mup.h"
 #include "train/engine/gradient_sum.h"
 #include "train/io/progress.h"
+#include "train/models/compute.h"
 
 namespace tapeformer {
 
@@ -21,7 +22,7 @@ Trainer::Trainer(const Config& config, Transformer& model, std::shared_ptr<const
     : config_(config),
       model_(model),
       task_(std::move(task)),
-      precision_(prepare_device(config)),
+      precision_(choose_compute(config).precision),
       optimizer_(model.parameters(), optimizer_settings(config)) {}
 
 void Trainer::join(const Ranks& ranks) {

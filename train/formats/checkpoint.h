@@ -29,7 +29,7 @@ struct CheckpointHeader {
   std::optional<Tokenizer> tokenizer;
   RunState state;
   ModelMetadata metadata;
-  // For a model that is saved with its whole context: ModelSource::training_context. Otherwise 0.
+  // For a model that is saved with its whole context: StoredModel::training_context. Otherwise 0.
   int64_t training_context = 0;
 };
 

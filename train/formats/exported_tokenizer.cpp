@@ -8,13 +8,13 @@ namespace tapeformer {
 namespace {
 
 // A tagger has learnt each word with a space before it, which matters only to a BPE.
-bool needs_prefix_space(const ModelSource& source) {
+bool needs_prefix_space(const StoredModel& source) {
   return is_tagger(source.config.model) && !source.tokenizer->tables().merges.pairs().empty();
 }
 
 // An encoder-decoder reads a text and then the end token, even if its tokenizer came from a model
 // that frames texts in another way.
-Tokenizer with_model_framing(const ModelSource& source) {
+Tokenizer with_model_framing(const StoredModel& source) {
   const ModelConfig& model = source.config.model;
   const Tokenizer& tokenizer = *source.tokenizer;
   const int32_t end = SpecialTokens(tokenizer).end;
@@ -29,7 +29,7 @@ Tokenizer with_model_framing(const ModelSource& source) {
 
 // A published tokenizer.json may crop and pad to whatever length its maker last asked for. We crop
 // only a text that is pooled into one answer, and pad only on the right.
-void crop_and_pad_as_we_do(Json& document, const ModelSource& source) {
+void crop_and_pad_as_we_do(Json& document, const StoredModel& source) {
   const ModelConfig& model = source.config.model;
   if (model.pooling != Pooling::kNone) {
     const bool crops_start =
@@ -49,7 +49,7 @@ void crop_and_pad_as_we_do(Json& document, const ModelSource& source) {
 }
 
 // A tokenizer that only the Python package can read passes through, with our cropping.
-std::string unread_tokenizer(const ModelSource& source) {
+std::string unread_tokenizer(const StoredModel& source) {
   const auto file = source.metadata.files.find("tokenizer.json");
   if (file == source.metadata.files.end()) return "";
   if (member(source.metadata.json("config_sentence_transformers.json"), "default_prompt_name")
@@ -61,13 +61,13 @@ std::string unread_tokenizer(const ModelSource& source) {
 }
 
 // Whether transformers would change the tokenizer by the settings that came with it.
-bool is_rebuilt_otherwise(const ModelSource& source) {
+bool is_rebuilt_otherwise(const StoredModel& source) {
   const Tokenizer& tokenizer = *source.tokenizer;
   return configured(tokenizer, source.metadata, tokenizer.size()).json() != tokenizer.json();
 }
 
 // For the one class that takes tokenizer.json as it is. Others rebuild it, and lose characters.
-void describe_plain_tokenizer(Json& settings, const ModelSource& source) {
+void describe_plain_tokenizer(Json& settings, const StoredModel& source) {
   const ModelConfig& model = source.config.model;
   const Tokenizer& tokenizer = *source.tokenizer;
   const SpecialTokens special(tokenizer);
@@ -96,13 +96,13 @@ bool is_tagger(const ModelConfig& model) {
   return !model.predicts_tokens() && model.pooling == Pooling::kNone;
 }
 
-int64_t input_limit(const ModelSource& source) {
+int64_t input_limit(const StoredModel& source) {
   const ModelConfig& model = source.config.model;
   if (!model.predicts_tokens()) return source.row_limit();
   return model.mel_bins > 0 ? model.context : model.source_context();
 }
 
-std::string tokenizer_for_folder(const ModelSource& source) {
+std::string tokenizer_for_folder(const StoredModel& source) {
   const std::string before = with_model_framing(source).json();
   const Json given = Json::parse(before);
   Json document = given;
@@ -110,7 +110,7 @@ std::string tokenizer_for_folder(const ModelSource& source) {
   return document == given ? before : document.dump();
 }
 
-std::string standalone_tokenizer(const ModelSource& source) {
+std::string standalone_tokenizer(const StoredModel& source) {
   if (!source.tokenizer) return unread_tokenizer(source);
   std::string prefix =
       needs_prefix_space(source) && !source.tokenizer->tables().add_prefix_space ? " " : "";
@@ -123,7 +123,7 @@ std::string standalone_tokenizer(const ModelSource& source) {
   return document.dump();
 }
 
-Json tokenizer_settings(const ModelSource& source, bool keeps_its_type) {
+Json tokenizer_settings(const StoredModel& source, bool keeps_its_type) {
   Json settings = source.metadata.json("tokenizer_config.json");
   for (const char* path : {"name_or_path", "tokenizer_file", "special_tokens_map_file"})
     settings.erase(path);

@@ -141,7 +141,7 @@ void describe_tokenizer(Metadata& data, const Tokenizer& tokenizer) {
   }
 }
 
-void describe_generation(Metadata& data, const ModelSource& source) {
+void describe_generation(Metadata& data, const StoredModel& source) {
   if (const std::string chat = chat_template_of(source); !chat.empty())
     data.text("tokenizer.chat_template", chat);
   const Json settings = generation_settings(source);
@@ -252,7 +252,7 @@ bool is_our_gguf(const std::filesystem::path& path) {
 }
 
 void write_gguf(const std::filesystem::path& path, const ArchitectureMatch& match,
-                const Transformer& model, const ModelSource& source, NumberFormat format) {
+                const Transformer& model, const StoredModel& source, NumberFormat format) {
   constexpr std::array<uint32_t, 4> kTensorTypes = {0, 1, 30, 8};  // as NumberFormat
   constexpr std::array<uint32_t, 4> kFileTypes = {0, 1, 32, 7};
   const GgufForm& form = *match.architecture->gguf;

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "train/formats/conversion.h"
-#include "train/formats/model_source.h"
 #include "train/formats/number_formats.h"
+#include "train/formats/stored_model.h"
 
 namespace tapeformer {
 
@@ -12,7 +12,7 @@ void add_gguf_obstacles(ArchitectureMatch& match, const Tokenizer* tokenizer);
 
 // `model` has the config `match.native`.
 void write_gguf(const std::filesystem::path& path, const ArchitectureMatch& match,
-                const Transformer& model, const ModelSource& source, NumberFormat format);
+                const Transformer& model, const StoredModel& source, NumberFormat format);
 
 // Whether a file is one that write_gguf made.
 bool is_our_gguf(const std::filesystem::path& path);

@@ -62,7 +62,7 @@ bool has_own_head(const Architecture& architecture, const Transformer& model, co
   return !same_values(head->second, tensor_for(*table, tensors, folder));
 }
 
-void read_tokenizer(const fs::path& folder, ModelSource& source) {
+void read_tokenizer(const fs::path& folder, StoredModel& source) {
   Config& config = source.config;
   try {
     const Tokenizer tokenizer =
@@ -85,7 +85,7 @@ void read_tokenizer(const fs::path& folder, ModelSource& source) {
 }
 
 // Our tasks start a decoder with a special token, so no other can stand in that role.
-void check_decoder_start(const fs::path& folder, const ModelSource& source) {
+void check_decoder_start(const fs::path& folder, const StoredModel& source) {
   constexpr const char* kKey = "decoder_start_token_id";
   if (!source.tokenizer || source.config.model.family != Family::kEncoderDecoder) return;
   KnownKeys keys(source.metadata.generation_config(), folder, source.config.init_ignore);
@@ -125,7 +125,7 @@ void choose_objective(const Architecture& architecture, const Json& json,
 
 // All that a folder says without its weights or its tokenizer.json.
 struct FolderSettings {
-  ModelSource source;
+  StoredModel source;
   Json json;  // config.json
   std::shared_ptr<const PeftAdapter> adapter;
 };
@@ -145,7 +145,7 @@ FolderSettings read_all_but_weights(const fs::path& folder, const NamePatterns& 
         !fs::exists(adapter_folder / "chat_template.jinja"))
       metadata.files.erase("chat_template.jinja");
   }
-  ModelSource source{read_folder_settings(folder, json, metadata, vouched)};
+  StoredModel source{read_folder_settings(folder, json, metadata, vouched)};
   source.metadata = std::move(metadata);
   source.stored_vocabulary = source.config.model.vocab_size;
   source.read_from = {fs::absolute(folder)};
@@ -157,15 +157,15 @@ FolderSettings read_all_but_weights(const fs::path& folder, const NamePatterns& 
 
 }  // namespace
 
-ModelSource preview_hugging_face(const fs::path& folder, const NamePatterns& vouched,
+StoredModel preview_hugging_face(const fs::path& folder, const NamePatterns& vouched,
                                  const fs::path& adapter_folder) {
   return read_all_but_weights(folder, vouched, adapter_folder).source;
 }
 
-ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouched,
+StoredModel open_hugging_face(const fs::path& folder, const NamePatterns& vouched,
                               const fs::path& adapter_folder) {
   FolderSettings settings = read_all_but_weights(folder, vouched, adapter_folder);
-  ModelSource& source = settings.source;
+  StoredModel& source = settings.source;
   const Json& json = settings.json;
   const std::shared_ptr<const PeftAdapter>& adapter = settings.adapter;
   const fs::path file = folder / "config.json";
@@ -215,7 +215,7 @@ ModelSource open_hugging_face(const fs::path& folder, const NamePatterns& vouche
   return std::move(source);
 }
 
-std::string missing_head(const ModelSource& source) {
+std::string missing_head(const StoredModel& source) {
   const Config& config = source.config;
   const ModelMetadata& metadata = source.metadata;
   if (!config.init_from.empty() || !config.model.labels.empty() ||
@@ -230,7 +230,7 @@ std::string missing_head(const ModelSource& source) {
   return config.model.is_embedder() && head != metadata.unused_tensors.end() ? head->name : "";
 }
 
-void drop_missing_head(ModelSource& source) {
+void drop_missing_head(StoredModel& source) {
   const std::string head = missing_head(source);
   if (head.empty()) return;
   note(fmt::format("the head of init_from ({}) is not supported, so it is dropped", head));
@@ -238,7 +238,7 @@ void drop_missing_head(ModelSource& source) {
 }
 
 void write_hugging_face(const fs::path& folder, const ArchitectureMatch& match,
-                        const Transformer& model, const ModelSource& source,
+                        const Transformer& model, const StoredModel& source,
                         std::optional<NumberFormat> format) {
   const std::map<std::string, std::string> files = files_beside_weights(match, source, format);
   std::vector<LazyTensor> tensors;

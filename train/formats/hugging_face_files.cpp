@@ -15,7 +15,7 @@ namespace {
 constexpr int32_t kAbsent = SpecialTokens::kAbsent;
 
 // Fills in the ids that `settings` lacks. Each token at which we stop must be among its ends.
-void add_token_ids(Json& settings, const ModelSource& source, bool is_own) {
+void add_token_ids(Json& settings, const StoredModel& source, bool is_own) {
   const bool two_stacks = source.config.model.family == Family::kEncoderDecoder;
   const std::optional<SpecialTokens> special(source.tokenizer);
   if (special && special->end != kAbsent && !source.stored_vocabulary) {
@@ -37,7 +37,7 @@ void add_token_ids(Json& settings, const ModelSource& source, bool is_own) {
 }
 
 // The config.json that the model came with, changed only where the model has changed since.
-Json updated_config(const ArchitectureMatch& now, const ModelSource& source) {
+Json updated_config(const ArchitectureMatch& now, const StoredModel& source) {
   Json json = source.metadata.json("config.json");
   const Json then = match(*now.architecture, read_model_config(*now.architecture, json)).json;
   for (const auto& [key, value] : now.json.items()) {
@@ -64,7 +64,7 @@ Json updated_config(const ArchitectureMatch& now, const ModelSource& source) {
   return json;
 }
 
-void describe_classifier(Json& json, const ModelSource& source) {
+void describe_classifier(Json& json, const StoredModel& source) {
   const ModelConfig& model = source.config.model;
   if (model.labels.empty() || model.pooling == Pooling::kNone) return;
   if (source.tokenizer && model.family == Family::kDecoder) {
@@ -80,7 +80,7 @@ void describe_classifier(Json& json, const ModelSource& source) {
       "torch.nn.modules.linear.Identity";
 }
 
-Json model_settings(const ArchitectureMatch& match, const ModelSource& source,
+Json model_settings(const ArchitectureMatch& match, const StoredModel& source,
                     std::optional<NumberFormat> format) {
   const bool imported = came_as(*match.architecture, source);
   Json json = imported ? updated_config(match, source) : match.json;
@@ -123,13 +123,13 @@ void describe_language(Json& settings, const Tokenizer& tokenizer, const std::st
   settings.erase("forced_decoder_ids");
 }
 
-std::string task_template(const ModelSource& source) {
+std::string task_template(const StoredModel& source) {
   return source.tokenizer ? make_task(source.config, *source.tokenizer)->chat_template() : "";
 }
 
 // Readers apply any chat template that they find: sentence-transformers does so even for a
 // reranker. So only the one that training used stays in force.
-void describe_chat_template(const ModelSource& source, Json& settings,
+void describe_chat_template(const StoredModel& source, Json& settings,
                             std::map<std::string, std::string>& files) {
   const std::string own = task_template(source), before = source.metadata.chat_template();
   if (own.empty() && (source.config.model.predicts_tokens() || source.stored_vocabulary)) return;
@@ -167,9 +167,9 @@ std::optional<int32_t> classifier_padding_id(const Tokenizer& tokenizer) {
   return std::nullopt;
 }
 
-bool was_trained_here(const ModelSource& source) { return source.data_fingerprint != 0; }
+bool was_trained_here(const StoredModel& source) { return source.data_fingerprint != 0; }
 
-std::optional<std::string> trained_language(const ModelSource& source) {
+std::optional<std::string> trained_language(const StoredModel& source) {
   if (source.config.model.mel_bins == 0 || !source.tokenizer) return std::nullopt;
   std::string code = was_trained_here(source)
                          ? case_folded(source.config.objective.language)
@@ -178,17 +178,17 @@ std::optional<std::string> trained_language(const ModelSource& source) {
   return code;
 }
 
-bool came_as(const Architecture& architecture, const ModelSource& source) {
+bool came_as(const Architecture& architecture, const StoredModel& source) {
   return member(source.metadata.json("config.json"), "model_type") == architecture.model_type;
 }
 
-std::string chat_template_of(const ModelSource& source) {
+std::string chat_template_of(const StoredModel& source) {
   const std::string own = task_template(source);
   return own.empty() && source.config.model.predicts_tokens() ? source.metadata.chat_template()
                                                               : own;
 }
 
-Json generation_settings(const ModelSource& source) {
+Json generation_settings(const StoredModel& source) {
   const ModelMetadata& metadata = source.metadata;
   const bool is_own = !metadata.files.contains("config.json");
   const bool has_file = metadata.files.contains("generation_config.json");
@@ -217,7 +217,7 @@ Json generation_settings(const ModelSource& source) {
 }
 
 std::map<std::string, std::string> files_beside_weights(const ArchitectureMatch& match,
-                                                        const ModelSource& source,
+                                                        const StoredModel& source,
                                                         std::optional<NumberFormat> format) {
   std::map<std::string, std::string> files = source.metadata.files;
   const auto write = [&](const char* name, const Json& json) { files[name] = json.dump(2) + "\n"; };

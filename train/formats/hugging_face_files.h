@@ -4,8 +4,8 @@
 // it came with, brought up to date. One that was trained here gets its own.
 
 #include "train/formats/conversion.h"
-#include "train/formats/model_source.h"
 #include "train/formats/number_formats.h"
+#include "train/formats/stored_model.h"
 
 namespace tapeformer {
 
@@ -26,25 +26,25 @@ int32_t padding_id(const Tokenizer& tokenizer);
 std::optional<int32_t> classifier_padding_id(const Tokenizer& tokenizer);
 
 // Whether it comes from a run, as opposed to a folder that was only imported.
-bool was_trained_here(const ModelSource& source);
+bool was_trained_here(const StoredModel& source);
 
 // For a model of speech that knows several languages: the code of the one that it was tuned on,
 // here or elsewhere.
-std::optional<std::string> trained_language(const ModelSource& source);
+std::optional<std::string> trained_language(const StoredModel& source);
 
 // Whether the model was imported as this architecture.
-bool came_as(const Architecture& architecture, const ModelSource& source);
+bool came_as(const Architecture& architecture, const StoredModel& source);
 
 // The template that lays out a prompt for this model: its task's, or else the one that it came
 // with. A model that gives labels or vectors has none.
-std::string chat_template_of(const ModelSource& source);
+std::string chat_template_of(const StoredModel& source);
 
 // The contents of generation_config.json.
-Json generation_settings(const ModelSource& source);
+Json generation_settings(const StoredModel& source);
 
 // By name. `format` is that of the weights, if one was asked for.
 std::map<std::string, std::string> files_beside_weights(const ArchitectureMatch& match,
-                                                        const ModelSource& source,
+                                                        const StoredModel& source,
                                                         std::optional<NumberFormat> format);
 
 void write_files(const std::filesystem::path& folder,

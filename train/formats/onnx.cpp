@@ -189,7 +189,7 @@ bool is_our_onnx(const std::filesystem::path& path) {
 }
 
 void write_onnx(const std::filesystem::path& path, const Transformer& model,
-                const ModelSource& source, NumberFormat format) {
+                const StoredModel& source, NumberFormat format) {
   const ModelConfig& config = model.config();
   const bool two_stacks = config.family == Family::kEncoderDecoder;
   const std::string prefix = two_stacks ? "decoder_" : "";

@@ -2,14 +2,14 @@
 
 #include <filesystem>
 
-#include "train/formats/model_source.h"
 #include "train/formats/number_formats.h"
+#include "train/formats/stored_model.h"
 
 namespace tapeformer {
 
 // Runs the model once, and writes the ops that it ran as a graph with dynamic batch and length.
 void write_onnx(const std::filesystem::path& path, const Transformer& model,
-                const ModelSource& source, NumberFormat format);
+                const StoredModel& source, NumberFormat format);
 
 // Whether a file is one that write_onnx made.
 bool is_our_onnx(const std::filesystem::path& path);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "train/formats/conversion.h"
-#include "train/formats/model_source.h"
+#include "train/formats/stored_model.h"
 
 namespace tapeformer {
 

@@ -90,7 +90,7 @@ void check_normalize(const fs::path& file, const NamePatterns& vouched) {
 }
 
 // Returns whether a prompt goes before each text. The tokenizer carries that prompt.
-bool read_model_settings(const fs::path& folder, ModelSource& source) {
+bool read_model_settings(const fs::path& folder, StoredModel& source) {
   const ModelConfig& model = source.config.model;
   KnownKeys keys(source.metadata.json(kEmbedderSettings), folder / kEmbedderSettings,
                  source.config.init_ignore);
@@ -174,7 +174,7 @@ Json read_passed_settings(KnownKeys& keys, const std::string& file, const NamePa
   return settings;
 }
 
-void read_first_stage(const fs::path& folder, ModelSource& source) {
+void read_first_stage(const fs::path& folder, StoredModel& source) {
   const ModelConfig& model = source.config.model;
   const bool is_reranker = !model.labels.empty();
   const fs::path file = first_stage_file(folder);
@@ -207,7 +207,7 @@ Json settings_after_training(const std::string& prompt) {
 
 }  // namespace
 
-void read_embedder(const fs::path& folder, ModelSource& source) {
+void read_embedder(const fs::path& folder, StoredModel& source) {
   const fs::path list = folder / "modules.json";
   ModelConfig& model = source.config.model;
   if (!fs::exists(list)) return;
@@ -235,7 +235,7 @@ void read_embedder(const fs::path& folder, ModelSource& source) {
 }
 
 // In the older form, which every version reads.
-void write_embedder(const ModelSource& source, std::map<std::string, std::string>& files) {
+void write_embedder(const StoredModel& source, std::map<std::string, std::string>& files) {
   const ModelConfig& model = source.config.model;
   if (!model.is_embedder()) {
     if (source.stored_vocabulary && !model.labels.empty())

@@ -8,13 +8,13 @@
 #include "core/check.h"
 #include "core/random.h"
 #include "train/config/config_file.h"
-#include "train/config/precision.h"
 #include "train/engine/cost.h"
 #include "train/engine/measures.h"
 #include "train/engine/trainer.h"
 #include "train/io/json.h"
 #include "train/io/progress.h"
 #include "train/lab/plot/figures.h"
+#include "train/models/compute.h"
 #include "train/models/factory.h"
 
 namespace tapeformer {
@@ -85,7 +85,7 @@ std::string place_name(const Movement& result, size_t place) {
 
 std::vector<Movement> check_coordinates(const Config& base, const std::vector<std::string>& widths,
                                         int64_t seeds) {
-  prepare_device(base);
+  const UseCompute in_use(choose_compute(base).in_f32());
   if (widths.size() < 2) refuse("--widths needs at least two values to compare");
   if (seeds < 1) refuse("a probe needs at least one seed");
   std::vector<Config> configs;

@@ -3,7 +3,7 @@
 #include <cmath>
 #include "train/lab/interventions.h"
 #include "train/lab/plot/page.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 
 namespace tapeformer {
 

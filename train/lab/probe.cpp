@@ -13,6 +13,7 @@
 #include "train/io/json.h"
 #include "train/io/progress.h"
 #include "train/lab/plot/figures.h"
+#include "train/models/compute.h"
 #include "train/models/factory.h"
 
 namespace tapeformer {
@@ -135,7 +136,7 @@ ProbeResult probe(const Config& config, int64_t seeds) {
 
 std::vector<ProbeResult> probe_each(const Config& base, const std::vector<std::string>& depths,
                                     const std::vector<std::string>& placements, int64_t seeds) {
-  prepare_device(base);
+  const UseCompute in_use(choose_compute(base).in_f32());
   std::vector<Config> configs;
   for (const std::string& depth : depths) {
     for (const std::string& placement : placements) {

@@ -12,13 +12,13 @@ namespace tapeformer {
 
 PromptProbe::PromptProbe(const StoredModel& stored, const std::string& prompt,
                          const std::optional<std::string>& answer)
-    : task_(stored.task()), input_(task_->prediction_input(prompt)) {
+    : task_(task_of(stored)), input_(task_->prediction_input(prompt)) {
   if (answer) {
     const Ids ids = task_->tokenizer().encode(*answer);
     if (ids.size() != 1) refuse("--answer must be one token, and '{}' is {}", *answer, ids.size());
     answer_ = ids[0];
   }
-  model_ = stored.load();
+  model_ = load_transformer(stored);
   model_->parameters().freeze([](const ParameterSpec&) { return true; });
   if (!answer) {
     const std::vector<float> all = logits().value().to_vector();

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 
 namespace tapeformer {
 

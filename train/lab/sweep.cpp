@@ -47,7 +47,7 @@ std::vector<std::string> data_stamps(const SweepPlan& plan) {
       Config config = cell.config;
       if (!config.init_from.empty()) {
         const Silence cells_will_say_it(true);
-        adopt_architecture(StoredModel::to_fine_tune(config), config);
+        adopt_architecture(open_to_fine_tune(config), config);
       }
       const std::string& task = task_kind(config).name;
       const std::string data = to_yaml({.data = config.data, .objective = {task}});

@@ -6,7 +6,7 @@
 
 namespace tapeformer {
 
-Conversation::Conversation(const TextModel& model, const TextModel::Sampling& sampling)
+Conversation::Conversation(const Model& model, const Model::Sampling& sampling)
     : model_(model),
       format_(model.task()),
       sampling_(sampling),
@@ -29,7 +29,7 @@ void Conversation::read(const Ids& ids) {
 
 std::string Conversation::answer(Dialogue& dialogue,
                                  const std::function<void(const std::string&)>& write) {
-  const Precision precision(model_.precision());
+  const UseCompute in_use(model_.compute());
   const int64_t context = model_.config().model.context;
   ChatPrompt prompt = format_.prompt(dialogue, context, context);
   read(prompt.ids);

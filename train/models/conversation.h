@@ -1,6 +1,7 @@
 #pragma once
 
-#include "train/models/text_model.h"
+#include "train/models/loading.h"
+#include "train/models/model.h"
 #include "train/tasks/chat_format.h"
 
 namespace tapeformer {
@@ -10,7 +11,7 @@ namespace tapeformer {
 class Conversation {
  public:
   // The model must outlive it.
-  Conversation(const TextModel& model, const TextModel::Sampling& sampling);
+  Conversation(const Model& model, const Model::Sampling& sampling);
 
   // Writes the next turn in pieces, and returns all of it. The turn is added to the dialogue, which
   // loses any old turns that had to make room for it.
@@ -22,9 +23,9 @@ class Conversation {
  private:
   void read(const Ids& ids);
 
-  const TextModel& model_;
+  const Model& model_;
   const ChatFormat format_;
-  TextModel::Sampling sampling_;
+  Model::Sampling sampling_;
   Random random_;
   std::optional<Generator> generator_;
   Ids ids_;  // what the generator holds

@@ -15,6 +15,7 @@
 #include "train/formats/whisper_cpp.h"
 #include "train/io/files.h"
 #include "train/io/progress.h"
+#include "train/models/compute.h"
 #include "train/models/export_check.h"
 #include "train/models/export_place.h"
 
@@ -25,7 +26,7 @@ namespace fs = std::filesystem;
 
 // transformers would give a qwen2 model Qwen2's own tokenizer. Any other keeps its ids only as a
 // llama, which has the biases of Q, K and V if it also has all the others, as zeros.
-bool must_avoid_qwen2(const Tokenizer* tokenizer, const ModelSource& source) {
+bool must_avoid_qwen2(const Tokenizer* tokenizer, const StoredModel& source) {
   const bool only_imported =
       !was_trained_here(source) && source.metadata.files.contains("config.json");
   return tokenizer != nullptr && !only_imported && !reads_text_as_qwen2(*tokenizer);
@@ -33,7 +34,7 @@ bool must_avoid_qwen2(const Tokenizer* tokenizer, const ModelSource& source) {
 
 // The architecture with the fewest obstacles, of the model's own family if there is one.
 ArchitectureMatch best_match(const std::string& format, const ModelConfig& model,
-                             const Tokenizer* tokenizer, const ModelSource& source = {}) {
+                             const Tokenizer* tokenizer, const StoredModel& source = {}) {
   const bool avoids_qwen2 = format == "hf" && must_avoid_qwen2(tokenizer, source);
   std::vector<ArchitectureMatch> matches;
   for (const Architecture& architecture : architectures()) {
@@ -69,7 +70,7 @@ int chosen(const std::string& flag, const std::string& word,
 
 // One export. Each of the functions that write one returns the end of its closing message.
 struct Job {
-  const ModelSource& source;
+  const StoredModel& source;
   const ArchitectureMatch& found;
   fs::path path;
   std::optional<NumberFormat> asked_format;
@@ -81,7 +82,7 @@ struct Job {
 };
 
 std::string export_folder(const Job& job) {
-  std::unique_ptr<Transformer> model = load_model(job.source);
+  std::unique_ptr<Transformer> model = load_transformer(job.source);
   const Tensor expected = probe_outputs(*model);
   model = rewrite(*model, job.found.native);
   write_hugging_face(job.path, job.found, *model, job.source, job.asked_format);
@@ -91,7 +92,6 @@ std::string export_folder(const Job& job) {
 }
 
 std::string export_adapter(const Job& job) {
-  prepare_device(job.source.config);
   std::unique_ptr<Transformer> model = job.source.load_with_adapters();
   const std::string base = checked_base(job.source, *model);
   const Tensor expected = probe_outputs(*model);
@@ -103,8 +103,8 @@ std::string export_adapter(const Job& job) {
 }
 
 std::string export_onnx(const Job& job) {
-  const ModelSource& source = job.source;
-  write_onnx(job.path, *load_model(source), source, job.format());
+  const StoredModel& source = job.source;
+  write_onnx(job.path, *load_transformer(source), source, job.format());
   const std::string tokenizer = standalone_tokenizer(source);
   if (tokenizer.empty()) return "";
   const fs::path file = tokenizer_beside(job.path);
@@ -114,17 +114,18 @@ std::string export_onnx(const Job& job) {
 
 // For llama.cpp or whisper.cpp.
 std::string export_for_ggml(const Job& job, const std::string& format) {
-  const std::unique_ptr<Transformer> model = rewrite(*load_model(job.source), job.found.native);
+  const std::unique_ptr<Transformer> model =
+      rewrite(*load_transformer(job.source), job.found.native);
   if (format == "gguf") {
     write_gguf(job.path, job.found, *model, job.source, job.format());
     return job.type_note();
   }
-  write_whisper_cpp(job.path, job.found, *model, tokenizer_of(job.source));
+  write_whisper_cpp(job.path, job.found, *model, job.source.text_tokenizer());
   const std::optional<std::string> language = trained_language(job.source);
   return job.type_note() + (language ? ", for whisper.cpp with -l " + *language : "");
 }
 
-void note_prompt_format(const ModelSource& source) {
+void note_prompt_format(const StoredModel& source) {
   if (!source.tokenizer) return;
   const std::shared_ptr<const Task> task = make_task(source.config, *source.tokenizer);
   if (!task->answers() || task->chat_template().empty()) return;
@@ -144,7 +145,7 @@ std::vector<std::string> export_formats(const ModelConfig& model, const Tokenize
   return formats;
 }
 
-void export_model(ModelSource source, const std::string& format_name, const fs::path& out,
+void export_model(StoredModel source, const std::string& format_name, const fs::path& out,
                   const std::optional<std::string>& dtype) {
   const std::vector<std::string> formats = {"hf", "gguf", "onnx", "peft", "whisper"};
   const std::string& format = formats[chosen("--format", format_name, formats)];
@@ -173,6 +174,7 @@ void export_model(ModelSource source, const std::string& format_name, const fs::
            format, found.architecture->model_type, fmt::join(found.obstacles, "; "),
            fmt::join(export_formats(config, tokenizer), " or "));
   }
+  const UseCompute in_use(choose_compute(source.config).in_f32());
   const ExportPlace place(format, out, source);
   const Job job{source, found, place.staged(), numbers};
   const std::string detail = format == "hf"     ? export_folder(job)

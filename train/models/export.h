@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 
 namespace tapeformer {
 
@@ -11,7 +11,7 @@ std::vector<std::string> export_formats(const ModelConfig& model, const Tokenize
 // model, throws an InputError that names the keys in the way and the formats that can. The weights
 // are f32 unless `dtype` is "f16", "bf16" or "q8_0". An hf or peft export is read back and
 // compared with the model before it replaces anything.
-void export_model(ModelSource source, const std::string& format_name,
+void export_model(StoredModel source, const std::string& format_name,
                   const std::filesystem::path& out, const std::optional<std::string>& dtype = {});
 
 }  // namespace tapeformer

@@ -11,7 +11,7 @@
 #include "train/formats/hugging_face_files.h"
 #include "train/formats/peft.h"
 #include "train/io/progress.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 #include "train/tasks/transcriber.h"
 
 namespace tapeformer {
@@ -29,16 +29,16 @@ Ids spread_ids(int64_t count, int64_t vocabulary) {
 }
 
 // Whatever keys it has beyond ours were accepted when the model was first read.
-ModelSource reopened(const fs::path& path, const ModelSource& source) {
+StoredModel reopened(const fs::path& path, const StoredModel& source) {
   const Silence silence(true);
-  ModelSource again = StoredModel(path, {"init_ignore='*'"}).source();
+  StoredModel again = open_model(path, {"init_ignore='*'"});
   again.config.train.device = source.config.train.device;
   again.config.train.threads = source.config.train.threads;
   return again;
 }
 
 // What the first stack would read for a few texts, one after another.
-Ids probe_ids(const ModelSource& source, const std::vector<std::string>& texts) {
+Ids probe_ids(const StoredModel& source, const std::vector<std::string>& texts) {
   const std::shared_ptr<const Task> task = make_task(source.config, *source.tokenizer);
   Ids all;
   for (const std::string& text : texts) {
@@ -51,7 +51,7 @@ Ids probe_ids(const ModelSource& source, const std::vector<std::string>& texts) 
   return all;
 }
 
-bool gives_same_ids(const ModelSource& source, const ModelSource& again) {
+bool gives_same_ids(const StoredModel& source, const StoredModel& again) {
   if (!source.tokenizer) return true;
   // Without the library that runs a foreign tokenizer, neither side has ids to compare.
   if (!again.tokenizer)
@@ -83,9 +83,9 @@ double relative_error(const Tensor& expected, const Tensor& actual) {
   refuse("{}. Export this model as hf, which merges the adapter into it", cause);
 }
 
-void check_frozen_weights(const ModelSource& base, const std::string& name,
+void check_frozen_weights(const StoredModel& base, const std::string& name,
                           const Transformer& adapted) {
-  const std::unique_ptr<Transformer> model = load_model(base);
+  const std::unique_ptr<Transformer> model = load_transformer(base);
   for (const Parameter& parameter : adapted.parameters().all()) {
     const Parameter stored = model->parameters().find(parameter.spec().name);
     if (stored && parameter.frozen() &&
@@ -97,7 +97,7 @@ void check_frozen_weights(const ModelSource& base, const std::string& name,
 }
 
 // The tokens with which training closed each answer.
-Ids taught_ends(const ModelSource& source) {
+Ids taught_ends(const StoredModel& source) {
   const std::string layout = make_task(source.config, *source.tokenizer)->chat_template();
   if (layout.empty()) return {};
   const SpecialTokens special(*source.tokenizer);
@@ -109,8 +109,8 @@ Ids taught_ends(const ModelSource& source) {
   return ends;
 }
 
-void check_base_settings(const ModelSource& base, const std::string& name,
-                         const ModelSource& source) {
+void check_base_settings(const StoredModel& base, const std::string& name,
+                         const StoredModel& source) {
   const bool has_file = base.metadata.files.contains("generation_config.json");
   const char* file = has_file ? "generation_config.json" : "config.json";
   const Json settings = base.metadata.json(file);
@@ -164,18 +164,18 @@ Tensor probe_outputs(const Transformer& model) {
   return model(input).value();
 }
 
-void check_read_back(const fs::path& folder, const ModelSource& source, const Tensor& expected,
+void check_read_back(const fs::path& folder, const StoredModel& source, const Tensor& expected,
                      NumberFormat format) try {
   // As NumberFormat. f16 rounds a weight by up to 0.05% and bf16 by 0.4%, and layers compound that.
   constexpr std::array kTolerances = {3e-4, 2e-2, 1.5e-1};
-  ModelSource again = reopened(folder, source);
+  StoredModel again = reopened(folder, source);
   if (!gives_same_ids(source, again)) refuse("its tokenizer gives other ids");
   if (again.config.model.labels != source.config.model.labels) refuse("it has other labels");
   // Rows that only pad the vocabulary are read if the model has them.
   again.config.model.vocab_size =
       std::min(source.config.model.vocab_size,
                std::max(again.config.model.vocab_size, again.stored_vocabulary));
-  const double error = relative_error(expected, probe_outputs(*load_model(again)));
+  const double error = relative_error(expected, probe_outputs(*load_transformer(again)));
   const double tolerance = kTolerances.at(static_cast<size_t>(format));
   if (!(error <= tolerance)) {
     refuse("its outputs are off by {:.2g}%, where rounding explains {:.2g}%{}", 100 * error,
@@ -185,7 +185,7 @@ void check_read_back(const fs::path& folder, const ModelSource& source, const Te
   refuse("nothing was written, as the export was read back and failed its check: {}", error.what());
 }
 
-std::string checked_base(const ModelSource& source, const Transformer& adapted) {
+std::string checked_base(const StoredModel& source, const Transformer& adapted) {
   const fs::path start = source.config.init_from.empty() ? "" : source.config.init_from[0];
   const bool on_hub = start.native().starts_with(kHubPrefix);
   if (start.empty() ||
@@ -197,7 +197,7 @@ std::string checked_base(const ModelSource& source, const Transformer& adapted) 
   }
   std::string name =
       on_hub ? start.string().substr(kHubPrefix.size()) : fs::absolute(start).string();
-  ModelSource base = reopened(start, source);
+  StoredModel base = reopened(start, source);
   if (std::ranges::any_of(base.read_from, PeftAdapter::is_at)) {
     refuse_adapter(fmt::format(
         "an adapter needs a whole model as its base, and init_from was {}, an adapter itself",

@@ -99,7 +99,7 @@ bool would_change(const Paths& replaced, const fs::path& model) {
   return std::ranges::find_first_of(parts, replaced, is_same_entry) != parts.end();
 }
 
-void check_spares_source(const fs::path& out, const Paths& replaced, const ModelSource& source) {
+void check_spares_source(const fs::path& out, const Paths& replaced, const StoredModel& source) {
   const auto keep = [&](bool is_hit, const fs::path& path, const char* what) {
     if (is_hit)
       refuse("--out {} would replace {}, {}. Choose another", out.string(), path.string(), what);
@@ -148,7 +148,7 @@ fs::path tokenizer_beside(const fs::path& onnx) {
   return fs::path(onnx).replace_extension(".tokenizer.json");
 }
 
-ExportPlace::ExportPlace(const std::string& format, const fs::path& out, const ModelSource& source)
+ExportPlace::ExportPlace(const std::string& format, const fs::path& out, const StoredModel& source)
     : is_folder_(format == "hf" || format == "peft"),
       place_(resolved_place(out, is_folder_)),
       staging_(place_.string() + ".partial-export"),

@@ -3,7 +3,7 @@
 // Where an export goes. It replaces only an earlier export that nothing depends on, and only when
 // the new one is whole.
 
-#include "train/formats/model_source.h"
+#include "train/formats/stored_model.h"
 
 namespace tapeformer {
 
@@ -13,7 +13,7 @@ class ExportPlace {
  public:
   // Throws an InputError if an export of `source` to `out` would destroy anything.
   ExportPlace(const std::string& format, const std::filesystem::path& out,
-              const ModelSource& source);
+              const StoredModel& source);
   ~ExportPlace();
   ExportPlace(const ExportPlace&) = delete;
   ExportPlace& operator=(const ExportPlace&) = delete;

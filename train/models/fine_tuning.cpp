@@ -88,7 +88,7 @@ void adopt_architecture(const Config& source, int64_t window, Config& config) {
 }
 
 Config with_vocabulary(Config config) {
-  if (!config.init_from.empty()) adopt_architecture(StoredModel::to_fine_tune(config), config);
+  if (!config.init_from.empty()) adopt_architecture(open_to_fine_tune(config), config);
   task_kind(config);
   const bool needs_labels =
       task_kind(config).choose_head != use_vocabulary_head && !config.data.path.empty();
@@ -104,9 +104,9 @@ Config with_vocabulary(Config config) {
 }
 
 ModelMetadata take_weights(const StoredModel& source, const Transformer& model) {
-  const std::unique_ptr<Transformer> from = source.load();
+  const std::unique_ptr<Transformer> from = load_transformer(source);
   const int64_t context = from->config().context;
-  ModelMetadata metadata = source.source().metadata;
+  ModelMetadata metadata = source.metadata;
   if (model.config().context < context) metadata.context = context;
   const ModelConfig &before = from->config(), &now = model.config();
   const auto kind_of_head = [](const ModelConfig& config) {

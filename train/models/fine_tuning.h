@@ -2,7 +2,7 @@
 
 // What init_from takes from its model.
 
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 
 namespace tapeformer {
 
@@ -10,7 +10,9 @@ namespace tapeformer {
 // the one that it sets, or else `window`. Notes the keys that this overrules.
 void adopt_architecture(const Config& source, int64_t window, Config& config);
 inline void adopt_architecture(const StoredModel& source, Config& config) {
-  adopt_architecture(source.config(), source.training_context(), config);
+  adopt_architecture(
+      source.config,
+      source.training_context > 0 ? source.training_context : source.config.model.context, config);
 }
 
 // `config` as a run would complete it, with the architecture of init_from, and with

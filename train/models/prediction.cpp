@@ -10,8 +10,8 @@
 
 namespace tapeformer {
 
-Predictor::Predictor(const TextModel& model, Options options) : model_(model), options_(options) {
-  if (options.use != Use::kEmbed) model.check_has_head();
+Predictor::Predictor(const Model& model, Options options) : model_(model), options_(options) {
+  if (options.use != Use::kEmbed) check_has_head(model.stored());
   if (options.use == Use::kTranslate && !model.task().answers()) {
     refuse("translate needs a model trained with objective.kind: pairs, and this one has {}",
            task_kind(model.config()).name);
@@ -74,7 +74,7 @@ void Predictor::run(const RowStream& rows, const Write& write) const {
 }
 
 std::vector<OrderedJson> Predictor::results_of(std::span<const Row> rows) const {
-  const Precision precision(model_.precision());
+  const UseCompute in_use(model_.compute());
   const Task& task = model_.task();
   std::vector<OrderedJson> results;
   if (options_.use == Use::kTranslate) {

@@ -3,7 +3,8 @@
 // A trained model's result for each row of a file. Rows stream through a few thousand at a time,
 // and result n always answers row n.
 
-#include "train/models/text_model.h"
+#include "train/models/loading.h"
+#include "train/models/model.h"
 
 namespace tapeformer {
 
@@ -23,7 +24,7 @@ class Predictor {
   // Gets an object for each row. It has "truncated" if the row or its answer did not fit.
   using Write = std::function<void(const OrderedJson& result)>;
 
-  Predictor(const TextModel& model, Options options);
+  Predictor(const Model& model, Options options);
 
   // A file or a folder, which is read by the roles that the model was trained with.
   void run(const std::filesystem::path& input, const DataConfig& data, const Write& write) const;
@@ -36,7 +37,7 @@ class Predictor {
   std::vector<OrderedJson> results_of(std::span<const Row> rows) const;
   OrderedJson mean_hidden_state(const Ids& ids) const;
 
-  const TextModel& model_;
+  const Model& model_;
   Options options_;
 };
 

@@ -11,6 +11,7 @@
 #include "train/models/export.h"
 #include "train/models/prediction.h"
 #include "train/python/bindings.h"
+#include "train/tasks/transcriber.h"
 
 namespace tapeformer::python {
 namespace {
@@ -18,20 +19,19 @@ namespace {
 using Strings = std::vector<std::string>;
 using Path = std::filesystem::path;
 
-// Runs `work` on a model, at its own precision and on its own number of threads.
+// Runs `work` on a model, on its own device and threads, and in its own precision.
 template <typename Work>
-auto use_model(const TextModel& model, nb::handle display, const Work& work) {
+auto use_model(const Model& model, nb::handle display, const Work& work) {
   std::optional<decltype(work())> result;
   PythonListener(display).run([&] {
-    prepare_device(model.config());
-    const Precision precision(model.precision());
+    const UseCompute in_use(model.compute());
     result = work();
   });
   return *std::move(result);
 }
 
 // Each of `sequences` is a text or a list of ids or, for a model of speech, the path of a clip.
-ModelInput input_of(const TextModel& model, const nb::list& sequences,
+ModelInput input_of(const Model& model, const nb::list& sequences,
                     const std::optional<nb::list>& decoder_ids) {
   if (sequences.empty()) refuse("there is no sequence to read");
   if (decoder_ids && decoder_ids->size() != sequences.size())
@@ -53,10 +53,10 @@ ModelInput input_of(const TextModel& model, const nb::list& sequences,
 }
 
 // The logits, unless only `sites` are wanted; and copies of the values at those, by name.
-auto forward(const TextModel& model, const nb::list& sequences,
+auto forward(const Model& model, const nb::list& sequences,
              const std::optional<nb::list>& decoder_ids, nb::handle functions, const Strings& sites,
              nb::handle display) {
-  if (sites.empty()) model.check_has_head();
+  if (sites.empty()) check_has_head(model.stored());
   ModelInput input = input_of(model, sequences, decoder_ids);
   Hooks hooks = hooks_of(functions);
   std::vector<std::pair<std::string, Var>> seen;
@@ -67,16 +67,15 @@ auto forward(const TextModel& model, const nb::list& sequences,
   return std::pair(std::move(logits), std::move(seen));
 }
 
-TextModel::Sampling sampling_of(int64_t tokens, double temperature, int64_t top_k, double top_p,
-                                uint64_t seed) {
+Model::Sampling sampling_of(int64_t tokens, double temperature, int64_t top_k, double top_p,
+                            uint64_t seed) {
   if (!(tokens >= 0 && temperature >= 0 && top_k >= 0 && top_p >= 0 && top_p <= 1))
     refuse("tokens, temperature and top_k must be 0 or more, and top_p from 0 to 1");
   return {tokens, {temperature, top_k, top_p}, seed};
 }
 
-std::string chat(const TextModel& model, const std::string& json, int64_t tokens,
-                 double temperature, int64_t top_k, double top_p, uint64_t seed,
-                 nb::handle display) {
+std::string chat(const Model& model, const std::string& json, int64_t tokens, double temperature,
+                 int64_t top_k, double top_p, uint64_t seed, nb::handle display) {
   return use_model(model, display, [&] {
     Row row;
     row.values["prompt"] = parse_ordered_json(json, row.place = "messages");
@@ -90,21 +89,21 @@ std::string chat(const TextModel& model, const std::string& json, int64_t tokens
 }
 
 // `rows` are a JSON array, as bytes, or else the path of a file.
-void run_predictor(const TextModel& model, Predictor::Options options, nb::handle rows,
+void run_predictor(const Model& model, Predictor::Options options, nb::handle rows,
                    nb::handle display, const Predictor::Write& write) {
   const bool is_file = !nb::isinstance<nb::bytes>(rows);
   const Path file = is_file ? nb::cast<Path>(rows) : Path();
   const std::string json = is_file ? "" : nb::borrow<nb::bytes>(rows).c_str();
   use_model(model, display, [&] {
     const Predictor predictor(model, options);
-    is_file ? predictor.run(file, input_settings(model.config()), write)
+    is_file ? predictor.run(file, model.stored().input, write)
             : predictor.run(parse_ordered_json(with_null_for_non_finite(json), "rows"), write);
     return true;
   });
 }
 
 // `write` gets each result as JSON.
-void predict(const TextModel& model, nb::handle rows, int64_t tokens, nb::handle write,
+void predict(const Model& model, nb::handle rows, int64_t tokens, nb::handle write,
              nb::handle display) {
   run_predictor(model, {.tokens = std::max<int64_t>(1, tokens)}, rows, display,
                 [&](const OrderedJson& result) {
@@ -114,7 +113,7 @@ void predict(const TextModel& model, nb::handle rows, int64_t tokens, nb::handle
                 });
 }
 
-Array embed(const TextModel& model, nb::handle rows, nb::handle display) {
+Array embed(const Model& model, nb::handle rows, nb::handle display) {
   std::vector<float> values;
   run_predictor(model, {.use = Use::kEmbed}, rows, display, [&](const OrderedJson& result) {
     values.insert(values.end(), result["embedding"].begin(), result["embedding"].end());
@@ -123,7 +122,7 @@ Array embed(const TextModel& model, nb::handle rows, nb::handle display) {
   return array_of(Tensor::from_floats({std::ssize(values) / width, width}, values));
 }
 
-Strings translate(const TextModel& model, nb::handle rows, int64_t beams, nb::handle display) {
+Strings translate(const Model& model, nb::handle rows, int64_t beams, nb::handle display) {
   if (beams < 1 || beams > 256) refuse("beams must be from 1 to 256, not {}", beams);
   Strings answers;
   run_predictor(model, {.use = Use::kTranslate, .beams = beams}, rows, display,
@@ -131,7 +130,7 @@ Strings translate(const TextModel& model, nb::handle rows, int64_t beams, nb::ha
   return answers;
 }
 
-std::string transcribe(const TextModel& model, const Path& file,
+std::string transcribe(const Model& model, const Path& file,
                        const std::optional<std::string>& language, bool timestamps,
                        nb::handle display) {
   return use_model(model, display, [&] {
@@ -147,11 +146,11 @@ std::string transcribe(const TextModel& model, const Path& file,
 }
 
 // `write` gets each piece of text or, if the prompt is ids, each id.
-void generate(const TextModel& model, nb::handle prompt, int64_t tokens, double temperature,
+void generate(const Model& model, nb::handle prompt, int64_t tokens, double temperature,
               int64_t top_k, double top_p, uint64_t seed, nb::handle functions, nb::handle write,
               nb::handle display) {
   const Hooks hooks = hooks_of(functions);
-  TextModel::Sampling sampling = sampling_of(tokens, temperature, top_k, top_p, seed);
+  Model::Sampling sampling = sampling_of(tokens, temperature, top_k, top_p, seed);
   sampling.hooks = &hooks;
   const bool is_text = nb::isinstance<nb::str>(prompt);
   const std::string text = is_text ? utf8_of(prompt) : "";
@@ -187,27 +186,26 @@ Hooks hooks_of(nb::handle functions) {
 
 void bind_model(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
-  nb::class_<TextModel>(module, "TextModel")
-      .def_static(
-          "load",
-          [](const Path& path, const Strings& overrides, nb::handle display) {
-            std::optional<TextModel> model;
-            PythonListener(display).run([&] { model.emplace(StoredModel(path, overrides)); });
-            return *std::move(model);
-          })
+  nb::class_<Model>(module, "Model")
+      .def_static("load",
+                  [](const Path& path, const Strings& overrides, nb::handle display) {
+                    std::optional<Model> model;
+                    PythonListener(display).run([&] { model = Model::load(path, overrides); });
+                    return *std::move(model);
+                  })
       .def_static("untrained",
                   [](nb::handle settings) {
                     Config config;
                     apply_settings(settings_of(settings), config);
                     const nb::gil_scoped_release unlocked_now;
-                    return TextModel::untrained(config);
+                    return Model(config);
                   })
-      .def("yaml", [](const TextModel& model) { return to_yaml(model.config()); })
+      .def("yaml", [](const Model& model) { return to_yaml(model.config()); })
       .def(
-          "parameters", [](const TextModel& model) { return &model.transformer().parameters(); },
+          "parameters", [](const Model& model) { return &model.transformer().parameters(); },
           nb::rv_policy::reference_internal)
-      .def("encode", &TextModel::encode, unlocked)
-      .def("decode", [](const TextModel& model,
+      .def("encode", &Model::encode, unlocked)
+      .def("decode", [](const Model& model,
                         const Integers& ids) { return text_of(model.decode(ids_of(ids))); })
       .def("forward", forward, "sequences"_a, "decoder_ids"_a.none(), "hooks"_a.none(), "sites"_a,
            "display"_a)
@@ -217,13 +215,13 @@ void bind_model(nb::module_& module) {
       .def("predict", predict)
       .def("transcribe", transcribe, "file"_a, "language"_a.none(), "timestamps"_a, "display"_a)
       .def("evaluate",
-           [](const TextModel& model, const Paths& files, nb::handle display) {
+           [](const Model& model, const Paths& files, nb::handle display) {
              return use_model(model, display, [&] { return evaluate_model(model, files).dump(); });
            })
       .def("embed", embed)
       .def("translate", translate)
       .def("fill",
-           [](const TextModel& model, const std::string& text, int64_t top, nb::handle display) {
+           [](const Model& model, const std::string& text, int64_t top, nb::handle display) {
              if (top < 1) refuse("top must be 1 or more, not {}", top);
              std::vector<std::vector<std::pair<nb::str, double>>> blanks;
              for (const auto& candidates :
@@ -234,21 +232,16 @@ void bind_model(nb::module_& module) {
              }
              return blanks;
            })
-      .def(
-          "save",
-          [](const TextModel& model, const Path& file) {
-            save_model(file, model.as_source(), model.transformer());
-          },
-          unlocked);
+      .def("save", &Model::save, unlocked);
   module.def(
       "export",
-      [](const std::variant<const TextModel*, Path>& model, const std::string& format,
-         const Path& out, const std::optional<std::string>& dtype, nb::handle display) {
+      [](const std::variant<const Model*, Path>& model, const std::string& format, const Path& out,
+         const std::optional<std::string>& dtype, nb::handle display) {
         PythonListener(display).run([&] {
-          const auto* loaded = std::get_if<const TextModel*>(&model);
-          export_model(loaded != nullptr ? (*loaded)->as_source()
-                                         : StoredModel(std::get<Path>(model)).source(),
-                       format, out, dtype);
+          const auto* loaded = std::get_if<const Model*>(&model);
+          export_model(
+              loaded != nullptr ? (*loaded)->snapshot() : open_model(std::get<Path>(model)), format,
+              out, dtype);
         });
       },
       "model"_a, "format"_a, "out"_a, "dtype"_a.none(), "display"_a);

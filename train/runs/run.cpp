@@ -8,6 +8,7 @@
 #include "train/config/config_paths.h"
 #include "train/engine/cost.h"
 #include "train/io/progress.h"
+#include "train/models/compute.h"
 #include "train/runs/evaluator.h"
 #include "train/runs/resuming.h"
 #include "train/runs/step_count.h"
@@ -433,6 +434,7 @@ RunSetup open_run(const Config& config, const RunOptions& options,
 RunResult train(const Config& config, const RunOptions& options) {
   const Stopwatch since_start;
   const Silence silence(!options.ranks.leads());
+  const UseCompute in_use(choose_compute(config).in_f32());
   std::optional<RunFolder> folder;
   RunSetup run = options.ranks.leads() ? open_run(config, options, folder) : RunSetup();
   share_run(run, options.ranks);

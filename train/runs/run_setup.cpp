@@ -9,6 +9,7 @@
 #include "train/data/row_source.h"
 #include "train/engine/cost.h"
 #include "train/io/progress.h"
+#include "train/models/compute.h"
 #include "train/models/factory.h"
 #include "train/models/fine_tuning.h"
 #include "train/runs/step_count.h"
@@ -48,7 +49,7 @@ RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer
   }
   run.config.model.vocab_size = tokenizer.size();
   run.model = make_model(run.config);
-  const DType precision = prepare_device(config);
+  const DType precision = choose_compute(config).precision;
   const bool of_rows = has_rows(corpus);
   if (!of_rows) check_memory(run.config, *run.model, precision);
   run.task = make_task(run.config, tokenizer);
@@ -67,14 +68,14 @@ RunPlan plan_run(const Config& config, const Corpus* corpus) {
   Config own = config;
   std::optional<StoredModel> source;
   if (!config.init_from.empty()) {
-    source.emplace(StoredModel::to_fine_tune(config));
+    source.emplace(open_to_fine_tune(config));
     adopt_architecture(*source, own);
   }
   const Corpus data = corpus != nullptr ? *corpus : read_corpus(own);
   task_kind(own).choose_head(own, data);
   const ModelMetadata beside = source ? ModelMetadata() : tokenizer_metadata(own);
   const Tokenizer plain =
-      source ? source->tokenizer() : with_declared_roles(plain_tokenizer(own, data), beside);
+      source ? source->text_tokenizer() : with_declared_roles(plain_tokenizer(own, data), beside);
   Tokenizer tokenizer = with_tokens_for(own, plain);
   const bool joins_two_texts = own.data.roles.contains("pair") && !own.model.labels.empty();
   if (joins_two_texts && !source && tokenizer.framed({}, {}).ids.empty()) {

@@ -2,7 +2,7 @@
 
 #include "train/engine/trainer.h"
 #include "train/formats/checkpoint.h"
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 
 namespace tapeformer {
 

@@ -55,9 +55,9 @@ class Model(Weights):
     takes the paths of clips in place of texts.
     """
 
-    def __init__(self, settings: Settings | _core.TextModel) -> None:
-        if not isinstance(settings, _core.TextModel):
-            settings = _core.TextModel.untrained(flattened(settings))
+    def __init__(self, settings: Settings | _core.Model) -> None:
+        if not isinstance(settings, _core.Model):
+            settings = _core.Model.untrained(flattened(settings))
         self._model = settings
         self._lock = threading.RLock()  # a forward pass fills caches that threads must not share
 
@@ -268,7 +268,7 @@ def load(path: PathLike, settings: Settings | None = None, *, quiet: bool = Fals
     """
     overrides = [f"{key}={_as_typed(raw)}" for key, raw in flattened(settings)]
     with display(quiet) as shown:
-        return Model(_core.TextModel.load(path, overrides, shown))
+        return Model(_core.Model.load(path, overrides, shown))
 
 
 def export(

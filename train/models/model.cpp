@@ -1,4 +1,4 @@
-#include "train/models/text_model.h"
+#include "train/models/model.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,26 +9,35 @@
 #include "train/formats/generation_config.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
+#include "train/models/loading.h"
 #include "train/tasks/generation.h"
+#include "train/tasks/transcriber.h"
 
 namespace tapeformer {
 namespace {
 
 // Where two logits are nearly equal, bf16's rounding can choose the other token, and all the text
 // after it would then differ from other tools'.
-DType writing_precision(const Config& config) {
-  const DType fastest = prepare_device(config);
-  return config.train.precision == PrecisionChoice::kAuto ? DType::kF32 : fastest;
+Compute compute_for_use(const Config& config) {
+  const Compute fastest = choose_compute(config);
+  return config.train.precision == PrecisionChoice::kAuto ? fastest.in_f32() : fastest;
 }
 
-Config config_for_use(const ModelSource& source) {
+StoredModel untrained(const Config& config) {
+  if (!config.model.vocab_size) refuse("a model with no tokenizer needs model.vocab_size");
+  return {.config = config, .read_weights = [seed = config.seed](Transformer& model) {
+            model.parameters().initialize(seed);
+          }};
+}
+
+Config config_for_use(const StoredModel& source) {
   Config config = source.config;
   config.model.context = source.row_limit();
   return config;
 }
 
 // A published model of speech may come with its language fixed.
-ModelSource with_declared_language(ModelSource source) {
+StoredModel with_declared_language(StoredModel source) {
   Config& config = source.config;
   if (config.model.mel_bins == 0 || !source.tokenizer || known_language(config)) return source;
   if (const auto code = declared_language(source.metadata, *source.tokenizer)) {
@@ -38,7 +47,7 @@ ModelSource with_declared_language(ModelSource source) {
   return source;
 }
 
-Task::Choose chooser(const TextModel::Sampling& sampling) {
+Task::Choose chooser(const Model::Sampling& sampling) {
   return [options = sampling.options,
           random = Random(sampling.seed).fork("sample")](std::span<const float> logits) mutable {
     return sample_token(logits, options, random);
@@ -47,32 +56,43 @@ Task::Choose chooser(const TextModel::Sampling& sampling) {
 
 }  // namespace
 
-TextModel::TextModel(ModelSource source)
-    : source_(with_declared_language(std::move(source))),
-      task_(source_.tokenizer ? make_task(config_for_use(source_), *source_.tokenizer) : nullptr),
-      model_(load_model(source_)),
-      precision_(writing_precision(config())) {
-  source_.read_weights = {};  // these hold the file open
-  source_.load_with_adapters = {};
+Model::Model(StoredModel stored) : compute_(compute_for_use(stored.config)) {
+  const UseCompute in_use(compute_.in_f32());
+  stored = with_declared_language(std::move(stored));
+  if (stored.tokenizer) task_ = make_task(config_for_use(stored), *stored.tokenizer);
+  transformer_ = load_transformer(stored);
+  stored.read_weights = {};  // these hold the file open
+  stored.load_with_adapters = {};
+  stored_ = std::make_shared<StoredModel>(std::move(stored));
 }
 
-TextModel TextModel::untrained(const Config& config) {
-  if (!config.model.vocab_size) refuse("a model with no tokenizer needs model.vocab_size");
-  ModelSource source;
-  source.config = config;
-  source.read_weights = [&](Transformer& model) { model.parameters().initialize(config.seed); };
-  return TextModel(std::move(source));
+Model::Model(const Config& config) : Model(untrained(config)) {}
+
+Model::Model(const ModelConfig& config, uint64_t seed)
+    : Model(Config{.seed = static_cast<int64_t>(seed),
+                   .model = config,
+                   .train = {.device = current_device()}}) {}
+
+Model Model::load(const std::filesystem::path& path, const std::vector<std::string>& settings) {
+  return Model(open_model(path, settings));
 }
 
-const Task& TextModel::task() const {
-  tokenizer_of(source_);
+void Model::save(const std::filesystem::path& file) const {
+  const UseCompute in_use(compute_.in_f32());
+  save_model(file, *stored_, *transformer_);
+}
+
+const Config& Model::config() const { return stored_->config; }
+
+const Task& Model::task() const {
+  stored_->text_tokenizer();
   return *task_;
 }
 
-ModelSource TextModel::as_source() const {
-  ModelSource source = source_;
+StoredModel Model::snapshot() const {
+  StoredModel source = *stored_;
   source.stored_vocabulary = {};
-  source.read_weights = [own = model_](Transformer& model) {
+  source.read_weights = [own = transformer_](Transformer& model) {
     model.parameters().allocate();
     for (const Parameter& parameter : model.parameters().all()) {
       std::ranges::copy(own->parameters().find(parameter.spec().name).var().value().floats(),
@@ -82,28 +102,28 @@ ModelSource TextModel::as_source() const {
   return source;
 }
 
-void TextModel::check_ids(const Ids& ids) const {
+void Model::check_ids(const Ids& ids) const {
   const int64_t size = *config().model.vocab_size;
   for (const int32_t id : ids) {
     if (id < 0 || id >= size) refuse("the id {} is not one of the {} tokens", id, size);
   }
 }
 
-Ids TextModel::encode(const std::string& text) const {
+Ids Model::encode(const std::string& text) const {
   return task().framed(task().tokenizer().encode(text));
 }
 
-std::string TextModel::decode(const Ids& ids) const {
+std::string Model::decode(const Ids& ids) const {
   check_ids(ids);
   return task().tokenizer().decode(ids);
 }
 
-Ids TextModel::sequence_of(const std::string& text) const {
+Ids Model::sequence_of(const std::string& text) const {
   const Ids ids = encode(text);
   return ids.empty() ? task().prompt({}).tokens : ids;
 }
 
-Example TextModel::example(const Ids& ids, const std::optional<Ids>& decoder_ids) const {
+Example Model::example(const Ids& ids, const std::optional<Ids>& decoder_ids) const {
   if (ids.empty() || (decoder_ids && decoder_ids->empty()))
     refuse("a sequence needs at least one id");
   check_ids(ids);
@@ -121,46 +141,45 @@ Example TextModel::example(const Ids& ids, const std::optional<Ids>& decoder_ids
   return example;
 }
 
-void TextModel::sample(const std::string& prompt, const Sampling& sampling,
-                       const std::function<void(const std::string&)>& write) const {
-  check_has_head();
-  const Precision precision(precision_);
+void Model::sample(const std::string& prompt, const Sampling& sampling,
+                   const std::function<void(const std::string&)>& write) const {
+  check_has_head(*stored_);
+  const UseCompute in_use(compute_);
   const Tokenizer& tokenizer = task().tokenizer();
   const Ids ids = tokenizer.encode(prompt);
   TextStream stream(tokenizer, task_->answers() ? Ids() : ids);
   task_->generate(
-      *model_, ids, sampling.tokens, chooser(sampling),
+      *transformer_, ids, sampling.tokens, chooser(sampling),
       [&](int32_t token) { write(stream.feed(token)); }, sampling.hooks);
   write(stream.finish());
 }
 
-void TextModel::sample_ids(const Ids& prompt, const Sampling& sampling,
-                           const Task::OnToken& write) const {
-  check_has_head();
-  const Precision precision(precision_);
+void Model::sample_ids(const Ids& prompt, const Sampling& sampling,
+                       const std::function<void(int32_t)>& write) const {
+  check_has_head(*stored_);
+  const UseCompute in_use(compute_);
   if (!config().model.predicts_tokens())
     refuse("this model gives labels or vectors, and no tokens");
   const Example input = example(prompt);
   SpanLimits limits{.most = sampling.tokens, .hooks = sampling.hooks};
   if (task_) limits.ends = task_->special().ends;
-  write_span(*model_, {input.tokens, input.source}, limits, chooser(sampling), write);
+  write_span(*transformer_, {input.tokens, input.source}, limits, chooser(sampling), write);
 }
 
-std::vector<std::vector<Candidate>> TextModel::fill(const std::string& prompt,
-                                                    int64_t count) const {
-  check_has_head();
-  const Precision precision(precision_);
-  return task().fill(*model_, prompt, count);
+std::vector<std::vector<Candidate>> Model::fill(const std::string& prompt, int64_t count) const {
+  check_has_head(*stored_);
+  const UseCompute in_use(compute_);
+  return task().fill(*transformer_, prompt, count);
 }
 
-void TextModel::transcribe(const std::filesystem::path& file, const TranscriberOptions& options,
-                           const std::function<void(const Utterance&)>& write) const {
+void Model::transcribe(const std::filesystem::path& file, const TranscriberOptions& options,
+                       const std::function<void(const Utterance&)>& write) const {
   if (config().model.mel_bins == 0)
     refuse("this model reads text, and transcribe needs one of speech, such as Whisper");
-  const Precision precision(precision_);
+  const UseCompute in_use(compute_);
   const TranscriberOptions own{options.language ? options.language : known_language(config()),
                                options.timestamps};
-  Transcriber(*model_, task().tokenizer(), own).transcribe(file, [&](const Utterance& said) {
+  Transcriber(*transformer_, task().tokenizer(), own).transcribe(file, [&](const Utterance& said) {
     write(said);
     if (said.truncated) {
       note(fmt::format("{}: the text from {:.1f} to {:.1f} seconds is cut off at model.context",

@@ -8,8 +8,8 @@
 
 namespace tapeformer {
 
-// What the reader of a format finds.
-struct ModelSource {
+// A model on disk, as the reader of its format finds it. Its weights are not read yet.
+struct StoredModel {
   Config config;
   std::optional<Tokenizer> tokenizer;
   std::string why_no_tokenizer = "none is stored with it";
@@ -23,7 +23,17 @@ struct ModelSource {
   // If it was trained with LoRA: `read_weights` merges the adapters in, and this gives them apart.
   LoraConfig lora;
   std::function<std::unique_ptr<Transformer>()> load_with_adapters;
-  Paths read_from;  // the checkpoint, or the folder and an adapter's base, as absolute paths
+  Paths read_from;   // the checkpoint, or the folder and an adapter's base, as absolute paths
+  DataConfig input;  // how to read the files that a command gives it
+
+  // Throws an InputError if it has none.
+  const Tokenizer& text_tokenizer() const {
+    if (tokenizer) return *tokenizer;
+    throw InputError(
+        "this model works from ids only, as in 'logits --ids', since it has no tokenizer that can "
+        "be used: " +
+        why_no_tokenizer);
+  }
 
   // The most tokens of a row that it reads. An embedder crops its texts where it did in training,
   // and a published classifier where its tokenizer says.

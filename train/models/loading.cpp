@@ -1,4 +1,4 @@
-#include "train/models/stored_model.h"
+#include "train/models/loading.h"
 
 #include <fmt/ranges.h>
 
@@ -15,6 +15,7 @@
 #include "train/io/files.h"
 #include "train/io/libraries.h"
 #include "train/io/progress.h"
+#include "train/models/compute.h"
 #include "train/models/factory.h"
 
 namespace tapeformer {
@@ -22,11 +23,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-ModelSource open_checkpoint(const fs::path& file) {
+StoredModel open_checkpoint(const fs::path& file) {
   const auto reader = std::make_shared<CheckpointReader>(file);
   const CheckpointHeader& header = reader->header();
   note(fmt::format("loaded {}, from step {}", file.string(), header.state.step));
-  ModelSource source{
+  StoredModel source{
       .config = header.config,
       .tokenizer = header.tokenizer,
       .read_weights = [reader](Transformer& model) { reader->read(model.parameters()); },
@@ -96,7 +97,7 @@ class ModelFolder {
 };
 
 // An adapter names its base as PEFT would load it: a folder, or else a model on the hub.
-ModelSource open_adapter(ModelFolder& adapter, const NamePatterns& vouched) {
+StoredModel open_adapter(ModelFolder& adapter, const NamePatterns& vouched) {
   const std::string name = PeftAdapter(adapter.path(), vouched).base();
   note(fmt::format("merging the adapter into its base, {}", name));
   if (fs::path(name).is_absolute() && !fs::is_directory(name))
@@ -111,10 +112,10 @@ ModelSource open_adapter(ModelFolder& adapter, const NamePatterns& vouched) {
   return open_hugging_face(base.path(), vouched, adapter.path());
 }
 
-ModelSource open_folder(ModelFolder folder, const NamePatterns& vouched, Wanted wanted) {
+StoredModel open_folder(ModelFolder folder, const NamePatterns& vouched, Wanted wanted) {
   if (PeftAdapter::is_at(folder.path())) return open_adapter(folder, vouched);
   if (folder.is_remote()) {
-    const ModelSource preview = preview_hugging_face(folder.path(), vouched);
+    const StoredModel preview = preview_hugging_face(folder.path(), vouched);
     if (wanted == Wanted::kAnswers) check_has_head(preview);
     if (fs::exists(folder.path() / kPeftSettings)) {
       const PeftAdapter checked(folder.path(), vouched);
@@ -134,7 +135,7 @@ bool looks_like_hub_name(const fs::path& path) {
          !fs::exists(owner, ignored) && fs::exists(owner.parent_path(), ignored);
 }
 
-ModelSource open_model(const fs::path& path, const NamePatterns& vouched, Wanted wanted) {
+StoredModel open_path(const fs::path& path, const NamePatterns& vouched, Wanted wanted) {
   if (path.empty()) refuse("the path of a model cannot be empty");
   if (is_on_hub(path)) return open_folder(ModelFolder(path), vouched, wanted);
   if (looks_like_hub_name(path)) {
@@ -168,50 +169,57 @@ void check_overrides(const Settings& settings) {
 }
 
 // What a stored config says of the machine belongs to the one that trained the model.
-ModelSource on_this_machine(ModelSource source) {
+StoredModel on_this_machine(StoredModel source) {
   const TrainConfig defaults;
-  source.config.train.device = defaults.device;
+  source.config.train.device = current_device();
   source.config.train.threads = defaults.threads;
   source.config.train.precision = defaults.precision;
   return source;
 }
 
-ModelSource open_with_overrides(const fs::path& path, const std::vector<std::string>& overrides,
+StoredModel open_with_overrides(const fs::path& path, const std::vector<std::string>& overrides,
                                 Wanted wanted) {
   const Settings settings = parse_overrides(overrides);
   Config asked;
   apply_settings(settings, asked);
   check_overrides(settings);
-  ModelSource source = on_this_machine(open_model(path, asked.init_ignore, wanted));
+  StoredModel source = on_this_machine(open_path(path, asked.init_ignore, wanted));
   apply_settings(settings, source.config);
+  // Columns are read as in training. How the files were found and decoded then says nothing of
+  // these.
+  source.input = source.config.data;
+  source.input.format = asked.data.format;
+  source.input.encoding = asked.data.encoding;
+  source.input.include = asked.data.include;
+  source.input.exclude = asked.data.exclude;
   if (wanted == Wanted::kAnswers) check_has_head(source);
   return source;
 }
 
 }  // namespace
 
-StoredModel::StoredModel(const fs::path& path, const std::vector<std::string>& overrides)
-    : source_(open_with_overrides(path, overrides, Wanted::kAnything)) {}
-
-StoredModel StoredModel::for_answers(const fs::path& path,
-                                     const std::vector<std::string>& overrides) {
-  return StoredModel(open_with_overrides(path, overrides, Wanted::kAnswers));
+StoredModel open_model(const fs::path& path, const std::vector<std::string>& overrides) {
+  return open_with_overrides(path, overrides, Wanted::kAnything);
 }
 
-StoredModel StoredModel::to_fine_tune(const Config& config) {
-  ModelSource source =
-      on_this_machine(open_model(config.init_from.at(0), config.init_ignore, Wanted::kAnything));
+StoredModel open_for_answers(const fs::path& path, const std::vector<std::string>& overrides) {
+  return open_with_overrides(path, overrides, Wanted::kAnswers);
+}
+
+StoredModel open_to_fine_tune(const Config& config) {
+  StoredModel source =
+      on_this_machine(open_path(config.init_from.at(0), config.init_ignore, Wanted::kAnything));
   drop_missing_head(source);
-  return StoredModel(std::move(source));
+  return source;
 }
 
-bool StoredModel::is_at(const fs::path& path) {
+bool is_model(const fs::path& path) {
   if (is_on_hub(path) || fs::is_directory(path)) return true;
   if (looks_like_hub_name(path)) return !fs::exists(find_config(path));
   return CheckpointReader::recognises(path);
 }
 
-void save_model(const fs::path& file, const ModelSource& source, const Transformer& model) {
+void save_model(const fs::path& file, const StoredModel& source, const Transformer& model) {
   check_free_for_a_model(file);
   RunState state;
   state.data_fingerprint = source.data_fingerprint;
@@ -220,7 +228,7 @@ void save_model(const fs::path& file, const ModelSource& source, const Transform
       model.parameters());
 }
 
-void check_has_head(const ModelSource& source) {
+void check_has_head(const StoredModel& source) {
   if (const std::string head = missing_head(source); !head.empty()) {
     refuse(
         "this model's head ({}) is not supported, so its answers cannot be given. It can still be "
@@ -229,18 +237,11 @@ void check_has_head(const ModelSource& source) {
   }
 }
 
-const Tokenizer& tokenizer_of(const ModelSource& source) {
-  if (!source.tokenizer) {
-    refuse(
-        "this model works from ids only, as in 'logits --ids', since it has no tokenizer that can "
-        "be used: {}",
-        source.why_no_tokenizer);
-  }
-  return *source.tokenizer;
+std::shared_ptr<const Task> task_of(const StoredModel& source) {
+  return make_task(source.config, source.text_tokenizer());
 }
 
-std::unique_ptr<Transformer> load_model(const ModelSource& source) {
-  prepare_device(source.config);
+std::unique_ptr<Transformer> load_transformer(const StoredModel& source) {
   Config unfrozen = source.config;
   unfrozen.train.freeze.clear();
   auto model = make_model(unfrozen);

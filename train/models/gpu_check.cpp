@@ -1,4 +1,4 @@
-#include "train/config/gpu.h"
+#include "train/models/gpu_check.h"
 
 #include <fmt/ranges.h>
 
@@ -12,17 +12,15 @@
 #include "train/io/progress.h"
 
 namespace tapeformer {
-namespace {
 
-void check_the_gpu(const Config& config) {
+void check_the_gpu(const std::filesystem::path& cache) {
   const cuda::GpuBackend& gpu = cuda::GpuBackend::instance();
   note(fmt::format(
       "using {}. The CUDA back end is experimental, and has not run on a real GPU in our tests",
       gpu.description()));
   const uint32_t identity =
       checksum(read_file(gpu.plugin()), checksum(gpu.description() + TAPEFORMER_VERSION));
-  const std::filesystem::path passed =
-      cache_root(config.data) / fmt::format("gpu-checked-{:08x}", identity);
+  const std::filesystem::path passed = cache / fmt::format("gpu-checked-{:08x}", identity);
   if (std::filesystem::exists(passed)) return;
   note("checking every kernel on it, which is done only once");
   const NoTape apart_from_the_callers;
@@ -41,18 +39,6 @@ void check_the_gpu(const Config& config) {
   std::error_code read_only;  // then the check is made each time
   std::filesystem::create_directories(passed.parent_path(), read_only);
   std::ofstream(passed) << gpu.description() << '\n';
-}
-
-}  // namespace
-
-DType prepare_gpu(const Config& config) {
-  if (config.train.precision == PrecisionChoice::kInt16)
-    config.refuse_keys(
-        {"train.precision", "train.device"},
-        "train.precision: int16 is for the CPU. With train.device: cuda, use auto, bf16 or f32");
-  use_device(Device::kCuda);
-  [[maybe_unused]] static const bool checked = (check_the_gpu(config), true);
-  return config.train.precision == PrecisionChoice::kF32 ? DType::kF32 : DType::kBF16;
 }
 
 }  // namespace tapeformer
