@@ -114,7 +114,7 @@ Var Attention::attend_to_memory(const Var& x, const Pass& pass) const {
   Var keys_values;
   if (pass.memory) keys_values = (*memory_keys_values_)(pass.memory);
   if (pass.cache != nullptr) {
-    Tensor& cached = pass.cache->keys_values_[name()];
+    Tensor& cached = pass.cache->state(name());
     if (keys_values) cached = keys_values.value();
     keys_values = Var(cached);
   }

@@ -75,9 +75,9 @@ Var Transformer::hidden(const ModelInput& input, KvCache* cache, bool first_only
             .hooks = input.hooks};
   if (encoder_ && (cache == nullptr || cache->length() == 0)) {
     pass.memory = input.memory ? Var(input.memory) : encode(input.source, pass);
-    if (cache != nullptr) cache->source_lengths_ = input.source.lengths;
+    if (cache != nullptr) cache->state("memory_lengths") = input.source.lengths;
   }
-  pass.memory_lengths = cache != nullptr ? cache->source_lengths_ : input.source.lengths;
+  pass.memory_lengths = cache != nullptr ? cache->state("memory_lengths") : input.source.lengths;
   pass.cache = cache;
   pass.first_only = first_only;
   Var x = (*stack_)(embed(input.tokens), input.tokens, pass);
