@@ -21,7 +21,7 @@ class Reading : public FolderTest {
   // `data` starts with the value of data.path.
   Config settings(const std::string& data) const {
     Config config = load_config(write(".c.yaml", "data: {path: " + data + "}"));
-    config.data.as_format_1 = config.data.holds_out_end = as_format_1;
+    config.data.holds_out_end = holds_out_end;
     return config;
   }
   Split open(const std::string& data) const {
@@ -84,7 +84,7 @@ class Reading : public FolderTest {
     return packed<int32_t>({magic, version, count}) + std::string(1012, '\0');
   }
 
-  bool as_format_1 = false;
+  bool holds_out_end = false;
 };
 
 TEST_F(Reading, EveryFormOfRowsGivesTheSameDocuments) {
@@ -351,28 +351,19 @@ TEST_F(Reading, LongPassesAndWaitingCanBeStopped) {
 }
 
 // The fingerprints are those in checkpoints that release 0.1.0 wrote for these files.
-TEST_F(Reading, ARunOfFormat1ReadsItsDataAsItDidThen) {
+TEST_F(Reading, TheDataOfAnEarlyRunKeepsItsFingerprint) {
   const std::string row = "{\"text\": \"one two three four\"}\n";
-  write("a.txt", row + row);
-  write("a.json", row + row);
-  write("a.csv", row + row);
-  write("a.jsonl", row + row);
-  write("a.gz", gzipped(row + row) + "lost");
+  for (const char* name : {"a.txt", "a.csv", "a.jsonl"}) write(name, row + row);
   write("16.bin", packed<uint16_t>(some_ids(65)));
   write("32.bin", packed<uint32_t>(some_ids(65)));
-  for (const bool old : {false, true}) {
-    as_format_1 = old;
-    EXPECT_EQ(fingerprint("a.txt"), 2735884406U);
-    EXPECT_EQ(fingerprint("16.bin"), 1038094808U);
-  }
+  holds_out_end = true;
+  EXPECT_EQ(fingerprint("a.txt"), 2735884406U);
+  EXPECT_EQ(fingerprint("16.bin"), 1038094808U);
   EXPECT_EQ(fingerprint("a.jsonl"), 4170757160U);
-  for (const char* name : {"a.json", "a.csv", "a.gz"}) EXPECT_EQ(text(name), row + row) << name;
-  EXPECT_EQ(fingerprint("32.bin"), 2513968547U);
-  write("b.txt", "xin chao");
-  EXPECT_EQ(text("b.txt, encoding: windows-1258"), "xin cha");
-  EXPECT_EQ(text("b.json.gz", gzipped(row)), row);
-  as_format_1 = false;
-  EXPECT_EQ(text("b.json.gz"), "one two three four");  // the cache keeps the two apart
+  // That release read a table as raw text, and all ids as 16 bits wide.
+  EXPECT_EQ(fingerprint("a.csv, format: text"), 2735884406U);
+  EXPECT_EQ(fingerprint("32.bin, format: ids16"), 2513968547U);
+  EXPECT_NE(fingerprint("32.bin"), 2513968547U);
 }
 
 TEST_F(Reading, ARunOnOddOrVeryManyPathsOpensAndResumes) {

@@ -67,8 +67,7 @@ FileHandle wait_for_lock(const fs::path& folder) {
 }  // namespace
 
 DataCache::DataCache(const Paths& paths, const DataFiles& files, const DataConfig& config)
-    : reading_(fmt::format("{}\n{}\n{}\n{}\n", config.as_format_1 ? 1 : 2, config.format,
-                           config.encoding,
+    : reading_(fmt::format("2\n{}\n{}\n{}\n", config.format, config.encoding,
                            config.text_field.empty()
                                ? ""
                                : fmt::format("field {}", fmt::join(config.text_field, "\n")))) {

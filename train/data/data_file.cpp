@@ -31,14 +31,6 @@ std::string format_by_name(const fs::path& file) {
   return found != formats.end() ? found->second : "text";
 }
 
-// Runs that began with checkpoint format 1 knew these three, and refused nothing by name.
-std::string format_1_of(const fs::path& file, const DataConfig& config) {
-  if (file.extension() == ".bin") return "ids16";
-  const std::string extension = extension_of(file);
-  return !config.text_field.empty() || extension == ".jsonl" || extension == ".ndjson" ? "json"
-                                                                                       : "text";
-}
-
 bool starts_as_json(std::string_view start) {
   const size_t first = start.find_first_not_of("\xEF\xBB\xBF[ \t\r\n");
   return first != std::string::npos && start.substr(first).starts_with("{\"");
@@ -57,7 +49,6 @@ bool looks_binary(const std::string& start, const std::string& encoding) {
 
 DataFile identify_file(const fs::path& path, const DataConfig& config) {
   const bool is_auto = config.format == "auto";
-  if (is_auto && config.as_format_1) return {path, format_1_of(path, config)};
   DataFile file{path, is_auto ? format_by_name(path) : config.format};
   if (file.format == "jsonl") file.format = "json";
   if (file.holds_ids()) return file;

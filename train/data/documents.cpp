@@ -114,7 +114,7 @@ std::string DocumentReader::text_of_record() {
 
 std::optional<Piece> DocumentReader::next_part() {
   if (!reader_) {
-    reader_.emplace(files_[index_].path, config_.encoding, config_.as_format_1);
+    reader_.emplace(files_[index_].path, config_.encoding);
     ahead_ = {.file = &files_[index_].path};
   }
   while (ahead_.text.size() <= kLongestPiece && reader_->read_more(ahead_.text)) {

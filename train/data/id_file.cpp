@@ -35,11 +35,11 @@ int64_t width_by_contents(std::string_view start) {
 
 }  // namespace
 
-PackedIds open_id_file(DataFile& file, const DataConfig& config, bool keep_open) {
+PackedIds open_id_file(DataFile& file, bool keep_open) {
   const std::string name = file.path.string();
   StoredBytes bytes = StoredBytes::in_file(file.path, keep_open);
   const std::string start = bytes.read(0, std::min<int64_t>(bytes.size(), 1 << 16));
-  int64_t width = config.as_format_1 ? 0 : llmc_width(start);
+  int64_t width = llmc_width(start);
   if (width != 0) {
     bytes = bytes.part(kLlmcHeaderBytes, bytes.size() - kLlmcHeaderBytes);
     const int64_t count = number_from_bytes<uint32_t>(start.substr(8, 4));

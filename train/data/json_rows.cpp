@@ -13,7 +13,7 @@ namespace {
 class JsonRows : public RowReader {
  public:
   JsonRows(const DataFile& file, const DataConfig& config)
-      : name_(file.path.string()), reader_(file.path, config.encoding, config.as_format_1) {}
+      : name_(file.path.string()), reader_(file.path, config.encoding) {}
 
   std::optional<OrderedJson> next() override {
     if (!find_row()) return std::nullopt;

@@ -24,7 +24,7 @@ Row pair_row(std::string source, std::string target, std::string place) {
 }
 
 std::vector<std::string> lines_of(const DataFile& file, const DataConfig& config) {
-  TextReader reader(file.path, config.encoding, config.as_format_1);
+  TextReader reader(file.path, config.encoding);
   std::string text;
   while (reader.read_more(text)) check_for_stop();
   return split_lines(text);

@@ -18,7 +18,7 @@ class TokenSource : public RunningText {
     constexpr size_t kMostOpenFiles = 128;  // a process may often have only 1,024
     const DataCache cache(paths, files, config);
     for (DataFile& file : files)
-      files_.push_back(open_id_file(file, config, files_.size() < kMostOpenFiles));
+      files_.push_back(open_id_file(file, files_.size() < kMostOpenFiles));
     const auto make = [&](const DataCache::Write& write) { write(gather_stats(files).json()); };
     stats_ = CorpusStats::from_json(cache.get("ids", make).read());
     description_ = fmt::format("{}, {}", describe(files), counted(stats_.units, "token"));

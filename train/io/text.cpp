@@ -33,11 +33,8 @@ bool could_become_a_character(std::string_view bytes) {
 
 }  // namespace
 
-TextReader::TextReader(const std::filesystem::path& path, std::string encoding, bool as_format_1)
-    : name_(path.string()),
-      encoding_(std::move(encoding)),
-      as_format_1_(as_format_1),
-      file_(path, as_format_1) {
+TextReader::TextReader(const std::filesystem::path& path, std::string encoding)
+    : name_(path.string()), encoding_(std::move(encoding)), file_(path) {
   iconv_t decoder = iconv_open("UTF-8", encoding_.c_str());
   if (reinterpret_cast<intptr_t>(decoder) == -1) {
     refuse("data.encoding: '{}' is not an encoding. 'iconv -l' lists them", encoding_);
@@ -92,7 +89,7 @@ std::string TextReader::decode(bool ended) {
         "encoding, such as windows-1251 or utf-16, or leave the file out if it is not text",
         name_, static_cast<uint8_t>(*in), offset_ + (in - undecoded_.data()), encoding_);
   }
-  if (ended && !as_format_1_) {
+  if (ended) {
     // Encodings such as windows-1258 hold a letter back, in case an accent follows it.
     char* out = block.data();
     size_t out_left = block.size();

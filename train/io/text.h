@@ -17,8 +17,7 @@ namespace tapeformer {
 // mark, and with CRLF as LF. Nothing else changes.
 class TextReader {
  public:
-  // With `as_format_1`, it ends where it did for runs of checkpoint format 1, which could be early.
-  TextReader(const std::filesystem::path& path, std::string encoding, bool as_format_1 = false);
+  TextReader(const std::filesystem::path& path, std::string encoding);
 
   // Appends to `text`. Returns false if the file has ended.
   bool read_more(std::string& text);
@@ -27,7 +26,6 @@ class TextReader {
   std::string decode(bool ended);
 
   std::string name_, encoding_;
-  bool as_format_1_;
   Unpacker file_;
   std::shared_ptr<void> decoder_;
   std::string undecoded_;  // the bytes from `offset_` on

@@ -22,10 +22,8 @@ bool starts_as_zstd(std::string_view bytes) {
 
 }  // namespace
 
-Unpacker::Unpacker(const std::filesystem::path& path, bool as_format_1)
-    : name_(path.string()),
-      as_format_1_(as_format_1),
-      file_(std::fopen(path.c_str(), "rbe"), std::fclose) {
+Unpacker::Unpacker(const std::filesystem::path& path)
+    : name_(path.string()), file_(std::fopen(path.c_str(), "rbe"), std::fclose) {
   if (!file_) refuse("cannot read {}: {}", name_, std::strerror(errno));
   if (input().starts_with(kGzipStart)) {
     packing_ = "gzip";
@@ -36,7 +34,7 @@ Unpacker::Unpacker(const std::filesystem::path& path, bool as_format_1)
     });
     constexpr int kGzipHeader = 16;
     check(inflateInit2(stream, MAX_WBITS + kGzipHeader) == Z_OK, "zlib cannot start");
-  } else if (!as_format_1 && starts_as_zstd(input())) {
+  } else if (starts_as_zstd(input())) {
     packing_ = "zstd";
     ZSTD_DCtx* stream = ZSTD_createDCtx();
     check(stream != nullptr, "zstd cannot start");
@@ -81,7 +79,7 @@ size_t Unpacker::unpack_gzip(std::span<char> out) {
   auto* stream = static_cast<z_stream*>(stream_.get());
   const std::string_view in = input();
   if (!in_member_ && !in.starts_with(kGzipStart)) {
-    ended_ = in.empty() || as_format_1_;
+    ended_ = in.empty();
     // Zeros at the end are padding, as gzip itself takes them.
     if (!ended_ && in.find_first_not_of('\0') != std::string::npos)
       damaged("what follows a gzip member is not gzip");

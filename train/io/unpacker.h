@@ -11,9 +11,7 @@ namespace tapeformer {
 // The bytes of a file or pipe, unpacked if they start as gzip or zstd does.
 class Unpacker {
  public:
-  // With `as_format_1`, as runs of checkpoint format 1 did: zstd is not unpacked, and whatever
-  // follows a gzip member without starting another is dropped.
-  explicit Unpacker(const std::filesystem::path& path, bool as_format_1 = false);
+  explicit Unpacker(const std::filesystem::path& path);
 
   // The next `size` bytes, or fewer at the end. Throws an InputError if the file is damaged.
   std::string read(size_t size);
@@ -29,7 +27,6 @@ class Unpacker {
   [[noreturn]] void damaged(std::string_view cause) const;
 
   std::string name_, packing_;
-  bool as_format_1_;
   FileHandle file_;
   std::shared_ptr<void> stream_;  // zlib's or zstd's state
   std::string input_;

@@ -42,6 +42,16 @@ void compare_with_saved(Config config, const CheckpointHeader& saved, uint32_t d
   }
 }
 
+// An earlier release may have begun the run on data that today's readers refuse.
+Corpus read_again(const Config& config, const fs::path& file) {
+  try {
+    return read_corpus(config);
+  } catch (const InputError& error) {
+    refuse("cannot resume from {}: {}. Or start a new run, with init_from to keep the weights",
+           file.string(), error.what());
+  }
+}
+
 RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   CheckpointReader reader(file);
   const CheckpointHeader& saved = reader.header();
@@ -52,7 +62,7 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   config.data.as_format_1 = saved.config.data.as_format_1;
   config.data.learnt_before = saved.config.data.learnt_before;
   config.data.holds_out_end = saved.config.data.holds_out_end;
-  const Corpus corpus = given != nullptr ? *given : read_corpus(config);
+  const Corpus corpus = given != nullptr ? *given : read_again(config, file);
   // A new model's context was fitted to its rows.
   if (has_rows(corpus) && !config.origins.contains("model.context"))
     config.model.context = saved.config.model.context;
