@@ -1,5 +1,9 @@
 // Rows of JSON: values that follow each other, as in JSON Lines, or the elements of an array. This
 // only finds where each row ends, so that the JSON library never holds more than one.
+//
+// The library cannot find that itself in linear time. Its `stream >> row` has no limit on an
+// object's fields, each of which it compares with all those before, and `parse` with a callback
+// scans an array again after each object in it.
 
 #include <algorithm>
 #include <array>
