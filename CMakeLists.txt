@@ -75,7 +75,7 @@ if(TAPEFORMER_CUDA)
   add_subdirectory(core/cuda/plugin)
 endif()
 
-tapeformer_layer(autograd gradient_check.h ops.h parameters.h tape.h var.h)
+tapeformer_layer(autograd gradient_check.h onnx_builder.h ops.h parameters.h tape.h var.h)
 target_link_libraries(tapeformer_autograd PUBLIC tapeformer_core)
 
 tapeformer_layer(optim optimizer.h schedule.h)

@@ -1,6 +1,7 @@
 #pragma once
 
 // The differentiable operations. They take f32 or bf16, and an undefined Var for an absent input.
+// Indices and masks are i32 Vars, which have no gradient.
 
 #include <functional>
 #include <vector>
@@ -29,7 +30,35 @@ Var exp(const Var& x);
 Var log(const Var& x);
 Var tanh(const Var& x);
 Var sigmoid(const Var& x);
+Var sqrt(const Var& x);
+Var silu(const Var& x);  // x sigmoid(x)
+
+// log(sigmoid(x)), in f32. It is finite for all finite x.
+Var log_sigmoid(const Var& x);
+
+// log(1 + exp(x)), in f32. It is a template so that a program's own `softplus` takes precedence.
+template <typename = void>
+Var softplus(const Var& x) {
+  return -log_sigmoid(-x);
+}
+
 Var softmax(const Var& x);  // along the last axis
+// log(softmax(x)), in f32. It is finite for all finite x.
+Var log_softmax(const Var& x);
+
+enum class Comparison { kLess, kLessOrEqual, kGreater, kGreaterOrEqual, kEqual, kNotEqual };
+// A mask: i32, with 1 where the comparison holds and 0 elsewhere. The inputs broadcast, and are
+// compared as f32.
+Var compare(const Var& a, Comparison comparison, const Var& b);
+
+// `a` where the condition is not 0, and `b` elsewhere. All three broadcast. The values that are not
+// chosen may be infinite or NaN, and their gradient is 0.
+Var where(const Var& condition, const Var& a, const Var& b);
+// The larger or smaller of each pair, with broadcasting. At a tie, `a` gets the gradient.
+Var maximum(const Var& a, const Var& b);
+Var minimum(const Var& a, const Var& b);
+// x, limited to [low, high]. Either limit may be infinite.
+Var clamp(const Var& x, float low, float high);
 
 // Over all elements, or over one axis, which is dropped.
 Var sum(const Var& x);
@@ -37,6 +66,20 @@ Var sum(const Var& x, int axis);
 Var mean(const Var& x);
 Var mean(const Var& x, int axis);
 
+// The running sums along an axis, in f32.
+Var cumsum(const Var& x, int axis = -1);
+
+// Picks elements along an axis, in f32: for axis 1 of 2, result[i, j] = x[i, indices[i, j]]. The
+// i32 indices have the shape of x, except along that axis, and the result has theirs.
+Var gather(const Var& x, const Tensor& indices, int axis = -1);
+
+struct TopK {
+  Var values, indices;  // f32 and i32 [..., k]
+};
+// The k largest values along the last axis, largest first. Ties go to the earlier index.
+TopK top_k(const Var& x, int64_t k);
+
+// These five take i32 too. A cast to i32 rounds towards zero, and has no gradient.
 Var cast(const Var& x, DType dtype);
 Var reshape(const Var& x, const Shape& shape);
 Var transpose(const Var& x, int first_axis = -2, int second_axis = -1);
@@ -72,7 +115,8 @@ SumAndNorm add_norm(const Var& stream, const Var& branch, const Var& gain, const
 Var query_key_norm(const Var& packed, const Heads& heads, const Var& query_gain,
                    const Var& key_gain, const NormOptions& options = {});
 
-// Rotary positions on packed [batch, length, heads.packed_width()].
+// Rotary positions on packed [batch, length, heads.packed_width()]. With no key heads, it also
+// takes a plain [batch, length, heads.queries, heads.size].
 Var rope(const Var& packed, const RopeOptions& options);
 
 // softmax(scale Q K' + bias) V, as [batch, queries, heads.query_width()]. Q is the first columns of
@@ -81,6 +125,25 @@ Var rope(const Var& packed, const RopeOptions& options);
 // A query that sees no key gives zeros.
 Var attention(const Var& queries, const Var& keys_values, const AttentionOptions& options,
               const Var& relative_bias = {});
+
+// Which keys each query sees, and how its scores are scaled, for the general `attention` below.
+struct GeneralAttentionOptions {
+  float scale = 1;      // of the scores; usually 1 / sqrt(head size)
+  AttentionMask range;  // causal, a window, padding and so on
+  // Optional, and it broadcasts to [batch, heads, queries, keys]. An i32 mask hides the keys where
+  // it is 0. Any other is added to the scores, may have a gradient, and hides those at -infinity.
+  Var mask;
+};
+
+// softmax(scale Q K' + mask) V for each head, with
+//   queries  [batch, queries, heads, size]
+//   keys     [batch, keys, key heads, size], where `heads` is a multiple of `key heads`
+//   values   [batch, keys, key heads, value size]
+// The result is [batch, queries, heads, value size], in the type that Precision sets. A query that
+// sees no key gives zeros. Without `options.mask`, and with values no wider than the keys, it runs
+// the fused kernel above. Otherwise it holds all the scores in memory.
+Var attention(const Var& queries, const Var& keys, const Var& values,
+              const GeneralAttentionOptions& options);
 
 // Zeroes a share of x[sequences, ...] and scales up the rest. `keys`, i32 [sequences, 2], holds
 // each sequence's random seed, and `site` tells the layers apart. The mask depends on those alone.

@@ -3,6 +3,7 @@
 #include <any>
 #include <functional>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -33,11 +34,19 @@ class Gradients {
 
 using Backward = std::function<void(const Gradients&)>;
 
+class OnnxBuilder;  // in autograd/onnx_builder.h
+
+// How an op is exported to ONNX. It gets the names that the op's inputs have in the graph, adds the
+// nodes that compute the op, and returns the names of its outputs.
+using OnnxForm = std::function<std::vector<std::string>(OnnxBuilder& graph,
+                                                        const std::vector<std::string>& inputs)>;
+
 // One call of an op. An absent input is an undefined Var.
 struct Op {
   std::string_view name;
   std::vector<Var> inputs;
   std::any attributes;  // whatever else a Recorder needs to know
+  OnnxForm onnx;        // optional; a model that uses a custom op without one cannot be exported
 };
 
 // Every op ends with this call, built-in or not. It wraps the results, puts `backward` on the open

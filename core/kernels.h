@@ -50,14 +50,27 @@ struct Copy {
   bool add = false;
 };
 
-enum class BinaryOp { kAdd, kSubtract, kMultiply, kDivide };
+// A comparison gives 1 or 0. kKeepIf gives a where b is not 0, kKeepUnless gives a where b is 0,
+// and both give 0 elsewhere, even if a is not finite.
+enum class BinaryOp {
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kLess,
+  kLessOrEqual,
+  kEqual,
+  kNotEqual,
+  kKeepIf,
+  kKeepUnless,
+};
 struct Binary {
   BinaryOp op;
   Strided a, b;  // the step along the last axis is 0 or 1
   Destination out;
 };
 
-enum class UnaryOp { kExp, kLog, kTanh, kSigmoid };
+enum class UnaryOp { kExp, kLog, kTanh, kSigmoid, kSqrt, kLogSigmoid };
 struct Unary {
   UnaryOp op;
   Tensor x, y;
@@ -69,6 +82,21 @@ struct Sum {
   int64_t outer = 1, count = 0, inner = 1;
   float scale = 1;
   Destination out;
+};
+
+// The running sums of x[outer, count, inner] along its middle axis. Both tensors are f32.
+struct Cumsum {
+  Tensor x;
+  int64_t outer = 1, count = 0, inner = 1;
+  bool reverse = false;  // from the last element to the first
+  Tensor out;
+};
+
+// y[outer, taken, inner] = x[outer, indices[outer, taken, inner], inner], where the middle axis of
+// x has `count` elements. The indices are i32, and all else is f32.
+struct Gather {
+  Tensor indices;
+  int64_t outer = 1, count = 0, taken = 0, inner = 1;
 };
 
 // Normalises `groups` neighbouring runs of gain.elements() columns in each row.
@@ -189,15 +217,24 @@ struct Kernels {
   void (*zero)(const Tensor&);
   void (*combine)(const kernel::Combine&);
   void (*copy)(const kernel::Copy&);
+  void (*convert)(const Tensor& from, const Tensor& to);  // i32 to f32, or back towards zero
   void (*binary)(const kernel::Binary&);
   void (*unary)(const kernel::Unary&);
   void (*unary_backward)(const kernel::Unary&, const Tensor& dy, const Destination& dx);
   void (*sum)(const kernel::Sum&);
+  void (*cumsum)(const kernel::Cumsum&);
+  void (*gather)(const kernel::Gather&, const Tensor& x, const Tensor& y);
+  void (*gather_backward)(const kernel::Gather&, const Tensor& dy, const Tensor& dx);  // it adds
+  // For each row of f32 x, the columns of its k largest values, largest first, as i32 [rows, k].
+  // Ties go to the earlier column, and NaN counts as infinity.
+  void (*top_k)(const Tensor& x, const Tensor& columns);
   void (*l2_norm)(const Tensor& x, const Tensor& norm);
   void (*matmul)(const kernel::Matmul&);
 
   void (*softmax)(const Tensor& x, const Tensor& y);
   void (*softmax_backward)(const Tensor& y, const Tensor& dy, const Destination& dx);
+  void (*log_softmax)(const Tensor& x, const Tensor& y);
+  void (*log_softmax_backward)(const Tensor& y, const Tensor& dy, const Destination& dx);
   // For each row of f32 x, the first column that holds its largest value. `columns` is i32.
   void (*argmax)(const Tensor& x, const Tensor& columns);
   void (*cross_entropy)(const kernel::CrossEntropy&, const Tensor& losses);
@@ -244,14 +281,21 @@ void for_each_kernel(const Visit& visit) {
   TAPEFORMER_VISIT(zero);
   TAPEFORMER_VISIT(combine);
   TAPEFORMER_VISIT(copy);
+  TAPEFORMER_VISIT(convert);
   TAPEFORMER_VISIT(binary);
   TAPEFORMER_VISIT(unary);
   TAPEFORMER_VISIT(unary_backward);
   TAPEFORMER_VISIT(sum);
+  TAPEFORMER_VISIT(cumsum);
+  TAPEFORMER_VISIT(gather);
+  TAPEFORMER_VISIT(gather_backward);
+  TAPEFORMER_VISIT(top_k);
   TAPEFORMER_VISIT(l2_norm);
   TAPEFORMER_VISIT(matmul);
   TAPEFORMER_VISIT(softmax);
   TAPEFORMER_VISIT(softmax_backward);
+  TAPEFORMER_VISIT(log_softmax);
+  TAPEFORMER_VISIT(log_softmax_backward);
   TAPEFORMER_VISIT(argmax);
   TAPEFORMER_VISIT(cross_entropy);
   TAPEFORMER_VISIT(cross_entropy_backward);

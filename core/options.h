@@ -46,6 +46,9 @@ struct AttentionMask {
   Tensor key_lengths;       // the keys past this many are padding. i32 [batch], optional
   int64_t window = 0;       // only the keys fewer than this many places away; 0 for all
   int64_t first_query = 0;  // the position of the first query, where earlier keys are cached
+  // The keys before this one are padding, as in a batch of prompts that is padded on the left. The
+  // other fields still count from key 0. i32 [batch], optional
+  Tensor key_starts;
 };
 
 struct AttentionOptions {
@@ -73,6 +76,9 @@ struct RopeOptions {
   double base = 10000;
   int64_t first_position = 0;
   RopeScaling scaling;
+  // Each token's position, which may be negative. It takes the place of `first_position`.
+  // i32 [batch, length], optional
+  Tensor positions;
 
   double frequency(int64_t pair) const {
     return scaling(

@@ -11,18 +11,24 @@ RopeKey rope_key(const RopeOptions& options) {
           original_context};
 }
 
+std::vector<float> rope_angles_at(const RopeOptions& options, int64_t position) {
+  const int64_t half = options.heads.size / 2;
+  std::vector<float> row(options.heads.size);
+  for (int64_t i = 0; i < half; ++i) {
+    const double angle = static_cast<double>(position) * options.frequency(i);
+    row[i] = static_cast<float>(std::cos(angle));
+    row[half + i] = static_cast<float>(std::sin(angle));
+  }
+  return row;
+}
+
 const float* rope_angles(const RopeOptions& options, int64_t positions) {
   thread_local std::map<RopeKey, std::vector<float>> tables;
-  const int64_t size = options.heads.size;
-  const int64_t half = size / 2;
   std::vector<float>& table = tables[rope_key(options)];
-  for (int64_t position = std::ssize(table) / size; position < positions; ++position) {
-    table.resize(table.size() + size);
-    for (int64_t i = 0; i < half; ++i) {
-      const double angle = static_cast<double>(position) * options.frequency(i);
-      table[position * size + i] = static_cast<float>(std::cos(angle));
-      table[position * size + half + i] = static_cast<float>(std::sin(angle));
-    }
+  for (int64_t position = std::ssize(table) / options.heads.size; position < positions;
+       ++position) {
+    const std::vector<float> row = rope_angles_at(options, position);
+    table.insert(table.end(), row.begin(), row.end());
   }
   return table.data();
 }

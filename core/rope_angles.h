@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "core/options.h"
 
@@ -10,6 +11,9 @@ namespace tapeformer {
 // All that they depend on.
 using RopeKey = std::array<double, 6>;
 RopeKey rope_key(const RopeOptions& options);
+
+// One row of [cosines | sines].
+std::vector<float> rope_angles_at(const RopeOptions& options, int64_t position);
 
 // Rows of [cosines | sines] for at least `positions` positions. They last until this thread's next
 // call.

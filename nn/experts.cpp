@@ -29,7 +29,7 @@ Var Experts::operator()(const Var& x, const Pass& pass) const {
     const Precision exact(DType::kF32);
     probabilities = softmax(router_(cast(x, DType::kF32)));
   }
-  const Var chosen = top_k(probabilities, active_);
+  const Var chosen = top_k_mask(probabilities, active_);
   pass.hook(*this, Site::kRouting, chosen);
   if (pass.balance != nullptr) balance(probabilities, chosen.value(), pass);
   // A lone gate is not renormalised: it would be 1, and the router would get no gradient.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "autograd/ops.h"
 #include "autograd/ops/mixing.h"
@@ -49,6 +50,20 @@ void add_elementwise_references(References& all) {
                  [](InputVars v) { return tanh(v[0] * v[1]) + exp(v[0]); },
                  [](InputValues x, int64_t i) {
                    return std::tanh(x[0][i] * x[1][i % kColumns]) + std::exp(x[0][i]);
+                 }});
+  all.push_back({"comparisons and roots",
+                 {matrix},
+                 {},
+                 [](InputVars v) { return sqrt(softplus(clamp(v[0], -1.001F, 0.501F))); },
+                 [](InputValues x, int64_t i) {
+                   return std::sqrt(std::log1p(std::exp(std::clamp(x[0][i], -1.001, 0.501))));
+                 }});
+  all.push_back({"running sums",
+                 {{kRows, 9}},
+                 {},
+                 [](InputVars v) { return cumsum(v[0]); },
+                 [](InputValues x, int64_t i) {
+                   return sum_of_terms(i % 9 + 1, [&](int64_t back) { return x[0][i - back]; });
                  }});
   all.push_back({"sums and copies",
                  {matrix},
@@ -114,6 +129,24 @@ void add_row_references(References& all) {
                  [](InputValues x, int64_t i) {
                    return std::exp(x[0][i] - log_sum_exp(&x[0][i / kColumns * kColumns]));
                  }});
+  all.push_back({"log-softmax",
+                 {{5, kColumns}},
+                 {},
+                 [](InputVars v) { return log_softmax(v[0]); },
+                 [](InputValues x, int64_t i) {
+                   return x[0][i] - log_sum_exp(&x[0][i / kColumns * kColumns]);
+                 }});
+  all.push_back({"top-k and gather",
+                 {},
+                 {matrix},
+                 [](InputVars v) { return top_k(v[0], 3).values; },
+                 [](InputValues x, int64_t i) {
+                   const double* row = &x[0][i / 3 * kColumns];
+                   Doubles best(3);
+                   std::partial_sort_copy(row, row + kColumns, best.begin(), best.end(),
+                                          std::greater());
+                   return best[i % 3];
+                 }});
   constexpr int64_t kWide = 2503;
   all.push_back({"softmax of long rows",
                  {{2, kWide}},
@@ -148,18 +181,22 @@ void add_row_references(References& all) {
 
 constexpr int64_t kLength = 67;
 
-// Two query heads share one key head, so a packed row holds four heads.
-KernelReference attention_reference(const std::string& name, int64_t size) {
+// Two query heads share one key head, so a packed row holds four heads. The first `padding` keys of
+// the first sequence are hidden.
+KernelReference attention_reference(const std::string& name, int64_t size, int32_t padding = 0) {
   const float scale = 1 / std::sqrt(static_cast<float>(size));
   return {
       name,
       {{size < 64 ? 2 : 1, kLength, 4 * size}},
       {},
       [=](InputVars v) {
-        return attention(v[0], v[0], {{2, 1, size}, scale, {.causal = true}});
+        const Tensor starts = padding > 0 ? Tensor::from_ints({2}, {padding, 0}) : Tensor();
+        return attention(v[0], v[0], {{2, 1, size}, scale, {.causal = true, .key_starts = starts}});
       },
       [=, weights = Doubles(kLength)](InputValues x, int64_t i) mutable {
-        const int64_t row = i / (2 * size), seen = row % kLength + 1;
+        const int64_t row = i / (2 * size),
+                      seen = row % kLength + 1 - (row < kLength ? padding : 0);
+        if (seen <= 0) return 0.0;
         const double* query = &x[0][(4 * row + i / size % 2) * size];
         const auto key = [&](int64_t j) { return &x[0][(4 * (row + 1 - seen + j) + 2) * size]; };
         for (int64_t j = 0; i % size == 0 && j < seen; ++j)
@@ -169,22 +206,33 @@ KernelReference attention_reference(const std::string& name, int64_t size) {
       }};
 }
 
+// Token i of the batch is at position 7 i mod 100 if `given`, and else at its place in its
+// sequence.
+KernelReference rope_reference(const std::string& name, int64_t size, bool given) {
+  return {name,
+          {{given ? 1 : 2, given ? kRows : kLength, 4 * size}},
+          {},
+          [=](InputVars v) {
+            const Tensor positions = given ? stepping_ids(100).reshaped({1, kRows}) : Tensor();
+            return rope(v[0], {.heads = {2, 1, size}, .positions = positions});
+          },
+          [=](InputValues x, int64_t i) {
+            if (i / size % 4 == 3) return x[0][i];
+            const int64_t half = size / 2, token = i / (4 * size);
+            const double angle =
+                static_cast<double>(given ? 7 * token % 100 : token % kLength) *
+                std::pow(10000.0, -static_cast<double>(i % half) / static_cast<double>(half));
+            const double other = i % size < half ? -x[0][i + half] : x[0][i - half];
+            return x[0][i] * std::cos(angle) + other * std::sin(angle);
+          }};
+}
+
 void add_attention_references(References& all) {
-  constexpr int64_t kSize = 6, kWidth = 4 * kSize;
-  const Heads heads = {2, 1, kSize};
-  all.push_back({"rope",
-                 {{2, kLength, kWidth}},
-                 {},
-                 [heads](InputVars v) { return rope(v[0], {heads}); },
-                 [](InputValues x, int64_t i) {
-                   if (i % kWidth >= 3 * kSize) return x[0][i];
-                   constexpr int64_t kHalf = kSize / 2;
-                   const double angle = static_cast<double>(i / kWidth % kLength) *
-                                        std::pow(10000.0, -static_cast<double>(i % kHalf) / kHalf);
-                   const double other = i % kSize < kHalf ? -x[0][i + kHalf] : x[0][i - kHalf];
-                   return x[0][i] * std::cos(angle) + other * std::sin(angle);
-                 }});
+  constexpr int64_t kSize = 6;
+  all.push_back(rope_reference("rope", kSize, false));
+  all.push_back(rope_reference("rope at given positions", kSize, true));
   all.push_back(attention_reference("attention", kSize));
+  all.push_back(attention_reference("attention, left-padded", 8, 35));
   if (backend().shares_host_memory()) return;
   // A GPU has other kernels for these sizes.
   for (const int64_t size : {24, 64, 72})

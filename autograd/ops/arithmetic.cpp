@@ -1,6 +1,7 @@
-// Element-wise arithmetic with broadcasting.
+// Element-wise arithmetic, comparisons and choices, with broadcasting.
 
 #include <algorithm>
+#include <cmath>
 
 #include "autograd/ops/support.h"
 
@@ -75,7 +76,14 @@ Var binary(std::string_view name, BinaryOp op, const Var& a, const Var& b, Backw
   return apply_op({name, {a, b}}, compute(name, op, a.value(), b.value()), std::move(backward));
 }
 
-Var scalar(float value) { return Var(Tensor::full({}, value)); }
+// A mask or indices as f32, and other values as they are.
+Tensor as_real(std::string_view op, const Var& x) {
+  check_present(op, x);
+  if (x.value().dtype() != DType::kI32) return x.value();
+  Tensor result = Tensor::empty(x.shape());
+  kernels().convert(x.value(), result);
+  return result;
+}
 
 }  // namespace
 
@@ -122,5 +130,52 @@ Var operator-(float a, const Var& b) { return scalar(a) - b; }
 Var operator*(float a, const Var& b) { return scalar(a) * b; }
 Var operator/(float a, const Var& b) { return scalar(a) / b; }
 Var operator-(const Var& x) { return x * -1; }
+
+Var compare(const Var& a, Comparison comparison, const Var& b) {
+  using enum Comparison;
+  if (comparison == kGreater) return compare(b, kLess, a);
+  if (comparison == kGreaterOrEqual) return compare(b, kLessOrEqual, a);
+  const BinaryOp op = comparison == kLess          ? BinaryOp::kLess
+                      : comparison == kLessOrEqual ? BinaryOp::kLessOrEqual
+                      : comparison == kEqual       ? BinaryOp::kEqual
+                                                   : BinaryOp::kNotEqual;
+  const Tensor holds = compute("compare", op, as_real("compare", a), as_real("compare", b));
+  const Tensor mask = Tensor::empty(holds.shape(), DType::kI32);
+  kernels().convert(holds.to(DType::kF32), mask);
+  return apply_op({"compare", {Var(a.value()), Var(b.value())}, comparison}, mask, {});
+}
+
+Var where(const Var& condition, const Var& a, const Var& b) {
+  check_real("where", a);
+  check_real("where", b);
+  const Tensor mask = as_real("where", condition);
+  const auto keep = [mask](BinaryOp op, const Tensor& x) { return compute("where", op, x, mask); };
+  const Tensor y = compute("where", BinaryOp::kAdd, keep(BinaryOp::kKeepIf, a.value()),
+                           keep(BinaryOp::kKeepUnless, b.value()));
+  return apply_op({"where", {Var(condition.value()), a, b}}, y,
+                  [keep, a = a.shape(), b = b.shape()](const Gradients& g) {
+                    if (g.wanted(1)) g.add(1, sum_to(keep(BinaryOp::kKeepIf, g.output()), a));
+                    if (g.wanted(2)) g.add(2, sum_to(keep(BinaryOp::kKeepUnless, g.output()), b));
+                  });
+}
+
+// In both, the inner `where` lets a NaN in b through, as the outer one does a NaN in a.
+Var maximum(const Var& a, const Var& b) {
+  return where(compare(a, Comparison::kLess, b), b, where(compare(b, Comparison::kEqual, b), a, b));
+}
+
+Var minimum(const Var& a, const Var& b) {
+  return where(compare(b, Comparison::kLess, a), b, where(compare(b, Comparison::kEqual, b), a, b));
+}
+
+Var clamp(const Var& x, float low, float high) {
+  check_real("clamp", x);
+  check(low <= high, "clamp: the lower limit, {}, must not be above the upper one, {}", low, high);
+  const auto limited = [](const Var& y, Comparison beyond, const Var& limit) {
+    return where(compare(y, beyond, limit), limit, y);
+  };
+  const Var raised = low == -INFINITY ? x : limited(x, Comparison::kLess, scalar(low));
+  return high == INFINITY ? raised : limited(raised, Comparison::kGreater, scalar(high));
+}
 
 }  // namespace tapeformer

@@ -7,12 +7,6 @@
 namespace tapeformer {
 namespace {
 
-void check_heads(std::string_view op, const Heads& heads) {
-  check(heads.size > 0 && heads.keys > 0 && heads.queries > 0 && heads.queries % heads.keys == 0,
-        "{}: {} query heads of size {} cannot share {} key heads evenly", op, heads.queries,
-        heads.size, heads.keys);
-}
-
 void check_attention(const Var& queries, const Var& keys_values, const AttentionOptions& options,
                      const Var& relative_bias) {
   check_real("attention", queries);
@@ -27,12 +21,7 @@ void check_attention(const Var& queries, const Var& keys_values, const Attention
         "attention: queries of {} and keys and values of {}. It needs [batch, length, width], "
         "with at least {} and {} columns",
         q, kv, heads.query_width(), 2 * heads.key_width());
-  check(mask.first_query >= 0 && mask.window >= 0,
-        "attention: the window and the first query's position cannot be negative");
-  for (const Tensor& lengths : {mask.key_lengths, mask.prefix_lengths}) {
-    check(!lengths || (lengths.dtype() == DType::kI32 && lengths.shape() == Shape{q[0]}),
-          "attention: key and prefix lengths must be i32 [{}]", q[0]);
-  }
+  check_mask(mask, q[0]);
   if (!relative_bias) return;
   const int64_t reach = std::max(mask.first_query + q[1], mask.causal ? 0 : kv[1]) - 1;
   const Shape& table = relative_bias.shape();
@@ -65,6 +54,21 @@ void attention_backward(const kernel::Attention& call, bool packed, const Gradie
 }
 
 }  // namespace
+
+void check_heads(std::string_view op, const Heads& heads) {
+  check(heads.size > 0 && heads.keys > 0 && heads.queries > 0 && heads.queries % heads.keys == 0,
+        "{}: {} query heads of size {} cannot share {} key heads evenly", op, heads.queries,
+        heads.size, heads.keys);
+}
+
+void check_mask(const AttentionMask& mask, int64_t batch) {
+  check(mask.first_query >= 0 && mask.window >= 0,
+        "attention: the window and the first query's position cannot be negative");
+  for (const Tensor& counts : {mask.key_lengths, mask.prefix_lengths, mask.key_starts}) {
+    check(!counts || (counts.dtype() == DType::kI32 && counts.shape() == Shape{batch}),
+          "attention: key and prefix lengths, and key starts, must be i32 [{}]", batch);
+  }
+}
 
 Var attention(const Var& queries, const Var& keys_values, const AttentionOptions& options,
               const Var& relative_bias) {
@@ -104,18 +108,26 @@ kernel::AttentionDetail attention_detail(const Var& queries, const Var& keys_val
 
 Var rope(const Var& packed, const RopeOptions& options) {
   check_real("rope", packed);
-  check_heads("rope", options.heads);
-  check(options.heads.size % 2 == 0, "rope: it rotates pairs, so the head size cannot be {}",
-        options.heads.size);
-  check(packed.shape().rank() == 3 && packed.shape()[2] == options.heads.packed_width(),
-        "rope: these heads need [batch, length, {}], not {}", options.heads.packed_width(),
-        packed.shape());
+  const Heads& heads = options.heads;
+  const Shape& shape = packed.shape();
+  check_heads("rope", {heads.queries, heads.keys == 0 ? 1 : heads.keys, heads.size});
+  check(heads.size % 2 == 0, "rope: it rotates pairs, so the head size cannot be {}", heads.size);
+  const bool plain =
+      heads.keys == 0 && shape.rank() == 4 && shape[2] == heads.queries && shape[3] == heads.size;
+  check(plain || (shape.rank() == 3 && shape[2] == heads.packed_width()),
+        "rope: these heads need [batch, length, {}], not {}", heads.packed_width(), shape);
+  const Tensor& positions = options.positions;
+  check(!positions ||
+            (positions.dtype() == DType::kI32 && positions.shape() == Shape{shape[0], shape[1]}),
+        "rope: the positions must be i32 [{}, {}], not {} {}", shape[0], shape[1],
+        name_of(positions.dtype()), positions.shape());
   check(options.first_position >= 0, "rope: the first position cannot be negative");
   const Tensor y = empty_like(packed.value());
-  kernels().rope({options, packed.value(), false, {y}});
-  return apply_op({"rope", {packed}, options}, y, [options](const Gradients& g) {
+  const Shape rows = {shape[0], shape[1], heads.packed_width()};
+  kernels().rope({options, packed.value().reshaped(rows), false, {y}});
+  return apply_op({"rope", {packed}, options}, y, [options, rows](const Gradients& g) {
     const Tensor dx = reuse_or_allocate(g.output(), g.output().shape(), g.output().dtype());
-    kernels().rope({options, g.output(), true, {dx}});
+    kernels().rope({options, g.output().reshaped(rows), true, {dx}});
     g.add(0, dx);
   });
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "autograd/var.h"
+#include "autograd/ops.h"
 #include "core/kernels.h"
 
 namespace tapeformer {
@@ -9,6 +9,11 @@ namespace tapeformer {
 // The probabilities take memory in the square of the length, so they are made only if asked for.
 kernel::AttentionDetail attention_detail(const Var& queries, const Var& keys_values,
                                          const AttentionOptions& options, const Var& relative_bias,
+                                         bool with_probabilities);
+
+// The same for the general op.
+kernel::AttentionDetail attention_detail(const Var& queries, const Var& keys, const Var& values,
+                                         const GeneralAttentionOptions& options,
                                          bool with_probabilities);
 
 }  // namespace tapeformer

@@ -20,21 +20,26 @@ kernel::Strided from_index(const Tensor& tensor, int axis, int64_t begin) {
 }  // namespace
 
 Var cast(const Var& x, DType dtype) {
-  check_real("cast", x);
+  check_present("cast", x);
   if (x.value().dtype() == dtype) return x;
+  if (dtype == DType::kI32 || x.value().dtype() == DType::kI32) {
+    const Tensor y = Tensor::empty(x.shape(), dtype == DType::kI32 ? dtype : DType::kF32);
+    kernels().convert(dtype == DType::kI32 ? x.value().to(DType::kF32) : x.value(), y);
+    return apply_op({"cast", {Var(x.value())}}, y.to(dtype), {});
+  }
   return apply_op({"cast", {x}}, x.value().to(dtype),
                   [](const Gradients& g) { g.add(0, g.output()); });
 }
 
 Var reshape(const Var& x, const Shape& shape) {
-  check_real("reshape", x);
+  check_present("reshape", x);
   return apply_op(
       {"reshape", {x}}, x.value().reshaped(shape),
       [shape = x.shape()](const Gradients& g) { g.add(0, g.output().reshaped(shape)); });
 }
 
 Var transpose(const Var& x, int first_axis, int second_axis) {
-  check_real("transpose", x);
+  check_present("transpose", x);
   const int first = x.shape().index_of(first_axis);
   const int second = x.shape().index_of(second_axis);
   const Tensor y = Tensor::empty(
@@ -48,7 +53,7 @@ Var transpose(const Var& x, int first_axis, int second_axis) {
 }
 
 Var slice(const Var& x, int axis, int64_t begin, int64_t end) {
-  check_real("slice", x);
+  check_present("slice", x);
   axis = x.shape().index_of(axis);
   check(0 <= begin && begin <= end && end <= x.shape()[axis],
         "slice: [{}, {}) is not within axis {} of {}", begin, end, axis, x.shape());
@@ -66,9 +71,11 @@ Var concat(const std::vector<Var>& parts, int axis) {
   axis = first.index_of(axis);
   std::vector<int64_t> begins = {0};
   for (const Var& part : parts) {
-    check_real("concat", part);
+    check_present("concat", part);
     check(part.shape().rank() == first.rank() && part.shape().with(axis, 0) == first.with(axis, 0),
           "concat: {} and {} may differ only along axis {}", first, part.shape(), axis);
+    check((part.value().dtype() == DType::kI32) == (parts.front().value().dtype() == DType::kI32),
+          "concat: cannot join i32 with real numbers. Cast one of them first");
     begins.push_back(begins.back() + part.shape()[axis]);
   }
   const Tensor y = Tensor::empty(first.with(axis, begins.back()), parts.front().value().dtype());

@@ -82,9 +82,9 @@ Var sinkhorn(const Var& logits, int64_t rounds) {
   });
 }
 
-Var top_k(const Var& scores, int64_t k) {
+Var top_k_mask(const Var& scores, int64_t k) {
   const int64_t columns = scores.value().columns();
-  check(k >= 1 && k <= columns, "top_k: cannot choose {} of {} columns", k, columns);
+  check(k >= 1 && k <= columns, "top_k_mask: cannot choose {} of {} columns", k, columns);
   const std::span<const float> values = scores.value().floats();
   std::vector<float> marks(values.size());
   for (size_t row = 0; row < values.size(); row += columns) {
@@ -96,8 +96,8 @@ Var top_k(const Var& scores, int64_t k) {
       marks[best] = 1;
     }
   }
-  return apply_op({"top_k", {Var(scores.value())}, k}, Tensor::from_floats(scores.shape(), marks),
-                  {});
+  return apply_op({"top_k_mask", {Var(scores.value())}, k},
+                  Tensor::from_floats(scores.shape(), marks), {});
 }
 
 Var take_rows(const Var& x, const Var& chosen, int64_t column) {

@@ -19,7 +19,7 @@ Var mix(const std::vector<Var>& sources, const Var& weights, int64_t width);
 Var sinkhorn(const Var& logits, int64_t rounds);
 
 // A constant that is 1 at the k largest of each row and 0 elsewhere. Ties go to the earlier column.
-Var top_k(const Var& scores, int64_t k);
+Var top_k_mask(const Var& scores, int64_t k);
 
 // [rows, width]: the rows of x where that column of `chosen` is 1, in order. A few others may
 // follow, to round the count, since oneDNN compiles a product for each new shape.

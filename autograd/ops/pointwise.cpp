@@ -7,7 +7,8 @@ namespace {
 
 Var unary(std::string_view name, kernel::UnaryOp op, const Var& x) {
   check_real(name, x);
-  const kernel::Unary call{op, x.value(), empty_like(x.value())};
+  const DType dtype = op == kernel::UnaryOp::kLogSigmoid ? DType::kF32 : x.value().dtype();
+  const kernel::Unary call{op, x.value(), Tensor::empty(x.shape(), dtype)};
   kernels().unary(call);
   return apply_op({name, {x}}, call.y, [call](const Gradients& g) {
     kernels().unary_backward(call, g.output(), g.input(0));
@@ -20,6 +21,9 @@ Var exp(const Var& x) { return unary("exp", kernel::UnaryOp::kExp, x); }
 Var log(const Var& x) { return unary("log", kernel::UnaryOp::kLog, x); }
 Var tanh(const Var& x) { return unary("tanh", kernel::UnaryOp::kTanh, x); }
 Var sigmoid(const Var& x) { return unary("sigmoid", kernel::UnaryOp::kSigmoid, x); }
+Var sqrt(const Var& x) { return unary("sqrt", kernel::UnaryOp::kSqrt, x); }
+Var log_sigmoid(const Var& x) { return unary("log_sigmoid", kernel::UnaryOp::kLogSigmoid, x); }
+Var silu(const Var& x) { return x * sigmoid(x); }
 
 Var activation(Activation kind, const Var& x, const Var& bias) {
   check_real("activation", x);

@@ -1,4 +1,4 @@
-// Sums and means.
+// Sums, means and running sums.
 
 #include "autograd/ops/support.h"
 
@@ -36,5 +36,18 @@ Var sum(const Var& x) { return reduce("sum", x, 0, x.shape().rank()); }
 Var sum(const Var& x, int axis) { return reduce("sum", x, axis); }
 Var mean(const Var& x) { return reduce("mean", x, 0, x.shape().rank()); }
 Var mean(const Var& x, int axis) { return reduce("mean", x, axis); }
+
+Var cumsum(const Var& x, int axis) {
+  check_real("cumsum", x);
+  axis = x.shape().index_of(axis);
+  const auto running_sums = [axis](const Tensor& terms, bool reverse) {
+    const kernel::Sum lines = sum_over(terms.to(DType::kF32), axis, axis + 1);
+    Tensor sums = Tensor::empty(terms.shape());
+    kernels().cumsum({lines.x, lines.outer, lines.count, lines.inner, reverse, sums});
+    return sums;
+  };
+  return apply_op({"cumsum", {x}, axis}, running_sums(x.value(), false),
+                  [running_sums](const Gradients& g) { g.add(0, running_sums(g.output(), true)); });
+}
 
 }  // namespace tapeformer

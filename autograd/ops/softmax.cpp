@@ -13,6 +13,15 @@ Var softmax(const Var& x) {
   });
 }
 
+Var log_softmax(const Var& x) {
+  check_real("log_softmax", x);
+  const Tensor y = Tensor::empty(x.shape());
+  kernels().log_softmax(x.value(), y);
+  return apply_op({"log_softmax", {x}}, y, [y](const Gradients& g) {
+    kernels().log_softmax_backward(y, g.output(), g.input(0));
+  });
+}
+
 Var cross_entropy(const Var& logits, const Tensor& targets, const LossOptions& options) {
   check_real("cross_entropy", logits);
   check_ids("cross_entropy", "targets", targets);

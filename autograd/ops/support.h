@@ -14,6 +14,11 @@ inline void check_real(std::string_view op, const Var& x) {
   check(x && x.value().dtype() != DType::kI32, "{}: needs an f32 or bf16 input", op);
 }
 
+// For an op that takes i32 too.
+inline void check_present(std::string_view op, const Var& x) {
+  check(static_cast<bool>(x), "{}: an input is missing", op);
+}
+
 inline void check_ids(std::string_view op, std::string_view role, const Tensor& ids) {
   check(ids && ids.dtype() == DType::kI32, "{}: the {} must be an i32 tensor", op, role);
 }
@@ -24,6 +29,9 @@ inline void check_vector(std::string_view op, std::string_view role, const Var& 
         "{}: the {} must be f32 [{}], not {} {}", op, role, size, name_of(x.value().dtype()),
         x.shape());
 }
+
+void check_heads(std::string_view op, const Heads& heads);
+void check_mask(const AttentionMask& mask, int64_t batch);
 
 inline Tensor empty_like(const Tensor& x) { return Tensor::empty(x.shape(), x.dtype()); }
 
@@ -60,10 +68,16 @@ inline kernel::Sum sum_over(const Tensor& x, int first, int end) {
   return call;
 }
 
+inline Var scalar(float value) { return Var(Tensor::full({}, value)); }
+
 // The attributes that a Recorder gets with an op, where they are more than one public value.
 struct EmbeddingAttributes {
   Tensor ids;
   float scale;
+};
+struct GatherAttributes {
+  Tensor indices;
+  int axis;
 };
 struct QueryKeyNormAttributes {
   Heads heads;

@@ -157,9 +157,10 @@ class HeadWorker {
   const Tile& tile() const { return tiles_[current_]; }
 
   // A long sequence's keys and their gradients outgrow the cache, so tiles go over them together.
-  // With a window or a bias, that would change the order of the sums.
+  // That needs tiles that all start at key 0. With a bias, it would change the order of the sums.
   int64_t tile_group() const {
-    return keys_ > 2 * kKeyBlock && mask_.window == 0 && distances_ == 0 ? kTileGroup : 1;
+    const bool from_key_0 = mask_.window == 0 && !mask_.key_starts;
+    return keys_ > 2 * kKeyBlock && from_key_0 && distances_ == 0 ? kTileGroup : 1;
   }
 
   void write_key_gradients() const {
@@ -229,16 +230,17 @@ class HeadWorker {
     };
     const auto length = all(std::clamp<int64_t>(for_sequence(mask_.key_lengths, keys_), 0, keys_));
     const auto prefix = all(for_sequence(mask_.prefix_lengths, 0));
+    const auto start = all(std::max<int64_t>(0, for_sequence(mask_.key_starts, 0)));
     for (const int64_t lane : {int64_t{0}, kLanes}) {
       const auto position = all(mask_.first_query + first) +
                             hn::Min(hn::Iota(Ints(), 0) + all(lane), all(tile().count - 1));
-      auto begin = all(0);
+      auto begin = start;
       auto end = mask_.causal ? hn::Min(length, hn::Max(position + all(1), prefix)) : length;
       if (mask_.window > 0) {
         end = hn::Min(end, position + all(mask_.window));
-        begin = hn::Min(end, hn::Max(all(0), position - all(mask_.window - 1)));
+        begin = hn::Max(start, position - all(mask_.window - 1));
       }
-      hn::StoreU(begin, Ints(), tile().begins + lane);
+      hn::StoreU(hn::Min(begin, end), Ints(), tile().begins + lane);
       hn::StoreU(end, Ints(), tile().ends + lane);
     }
     pack_tile(query_rows_, tile().q, tile().q_lanes);

@@ -17,8 +17,8 @@ Kernels cpu_kernels() {
   static Kernels table;
   for (const auto install :
        {cpu::install_activation, cpu::install_attention, cpu::install_dropout,
-        cpu::install_elementwise, cpu::install_embedding, cpu::install_matmul,
-        cpu::install_blocked_matmul, cpu::install_mix, cpu::install_norm,
+        cpu::install_elementwise, cpu::install_embedding, cpu::install_indexing,
+        cpu::install_matmul, cpu::install_blocked_matmul, cpu::install_mix, cpu::install_norm,
         cpu::install_normed_linear, cpu::install_optimizer, cpu::install_reduce, cpu::install_rope,
         cpu::install_sinkhorn, cpu::install_softmax}) {
     install(table);

@@ -16,6 +16,7 @@ void install_blocked_matmul(Kernels& table);  // after install_matmul, whose wor
 void install_dropout(Kernels& table);
 void install_elementwise(Kernels& table);
 void install_embedding(Kernels& table);
+void install_indexing(Kernels& table);
 void install_matmul(Kernels& table);
 void install_mix(Kernels& table);
 void install_norm(Kernels& table);

@@ -108,13 +108,25 @@ void copy(const kernel::Copy& call) {
   });
 }
 
+HWY_NOINLINE Vec compare_or_select(kernel::BinaryOp op, Vec a, Vec b) {
+  using enum kernel::BinaryOp;
+  if (op == kKeepIf) return hn::IfThenZeroElse(b == splat(0), a);
+  if (op == kKeepUnless) return hn::IfThenElseZero(b == splat(0), a);
+  if (op == kLess) return hn::IfThenElseZero(a < b, splat(1));
+  if (op == kLessOrEqual) return hn::IfThenElseZero(a <= b, splat(1));
+  return op == kEqual ? hn::IfThenElseZero(a == b, splat(1)) : hn::IfThenZeroElse(a == b, splat(1));
+}
+
+template <bool kArithmetic>
 HWY_INLINE Vec apply(kernel::BinaryOp op, Vec a, Vec b) {
+  if (!kArithmetic) return compare_or_select(op, a, b);
   if (op == kernel::BinaryOp::kAdd) return a + b;
   if (op == kernel::BinaryOp::kSubtract) return a - b;
   return op == kernel::BinaryOp::kMultiply ? a * b : a / b;
 }
 
-void binary(const kernel::Binary& call) {
+template <bool kArithmetic>
+void binary_rows(const kernel::Binary& call) {
   const Rows rows(call.out.tensor.shape());
   const bool a_repeats = call.a.strides[rows.last_axis] == 0;
   const bool b_repeats = call.b.strides[rows.last_axis] == 0;
@@ -131,26 +143,40 @@ void binary(const kernel::Binary& call) {
       const Vec a_first = a_repeats ? first_of(a) : splat(0);
       const Vec b_first = b_repeats ? first_of(b) : splat(0);
       for_chunks(rows.length, [&](auto at) HWY_ATTR {
-        at.store(apply(call.op, a_repeats ? a_first : at.load(a), b_repeats ? b_first : at.load(b)),
+        at.store(apply<kArithmetic>(call.op, a_repeats ? a_first : at.load(a),
+                                    b_repeats ? b_first : at.load(b)),
                  out);
       });
     }
   });
 }
 
-// No model's inner loop uses log or tanh, so the C library does them, with all its edge cases.
+void binary(const kernel::Binary& call) {
+  call.op <= kernel::BinaryOp::kDivide ? binary_rows<true>(call) : binary_rows<false>(call);
+}
+
+// No model's inner loop uses these, so the C library does them, with all its edge cases.
+float apply_to_one(kernel::UnaryOp op, float x) {
+  if (op == kernel::UnaryOp::kLog) return std::log(x);
+  if (op == kernel::UnaryOp::kTanh) return std::tanh(x);
+  return std::min(x, 0.0F) - std::log1p(std::exp(-std::abs(x)));  // log_sigmoid
+}
+
 Vec apply(kernel::UnaryOp op, Vec x) {
   if (op == kernel::UnaryOp::kExp) return exponential(x);
   if (op == kernel::UnaryOp::kSigmoid) return sigmoid(x);
+  if (op == kernel::UnaryOp::kSqrt) return hn::Sqrt(x);
   float lanes[kLanes];
   hn::StoreU(x, Floats(), lanes);
-  for (float& lane : lanes) lane = op == kernel::UnaryOp::kLog ? std::log(lane) : std::tanh(lane);
+  for (float& lane : lanes) lane = apply_to_one(op, lane);
   return hn::LoadU(Floats(), lanes);
 }
 
 HWY_INLINE Vec slope(kernel::UnaryOp op, Vec x, Vec y) {
   if (op == kernel::UnaryOp::kExp) return y;
   if (op == kernel::UnaryOp::kLog) return splat(1) / x;
+  if (op == kernel::UnaryOp::kSqrt) return splat(0.5F) / y;
+  if (op == kernel::UnaryOp::kLogSigmoid) return sigmoid(hn::Neg(x));
   return op == kernel::UnaryOp::kTanh ? splat(1) - y * y : y * (splat(1) - y);
 }
 

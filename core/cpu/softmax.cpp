@@ -65,6 +65,43 @@ void softmax_backward(const Tensor& y, const Tensor& dy, const Destination& dx) 
   });
 }
 
+void log_softmax(const Tensor& x, const Tensor& y) {
+  const int64_t length = x.columns();
+  parallel_for(x.rows(), 4 * length, [&](Range range) HWY_ATTR {
+    const Vec lowest = splat(std::numeric_limits<float>::lowest());
+    for (int64_t row = range.begin; row < range.end; ++row) {
+      const Cursor in = Cursor(x) + row * length;
+      const Cursor out = Cursor(y) + row * length;
+      const RowScale scale = scale_of(in, length);
+      const Vec log_total = splat(std::log(scale.total));
+      for_chunks(length, [&](auto at) HWY_ATTR {
+        const Vec value = at.load(in);
+        const Vec result = value - splat(scale.largest) - log_total;
+        // The difference of two finite values can overflow.
+        at.store(hn::IfThenElse(result < lowest, hn::Min(value, lowest), result), out);
+      });
+    }
+  });
+}
+
+// dx = dy - e^y sum(dy)
+void log_softmax_backward(const Tensor& y, const Tensor& dy, const Destination& dx) {
+  const int64_t length = y.columns();
+  parallel_for(y.rows(), 4 * length, [&](Range range) HWY_ATTR {
+    for (int64_t row = range.begin; row < range.end; ++row) {
+      const Cursor logs = Cursor(y) + row * length;
+      const Cursor dlogs = Cursor(dy) + row * length;
+      const Cursor out = Cursor(dx) + row * length;
+      Vec total = splat(0);
+      for_chunks(length, [&](auto at) HWY_ATTR { total = total + at.load(dlogs); });
+      total = splat(sum_of(total));
+      for_chunks(length, [&](auto at) HWY_ATTR {
+        at.store(at.load(dlogs) - exponential(at.load(logs)) * total, out);
+      });
+    }
+  });
+}
+
 void argmax(const Tensor& x, const Tensor& columns) {
   const int64_t length = x.columns();
   parallel_for(x.rows(), 2 * length, [&](Range range) HWY_ATTR {
@@ -133,6 +170,8 @@ void cross_entropy_backward(const kernel::CrossEntropy& call, const Tensor& dlos
 void install(Kernels& table) {
   table.softmax = softmax;
   table.softmax_backward = softmax_backward;
+  table.log_softmax = log_softmax;
+  table.log_softmax_backward = log_softmax_backward;
   table.argmax = argmax;
   table.cross_entropy = cross_entropy;
   table.cross_entropy_backward = cross_entropy_backward;

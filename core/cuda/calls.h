@@ -44,6 +44,13 @@ struct Combine {
   bool operator==(const Combine&) const = default;
 };
 
+struct Convert {
+  int64_t count;
+  Array from, to;
+  bool to_integers;
+  bool operator==(const Convert&) const = default;
+};
+
 constexpr int kAxes = 6;
 
 struct Walk {
@@ -53,7 +60,19 @@ struct Walk {
 };
 
 struct Strided {
-  enum Op { kAdd, kSubtract, kMultiply, kDivide, kCopy };
+  enum Op {
+    kAdd,
+    kSubtract,
+    kMultiply,
+    kDivide,
+    kLess,
+    kLessOrEqual,
+    kEqual,
+    kNotEqual,
+    kKeepIf,
+    kKeepUnless,
+    kCopy
+  };
   int64_t count;
   Op op;
   Walk a, b, out;
@@ -63,7 +82,7 @@ struct Strided {
 
 // Backward, if there is a `dy`.
 struct Unary {
-  enum Op { kExp, kLog, kTanh, kSigmoid };
+  enum Op { kExp, kLog, kTanh, kSigmoid, kSqrt, kLogSigmoid };
   int64_t count;
   Op op;
   Array x, y, dy, dx;
@@ -80,6 +99,25 @@ struct PartialSums {
   bool squares, root;  // of the terms, and of the result
   float least;         // that a root can be
   bool operator==(const PartialSums&) const = default;
+};
+
+// An item is one line along the middle axis of [outer, terms, inner].
+struct RunningSums {
+  int64_t count;
+  Array x, out;
+  int64_t terms, inner;
+  bool reverse;
+  bool operator==(const RunningSums&) const = default;
+};
+
+// Forward, an item is an element of y. Backward, it is a line of y along the middle axis, which is
+// added to x in order, so that a repeated index needs no atomics.
+struct Pick {
+  int64_t count;
+  Array indices, x, y;
+  int64_t choices, taken, inner;
+  bool backward;
+  bool operator==(const Pick&) const = default;
 };
 
 // An item is one column of every `parts`-th row. Backward, `y` is its gradient, and `dbias` gets
@@ -119,10 +157,11 @@ struct Drop {
   bool operator==(const Drop&) const = default;
 };
 
-// An item is a pair of columns.
+// An item is a pair of columns. With `positions`, `angles` holds no table of cosines and sines, but
+// each pair's frequency as a double.
 struct Rotate {
   int64_t count;
-  Array x, angles, out;
+  Array x, angles, positions, out;
   int64_t length, first_position, heads, rotated_heads, head_size;
   float direction;
   bool operator==(const Rotate&) const = default;
@@ -169,6 +208,7 @@ struct Update {
 struct Softmax {
   int64_t count, width;
   Array x, y, dy, dx;
+  bool logarithm = false;
   bool operator==(const Softmax&) const = default;
 };
 
@@ -176,6 +216,13 @@ struct Argmax {
   int64_t count, width;
   Array x, columns;
   bool operator==(const Argmax&) const = default;
+};
+
+struct Largest {
+  int64_t count, width;
+  Array x, columns;
+  int64_t k;
+  bool operator==(const Largest&) const = default;
 };
 
 // Backward, if there is a `dlogits`: `losses` is then their gradient.
@@ -231,14 +278,15 @@ struct Attention {
   int64_t first_query, window, distances;
   bool causal;
   float scale;
-  Array q, kv, bias, prefix_lengths, key_lengths, out, log_sums;
+  Array q, kv, bias, prefix_lengths, key_lengths, key_starts, out, log_sums;
   Array largest_scores, entropies, probabilities;
   Array dout, dots, dq, dkv, dbias;
   bool operator==(const Attention&) const = default;
 };
 
-using Call = std::variant<Fill, Gemm, Combine, Strided, Unary, PartialSums, Activate, LinkIds,
-                          Lookup, Drop, Rotate, Blend, Sinkhorn, Update, Softmax, Argmax,
-                          CrossEntropy, Norm, NormSums, BlendSlopes, Attention>;
+using Call =
+    std::variant<Fill, Gemm, Combine, Strided, Unary, PartialSums, Activate, LinkIds, Lookup, Drop,
+                 Rotate, Blend, Sinkhorn, Update, Softmax, Argmax, CrossEntropy, Norm, NormSums,
+                 BlendSlopes, Attention, Convert, RunningSums, Pick, Largest>;
 
 }  // namespace tapeformer::cuda

@@ -1,10 +1,11 @@
 // Each kernel of core/kernels.h, as calls for the GPU.
 
 #include <algorithm>
-
+#include <cstring>
 #include <map>
 #include <optional>
 #include <utility>
+
 #include "core/check.h"
 #include "core/cuda/backend.h"
 #include "core/rope_angles.h"
@@ -80,6 +81,28 @@ void sum_in_passes(kernel::Sum c, std::optional<float> least = {}) {
     c.x = out.tensor;
     c.count = parts;
   }
+}
+
+void convert(const Tensor& from, const Tensor& to) {
+  append(Convert{from.elements(), on_gpu(from), on_gpu(to), to.dtype() == DType::kI32});
+}
+
+void cumsum(const kernel::Cumsum& c) {
+  append(RunningSums{c.outer * c.inner, on_gpu(c.x), on_gpu(c.out), c.count, c.inner, c.reverse});
+}
+
+void gather(const kernel::Gather& c, const Tensor& x, const Tensor& y) {
+  append(Pick{y.elements(), on_gpu(c.indices), on_gpu(x), on_gpu(y), c.count, c.taken, c.inner,
+              false});
+}
+
+void gather_backward(const kernel::Gather& c, const Tensor& dy, const Tensor& dx) {
+  append(Pick{c.outer * c.inner, on_gpu(c.indices), on_gpu(dx, true), on_gpu(dy), c.count, c.taken,
+              c.inner, true});
+}
+
+void top_k(const Tensor& x, const Tensor& columns) {
+  append(Largest{x.rows(), x.columns(), on_gpu(x), on_gpu(columns), columns.columns()});
 }
 
 // The gradient of a vector. A kernel writes its sums over groups of rows to `parts`.
@@ -185,19 +208,33 @@ void dropout(const kernel::Dropout& c) {
               c.x.elements() / c.keys.rows(), c.site, c.rate});
 }
 
-void rope(const kernel::Rope& c) {
-  thread_local std::map<RopeKey, Tensor> tables;
-  const Heads& heads = c.options.heads;
-  const int64_t length = c.x.shape()[1], needed = c.options.first_position + length;
-  Tensor& table = tables[rope_key(c.options)];
-  if (!table || table.rows() < needed) {
-    const float* angles = rope_angles(c.options, 2 * needed);
-    table =
-        Tensor::from_floats({2 * needed, heads.size}, {angles, angles + 2 * needed * heads.size});
+// The table for a call of Rotate. Given positions stay on the device, so the host cannot tell how
+// long a table they would need, and sends the frequencies instead.
+const Tensor& rope_table(const RopeOptions& options, int64_t length) {
+  thread_local std::map<RopeKey, Tensor> tables, frequencies;
+  const int64_t size = options.heads.size, needed = options.first_position + length;
+  Tensor& table = (options.positions ? frequencies : tables)[rope_key(options)];
+  if (options.positions && !table) {
+    std::vector<int32_t> words(size);
+    for (int64_t pair = 0; pair < size / 2; ++pair) {
+      const double frequency = options.frequency(pair);
+      std::memcpy(&words[2 * pair], &frequency, sizeof(frequency));
+    }
+    table = Tensor::from_ints({size}, words);
+  } else if (!options.positions && (!table || table.rows() < needed)) {
+    const float* angles = rope_angles(options, 2 * needed);
+    table = Tensor::from_floats({2 * needed, size}, {angles, angles + 2 * needed * size});
   }
-  append(Rotate{c.x.elements() / 2, on_gpu(c.x), on_gpu(table), on_gpu(c.out), length,
-                c.options.first_position, heads.queries + 2 * heads.keys,
-                heads.queries + heads.keys, heads.size, c.inverse ? -1.0F : 1.0F});
+  return table;
+}
+
+void rope(const kernel::Rope& c) {
+  const Heads& heads = c.options.heads;
+  const int64_t length = c.x.shape()[1];
+  append(Rotate{c.x.elements() / 2, on_gpu(c.x), on_gpu(rope_table(c.options, length)),
+                on_gpu(c.options.positions), on_gpu(c.out), length, c.options.first_position,
+                heads.queries + 2 * heads.keys, heads.queries + heads.keys, heads.size,
+                c.inverse ? -1.0F : 1.0F});
 }
 
 // The tiled kernels copy rows of bf16 in pieces of 16 bytes.
@@ -231,6 +268,7 @@ Attention attention_call(const kernel::Attention& c) {
           .bias = on_gpu(c.relative_bias),
           .prefix_lengths = on_gpu(mask.prefix_lengths),
           .key_lengths = on_gpu(mask.key_lengths),
+          .key_starts = on_gpu(mask.key_starts),
           .out = on_gpu(c.output),
           .log_sums = on_gpu(c.log_sums)};
 }
@@ -375,10 +413,15 @@ Kernels gpu_kernels() {
   return {.zero = zero,
           .combine = combine,
           .copy = copy,
+          .convert = convert,
           .binary = binary,
           .unary = [](const kernel::Unary& c) { unary_backward(c, {}, {}); },
           .unary_backward = unary_backward,
           .sum = [](const kernel::Sum& c) { sum_in_passes(c); },
+          .cumsum = cumsum,
+          .gather = gather,
+          .gather_backward = gather_backward,
+          .top_k = top_k,
           .l2_norm =
               [](const Tensor& x, const Tensor& out) {
                 sum_in_passes({.x = x, .count = x.elements(), .out = {out}}, 0);
@@ -391,6 +434,14 @@ Kernels gpu_kernels() {
           .softmax_backward =
               [](const Tensor& y, const Tensor& dy, const Destination& dx) {
                 append(Softmax{y.rows(), y.columns(), {}, on_gpu(y), on_gpu(dy), on_gpu(dx)});
+              },
+          .log_softmax =
+              [](const Tensor& x, const Tensor& y) {
+                append(Softmax{x.rows(), x.columns(), on_gpu(x), on_gpu(y), {}, {}, true});
+              },
+          .log_softmax_backward =
+              [](const Tensor& y, const Tensor& dy, const Destination& dx) {
+                append(Softmax{y.rows(), y.columns(), {}, on_gpu(y), on_gpu(dy), on_gpu(dx), true});
               },
           .argmax =
               [](const Tensor& x, const Tensor& best) {

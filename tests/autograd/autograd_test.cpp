@@ -23,7 +23,7 @@ TEST(Ops, EachPassesAFiniteDifferenceCheck) {
   const Tensor ids = Tensor::from_ints({2, 5}, {3, 3, 3, 3, 0, 6, 1, 2, 3, 4});
   const Tensor keys = Tensor::from_ints({2, 2}, {1, 2, 3, 4});
   const Heads heads{1, 1, 4};
-  const Var chosen = top_k(leaf({2, 5, 2}, 9), 1);
+  const Var chosen = top_k_mask(leaf({2, 5, 2}, 9), 1);
   const std::map<std::string, std::function<Var()>> ops = {
       {"add", [&] { return x + column + row + 1; }},
       {"subtract", [&] { return 1 - (column - x) - row; }},

@@ -18,6 +18,7 @@ struct AttentionCase {
     const bool in_prefix = mask.prefix_lengths && key < mask.prefix_lengths.ints()[sequence];
     return (!mask.causal || key <= position || in_prefix) &&
            (!mask.key_lengths || key < mask.key_lengths.ints()[sequence]) &&
+           (!mask.key_starts || key >= mask.key_starts.ints()[sequence]) &&
            (mask.window == 0 || std::abs(position - key) < mask.window);
   }
 
@@ -64,6 +65,9 @@ TEST_P(KernelTest, Attention) {
       {67, 67, {{1, 1, 40}, 0.2F, {.window = 35}}, true},
       {3, 69, {{1, 1, 72}, 0.1F, {.key_lengths = two(0, 66)}}},
       {2, 40, {{2, 1, 16}, 0.3F, {.causal = true, .first_query = 33}}, true},
+      {203, 203, {{1, 1, 8}, 0.3F, {.causal = true, .key_starts = two(131, 1)}}},  // left-padded
+      {37, 37, {{2, 1, 8}, 0.3F, {true, two(21, 9), {}, 0, 0, two(5, 37)}}, true},
+      {1, 40, {{2, 1, 6}, 0.3F, {true, {}, {}, 9, 33, two(29, 3)}}, true},
       {41, 41, {{1, 1, 3}, 0.5F, {.window = 4}}},
       {5, 103, {{2, 2, 7}, 0.4F, {.key_lengths = two(0, 101)}}},  // across; one sees no key
       {3, 40, {{2, 1, 7}, 0.4F, {.causal = true, .first_query = 33}}, true}};  // from a cache
@@ -75,6 +79,11 @@ TEST_P(KernelTest, Attention) {
                              .key_lengths = two(up_to(length), up_to(length)),
                              .window = i % 4 < 2 ? 0 : up_to(length)};
     cases.push_back({length, length, {{1, 1, up_to(20)}, 0.3F, mask}, i >= 4});
+  }
+  for (int i = 0; i < 4; ++i) {
+    cases.push_back(cases[cases.size() - 2 * i - 2]);
+    const int64_t length = cases.back().keys;
+    cases.back().options.mask.key_starts = two(up_to(length), up_to(length));
   }
   for (const AttentionCase& c : cases) {
     SCOPED_TRACE(c.queries);

@@ -305,5 +305,21 @@ TEST_P(KernelTest, Rope) {
       });
 }
 
+TEST_P(KernelTest, RopeAtGivenPositions) {
+  const std::vector<int32_t> positions = {-3, 0, 1, 7, 7, 2'000'000'000, 40, 2};
+  expect_match(
+      {activations({2, 4, 3, 22})},
+      [&](const Vars& v) {
+        return rope(v[0], {{3, 0, 22}, 500, 9, {}, Tensor::from_ints({2, 4}, positions)});
+      },
+      [&](const Arrays& a) {
+        return generate(a[0].size(), [&](size_t i) {
+          const double angle = positions[i / 66] * std::pow(500, -static_cast<double>(i % 11) / 11);
+          return a[0][i] * std::cos(angle) +
+                 (i % 22 < 11 ? -a[0][i + 11] : a[0][i - 11]) * std::sin(angle);
+        });
+      });
+}
+
 }  // namespace
 }  // namespace tapeformer

@@ -112,7 +112,7 @@ class Tracer : public Recorder {
       const auto attributes = std::any_cast<PoolAttributes>(op.attributes);
       return lower_.pool(in[0], value_of(attributes.lengths), attributes.kind);
     }
-    if (op.name == "top_k") return lower_.top_k(in[0], number());
+    if (op.name == "top_k_mask") return lower_.top_k(in[0], number());
     if (op.name == "take_rows")
       return graph_.node("GatherND", {in[0], lower_.chosen_rows(in[1], number())});
     if (op.name == "put_rows")

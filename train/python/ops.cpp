@@ -66,6 +66,10 @@ void bind_ops(nb::module_& module) {
       .def("tanh", released(Unary(tanh)), "x"_a, "The hyperbolic tangent.")
       .def("sigmoid", released(sigmoid), "x"_a, "1 / (1 + exp(-x)).")
       .def("softmax", released(softmax), "x"_a, "Along the last axis.")
+      .def("log_softmax", released(log_softmax), "x"_a,
+           "log(softmax(x)) along the last axis, in f32. It is finite for all finite x.")
+      .def("log_sigmoid", released(log_sigmoid), "x"_a,
+           "log(sigmoid(x)), in f32. It is finite for all finite x.")
       .def("relu", released(activate<Activation::kRelu>), "x"_a, "max(x, 0).")
       .def("gelu", released(activate<Activation::kGelu>), "x"_a, "The exact GELU.")
       .def("gelu_tanh", released(activate<Activation::kGeluTanh>), "x"_a,

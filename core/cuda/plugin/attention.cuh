@@ -20,6 +20,7 @@ class Head {
       length_ =
           larger<int64_t>(0, smaller<int64_t>(c.keys, element<int32_t>(c.key_lengths, sequence)));
     if (has(c.prefix_lengths)) prefix_ = element<int32_t>(c.prefix_lengths, sequence);
+    if (has(c.key_starts)) start_ = larger<int64_t>(0, element<int32_t>(c.key_starts, sequence));
   }
 
   __device__ int64_t query_at(int64_t query) const {
@@ -40,10 +41,10 @@ class Head {
   // Neither end of this goes down as the query goes up.
   __device__ Range keys_seen(int64_t query) const {
     const int64_t position = c.first_query + query;
-    Range keys = {0, c.causal ? smaller(length_, larger(position + 1, prefix_)) : length_};
-    if (c.window == 0) return keys;
-    keys.end = smaller(keys.end, position + c.window);
-    return {larger<int64_t>(0, smaller(position - c.window + 1, keys.end)), keys.end};
+    Range keys = {start_, c.causal ? smaller(length_, larger(position + 1, prefix_)) : length_};
+    if (c.window > 0)
+      keys = {larger(start_, position - c.window + 1), smaller(keys.end, position + c.window)};
+    return {smaller(keys.begin, keys.end), keys.end};
   }
   // All the queries that may see one of these keys.
   __device__ Range queries_near(Range keys) const {
@@ -80,7 +81,7 @@ class Head {
 
  private:
   const Attention& c;
-  int64_t sequence_, head_, length_, prefix_ = 0;
+  int64_t sequence_, head_, length_, prefix_ = 0, start_ = 0;
 };
 
 // A weighted sum of rows, in the shared memory of a block that is one warp. The lanes first take a

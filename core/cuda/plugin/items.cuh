@@ -11,6 +11,21 @@ __device__ inline void do_item(const Combine& c, int64_t i) {
   store(c.out, i, c.a_scale * load(c.a, i) + (has(c.b) ? c.b_scale * load(c.b, i) : 0));
 }
 
+// A value that i32 cannot hold becomes 0.
+__device__ inline void do_item(const Convert& c, int64_t i) {
+  if (!c.to_integers) return store(c.to, i, static_cast<float>(element<int32_t>(c.from, i)));
+  const float x = element(c.from, i);
+  element<int32_t>(c.to, i) = fabsf(x) < 0x1p31F ? static_cast<int32_t>(x) : 0;
+}
+
+__device__ inline float compare_or_select(Strided::Op op, float a, float b) {
+  if (op == Strided::kKeepIf) return b != 0 ? a : 0;
+  if (op == Strided::kKeepUnless) return b == 0 ? a : 0;
+  if (op == Strided::kLess) return a < b ? 1 : 0;
+  if (op == Strided::kLessOrEqual) return a <= b ? 1 : 0;
+  return (a == b) == (op == Strided::kEqual) ? 1 : 0;
+}
+
 __device__ inline void do_item(const Strided& c, int64_t i) {
   int64_t at_a = c.a.offset, at_b = c.b.offset, at_out = c.out.offset;
 #pragma unroll
@@ -28,24 +43,60 @@ __device__ inline void do_item(const Strided& c, int64_t i) {
   if (c.op == Strided::kSubtract) value -= b;
   if (c.op == Strided::kMultiply) value *= b;
   if (c.op == Strided::kDivide) value /= b;
+  if (c.op > Strided::kDivide && c.op < Strided::kCopy) value = compare_or_select(c.op, value, b);
   store(c.out.array, at_out, value);
+}
+
+__device__ inline float unary_value(Unary::Op op, float x) {
+  if (op == Unary::kExp) return expf(x);
+  if (op == Unary::kLog) return logf(x);
+  if (op == Unary::kTanh) return tanhf(x);
+  if (op == Unary::kSqrt) return sqrtf(x);
+  return op == Unary::kSigmoid ? sigmoid(x) : smaller(x, 0.0F) - log1pf(expf(-fabsf(x)));
+}
+
+__device__ inline float unary_slope(Unary::Op op, float x, float y) {
+  if (op == Unary::kExp) return y;
+  if (op == Unary::kLog) return 1 / x;
+  if (op == Unary::kTanh) return 1 - y * y;
+  if (op == Unary::kSqrt) return 0.5F / y;
+  return op == Unary::kSigmoid ? y * (1 - y) : sigmoid(-x);
 }
 
 __device__ inline void do_item(const Unary& c, int64_t i) {
   const float x = load(c.x, i);
-  if (!has(c.dy)) {
-    return store(c.y, i,
-                 c.op == Unary::kExp    ? expf(x)
-                 : c.op == Unary::kLog  ? logf(x)
-                 : c.op == Unary::kTanh ? tanhf(x)
-                                        : sigmoid(x));
+  if (!has(c.dy)) return store(c.y, i, unary_value(c.op, x));
+  store(c.dx, i, load(c.dy, i) * unary_slope(c.op, x, load(c.y, i)));
+}
+
+__device__ inline void do_item(const RunningSums& c, int64_t i) {
+  const int64_t first = i / c.inner * c.terms * c.inner + i % c.inner;
+  double total = 0;
+  for (int64_t term = 0; term < c.terms; ++term) {
+    const int64_t at = first + (c.reverse ? c.terms - 1 - term : term) * c.inner;
+    total += element(c.x, at);
+    element(c.out, at) = static_cast<float>(total);
   }
-  const float y = load(c.y, i);
-  const float slope = c.op == Unary::kExp    ? y
-                      : c.op == Unary::kLog  ? 1 / x
-                      : c.op == Unary::kTanh ? 1 - y * y
-                                             : y * (1 - y);
-  store(c.dx, i, load(c.dy, i) * slope);
+}
+
+// Where element i of y lies in x, or -1 if its index is outside the axis.
+__device__ inline int64_t source_of(const Pick& c, int64_t i) {
+  const int64_t index = element<int32_t>(c.indices, i);
+  if (index < 0 || index >= c.choices) return -1;
+  return (i / c.inner / c.taken * c.choices + index) * c.inner + i % c.inner;
+}
+
+// A kernel cannot throw, so an index that is outside the axis gives NaN.
+__device__ inline void do_item(const Pick& c, int64_t i) {
+  if (!c.backward) {
+    const int64_t source = source_of(c, i);
+    return store(c.y, i, source < 0 ? NAN : element(c.x, source));
+  }
+  for (int64_t place = 0; place < c.taken; ++place) {
+    const int64_t at = (i / c.inner * c.taken + place) * c.inner + i % c.inner;
+    const int64_t source = source_of(c, at);
+    if (source >= 0) store(c.x, source, element(c.y, at));
+  }
 }
 
 __device__ inline void do_item(const PartialSums& c, int64_t i) {
@@ -140,10 +191,17 @@ __device__ inline void do_item(const Drop& c, int64_t i) {
 __device__ inline void do_item(const Rotate& c, int64_t i) {
   const int64_t half = c.head_size / 2, head = i / half, at = head * c.head_size + i % half;
   const float a = load(c.x, at), b = load(c.x, at + half);
-  const int64_t angle = (c.first_position + head / c.heads % c.length) * c.head_size + i % half;
-  const bool turns = head % c.heads < c.rotated_heads;
-  const float cosine = turns ? element(c.angles, angle) : 1;
-  const float sine = turns ? c.direction * element(c.angles, angle + half) : 0;
+  const int64_t row = head / c.heads;
+  float cosine = 1, sine = 0;
+  if (head % c.heads < c.rotated_heads && has(c.positions)) {
+    const double angle = element<int32_t>(c.positions, row) * element<double>(c.angles, i % half);
+    cosine = static_cast<float>(cos(angle));
+    sine = c.direction * static_cast<float>(sin(angle));
+  } else if (head % c.heads < c.rotated_heads) {
+    const int64_t angle = (c.first_position + row % c.length) * c.head_size + i % half;
+    cosine = element(c.angles, angle);
+    sine = c.direction * element(c.angles, angle + half);
+  }
   store(c.out, at, a * cosine - b * sine);
   store(c.out, at + half, a * sine + b * cosine);
 }

@@ -2,6 +2,8 @@
 // thread writes only the columns that it has read, so a gradient may overwrite its input.
 #pragma once
 
+#include <cfloat>
+
 #include "core/cuda/plugin/access.cuh"
 
 namespace tapeformer::cuda {
@@ -29,6 +31,12 @@ __device__ float row_largest(Team team, int64_t width, Term term) {
 template <typename Team>
 __device__ void do_row(const Softmax& c, int64_t row, Team team) {
   const int64_t at = row * c.width;
+  if (has(c.dy) && c.logarithm) {
+    const float total = row_sum(team, c.width, [&](int64_t j) { return load(c.dy, at + j); });
+    return for_columns(team, c.width, [&](int64_t j) {
+      store(c.dx, at + j, load(c.dy, at + j) - expf(load(c.y, at + j)) * total);
+    });
+  }
   if (has(c.dy)) {
     const float dot =
         row_sum(team, c.width, [&](int64_t j) { return load(c.y, at + j) * load(c.dy, at + j); });
@@ -39,6 +47,12 @@ __device__ void do_row(const Softmax& c, int64_t row, Team team) {
   const float largest = row_largest(team, c.width, [&](int64_t j) { return load(c.x, at + j); });
   const auto weight = [&](int64_t j) { return expf(load(c.x, at + j) - largest); };
   const float total = row_sum(team, c.width, weight);
+  if (c.logarithm) {
+    return for_columns(team, c.width, [&](int64_t j) {
+      const float x = load(c.x, at + j), y = x - largest - logf(total);
+      store(c.y, at + j, y < -FLT_MAX ? smaller(x, -FLT_MAX) : y);  // the difference can overflow
+    });
+  }
   for_columns(team, c.width, [&](int64_t j) { store(c.y, at + j, weight(j) / total); });
 }
 
@@ -51,6 +65,25 @@ __device__ void do_row(const Argmax& c, int64_t row, Team team) {
     return -static_cast<float>(x(j) == largest ? j : c.width - 1);
   });
   if (Team::member() == 0) element<int32_t>(c.columns, row) = static_cast<int32_t>(first);
+}
+
+// Each round finds the best column among those that rank after the previous round's.
+template <typename Team>
+__device__ void do_row(const Largest& c, int64_t row, Team team) {
+  const auto x = [&](int64_t j) { return fminf(element(c.x, row * c.width + j), INFINITY); };
+  float value = INFINITY;
+  int64_t column = -1;
+  for (int64_t rank = 0; rank < c.k; ++rank) {
+    const auto is_left = [&](int64_t j) { return x(j) < value || (x(j) == value && j > column); };
+    const float best =
+        row_largest(team, c.width, [&](int64_t j) { return is_left(j) ? x(j) : -INFINITY; });
+    column = static_cast<int64_t>(-row_largest(team, c.width, [&](int64_t j) {
+      return -static_cast<float>(is_left(j) && x(j) == best ? j : c.width - 1);
+    }));
+    value = best;
+    if (Team::member() == 0)
+      element<int32_t>(c.columns, row * c.k + rank) = static_cast<int32_t>(column);
+  }
 }
 
 // loss = log Z - (1 - smoothing) x[target] - smoothing mean(x) + z_loss (log Z)^2
