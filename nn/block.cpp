@@ -3,16 +3,21 @@
 #include "autograd/tape.h"
 #include "core/check.h"
 #include "nn/connections.h"
-#include "nn/experts.h"
 #include "nn/mup.h"
 
 namespace tapeformer {
 
 namespace {
 
-std::function<Var(const Var&, const Pass&)> make_ffn(const Module& parent,
-                                                     const ModelConfig& config,
-                                                     const BlockOptions& options) {
+SublayerFunction make_attention(const Module& parent, const ModelConfig& config,
+                                const BlockOptions& options, const SublayerMaker& replacement) {
+  if (replacement) return replacement(parent, "attention");
+  return Attention(parent, "attention", config, options);
+}
+
+SublayerFunction make_ffn(const Module& parent, const ModelConfig& config,
+                          const BlockOptions& options, const SublayerMaker& replacement) {
+  if (replacement) return replacement(parent, "ffn");
   if (config.experts > 1) return Experts(parent, "ffn", config, options);
   return FeedForward(parent, "ffn", config, options);
 }
@@ -115,21 +120,22 @@ Stream Residual::apply(Stream x, const Branch& f, const Pass& pass) const {
 }
 
 Block::Block(const Module& parent, std::string_view name, const ModelConfig& config,
-             const BlockOptions& options)
+             const BlockOptions& options, const Replacements& replacements)
     : Module(parent, name),
-      attention_{{*this, "attention", config, options}, {*this, "attention", config, options}} {
-  if (options.ffn) {
-    ffn_ = {{*this, "ffn", config, options, options.sublayers() - 1},
-            make_ffn(*this, config, options)};
+      attention_{{*this, "attention", config, options},
+                 make_attention(*this, config, options, replacements.attention)} {
+  if (options.ffn || replacements.ffn) {
+    ffn_ = {{*this, "ffn", config, options, options.cross_attention ? 2 : 1},
+            make_ffn(*this, config, options, replacements.ffn)};
   }
   if (options.cross_attention) {
     cross_attention_ = {{*this, "cross_attention", config, options, 1},
-                        {*this, "cross_attention", config, options, Attention::kMemory}};
+                        Attention(*this, "cross_attention", config, options, Attention::kMemory)};
   }
 }
 
 Stream Block::operator()(Stream x, const Pass& pass) const {
-  const auto through = [&](const auto& sublayer) {
+  const auto through = [&](const Sublayer& sublayer) {
     const auto branch = [&](const Var& h) { return sublayer.layer(h, pass); };
     x = sublayer.wrap(std::move(x), branch, pass);
   };

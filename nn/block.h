@@ -3,8 +3,11 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <type_traits>
+#include <vector>
 
+#include "nn/experts.h"
 #include "nn/sublayers.h"
 
 namespace tapeformer {
@@ -65,24 +68,31 @@ class Residual : public Module {
   Dropout dropout_;
 };
 
+// A sub-layer, from [batch, length, width] to the same shape, and what declares one.
+using SublayerFunction = std::function<Var(const Var& x, const Pass& pass)>;
+using SublayerMaker = std::function<SublayerFunction(const Module& parent, std::string_view name)>;
+
+// What a Block uses in place of its own self-attention or FFN. Either may be left empty.
+struct Replacements {
+  SublayerMaker attention, ffn;
+};
+
 // The standard block: attention, cross-attention if there is an encoder to read, and the FFN.
 class Block : public Module {
  public:
   Block(const Module& parent, std::string_view name, const ModelConfig& config,
-        const BlockOptions& options = {});
+        const BlockOptions& options = {}, const Replacements& replacements = {});
 
   Stream operator()(Stream x, const Pass& pass) const;
 
  private:
-  template <typename Layer>
   struct Sublayer {
     Residual wrap;
-    Layer layer;
+    SublayerFunction layer;
   };
 
-  Sublayer<Attention> attention_;
-  std::optional<Sublayer<Attention>> cross_attention_;
-  std::optional<Sublayer<std::function<Var(const Var&, const Pass&)>>> ffn_;  // dense, or experts
+  Sublayer attention_;
+  std::optional<Sublayer> cross_attention_, ffn_;
 };
 
 // Any block, once it has declared its parameters, and what makes one for a layer of a stack.
@@ -91,31 +101,48 @@ using BlockMaker =
     std::function<BlockFunction(const Module& parent, std::string_view name,
                                 const ModelConfig& config, const BlockOptions& options)>;
 
-// Lets `model.block: name` stand for a block of your own, in this process. A checkpoint stores only
-// the name. Registering a name again replaces its block; "standard" is taken.
-void register_block(const std::string& name, BlockMaker make);
+// What a block declares when it is registered. One that declares nothing still works everywhere.
+struct BlockTraits {
+  // Its own settings, such as {{"kv_rank", 32}}. They become keys under `model`, and the block
+  // reads them with config.keys.get<int64_t>("kv_rank").
+  std::vector<OwnKey> keys;
+  // Tokens meet only through Attention and Cache, so generation may give it the new tokens alone.
+  bool cache = false;
+  // It obeys Pass::first_only: when that is set, it may return [batch, 1, width].
+  bool first_only = false;
+  // Change it when you change the code. A run or a sweep continues only with the same version.
+  std::string version;
+};
 
-// The same for a Module class. Its constructor takes Block's arguments, with or without the
-// options. Its operator() takes a Var or a Stream, and the Pass, and returns the same kind.
+// Lets `model.block: name` stand for a block of your own, in this process. A checkpoint stores the
+// name and the keys, and no code. Registering a name again replaces its block; "standard" is taken.
+void register_block(const std::string& name, BlockMaker make, const BlockTraits& traits = {});
+
+// The maker of a Module class. Its constructor takes a parent, a name, the ModelConfig and, if it
+// likes, the BlockOptions. Its operator() takes a Var or a Stream, and the Pass, and returns the
+// same kind.
 template <typename Custom>
-void register_block(const std::string& name) {
-  register_block(name,
-                 [](const Module& parent, std::string_view own_name, const ModelConfig& config,
-                    const BlockOptions& options) -> BlockFunction {
-                   std::shared_ptr<Custom> block;
-                   if constexpr (requires { Custom(parent, own_name, config, options); }) {
-                     block = std::make_shared<Custom>(parent, own_name, config, options);
-                   } else {
-                     block = std::make_shared<Custom>(parent, own_name, config);
-                   }
-                   return [block](Stream x, const Pass& pass) {
-                     if constexpr (std::is_invocable_v<Custom&, Stream, const Pass&>) {
-                       return (*block)(std::move(x), pass);
-                     } else {
-                       return Stream((*block)(x.value(), pass));
-                     }
-                   };
-                 });
+BlockFunction make_block(const Module& parent, std::string_view name, const ModelConfig& config,
+                         const BlockOptions& options) {
+  std::shared_ptr<Custom> block;
+  if constexpr (requires { Custom(parent, name, config, options); }) {
+    block = std::make_shared<Custom>(parent, name, config, options);
+  } else {
+    block = std::make_shared<Custom>(parent, name, config);
+  }
+  return [block](Stream x, const Pass& pass) {
+    if constexpr (std::is_invocable_v<Custom&, Stream, const Pass&>) {
+      return (*block)(std::move(x), pass);
+    } else {
+      return Stream((*block)(x.value(), pass));
+    }
+  };
+}
+
+// Registers such a class, as in register_block<Parallel>("parallel", {.cache = true}).
+template <typename Custom>
+void register_block(const std::string& name, const BlockTraits& traits = {}) {
+  register_block(name, make_block<Custom>, traits);
 }
 
 }  // namespace tapeformer

@@ -12,8 +12,7 @@ namespace {
 
 struct Registry {
   std::mutex mutex;
-  std::map<std::string, BlockMaker> blocks = {
-      {ModelConfig().block, [](const auto&... arguments) { return Block(arguments...); }}};
+  std::map<std::string, RegisteredBlock> blocks;
 };
 
 // Never destroyed: a block's maker may hold objects of an interpreter that has ended by then.
@@ -22,20 +21,30 @@ Registry& registry() {
   return *instance;
 }
 
-}  // namespace
-
-void register_block(const std::string& name, BlockMaker make) {
-  check(!name.empty() && name != ModelConfig().block && make,
-        "register_block: needs a maker, and a name other than '{}'", name);
+void add_block(const std::string& name, RegisteredBlock block) {
+  declare_keys(KeyOwner::kBlock, name, block.traits.keys);
+  declare_version(KeyOwner::kBlock, name, block.traits.version);
   const std::lock_guard lock(registry().mutex);
-  registry().blocks[name].swap(make);
+  std::swap(registry().blocks[name], block);  // the old one is destroyed after the lock is released
 }
 
-BlockMaker find_block(const std::string& name) {
+}  // namespace
+
+void register_block(const std::string& name, BlockMaker make, const BlockTraits& traits) {
+  check(!name.empty() && name != ModelConfig().block && make,
+        "register_block: needs a maker, and a name other than '{}'", name);
+  add_block(name, {std::move(make), traits});
+}
+
+RegisteredBlock find_block(const std::string& name) {
+  static std::once_flag built_in;
+  std::call_once(built_in, [] {
+    add_block(ModelConfig().block, {make_block<Block>, {.cache = true, .first_only = true}});
+  });
   const std::lock_guard lock(registry().mutex);
   std::vector<std::string> known;
-  for (const auto& [registered, make] : registry().blocks) {
-    if (registered == name) return make;
+  for (const auto& [registered, block] : registry().blocks) {
+    if (registered == name) return block;
     known.push_back(registered);
   }
   throw ConfigError(

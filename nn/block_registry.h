@@ -4,7 +4,12 @@
 
 namespace tapeformer {
 
+struct RegisteredBlock {
+  BlockMaker make;
+  BlockTraits traits;
+};
+
 // The block that model.block names. Throws a ConfigError if this process has not registered it.
-BlockMaker find_block(const std::string& name);
+RegisteredBlock find_block(const std::string& name);
 
 }  // namespace tapeformer

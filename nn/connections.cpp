@@ -124,9 +124,9 @@ class DepthAttention : public Module, public Connection {
 }  // namespace
 
 std::shared_ptr<const Connection> make_connection(const Module& parent, const ModelConfig& config,
-                                                  int64_t index, int64_t count) {
+                                                  int64_t index, int64_t count, bool writes) {
   if (config.residual == ResidualKind::kHyperConnections)
-    return std::make_shared<HyperConnection>(parent, config, index, index < count);
+    return std::make_shared<HyperConnection>(parent, config, index, writes);
   if (config.residual == ResidualKind::kAttention) {
     return std::make_shared<DepthAttention>(parent, config,
                                             index % config.sublayers_per_source(count) == 0);

@@ -18,8 +18,8 @@ class Connection {
 };
 
 // For sub-layer `index` of the `count` in a stack, or nothing if model.residual needs none. Index
-// `count` is the stack's exit, which only reads.
+// `count` is the stack's exit, which only reads, and so is made without `writes`.
 std::shared_ptr<const Connection> make_connection(const Module& parent, const ModelConfig& config,
-                                                  int64_t index, int64_t count);
+                                                  int64_t index, int64_t count, bool writes = true);
 
 }  // namespace tapeformer

@@ -31,7 +31,7 @@ Var Experts::operator()(const Var& x, const Pass& pass) const {
   }
   const Var chosen = top_k_mask(probabilities, active_);
   pass.hook(*this, Site::kRouting, chosen);
-  if (pass.balance != nullptr) balance(probabilities, chosen.value(), pass);
+  if (pass.auxiliary != nullptr) balance(probabilities, chosen.value(), pass);
   // A lone gate is not renormalised: it would be 1, and the router would get no gradient.
   Var gates = probabilities * chosen;
   if (active_ > 1) gates = gates / reshape(sum(gates, -1), gates.shape().with(-1, 1));
@@ -64,9 +64,8 @@ void Experts::balance(const Var& probabilities, const Tensor& chosen, const Pass
     for (int64_t i = 0; i < length * experts; ++i)
       weights[first + i] = static_cast<float>(scale * counts[i % experts]);
   }
-  const Var loss = sum(probabilities * Var(Tensor::from_floats(shape, weights)));
-  add_loss(loss, pass.balance->weight);
-  pass.balance->losses[name()] = loss.value().item();
+  pass.add_summed_loss("balance_loss",
+                       sum(probabilities * Var(Tensor::from_floats(shape, weights))));
 }
 
 }  // namespace tapeformer

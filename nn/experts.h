@@ -5,7 +5,7 @@
 namespace tapeformer {
 
 // A mixture of FFNs. Each token goes through the few that a router rates highest, and none is
-// dropped.
+// dropped. In training it adds a loss that keeps their loads even.
 class Experts : public Module {
  public:
   Experts(const Module& parent, std::string_view name, const ModelConfig& config,

@@ -15,10 +15,6 @@ Tensor one_row(std::span<const int32_t> ids) {
   return Tensor::from_ints({1, std::ssize(ids)}, {ids.begin(), ids.end()});
 }
 
-// Only the standard block is known to mix tokens through attention alone, which the cache covers.
-// Any other reads its whole sequence again for each token.
-bool can_use_cache(const Transformer& model) { return model.config().block == ModelConfig().block; }
-
 // The logits after the last position of each sequence: [batch, vocabulary].
 Tensor last_logits(const Transformer& model, const ModelInput& input, KvCache& cache) {
   const NoTape no_tape;
@@ -196,7 +192,7 @@ std::span<const float> Generator::logits() {
   if (read_ == count) return logits_.floats();
   const int64_t context = model_.config().context;
   const int64_t dropped = std::max<int64_t>(0, count - context);
-  if (dropped > 0 || !can_use_cache(model_)) {
+  if (dropped > 0 || !model_.can_use_cache()) {
     check(dropped == 0 || !prompt_.blank, "a blank cannot be filled past the context of {} tokens",
           context);
     cache_ = KvCache(context);
@@ -248,7 +244,7 @@ std::vector<std::vector<int32_t>> beam_search(const Transformer& model,
       for (Hypothesis& hypothesis : beam.live()) {
         parents.push_back(std::exchange(hypothesis.row, static_cast<int32_t>(next.size())));
         next.push_back(hypothesis.tokens.back());
-        if (can_use_cache(model)) continue;
+        if (model.can_use_cache()) continue;
         std::vector<int32_t>& tokens = whole.emplace_back(prompts[&beam - beams.data()]).tokens;
         tokens.insert(tokens.end(), hypothesis.tokens.begin(), hypothesis.tokens.end());
       }

@@ -3,8 +3,8 @@
 // Hooks read or replace a model's activations at named sites. docs/library.md lists the sites.
 //
 //   Hooks hooks;
-//   hooks.edit("decoder.blocks.5.attention.heads", [&](const Site&, const Var& x) { return x *
-//   keep; }); const Var logits = model({.tokens = tokens, .hooks = &hooks});
+//   hooks.edit("*.attention.heads", [&](const Site&, const Var& x) { return x * keep; });
+//   const Var logits = model({.tokens = tokens, .hooks = &hooks});
 
 #include <functional>
 #include <string>

@@ -65,13 +65,13 @@ Var Linear::operator()(const Var& x, Activation kind) const {
 
 Var Linear::of_normalised(const Var& x, float epsilon) const {
   const Var weight =
-      lora_a_ ? weight_.var() + matmul(lora_b_, lora_a_) * lora_scale_ : weight_.var();
+      is_adapted() ? weight_.var() + matmul(lora_b_, lora_a_) * lora_scale_ : weight_.var();
   return normed_linear(x, weight, epsilon);
 }
 
 Var Linear::product(const Var& x, const Var& bias, DType dtype) const {
   Var y = linear(x, weight_, bias, dtype);
-  return lora_a_ ? y + linear(linear(x, lora_a_) * lora_scale_, lora_b_, {}, dtype) : y;
+  return is_adapted() ? y + linear(linear(x, lora_a_) * lora_scale_, lora_b_, {}, dtype) : y;
 }
 
 Embedding::Embedding(const Module& parent, std::string_view name, int64_t rows, int64_t width,

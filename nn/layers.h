@@ -44,6 +44,7 @@ class Linear : public Module {
 
  private:
   void declare_adapter();
+  bool is_adapted() const { return lora_a_ && !NoAdapters::active(); }
   Var product(const Var& x, const Var& bias, DType dtype) const;
 
   Parameter weight_, bias_;
@@ -75,8 +76,10 @@ class LayerNorm : public Module {
  public:
   LayerNorm(const Module& parent, std::string_view name, int64_t width,
             const LayerNormOptions& options = {});
-  LayerNorm(const Module& parent, std::string_view name, const ModelConfig& config)
-      : LayerNorm(parent, name, config.width,
+  // The config's kind of norm, at the model's width or at another.
+  LayerNorm(const Module& parent, std::string_view name, const ModelConfig& config,
+            std::optional<int64_t> width = {})
+      : LayerNorm(parent, name, width.value_or(config.width),
                   {config.norm, static_cast<float>(config.norm_eps), config.bias}) {}
 
   Var operator()(const Var& x, DType dtype = DType::kF32) const;

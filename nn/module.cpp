@@ -2,6 +2,18 @@
 
 namespace tapeformer {
 
+namespace {
+
+thread_local int open_no_adapters = 0;
+
+}  // namespace
+
+NoAdapters::NoAdapters() { ++open_no_adapters; }
+
+NoAdapters::~NoAdapters() { --open_no_adapters; }
+
+bool NoAdapters::active() { return open_no_adapters > 0; }
+
 struct Module::Account {
   std::shared_ptr<Account> parent;
   double share = 1;

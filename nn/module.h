@@ -27,6 +27,18 @@ struct Adapters {
   std::function<bool(const std::string& layer)> chosen;
 };
 
+// For its scope, every Linear on this thread leaves out its adapter, and so computes what it did
+// before any training.
+class NoAdapters {
+ public:
+  NoAdapters();
+  ~NoAdapters();
+  NoAdapters(const NoAdapters&) = delete;
+  NoAdapters& operator=(const NoAdapters&) = delete;
+
+  static bool active();
+};
+
 // Whether a parameter of this name is an A or a B.
 inline bool is_adapter(std::string_view name) {
   return name.ends_with(".lora_a") || name.ends_with(".lora_b");

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <utility>
 
 #include "core/check.h"
 #include "nn/config.h"
@@ -12,7 +13,10 @@ namespace {
 struct KeyRegistry {
   std::mutex mutex;
   std::map<KeyOwner, std::map<std::string, std::vector<OwnKey>>> keys;
+  std::map<KeyOwner, std::map<std::string, std::string>> versions;
 };
+
+thread_local KeyReads* open_key_reads = nullptr;
 
 KeyRegistry& key_registry() {
   static KeyRegistry instance;
@@ -20,6 +24,14 @@ KeyRegistry& key_registry() {
 }
 
 }  // namespace
+
+KeyReads::KeyReads() : outer_(std::exchange(open_key_reads, this)) {}
+
+KeyReads::~KeyReads() { open_key_reads = outer_; }
+
+void note_key_read(const std::string& name) {
+  if (open_key_reads != nullptr) open_key_reads->insert(name);
+}
 
 bool is_own_key_name(const std::string& name) {
   constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyz_0123456789";
@@ -42,6 +54,16 @@ void declare_keys(KeyOwner owner, const std::string& name, std::vector<OwnKey> k
 std::map<std::string, std::vector<OwnKey>> declared_keys(KeyOwner owner) {
   const std::lock_guard lock(key_registry().mutex);
   return key_registry().keys[owner];
+}
+
+void declare_version(KeyOwner owner, const std::string& name, const std::string& version) {
+  const std::lock_guard lock(key_registry().mutex);
+  key_registry().versions[owner][name] = version;
+}
+
+std::string declared_version(KeyOwner owner, const std::string& name) {
+  const std::lock_guard lock(key_registry().mutex);
+  return key_registry().versions[owner][name];
 }
 
 OwnKeys with_defaults(OwnKeys values, KeyOwner owner, const std::string& name) {

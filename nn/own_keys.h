@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -22,6 +23,20 @@ struct OwnKey {
   bool required = false;  // then the default gives only the type
 };
 
+// Collects the names of the keys that are read on its thread while it lives. That is how a run
+// learns that a key is in use.
+class KeyReads : public std::set<std::string> {
+ public:
+  KeyReads();
+  ~KeyReads();
+  KeyReads(const KeyReads&) = delete;
+  KeyReads& operator=(const KeyReads&) = delete;
+
+ private:
+  KeyReads* outer_;
+};
+void note_key_read(const std::string& name);
+
 // The values of such keys, by name.
 class OwnKeys : public std::map<std::string, OwnKey::Value> {
  public:
@@ -30,6 +45,7 @@ class OwnKeys : public std::map<std::string, OwnKey::Value> {
   // T is bool, int64_t, double, std::string or std::filesystem::path, as the key was declared.
   template <typename T>
   const T& get(const std::string& name) const {
+    note_key_read(name);
     const auto found = find(name);
     const T* value = found == end() ? nullptr : std::get_if<T>(&found->second);
     if (value == nullptr) throw Error("no key '" + name + "' was declared with this type");
@@ -48,6 +64,11 @@ void declare_keys(KeyOwner owner, const std::string& name, std::vector<OwnKey> k
 
 // The keys of each block, or of each objective, that has been registered.
 std::map<std::string, std::vector<OwnKey>> declared_keys(KeyOwner owner);
+
+// The version of the code of the block or objective `name`; empty if it gave none. A run records
+// it, and continues only with the same one.
+void declare_version(KeyOwner owner, const std::string& name, const std::string& version);
+std::string declared_version(KeyOwner owner, const std::string& name);
 
 // `values`, with the default of each key of `name` that they lack. Throws a ConfigError if they
 // lack a required one.

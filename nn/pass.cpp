@@ -1,6 +1,13 @@
+#include "autograd/ops/added_loss.h"
 #include "nn/sublayers.h"
 
 namespace tapeformer {
+
+void Pass::add_summed_loss(const std::string& name, const Var& loss) const {
+  if (auxiliary == nullptr) return;
+  add_weighted_loss(loss, auxiliary->row_weight);
+  if (!replaying) auxiliary->totals[name] += double{auxiliary->row_weight} * loss.value().item();
+}
 
 Site Pass::site(const Module& at, Site::Role role) const {
   const std::string_view name = at.name();

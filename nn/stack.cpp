@@ -1,7 +1,9 @@
 #include "nn/stack.h"
 
+#include <algorithm>
 #include <cmath>
 
+#include "autograd/ops/added_loss.h"
 #include "autograd/tape.h"
 #include "core/check.h"
 #include "nn/block_registry.h"
@@ -40,10 +42,32 @@ Tensor ids_or_count(const Tensor& given, const Shape& shape, int64_t first, int6
 
 int64_t cached_length(const Pass& pass) { return pass.cache != nullptr ? pass.cache->length() : 0; }
 
+// Each token's place in its own row, or nothing if no row is padded on the left. Padding gets 0.
+Tensor places_after_padding(const Tensor& padding, const Shape& shape, int64_t first) {
+  if (!padding) return {};
+  check(padding.dtype() == DType::kI32 && padding.shape() == Shape{shape[0]},
+        "left_padding must be i32 [{}], not {}", shape[0], padding.shape());
+  const std::span<const int32_t> skipped = padding.ints();
+  std::vector<int32_t> places(shape[0] * shape[1]);
+  for (int64_t i = 0; i < std::ssize(places); ++i)
+    places[i] = std::max(0, static_cast<int32_t>(first + i % shape[1]) - skipped[i / shape[1]]);
+  return Tensor::from_ints({shape[0], shape[1]}, places);
+}
+
+// A loss that a block or a hook gives to add_loss is taken as a mean over the pass's sequences.
+AddedLossScope weighing_losses(const Pass& pass, int64_t rows) {
+  if (pass.auxiliary == nullptr) return AddedLossScope({});
+  return AddedLossScope([&pass, rows](const Var& loss, float weight) {
+    pass.add_summed_loss("auxiliary_loss",
+                         cast(loss, DType::kF32) * (weight * static_cast<float>(rows)));
+  });
+}
+
 // With activation checkpointing, only the block's input is kept, and backward runs the block again.
 Stream run_block(const Stack::Layer& layer, Stream x, const Pass& pass) {
   if (!pass.recompute) return layer.run(std::move(x), pass);
   const auto run = [&layer, own = std::make_shared<Pass>(pass)](const std::vector<Var>& parts) {
+    const AddedLossScope losses = weighing_losses(*own, parts[0].shape()[0]);
     std::vector<Var> result = layer.run(Stream(parts), *own).parts();
     own->replaying = true;
     return result;
@@ -92,23 +116,29 @@ Stack::Stack(const Module& parent, const Parameters& parameters, const ModelConf
   const int64_t layers =
       role == kEncoder ? config.encoder_layers.value_or(config.layers) : config.layers;
   BlockOptions options = block_options(config, role, layers);
-  const BlockMaker make_block = find_block(config.block);
+  const RegisteredBlock block = find_block(config.block);
+  block_traits_ = block.traits;
+  ModelConfig with_keys = config;
+  with_keys.keys = with_defaults(config.keys, KeyOwner::kBlock, config.block);
   for (; options.layer < layers; ++options.layer) {
     const std::string name = fmt::format("blocks.{}", options.layer);
     const Module group(*this, "");
     Layer& layer = layers_.emplace_back(Layer{Module(group, name)});
     const int64_t first = std::ssize(parameters.all());
-    layer.run = make_block(group, name, config, options);
+    layer.run = block.make(group, name, with_keys, options);
     layer.cost = group.cost();
     layer.parameters.assign(parameters.all().begin() + first, parameters.all().end());
   }
   const int64_t sublayers = layers * options.sublayers();
-  exit_ = make_connection(*this, config, sublayers, sublayers);
+  exit_ = make_connection(*this, config, sublayers, sublayers, false);
   if (config.has_final_norm()) final_norm_.emplace(*this, "final_norm", config);
 }
 
 Var Stack::operator()(const Var& embedded, const Sequences& sequences, Pass pass) const {
-  const int64_t length = cached_length(pass) + embedded.shape()[1];
+  pass.positions =
+      places_after_padding(sequences.left_padding, embedded.shape(), cached_length(pass));
+  const int64_t length = pass.positions ? std::ranges::max(pass.positions.ints()) + 1
+                                        : cached_length(pass) + embedded.shape()[1];
   if (length > config_.context) {
     refuse("the input has {} tokens, but model.{}context is {}", length,
            role_ == kEncoder && config_.encoder_context ? "encoder_" : "", config_.context);
@@ -120,7 +150,8 @@ Var Stack::operator()(const Var& embedded, const Sequences& sequences, Pass pass
 Var Stack::add_positions(Var x, const Sequences& sequences, const Pass& pass) const {
   const Shape shape = {x.shape()[0], x.shape()[1]};
   const auto places = [&] {
-    return ids_or_count(sequences.positions, shape, cached_length(pass), 1);
+    return ids_or_count(sequences.positions ? sequences.positions : pass.positions, shape,
+                        cached_length(pass), 1);
   };
   if (positions_) x = x + (*positions_)(places());
   if (config_.positions == Positions::kSinusoidal) {
@@ -145,6 +176,7 @@ Stream Stack::run_blocks(const Var& x, const Sequences& sequences, Pass pass) co
     pass.relative_bias = (*relative_bias_)(relative_buckets(reach, role_ == kEncoder || prefix));
   }
   pass.stack = name();
+  const AddedLossScope losses = weighing_losses(pass, x.shape()[0]);
 
   const bool first_only = pass.first_only;
   Stream stream(pass.hook(*this, Site::kInput, x));

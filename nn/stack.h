@@ -23,6 +23,7 @@ class Stack : public Module {
   Stack(const Module& parent, const Parameters& parameters, const ModelConfig& config, Role role);
 
   const std::vector<Layer>& layers() const { return layers_; }
+  const BlockTraits& block_traits() const { return block_traits_; }
 
   // `pass` brings what comes from outside the stack: the memory, the dropout keys and the cache.
   Var operator()(const Var& embedded, const Sequences& sequences, Pass pass) const;
@@ -39,6 +40,7 @@ class Stack : public Module {
   mutable Tensor sinusoids_;  // built on first use, so that counting a model allocates nothing
   std::optional<LayerNorm> embedding_norm_;
   Dropout dropout_;
+  BlockTraits block_traits_;
   std::vector<Layer> layers_;
   std::shared_ptr<const Connection> exit_;
   std::optional<LayerNorm> final_norm_;

@@ -2,7 +2,10 @@
 
 // Attention and the feed-forward network (FFN). Both map [batch, length, width] to the same shape.
 
+#include <functional>
+#include <map>
 #include <optional>
+#include <string>
 
 #include "nn/hooks.h"
 #include "nn/kv_cache.h"
@@ -23,30 +26,38 @@ struct BlockOptions {
   int64_t sublayers() const { return 1 + (cross_attention ? 1 : 0) + (ffn ? 1 : 0); }
 };
 
-// Collects the load-balancing losses of a forward pass through mixtures of experts.
-struct Balance {
-  float weight = 0;                      // of each sequence's loss in the training objective
-  std::map<std::string, double> losses;  // by layer, summed over the sequences
+// Weighs and adds up the losses that layers add during a training step's forward pass, so that
+// cutting the step into micro-batches changes no gradient.
+struct AuxiliaryLosses {
+  float row_weight = 0;  // each sequence's share of the step: 1 / the number of its sequences
+  // Weighted sums by name: "balance_loss" from experts, and "auxiliary_loss" from add_loss.
+  std::map<std::string, double> totals;
 };
 
 // What the blocks of a stack share during one forward pass.
 struct Pass {
   AttentionMask mask;
+  // i32 [batch, length]: each token's place in its own sequence, in a batch that is padded on the
+  // left. Otherwise it is absent, and token i is at mask.first_query + i.
+  Tensor positions;
   Var relative_bias;
   Var memory;  // the encoder's output, for cross-attention
   Tensor memory_lengths;
-  Tensor dropout_keys;  // absent outside training
-  KvCache* cache = nullptr;
-  Balance* balance = nullptr;
+  Tensor dropout_keys;                           // absent outside training
+  KvCache* cache = nullptr;                      // only while generating
+  AuxiliaryLosses* auxiliary = nullptr;          // only in training
   bool recompute = false;                        // as in ModelInput
   std::function<void(int64_t)> gradients_ready;  // likewise
 
   const Hooks* hooks = nullptr;
   std::string_view stack, block;  // the names of those that are running
   int64_t layer = -1;
-  bool replaying = false;  // the block is being recomputed during backward
-  bool first_only =
-      false;  // only the first position's output is read, so a block may drop the rest
+  bool replaying = false;   // the block is being recomputed during backward
+  bool first_only = false;  // only position 0 of the output is read; see BlockTraits
+
+  // Adds a loss that is a sum over the pass's sequences, and counts it in `auxiliary` under `name`.
+  // Outside training it does nothing. For a mean over the pass, call add_loss of autograd/ops.h.
+  void add_summed_loss(const std::string& name, const Var& loss) const;
 
   // A hook point: x, or what the hooks at this site of the module `at` replace it with.
   Var hook(const Module& at, Site::Role role, const Var& x) const;

@@ -52,11 +52,10 @@ Var Transformer::embed(const Sequences& sequences) const {
 }
 
 Var Transformer::operator()(const ModelInput& input, KvCache* cache) const {
-  // Hooks, routers, mixed streams and users' blocks all expect every position.
-  const ModelConfig plain;
+  // Hooks, routers and mixed streams all expect every position.
   const bool first_only = config_.pooling == Pooling::kFirst && input.hooks == nullptr &&
-                          config_.experts <= 1 && config_.residual == plain.residual &&
-                          config_.block == plain.block;
+                          config_.experts <= 1 && config_.residual == ResidualKind::kAdd &&
+                          stack_->block_traits().first_only;
   const Var x = pool(hidden(input, cache, first_only), input.tokens.lengths, config_.pooling);
   return head(head_dropout_(x, input.dropout_keys), input.hooks);
 }
@@ -69,7 +68,7 @@ Var Transformer::hidden(const ModelInput& input, KvCache* cache, bool first_only
   check(cache == nullptr || config_.family != Family::kEncoder,
         "an encoder's tokens all see each other, so it cannot use a cache");
   Pass pass{.dropout_keys = input.dropout_keys,
-            .balance = input.balance,
+            .auxiliary = input.auxiliary,
             .recompute = input.recompute,
             .gradients_ready = input.gradients_ready,
             .hooks = input.hooks};
@@ -90,6 +89,10 @@ Var Transformer::head(const Var& hidden, const Hooks* hooks) const {
   if (hooks == nullptr) return head_(hidden);
   return Pass{.hooks = hooks}.hook(Module(root_, "head"), Site::kLogits, head_(hidden));
 }
+
+bool Transformer::can_use_cache() const { return stack_->block_traits().cache; }
+
+bool Transformer::can_pad_left() const { return can_use_cache(); }
 
 std::vector<const Stack*> Transformer::stacks() const {
   if (encoder_) return {encoder_.get(), stack_.get()};

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -17,14 +19,17 @@ struct Sequences {
   Tensor span_positions;  // [batch, length], for GLM's second table; 0 if absent
   Tensor types;           // [batch, length]; 0 if absent
   Tensor features;  // in place of ids, for an encoder of speech: f32 [batch, frames, mel bins]
+  // [batch]: the padding at the start of each row, which lets prompts of different lengths share a
+  // cache. Give it with every call. The lengths above then count it too.
+  Tensor left_padding;
 };
 
 struct ModelInput {
-  Sequences tokens;            // the sequences that get logits
-  Sequences source;            // what an encoder-decoder's encoder reads
-  Tensor dropout_keys;         // i32 [batch, 2]: random seeds. Without them there is no dropout
-  bool recompute = false;      // activation checkpointing: backward runs each block again
-  Balance* balance = nullptr;  // for training a mixture of experts; it must last until backward
+  Sequences tokens;        // the sequences that get logits
+  Sequences source;        // what an encoder-decoder's encoder reads
+  Tensor dropout_keys;     // i32 [batch, 2]: random seeds. Without them there is no dropout
+  bool recompute = false;  // activation checkpointing: backward runs each block again
+  AuxiliaryLosses* auxiliary = nullptr;  // in training. It must last until backward
   // Called during backward, after each block: the gradients from `offset` on are complete.
   std::function<void(int64_t offset)> gradients_ready;
   const Hooks* hooks = nullptr;
@@ -70,6 +75,12 @@ class Transformer {
   Var hidden(const ModelInput& input, KvCache* cache = nullptr) const;
   Var head(const Var& hidden, const Hooks* hooks = nullptr) const;
 
+  // Whether its block supports a cache. The first call checks on a few tokens that the cache gives
+  // what a full pass does, and throws an InputError if not.
+  bool can_use_cache() const;
+  // Whether, with a cache, Sequences::left_padding changes no row's results. Checked likewise.
+  bool can_pad_left() const;
+
   // The hidden states of the first stack: the encoder, if there is one.
   Var encode(const Sequences& text) const;
   // The stack that feeds the head, and all the stacks in the order that they run.
@@ -92,6 +103,8 @@ class Transformer {
   std::unique_ptr<Stack> encoder_, stack_;
   Dropout head_dropout_;  // before labels only, as in BERT
   Head head_;
+  mutable std::atomic<bool> cache_checked_ = false;
+  mutable std::atomic<std::optional<bool>> pads_left_;
 };
 
 }  // namespace tapeformer

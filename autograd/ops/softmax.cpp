@@ -38,12 +38,4 @@ Var cross_entropy(const Var& logits, const Tensor& targets, const LossOptions& o
   });
 }
 
-void add_loss(const Var& loss, float weight) {
-  check(loss && loss.shape().elements() == 1, "add_loss: needs one value, not {}", loss.shape());
-  apply_op({"add_loss", {loss}, weight}, std::vector<Tensor>(),
-           [weight, shape = loss.shape()](const Gradients& g) {
-             g.add(0, Tensor::full(shape, weight));
-           });
-}
-
 }  // namespace tapeformer

@@ -86,10 +86,10 @@ TEST(Experts, OneThatGetsNoTokenHasAZeroGradientAndAnEvenLoadCostsOneHundredth) 
   const Var x(Random(3).normal({3, 7, 12}));
   const auto step = [&] {
     parameters.clear_gradients();
-    Balance balance{1};
+    AuxiliaryLosses losses{1};
     Tape tape;
-    tape.backward(sum(experts(x, {.balance = &balance})));
-    return balance.losses.at("ffn");
+    tape.backward(sum(experts(x, {.auxiliary = &losses})));
+    return losses.totals.at("balance_loss");
   };
   const auto gradient_size = [&](const std::string& name) {
     const Tensor gradient = parameters.find(name).var().gradient();

@@ -56,7 +56,7 @@ StepResult Trainer::step(std::span<const Example> examples,
   std::optional<GradientSum> over_ranks;
   if (ranks_.count > 1) over_ranks.emplace(model_.parameters());
   Var loss(Tensor::zeros({}));
-  double balance_loss = 0;
+  AuxiliaryLosses auxiliary{static_cast<float>(weight / static_cast<double>(examples.size()))};
   for (int64_t rows = 0; first < end; first += rows) {
     if (rows > 0 && !over_ranks && stop_requests() > 0) {
       model_.parameters().clear_gradients();
@@ -65,8 +65,7 @@ StepResult Trainer::step(std::span<const Example> examples,
     rows = micro_batch_of(examples.subspan(first, end - first));
     Batch batch = batch_of(first, rows);
     batch.joint = joint;
-    Balance balance{static_cast<float>(weight / static_cast<double>(examples.size()))};
-    batch.input.balance = &balance;
+    batch.input.auxiliary = &auxiliary;
     batch.input.recompute = config_.train.recompute;
     if (over_ranks && first + rows == end) {
       batch.input.gradients_ready = [&](int64_t offset) { over_ranks->ready(offset); };
@@ -76,7 +75,6 @@ StepResult Trainer::step(std::span<const Example> examples,
     const Var batch_loss = task_->loss(model_, batch);
     if (batch_loss.needs_gradient()) tape.backward(batch_loss, Tensor::full({}, batch.weight));
     loss = loss + Var(batch_loss.value());
-    for (const auto& layer : balance.losses) balance_loss += balance.weight * layer.second;
   }
   if (over_ranks) over_ranks->finish();
 
@@ -86,7 +84,9 @@ StepResult Trainer::step(std::span<const Example> examples,
 
   StepResult result{ranks_.sum(weight * loss.value().item()) / targets, gradient_norm.item(),
                     factor * config_.optimizer.lr};
-  if (config_.model.experts > 1) result.balance_loss = ranks_.sum(balance_loss);
+  if (config_.model.experts > 1) result.balance_loss = ranks_.sum(auxiliary.totals["balance_loss"]);
+  if (const double added = ranks_.sum(auxiliary.totals["auxiliary_loss"]); added != 0)
+    result.auxiliary_loss = added;
   for (const Example& example : examples) {
     result.tokens += std::ssize(example.tokens) + source_length(example);
     for (const Ids& other : example.others) result.tokens += std::ssize(other);
@@ -128,8 +128,6 @@ Tensor Trainer::gather_joint(std::span<const Example> examples, int64_t first, i
 
 // A row's key depends on its place in the whole batch, so micro-batching changes no mask.
 Tensor Trainer::dropout_keys(int64_t step, int64_t first_row, int64_t rows) const {
-  // A block of your own may have a Dropout with a rate of its own.
-  if (config_.model.dropout == 0 && config_.model.block == ModelConfig().block) return {};
   Ids keys;
   for (int64_t row = first_row; row < first_row + rows; ++row) {
     Random random = Random(config_.seed).fork("dropout").fork(step).fork(row);

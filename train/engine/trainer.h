@@ -14,6 +14,7 @@ struct StepResult {
   std::optional<double>
       balance_loss;    // of a mixture of experts: its layers' sum, for the mean sequence
   int64_t tokens = 0;  // that the model read, without padding
+  std::optional<double> auxiliary_loss;  // the weighted sum of what blocks gave to add_loss
 };
 
 // The `optimizer` section, as it applies to this model.

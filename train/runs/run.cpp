@@ -115,6 +115,7 @@ class Loop {
     Metrics metrics{step, result->loss, result->lr, result->gradient_norm,
                     unlogged_tokens_ / unlogged_seconds_};
     metrics.balance_loss = result->balance_loss;
+    metrics.auxiliary_loss = result->auxiliary_loss;
     if (finite) keep_if_due();
     // The line goes out before a long evaluation can be cut short, and gains its score afterwards.
     const bool logs = !finite || evaluates || step == 1 || is_due(step, settings_.log_every);

@@ -109,6 +109,7 @@ Scalars training_scalars(const Metrics& metrics) {
                      {"grad_norm", metrics.grad_norm},
                      {"tokens_per_s", std::round(metrics.tokens_per_s)}};
   if (metrics.balance_loss) scalars.emplace_back("balance_loss", *metrics.balance_loss);
+  if (metrics.auxiliary_loss) scalars.emplace_back("auxiliary_loss", *metrics.auxiliary_loss);
   return scalars;
 }
 

@@ -18,7 +18,7 @@ using TaskMetrics = std::map<std::string, double>;
 struct Metrics {
   int64_t step = 0;
   double loss = 0, lr = 0, grad_norm = 0, tokens_per_s = 0;
-  std::optional<double> val_loss, balance_loss;
+  std::optional<double> val_loss, balance_loss, auxiliary_loss;
   TaskMetrics val_metrics;
   std::string main_metric;    // the one of those to show, if any. It is not stored here
   TaskMetrics train_metrics;  // "loss" too. On a sample of the training rows, if the data is rows

@@ -109,7 +109,8 @@ class Transcribe : public RowTask {
     });
   }
   static bool encoder_is_fixed(const Transformer& model, const Batch& batch) {
-    return encoder_is_frozen(model) && !batch.input.dropout_keys && batch.input.hooks == nullptr;
+    const bool drops = batch.input.dropout_keys && model.config().dropout > 0;
+    return encoder_is_frozen(model) && !drops && batch.input.hooks == nullptr;
   }
 
   // A frozen encoder's outputs are kept, while they take less than a quarter of the machine's
