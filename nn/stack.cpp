@@ -170,7 +170,8 @@ Stream Stack::run_blocks(const Var& x, const Sequences& sequences, Pass pass) co
   pass.mask = {.causal = role_ == kDecoder,
                .prefix_lengths = prefix ? sequences.prefix_lengths : Tensor(),
                .key_lengths = sequences.lengths,
-               .first_query = cached_length(pass)};
+               .first_query = cached_length(pass),
+               .key_starts = sequences.left_padding};
   if (relative_bias_) {
     const int64_t reach = pass.mask.first_query + x.shape()[1] - 1;
     pass.relative_bias = (*relative_bias_)(relative_buckets(reach, role_ == kEncoder || prefix));

@@ -100,7 +100,8 @@ Var Attention::attend(const Var& queries, const Var& keys_values, const Attentio
 Var Attention::attend_to_self(const Var& x, const Pass& pass) const {
   Var qkv = input_(x);  // [batch, length, Q | K | V]
   if (query_gain_) qkv = query_key_norm(qkv, heads_, query_gain_, key_gain_, norm_options_);
-  if (rope_) qkv = rope(qkv, {heads_, rope_->base, pass.mask.first_query, rope_->scaling});
+  if (rope_)
+    qkv = rope(qkv, {heads_, rope_->base, pass.mask.first_query, rope_->scaling, pass.positions});
   const Var keys_values = pass.cache != nullptr
                               ? Var(pass.cache->append(name(), qkv.value(), 2 * heads_.key_width()))
                               : qkv;
