@@ -75,6 +75,8 @@ Tape::Tape() : outer_(std::exchange(open_tape, this)) {}
 
 Tape::~Tape() { open_tape = outer_; }
 
+bool Tape::is_blank() { return open_tape != nullptr && open_tape->entries_.empty(); }
+
 void Tape::backward(const Var& loss) {
   check(loss.shape().elements() == 1,
         "backward: the loss has the shape {}; sum it, or pass its gradient too", loss.shape());

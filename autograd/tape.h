@@ -71,6 +71,9 @@ class Tape {
   // The same, from a result of any shape and that result's gradient.
   void backward(const Var& result, const Tensor& gradient);
 
+  // Whether a tape is open on this thread and has recorded nothing yet.
+  static bool is_blank();
+
  private:
   friend std::vector<Var> apply_op(const Op&, std::vector<Tensor>, Backward);
   friend void on_backward(std::function<void()>);

@@ -135,7 +135,9 @@ TEST(Tape, RecordsOnlyWhileOpenAndRunsOnce) {
     const NoTape no_tape;
     EXPECT_FALSE((x * x).needs_gradient());
   }
+  EXPECT_TRUE(Tape::is_blank());
   const Var loss = sum(x * x);
+  EXPECT_FALSE(Tape::is_blank());
   EXPECT_THAT(message_of<Error>([&] { tape.backward(x * x); }), HasSubstr("shape [3]; sum it"));
   tape.backward(loss);
   EXPECT_THAT(message_of<Error>([&] { tape.backward(loss); }), HasSubstr("call backward once"));
