@@ -285,6 +285,8 @@ TEST_F(Training, AVersion1CheckpointOpensWholeAndResumes) {
               1e-4);
   fs::create_directory(at("a"));
   fs::copy_file(fixture, at("a/last.ckpt"));
+  const std::string table = "data.path=" + write("a.csv", "one,two\n1,2\n").string();
+  EXPECT_THAT(resume("a", {table}), AllOf(HasSubstr("a.csv"), HasSubstr("init_from")));
   EXPECT_THAT(
       resume("a", {"model.layers=1", "model.width=8", "train.steps=101", "train.eval_windows=256"}),
       HasSubstr("resuming at step 100"));
