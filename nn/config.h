@@ -17,6 +17,7 @@ enum class QueryKeyNorm { kNone, kHead, kFull };
 enum class InitScheme { kGpt2, kNormal, kXavier, kFanIn };
 enum class Pooling { kNone, kFirst, kMean, kLast };
 enum class PoolerActivation { kTanh, kRelu };
+enum class InputKind { kText, kAudio };
 enum class ResidualKind { kAdd, kNone, kHyperConnections, kAttention };
 
 // The `model` section of a config; docs/config.md explains each field. The defaults give a small
@@ -83,6 +84,9 @@ struct ModelConfig {
   int64_t mel_bins = 0;
   OwnKeys keys;  // those that the block declares
 
+  // What the first stack reads. A decoder that follows an encoder always reads tokens.
+  InputKind input() const { return mel_bins > 0 ? InputKind::kAudio : InputKind::kText; }
+  bool reads_text() const { return input() == InputKind::kText; }
   bool predicts_tokens() const { return labels.empty() && pooling == Pooling::kNone; }
   bool is_embedder() const { return labels.empty() && pooling != Pooling::kNone; }
   // An encoder's classifier has one more layer before its last.

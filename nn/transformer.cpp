@@ -1,7 +1,7 @@
 #include "nn/transformer.h"
 
 #include "core/check.h"
-#include "nn/audio_stem.h"
+#include "nn/inputs.h"
 #include "nn/mup.h"
 #include "nn/pooling.h"
 #include "nn/stack.h"
@@ -30,8 +30,9 @@ Transformer::Transformer(const ModelConfig& config, const HeadMaker& make_head,
     : config_(checked(config)),
       root_(parameters_, adapters),
       embedding_(root_, "embedding", *config.vocab_size, config.width, embedding_deviation(config)),
+      input_(make_input_layer(root_, config, embedding_)),
+      token_input_(token_input_layer(config, embedding_)),
       head_dropout_(root_, "head.dropout", config.labels.empty() ? 0 : config.dropout) {
-  if (config.mel_bins > 0) stem_ = std::make_unique<AudioStem>(root_, "encoder.stem", config);
   if (config.family == Family::kEncoderDecoder)
     encoder_ = std::make_unique<Stack>(root_, parameters_, for_encoder(config), Stack::kEncoder);
   stack_ = std::make_unique<Stack>(
@@ -42,14 +43,6 @@ Transformer::Transformer(const ModelConfig& config, const HeadMaker& make_head,
 }
 
 Transformer::~Transformer() = default;
-
-Var Transformer::embed(const Sequences& sequences) const {
-  const Shape& shape = sequences.ids.shape();
-  check(shape.rank() == 2 && shape.elements() > 0,
-        "a model reads ids of [batch, length], not {}. An encoder-decoder needs a source too",
-        shape);
-  return embedding_(sequences.ids, static_cast<float>(config_.embedding_scale));
-}
 
 Var Transformer::operator()(const ModelInput& input, KvCache* cache) const {
   // Hooks, routers and mixed streams all expect every position.
@@ -79,7 +72,7 @@ Var Transformer::hidden(const ModelInput& input, KvCache* cache, bool first_only
   pass.memory_lengths = cache != nullptr ? cache->state("memory_lengths") : input.source.lengths;
   pass.cache = cache;
   pass.first_only = first_only;
-  Var x = (*stack_)(embed(input.tokens), input.tokens, pass);
+  Var x = (*stack_)(token_input_(input.tokens, pass), input.tokens, pass);
   if (cache != nullptr) cache->length_ += x.shape()[1];
   if (input.hooks != nullptr) input.hooks->check_all_met();
   return x;
@@ -102,9 +95,7 @@ std::vector<const Stack*> Transformer::stacks() const {
 Var Transformer::encode(const Sequences& text) const { return encode(text, {}); }
 
 Var Transformer::encode(const Sequences& source, const Pass& pass) const {
-  if (stem_ && !source.features) refuse("this model reads audio, and not text. Use transcribe");
-  const Var x = stem_ ? (*stem_)(Var(source.features), pass) : embed(source);
-  return (encoder_ ? *encoder_ : *stack_)(x, source, pass);
+  return (encoder_ ? *encoder_ : *stack_)(input_(source, pass), source, pass);
 }
 
 }  // namespace tapeformer

@@ -36,6 +36,10 @@ struct ModelInput {
   Tensor memory;  // what `encode` gave for the source. If set, the encoder does not run
 };
 
+// The first layer of a model, from a batch to f32 [batch, positions, width]: the token embedding,
+// or what takes its place for another kind of input, such as speech.
+using InputLayer = std::function<Var(const Sequences& batch, const Pass& pass)>;
+
 // The last layer of a model, from hidden states [..., width] to its f32 outputs.
 using Head = std::function<Var(const Var& hidden)>;
 using HeadMaker =
@@ -47,11 +51,10 @@ Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedd
 // That, or the head that the config's labels and pooling ask for.
 Head standard_head(const Module& root, const ModelConfig& config, const Embedding& tokens);
 
-class AudioStem;
 class Stack;
 struct DecodingRules;
 
-// Every family of model: a token embedding, one stack of blocks or two, and a head.
+// Every family of model: an input layer, one stack of blocks or two, and a head.
 class Transformer {
  public:
   // Declares the parameters. Call parameters().initialize(seed), or load weights, before use.
@@ -91,7 +94,6 @@ class Transformer {
   std::shared_ptr<const DecodingRules> decoding_rules;
 
  private:
-  Var embed(const Sequences& sequences) const;
   Var hidden(const ModelInput& input, KvCache* cache, bool first_only) const;
   Var encode(const Sequences& source, const Pass& pass) const;
 
@@ -99,7 +101,8 @@ class Transformer {
   Parameters parameters_;
   Module root_;
   Embedding embedding_;
-  std::unique_ptr<AudioStem> stem_;
+  InputLayer input_;        // of the first stack
+  InputLayer token_input_;  // of the last stack, which may be the same one
   std::unique_ptr<Stack> encoder_, stack_;
   Dropout head_dropout_;  // before labels only, as in BERT
   Head head_;
