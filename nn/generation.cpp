@@ -2,26 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <set>
 
-#include "autograd/tape.h"
 #include "core/check.h"
 
 namespace tapeformer {
 namespace {
-
-Tensor one_row(std::span<const int32_t> ids) {
-  return Tensor::from_ints({1, std::ssize(ids)}, {ids.begin(), ids.end()});
-}
-
-// The logits after the last position of each sequence: [batch, vocabulary].
-Tensor last_logits(const Transformer& model, const ModelInput& input, KvCache& cache) {
-  const NoTape no_tape;
-  const Var hidden = model.hidden(input, &cache);
-  const int64_t length = hidden.shape()[1];
-  return model.head(slice(hidden, 1, length - 1, length), input.hooks).value();
-}
 
 // The `count` likeliest tokens, best first. Ties go to the lower id.
 std::vector<int32_t> likeliest(std::span<const float> logits, int64_t count) {
@@ -38,90 +26,172 @@ std::vector<int32_t> likeliest(std::span<const float> logits, int64_t count) {
   return ids;
 }
 
+// A row of the batch, or a candidate for one: the row `parent` followed by `token`.
 struct Hypothesis {
-  std::vector<int32_t> tokens;
-  double log_probability = 0;
-  int32_t row = 0;  // of the batch that it was last scored in
+  int64_t prompt = 0;
+  double log_probability = 0;  // of its answer; only a beam search counts it
+  int32_t parent = 0, token = 0;
 };
 
-// The search for one prompt.
-class Beam {
+// The generation loop. Each prompt has up to `beams` rows, which are neighbours in the batch.
+// Sampling and greedy decoding are the case of one row, which proposes one token.
+class Search {
  public:
-  explicit Beam(int32_t row) : live_{{.row = row}} {}
-
-  // Changes the row of `logits` that belongs to each live hypothesis.
-  void apply(const DecodingRules& rules, const std::vector<int32_t>& prompt,
-             const Tensor& logits) const {
-    const int64_t vocabulary = logits.columns();
-    for (const Hypothesis& hypothesis : live_) {
-      std::vector<int32_t> tokens = prompt;
-      tokens.insert(tokens.end(), hypothesis.tokens.begin(), hypothesis.tokens.end());
-      rules.apply(logits.mutable_floats().subspan(hypothesis.row * vocabulary, vocabulary), tokens,
-                  std::ssize(hypothesis.tokens));
-    }
+  // Row i of the generator holds the prompt prompts[i], and its result goes to results[prompts[i]].
+  Search(Generator& generator, std::span<const int64_t> prompts, const GenerationOptions& options,
+         std::span<Continuation> results)
+      : generator_(generator), options_(options), results_(results) {
+    for (const int64_t prompt : prompts) live_.push_back({prompt});
   }
 
-  // Extends each live hypothesis by a token, and keeps the best. Each that ends narrows the beam.
-  void advance(const Tensor& logits, const BeamOptions& options, bool last_step) {
-    const int64_t vocabulary = logits.columns();
-    const int64_t width = options.beams - ended_;
-    std::vector<Hypothesis> candidates;
-    for (const Hypothesis& parent : live_) {
-      const auto row = logits.floats().subspan(parent.row * vocabulary, vocabulary);
-      const std::vector<int32_t> best = likeliest(row, width);
-      double total = 0;
-      for (const float logit : row) total += std::exp(logit - row[best[0]]);
-      for (const int32_t token : best) {
-        if (row[token] == -INFINITY) continue;  // it is banned
-        Hypothesis& child = candidates.emplace_back(parent);
-        child.tokens.push_back(token);
-        child.log_probability += row[token] - row[best[0]] - std::log(total);
+  void run() {
+    while (keep(rows_that_go_on()) && keep(best_candidates())) {
+      for (int32_t row = 0; row < std::ssize(live_); ++row) {
+        generator_.append(live_[row].token, row);
+        if (options_.on_token && options_.beams == 1) options_.on_token(draft(row));
       }
-    }
-    std::ranges::stable_sort(candidates, std::greater(), &Hypothesis::log_probability);
-    candidates.resize(std::min(width, std::ssize(candidates)));
-    live_.clear();
-    for (Hypothesis& candidate : candidates) {
-      const bool ends = candidate.tokens.back() == options.end_token;
-      if (!ends && !last_step) {
-        live_.push_back(std::move(candidate));
-        continue;
-      }
-      ++ended_;
-      // One that was cut off is a last resort: a loop has a high probability per token.
-      const std::pair score(
-          ends, candidate.log_probability / static_cast<double>(candidate.tokens.size()));
-      if (score <= best_score_) continue;
-      best_score_ = score;
-      best_.assign(candidate.tokens.begin(), candidate.tokens.end() - (ends ? 1 : 0));
     }
   }
-
-  std::vector<Hypothesis>& live() { return live_; }
-  const std::vector<int32_t>& best() const { return best_; }
 
  private:
-  std::vector<Hypothesis> live_;
-  int64_t ended_ = 0;
-  std::vector<int32_t> best_;
-  std::pair<bool, double> best_score_ = {false, -INFINITY};
+  struct Finished {
+    int64_t count = 0;  // each narrows the prompt's beam
+    std::pair<bool, double> best_score;
+  };
+
+  Draft draft(int32_t row) const {
+    return {live_[row].prompt, generator_.tokens(row), generator_.answer(row)};
+  }
+
+  // Makes these the batch. Returns false if there are none.
+  bool keep(std::vector<Hypothesis> kept) {
+    if (kept.empty()) return false;
+    std::vector<int32_t> parents(kept.size());
+    std::ranges::transform(kept, parents.begin(), &Hypothesis::parent);
+    generator_.select_rows(parents);
+    live_ = std::move(kept);
+    return true;
+  }
+
+  std::vector<Hypothesis> rows_that_go_on() {
+    std::vector<Hypothesis> kept;
+    for (int32_t row = 0; row < std::ssize(live_); ++row) {
+      live_[row].parent = row;
+      const int64_t length = std::ssize(generator_.answer(row));
+      const bool stops = length > 0 && options_.stop && options_.stop(draft(row));
+      if (stops || length >= options_.max_tokens || !generator_.can_read(row, options_.slide)) {
+        finish(live_[row], length, stops);
+      } else {
+        kept.push_back(live_[row]);
+      }
+    }
+    return kept;
+  }
+
+  // The best of each prompt's candidates, less those that end.
+  std::vector<Hypothesis> best_candidates() {
+    std::vector<Hypothesis> kept, candidates;
+    for (int32_t row = 0; row < std::ssize(live_); candidates.clear()) {
+      const int64_t prompt = live_[row].prompt;
+      const int64_t width = options_.beams - finished_[prompt].count;
+      for (; row < std::ssize(live_) && live_[row].prompt == prompt; ++row)
+        propose(row, width, candidates);
+      std::ranges::stable_sort(candidates, std::greater(), &Hypothesis::log_probability);
+      candidates.resize(std::min(width, std::ssize(candidates)));
+      for (const Hypothesis& candidate : candidates) {
+        if (std::ranges::count(options_.ends, candidate.token) > 0) {
+          finish(candidate, std::ssize(generator_.answer(candidate.parent)) + 1, true);
+        } else {
+          kept.push_back(candidate);
+        }
+      }
+    }
+    return kept;
+  }
+
+  // Adds the tokens that may follow a row.
+  void propose(int32_t row, int64_t width, std::vector<Hypothesis>& candidates) {
+    const std::span<const float> given = generator_.logits(row);
+    logits_.assign(given.begin(), given.end());
+    for (const LogitFilter& filter : options_.filters) filter(logits_, draft(row));
+    const int64_t prompt = live_[row].prompt;
+    if (options_.beams == 1) {
+      const int32_t token =
+          options_.sampling.temperature == 0
+              ? likeliest(logits_, 1).front()
+              : sample_token(logits_, options_.sampling, options_.randoms[prompt]);
+      candidates.push_back({prompt, 0, row, token});
+      return;
+    }
+    const std::vector<int32_t> best = likeliest(logits_, width);
+    double total = 0;
+    for (const float logit : logits_) total += std::exp(logit - logits_[best[0]]);
+    for (const int32_t token : best) {
+      if (logits_[token] == -INFINITY) continue;  // it is banned
+      const double own = logits_[token] - logits_[best[0]] - std::log(total);
+      candidates.push_back({prompt, live_[row].log_probability + own, row, token});
+    }
+  }
+
+  // The answer in the parent's row becomes its prompt's result, if it is the best so far. One that
+  // was cut off is a last resort, since text that repeats itself has a high probability per token.
+  void finish(const Hypothesis& hypothesis, int64_t scored_tokens, bool ended) {
+    const auto tokens = static_cast<double>(std::max<int64_t>(1, scored_tokens));
+    const std::pair score(ended, hypothesis.log_probability / tokens);
+    Finished& finished = finished_[hypothesis.prompt];
+    if (finished.count++ > 0 && score <= finished.best_score) return;
+    finished.best_score = score;
+    const std::span<const int32_t> answer = generator_.answer(hypothesis.parent);
+    results_[hypothesis.prompt] = {{answer.begin(), answer.end()}, ended};
+  }
+
+  Generator& generator_;
+  const GenerationOptions& options_;
+  std::span<Continuation> results_;
+  std::vector<Hypothesis> live_;          // one for each row of the generator
+  std::map<int64_t, Finished> finished_;  // by prompt
+  std::vector<float> logits_;
 };
 
-ModelInput batch_of(std::span<const Prompt> prompts, int64_t prefix) {
-  const int64_t count = std::ssize(prompts);
-  const auto stacked = [&](std::vector<int32_t> Prompt::*field) {
-    std::vector<int32_t> ids;
-    for (const Prompt& prompt : prompts) {
-      check((prompt.*field).size() == (prompts[0].*field).size() && !prompt.blank,
-            "beam_search: the prompts must be of one length, and have no blank");
-      ids.insert(ids.end(), (prompt.*field).begin(), (prompt.*field).end());
-    }
-    return Tensor::from_ints({count, std::ssize(ids) / count}, ids);
+// Checks the options, and returns the prompts' indices.
+std::vector<int64_t> checked_indices(int64_t prompts, const GenerationOptions& options) {
+  const bool samples = options.sampling.temperature != 0;
+  check(options.beams > 0, "generate: needs at least one beam");
+  check(options.beams == 1 || !samples, "generate: a beam search needs a temperature of 0");
+  check(!samples || std::ssize(options.randoms) == prompts,
+        "generate: sampling needs a Random for each of the {} prompts, and there are {}", prompts,
+        options.randoms.size());
+  std::vector<int64_t> indices(prompts);
+  std::iota(indices.begin(), indices.end(), 0);
+  return indices;
+}
+
+int64_t length_of(const Prompt& prompt) {
+  return std::ssize(prompt.tokens) + std::ssize(prompt.source);
+}
+
+// Whether a batch has room for one more prompt, which is at least as long as those in it.
+bool has_room(const Transformer& model, std::span<const Prompt> batch, const Prompt& next,
+              const GenerationOptions& options) {
+  constexpr int64_t kMostRows = 128, kMostFloats = int64_t{1} << 27;
+  const ModelConfig& config = model.config();
+  const Prompt& first = batch.front();
+  if (length_of(next) > 2 * length_of(first) + 32) return false;  // it would be mostly padding
+  // While any row is past the context, all are read in full for each token.
+  const int64_t tokens = std::min<int64_t>(options.max_tokens, INT32_MAX);
+  const auto overflow = [&](const Prompt& prompt) {
+    return std::max<int64_t>(0, std::ssize(prompt.tokens) + tokens - config.context);
   };
-  const auto length = static_cast<int32_t>(prefix);
-  return {.tokens = {.ids = stacked(&Prompt::tokens),
-                     .prefix_lengths = Tensor::from_ints({count}, std::vector(count, length))},
-          .source = {.ids = stacked(&Prompt::source)}};
+  if (options.slide && overflow(next) > 2 * overflow(first)) return false;
+  if (next.tokens.size() != first.tokens.size() && model.can_use_cache() && !model.can_pad_left())
+    return false;
+  // A position's keys and values, with room to grow and to be reordered, and a block's activations.
+  const int64_t per_position = 6 * config.layers * config.head_layout().key_width() +
+                               8 * config.width + 2 * config.inner_width();
+  const int64_t positions = std::min(config.context, length_of(next) + tokens) +
+                            (next.memory ? next.memory.rows() : std::ssize(next.source));
+  const int64_t rows = (std::ssize(batch) + 1) * options.beams;
+  return rows <= kMostRows && rows * (positions * per_position + *config.vocab_size) <= kMostFloats;
 }
 
 }  // namespace
@@ -172,96 +242,38 @@ void DecodingRules::apply(std::span<float> logits, std::span<const int32_t> toke
   }
 }
 
-Generator::Generator(const Transformer& model, Prompt prompt, const Hooks* hooks)
-    : model_(model),
-      hooks_(hooks),
-      prompt_(std::move(prompt)),
-      prefix_(std::ssize(prompt_.tokens) - (prompt_.blank ? 1 : 0)),
-      answer_start_(std::ssize(prompt_.tokens)),
-      cache_(model.config().context) {
-  check(!prompt_.tokens.empty(), "a prompt needs at least one token");
+std::vector<Continuation> generate(Generator& generator, const GenerationOptions& options) {
+  std::vector<Continuation> results(generator.rows());
+  Search(generator, checked_indices(generator.rows(), options), options, results).run();
+  return results;
 }
 
-void Generator::extend_prompt(std::span<const int32_t> tokens) {
-  prompt_.tokens.insert(prompt_.tokens.end(), tokens.begin(), tokens.end());
-  answer_start_ = std::ssize(prompt_.tokens);
-}
-
-std::span<const float> Generator::logits() {
-  const int64_t count = std::ssize(prompt_.tokens);
-  if (read_ == count) return logits_.floats();
-  const int64_t context = model_.config().context;
-  const int64_t dropped = std::max<int64_t>(0, count - context);
-  if (dropped > 0 || !model_.can_use_cache()) {
-    check(dropped == 0 || !prompt_.blank, "a blank cannot be filled past the context of {} tokens",
-          context);
-    cache_ = KvCache(context);
-    read_ = dropped;
+std::vector<Continuation> generate(const Transformer& model, std::span<const Prompt> prompts,
+                                   const GenerationOptions& options, const Hooks* hooks) {
+  std::vector<int64_t> order = checked_indices(std::ssize(prompts), options);
+  std::ranges::stable_sort(order, {}, [&](int64_t i) { return length_of(prompts[i]); });
+  std::vector<Continuation> results(prompts.size());
+  for (auto next = order.begin(); next != order.end();) {
+    const auto first = next;
+    std::vector<Prompt> batch = {prompts[*next++]};
+    while (hooks == nullptr && next != order.end() &&
+           has_room(model, batch, prompts[*next], options))
+      batch.push_back(prompts[*next++]);
+    Generator generator(model, batch, hooks);
+    Search(generator, {first, next}, options, results).run();
+    if (options.on_batch) options.on_batch(next - order.begin());
   }
-  ModelInput input{.hooks = hooks_, .memory = prompt_.memory};
-  input.source.ids = one_row(prompt_.source);
-  input.tokens.ids = one_row(std::span(prompt_.tokens).subspan(read_));
-  input.tokens.prefix_lengths = Tensor::from_ints({1}, {static_cast<int32_t>(prefix_ - dropped)});
-  if (prompt_.blank) {
-    std::vector<int32_t> positions;
-    std::vector<int32_t> span_positions;
-    for (int64_t i = read_; i < count; ++i) {
-      positions.push_back(static_cast<int32_t>(i < prefix_ ? i : *prompt_.blank));
-      span_positions.push_back(static_cast<int32_t>(i < prefix_ ? 0 : i - prefix_ + 1));
-    }
-    input.tokens.positions = one_row(positions);
-    input.tokens.span_positions = one_row(span_positions);
-  }
-  logits_ = last_logits(model_, input, cache_);
-  if (model_.decoding_rules)
-    model_.decoding_rules->apply(logits_.mutable_floats(), prompt_.tokens, count - answer_start_);
-  read_ = count;
-  return logits_.floats();
+  return results;
 }
 
 std::vector<std::vector<int32_t>> beam_search(const Transformer& model,
                                               std::span<const Prompt> prompts,
                                               const BeamOptions& options) {
-  check(options.beams > 0, "beam_search: needs at least one beam");
-  if (prompts.empty()) return {};
-  const int64_t length = std::ssize(prompts[0].tokens);
-  ModelInput input = batch_of(prompts, length);
-  const int64_t steps = std::min(options.max_tokens, model.config().context - length + 1);
-  KvCache cache(length + steps - 1);
-  std::vector<Beam> beams;
-  beams.reserve(prompts.size());
-  for (int32_t row = 0; row < std::ssize(prompts); ++row) beams.emplace_back(row);
-
-  for (int64_t step = 1; step <= steps; ++step) {
-    const Tensor logits = last_logits(model, input, cache);
-    std::vector<int32_t> parents;
-    std::vector<int32_t> next;
-    std::vector<Prompt> whole;
-    for (Beam& beam : beams) {
-      if (model.decoding_rules)
-        beam.apply(*model.decoding_rules, prompts[&beam - beams.data()].tokens, logits);
-      beam.advance(logits, options, step == steps);
-      for (Hypothesis& hypothesis : beam.live()) {
-        parents.push_back(std::exchange(hypothesis.row, static_cast<int32_t>(next.size())));
-        next.push_back(hypothesis.tokens.back());
-        if (model.can_use_cache()) continue;
-        std::vector<int32_t>& tokens = whole.emplace_back(prompts[&beam - beams.data()]).tokens;
-        tokens.insert(tokens.end(), hypothesis.tokens.begin(), hypothesis.tokens.end());
-      }
-    }
-    if (next.empty()) break;
-    if (!whole.empty()) {
-      cache = KvCache(length + step);
-      input = batch_of(whole, length);
-      continue;
-    }
-    cache.select_rows(parents);
-    input = {.tokens = {.ids = Tensor::from_ints({std::ssize(next), 1}, next)}};
-  }
-  std::vector<std::vector<int32_t>> results;
-  results.reserve(beams.size());
-  for (const Beam& beam : beams) results.push_back(beam.best());
-  return results;
+  const GenerationOptions all{
+      .max_tokens = options.max_tokens, .ends = {options.end_token}, .beams = options.beams};
+  std::vector<std::vector<int32_t>> ids;
+  for (Continuation& answer : generate(model, prompts, all)) ids.push_back(std::move(answer.ids));
+  return ids;
 }
 
 }  // namespace tapeformer

@@ -15,16 +15,17 @@ Conversation::Conversation(const Model& model, const Model::Sampling& sampling)
     refuse("this model gives labels or vectors, and no tokens. Use predict");
 }
 
-// All is read again if old turns were dropped, or the template has rewritten them.
+// The cache is of no use if old turns were dropped, or the template has rewritten them.
 void Conversation::read(const Ids& ids) {
-  const bool goes_on = generator_ && model_.config().model.family == Family::kDecoder &&
-                       std::ranges::mismatch(ids_, ids).in1 == ids_.end();
+  const bool goes_on =
+      generator_ && model_.config().model.family == Family::kDecoder &&
+      generator_->tokens().size() <= ids.size() &&
+      std::ranges::equal(generator_->tokens(), std::span(ids).first(generator_->tokens().size()));
   if (goes_on) {
-    generator_->extend_prompt(std::span(ids).subspan(ids_.size()));
+    generator_->extend_prompt(std::span(ids).subspan(generator_->tokens().size()));
   } else {
     generator_.emplace(model_.transformer(), Prompt{ids});
   }
-  ids_ = ids;
 }
 
 std::string Conversation::answer(Dialogue& dialogue,
@@ -39,31 +40,25 @@ std::string Conversation::answer(Dialogue& dialogue,
     whole += piece;
     write(piece);
   };
-  const auto append = [&](int32_t id) {
-    generator_->append(id);
-    ids_.push_back(id);
-  };
-  Ids written;
-  bool has_ended = false;
-  while (std::ssize(written) < sampling_.tokens) {
-    if (std::ssize(ids_) > context) {
-      if (!prompt.can_be_shorter) break;
-      prompt = format_.prompt(dialogue, std::ssize(prompt.ids) / 2, context);
-      read(prompt.ids);
-      for (const int32_t id : written) append(id);
-    }
-    const int32_t token = sample_token(generator_->logits(), sampling_.options, random_);
-    has_ended = std::ranges::count(format_.end_tokens(), token) > 0;
-    if (has_ended) break;
-    append(token);
-    written.push_back(token);
-    add(stream.feed(token));
+  const GenerationOptions options{
+      .max_tokens = sampling_.tokens,
+      .ends = format_.end_tokens(),
+      .sampling = sampling_.options,
+      .randoms = {&random_, 1},
+      .on_token = [&](const Draft& draft) { add(stream.feed(draft.answer.back())); }};
+  Continuation written = generate(*generator_, options).front();
+  // An answer that fills the context goes on after fewer old turns.
+  while (!written.ended && std::ssize(written.ids) < sampling_.tokens && prompt.can_be_shorter) {
+    prompt = format_.prompt(dialogue, std::ssize(prompt.ids) / 2, context);
+    read(prompt.ids);
+    for (const int32_t id : written.ids) generator_->append(id);
+    written = generate(*generator_, options).front();
   }
   add(stream.finish());
   remark_.clear();
-  if (!has_ended) {
-    remark_ = std::ssize(written) == sampling_.tokens ? "(cut off at the limit of tokens)"
-                                                      : "(cut off at the end of the context)";
+  if (!written.ended) {
+    remark_ = std::ssize(written.ids) == sampling_.tokens ? "(cut off at the limit of tokens)"
+                                                          : "(cut off at the end of the context)";
   } else if (prompt.dropped > 0 && !std::exchange(has_forgotten_, true)) {
     remark_ = "(the model no longer sees the oldest turns, as its context is full)";
   }

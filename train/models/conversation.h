@@ -6,8 +6,8 @@
 
 namespace tapeformer {
 
-// Answers as the assistant. It keeps its KV cache, so when a dialogue is that of the last call and
-// its answer, and then more, only the new messages are read.
+// Answers as the assistant. It keeps its KV cache between calls, so if a dialogue only adds
+// messages to the last one, only those are read.
 class Conversation {
  public:
   // The model must outlive it.
@@ -28,7 +28,6 @@ class Conversation {
   Model::Sampling sampling_;
   Random random_;
   std::optional<Generator> generator_;
-  Ids ids_;  // what the generator holds
   std::string remark_;
   bool has_forgotten_ = false;
 };

@@ -35,29 +35,15 @@ Span write_span(const Transformer& model, Prompt prompt, const SpanLimits& limit
 std::vector<Continuation> continue_prompts(const Transformer& model,
                                            std::span<const Prompt> prompts, const Ids& ends,
                                            int64_t most, int64_t beams) {
-  const size_t batch_size = std::clamp<int64_t>(128 / beams, 1, 32);
-  std::map<std::pair<int64_t, int64_t>, std::vector<size_t>> by_length;
-  for (size_t i = 0; i < prompts.size(); ++i)
-    by_length[{std::ssize(prompts[i].tokens), std::ssize(prompts[i].source)}].push_back(i);
-  std::vector<Continuation> answers(prompts.size());
-  int64_t done = 0;
-  for (const auto& [lengths, group] : by_length) {
-    const int64_t limit = std::min(most, model.config().context + 1 - lengths.first);
-    for (size_t first = 0; first < group.size(); first += batch_size) {
-      std::vector<Prompt> batch;
-      for (size_t i = first; i < std::min(group.size(), first + batch_size); ++i)
-        batch.push_back(prompts[group[i]]);
-      size_t i = first;
-      for (Ids& ids : beam_search(model, batch, {beams, ends.empty() ? -1 : ends.front(), limit})) {
-        ids.erase(std::ranges::find_first_of(ids, ends), ids.end());
-        const bool ended = std::ssize(ids) < limit;
-        answers[group[i++]] = {std::move(ids), ended};
-      }
-      check_for_stop();
-      show_status(fmt::format("answered {}/{}", done += std::ssize(batch), prompts.size()));
-    }
-  }
-  return answers;
+  const auto show = [&](int64_t done) {
+    show_status(fmt::format("answered {}/{}", done, prompts.size()));
+  };
+  return generate(model, prompts,
+                  {.max_tokens = most,
+                   .ends = ends,
+                   .filters = {[](std::span<float>, const Draft&) { check_for_stop(); }},
+                   .beams = beams,
+                   .on_batch = show});
 }
 
 std::vector<float> probabilities_of(std::span<const float> logits) {

@@ -22,13 +22,8 @@ struct Span {
 Span write_span(const Transformer& model, Prompt prompt, const SpanLimits& limits,
                 const Task::Choose& choose, const Task::OnToken& on_token = {});
 
-struct Continuation {
-  Ids ids;
-  bool ended = false;  // by itself, and not at the limit of tokens or of the context
-};
-
 // The likeliest continuation of each prompt, up to one of `ends` or `most` tokens. One beam is
-// greedy. Prompts of one length share their batches.
+// greedy. It shows its progress, and can be stopped.
 std::vector<Continuation> continue_prompts(const Transformer& model,
                                            std::span<const Prompt> prompts, const Ids& ends,
                                            int64_t most, int64_t beams = 1);

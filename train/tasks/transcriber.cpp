@@ -9,7 +9,6 @@
 #include "train/data/audio.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
-#include "train/tasks/generation.h"
 #include "train/tokenizers/special_tokens.h"
 #include "train/tokenizers/unicode.h"
 
@@ -40,6 +39,35 @@ int64_t quietest_place(Samples samples, int64_t first, int64_t last) {
 Ids role_ids(const Tokenizer& tokenizer, const char* role) {
   const auto found = tokenizer.roles().find(role);
   return found != tokenizer.roles().end() ? found->second : Ids();
+}
+
+// Whisper's rules for timestamps: each utterance has one before and one after it, and they never
+// decrease.
+void apply_timestamp_rules(const SpeechTokens& tokens, std::span<float> logits,
+                           const Draft& draft) {
+  const std::span<const int32_t> so_far = draft.answer;
+  constexpr int64_t kLatestStart = 50;
+  const int64_t zero = tokens.no_timestamps + 1, all = std::ssize(logits),
+                count = std::ssize(so_far);
+  const auto ban = [&](int64_t first, int64_t end) {
+    std::fill(logits.begin() + std::min(first, all), logits.begin() + std::min(end, all),
+              -INFINITY);
+  };
+  ban(tokens.end + 1, zero);
+  if (so_far.empty()) {
+    ban(0, zero);
+    return ban(zero + kLatestStart + 1, all);
+  }
+  const bool just_opened = so_far.back() >= zero && (count < 2 || so_far[count - 2] >= zero);
+  const bool just_closed = so_far.back() >= zero && !just_opened;
+  if (just_opened) return ban(zero, all);
+  if (just_closed) ban(0, tokens.end);
+  ban(zero, std::ranges::max(so_far) + (just_closed ? 0 : 1));
+  // The timestamps split their probability among many neighbours, so they compete as one.
+  const float best_text = std::ranges::max(logits.first(zero));
+  double together = 0;
+  for (const float logit : logits.subspan(zero)) together += std::exp(logit - best_text);
+  if (together > 1) ban(0, zero);
 }
 
 }  // namespace
@@ -106,14 +134,19 @@ Ids Transcriber::decode(const Tensor& memory, bool timestamps) {
                 })->second;
   }
   const Ids prefix = tokens_.prefix(language_, timestamps);
-  for (const int32_t id : std::span(prefix).subspan(1)) generator.append(id);
-  Ids ids;
-  while (std::ssize(prefix) + std::ssize(ids) < model_.config().context) {
-    ids.push_back(choose(generator.logits(), ids, timestamps));
-    if (ids.back() == tokens_.end) break;
-    generator.append(ids.back());
-  }
-  return ids;
+  generator.extend_prompt(std::span(prefix).subspan(1));
+  GenerationOptions options{.max_tokens = model_.config().context - std::ssize(prefix),
+                            .ends = {tokens_.end}};
+  options.filters.emplace_back([&](std::span<float> logits, const Draft& draft) {
+    for (const int32_t id : tokens_.suppressed) logits[id] = -INFINITY;
+    if (!draft.answer.empty()) return;
+    for (const int32_t id : tokens_.suppressed_first) logits[id] = -INFINITY;
+  });
+  if (timestamps)
+    options.filters.emplace_back(std::bind_front(apply_timestamp_rules, std::cref(tokens_)));
+  Continuation text = generate(generator, options).front();
+  if (text.ended) text.ids.push_back(tokens_.end);
+  return text.ids;
 }
 
 // With a timestamp among them, the next window can start where the text stopped.
@@ -137,41 +170,6 @@ Ids Transcriber::decode_some_of(Samples& window, bool timestamps) {
     if (!ran_out_of_room(ids) || length < std::max<int64_t>(most / 4, kSampleRate / 2)) return ids;
     window = window.first(quietest_place(window, length / 3, 2 * length / 3));
   }
-}
-
-int32_t Transcriber::choose(std::span<const float> given, const Ids& so_far,
-                            bool timestamps) const {
-  std::vector<float> logits(given.begin(), given.end());
-  for (const int32_t id : tokens_.suppressed) logits[id] = -INFINITY;
-  for (const int32_t id : so_far.empty() ? tokens_.suppressed_first : Ids()) logits[id] = -INFINITY;
-  if (timestamps) apply_timestamp_rules(logits, so_far);
-  return greedy(logits);
-}
-
-// Each utterance stands between two timestamps, which never go back.
-void Transcriber::apply_timestamp_rules(std::span<float> logits, const Ids& so_far) const {
-  constexpr int64_t kLatestStart = 50;
-  const int64_t zero = tokens_.no_timestamps + 1, all = std::ssize(logits),
-                count = std::ssize(so_far);
-  const auto ban = [&](int64_t first, int64_t end) {
-    std::fill(logits.begin() + std::min(first, all), logits.begin() + std::min(end, all),
-              -INFINITY);
-  };
-  ban(tokens_.end + 1, zero);
-  if (so_far.empty()) {
-    ban(0, zero);
-    return ban(zero + kLatestStart + 1, all);
-  }
-  const bool just_opened = so_far.back() >= zero && (count < 2 || so_far[count - 2] >= zero);
-  const bool just_closed = so_far.back() >= zero && !just_opened;
-  if (just_opened) return ban(zero, all);
-  if (just_closed) ban(0, tokens_.end);
-  ban(zero, std::ranges::max(so_far) + (just_closed ? 0 : 1));
-  // The timestamps split their probability among many neighbours, so they compete as one.
-  const float best_text = std::ranges::max(logits.first(zero));
-  double together = 0;
-  for (const float logit : logits.subspan(zero)) together += std::exp(logit - best_text);
-  if (together > 1) ban(0, zero);
 }
 
 // Returns how many of the samples those utterances cover. The next window starts there.

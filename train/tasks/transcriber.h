@@ -58,8 +58,6 @@ class Transcriber {
  private:
   Ids decode_some_of(std::span<const float>& window, bool timestamps);
   bool ran_out_of_room(const Ids& ids) const;
-  int32_t choose(std::span<const float> given, const Ids& so_far, bool timestamps) const;
-  void apply_timestamp_rules(std::span<float> logits, const Ids& so_far) const;
   int64_t cut_into_utterances(const Ids& ids, std::span<const float> window,
                               std::vector<Utterance>& out) const;
 
