@@ -24,6 +24,9 @@ TEST(Ops, EachPassesAFiniteDifferenceCheck) {
   const Tensor keys = Tensor::from_ints({2, 2}, {1, 2, 3, 4});
   const Heads heads{1, 1, 4};
   const Var chosen = top_k_mask(leaf({2, 5, 2}, 9), 1);
+  const Var spaced =
+      Var::leaf(Tensor::from_floats({6}, {0.75F, -2, 3, -0.25F, 1.75F, 1}));  // no ties
+  const auto by_head = [](const Var& v) { return reshape(v, {2, 5, 3, 4}); };
   const std::map<std::string, std::function<Var()>> ops = {
       {"add", [&] { return x + column + row + 1; }},
       {"subtract", [&] { return 1 - (column - x) - row; }},
@@ -33,6 +36,18 @@ TEST(Ops, EachPassesAFiniteDifferenceCheck) {
       {"log", [&] { return log(1 + x * x); }},
       {"tanh", [&] { return tanh(x); }},
       {"sigmoid", [&] { return sigmoid(x); }},
+      {"sqrt", [&] { return sqrt(1 + x * x); }},
+      {"silu", [&] { return silu(x); }},
+      {"softplus", [&] { return softplus(x); }},
+      {"log_sigmoid", [&] { return log_sigmoid(x); }},
+      {"log_softmax", [&] { return log_softmax(x); }},
+      {"where", [&] { return where(slice(chosen, -1, 0, 1), x, row); }},
+      {"maximum and minimum",
+       [&] { return maximum(spaced, 1 - spaced) * minimum(spaced, -spaced); }},
+      {"clamp", [&] { return clamp(spaced, -1.1F, 1.4F); }},
+      {"cumsum", [&] { return cumsum(x, 1); }},
+      {"gather", [&] { return gather(slice(matrix, 0, 0, 2), ids); }},
+      {"top_k", [&] { return top_k(spaced, 3).values; }},
       {"softmax", [&] { return softmax(x); }},
       {"sum", [&] { return sum(x, 1) * sum(column); }},
       {"mean", [&] { return mean(x, -1) * mean(column); }},
@@ -65,6 +80,15 @@ TEST(Ops, EachPassesAFiniteDifferenceCheck) {
        [&] {
          return attention(x, y, {heads, 0.5F});
        }},
+      {"rope at given positions",
+       [&] {
+         return rope(by_head(x), {.heads = {3, 0, 4}, .positions = ids});
+       }},
+      {"attention with a mask",
+       [&] {
+         return attention(by_head(x), by_head(y), by_head(x),
+                          {0.5F, {.causal = true}, slice(row, 0, 0, 5)});
+       }},
       {"dropout", [&] { return dropout(x, 0.3F, keys); }},
       {"cross_entropy",
        [&] {
@@ -88,7 +112,8 @@ TEST(Ops, EachPassesAFiniteDifferenceCheck) {
          return results[0] * results[1] + x;
        }}};
   for (const auto& [name, op] : ops) {
-    EXPECT_LT(gradient_error(op, {x, y, row, column, matrix, bias, gain, distances}), 2e-3) << name;
+    EXPECT_LT(gradient_error(op, {x, y, row, column, matrix, bias, gain, distances, spaced}), 2e-3)
+        << name;
   }
 }
 
@@ -163,6 +188,14 @@ TEST(Ops, ErrorsNameTheOpAndTheShapes) {
                 cross_entropy(x, Tensor::from_ints({2}, {0, 3}));
               }),
               HasSubstr("the target 3 is not one of the 3 classes"));
+  EXPECT_THAT(message_of<Error>([&] {
+                gather(x, Tensor::from_ints({2, 1}, {0, 3}));
+              }),
+              HasSubstr("the index 3 is outside an axis of 3"));
+  EXPECT_THAT(message_of<Error>([&] { top_k(x, 4); }), HasSubstr("cannot choose 4"));
+  const Var q = leaf({1, 3, 2, 4}, 3);
+  EXPECT_THAT(message_of<Error>([&] { attention(q, q, q, {.mask = x}); }),
+              HasSubstr("a mask of [2, 3] does not broadcast"));
 }
 
 TEST(Recorder, SeesEachOpButNotItsOwn) {

@@ -6,7 +6,10 @@
 
 #include <cstring>
 
+#include "autograd/ops.h"
+#include "autograd/tape.h"
 #include "core/check.h"
+#include "core/random.h"
 #include "tests/support.h"
 #include "train/config/config_file.h"
 #include "train/models/loading.h"
@@ -70,6 +73,27 @@ TEST(SealedBackendDeathTest, TheHostCannotTouchItsMemory) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   SealedBackend device;
   EXPECT_DEATH(*reinterpret_cast<volatile char*>(device.allocate(64)) = 1, "");
+}
+
+TEST(SealedBackend, TheGeneralOpsGiveTheCpusBitsAndReadNothingBack) {
+  const auto gradient = [] {
+    const Var x = Var::leaf(Random(1).normal({2, 5, 2, 4}));
+    Tape tape;
+    const auto [values, indices] = top_k(x, 2);
+    const Var positions = reshape(slice(slice(indices, 2, 0, 1), 3, 0, 1), {2, 5});
+    const Var q = rope(x, {.heads = {2, 0, 4}, .positions = positions.value()});
+    const Var mask =
+        reshape(compare(positions, Comparison::kGreater, Var(Tensor::full({}, 1))), {2, 1, 1, 5});
+    const Var y = attention(q, x, values, {0.5F, {.causal = true}, mask});
+    tape.backward(sum(cumsum(log_softmax(silu(y)) * sqrt(softplus(clamp(y, -1, 1))), 1)));
+    return x.gradient();
+  };
+  const std::vector<float> expected = gradient().to_vector();
+  SealedBackend device;
+  const UseBackend use(device);
+  const Tensor actual = gradient();
+  EXPECT_THAT(device.downloads, ::testing::IsEmpty());
+  EXPECT_EQ(actual.to_vector(), expected);
 }
 
 class OnADevice : public FolderTest, public ::testing::WithParamInterface<Strings> {

@@ -7,7 +7,8 @@
 
 namespace tapeformer {
 
-// Runs the model once, and writes the ops that it ran as a graph with dynamic batch and length.
+// Runs the model, and writes the ops that it ran as a graph with dynamic batch and length. Throws
+// an InputError that names the block unless two sizes of input lead to the same graph.
 void write_onnx(const std::filesystem::path& path, const Transformer& model,
                 const StoredModel& source, NumberFormat format);
 

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 
 #include "core/check.h"
 #include "onnx_model.pb.h"
@@ -21,6 +22,7 @@ struct OnnxGraph::State {
                                   const google::protobuf::MessageLite& message) {
     const auto [entry, fresh] =
         names.emplace(kind + message.SerializeAsString(), fmt::format("{}_{}", kind, names.size()));
+    values.insert(entry->second);
     return {entry->second, fresh};
   }
 
@@ -38,6 +40,7 @@ struct OnnxGraph::State {
   NumberFormat format;
   onnx::Model model;
   std::map<std::string, Value> names;
+  std::set<Value> values;
   std::vector<Weights> weights;
 };
 
@@ -68,7 +71,8 @@ OnnxGraph::OnnxGraph(NumberFormat format) : state_(std::make_unique<State>()) {
 OnnxGraph::~OnnxGraph() = default;
 
 OnnxGraph::Value OnnxGraph::input(const std::string& name, const Axes& axes) {
-  describe_port(*state_->model.mutable_graph()->add_input(), name, kInt64, axes);
+  if (state_->values.insert(name).second)
+    describe_port(*state_->model.mutable_graph()->add_input(), name, kInt64, axes);
   return name;
 }
 
@@ -89,11 +93,13 @@ void OnnxGraph::add_metadata(const std::string& key, const std::string& value) {
 OnnxGraph::Value OnnxGraph::weights(const std::string& name, const Tensor& values, bool exact) {
   constexpr std::array<int32_t, 3> kTypes = {1, 10, 16};  // as NumberFormat
   const NumberFormat format = exact ? NumberFormat::kF32 : state_->format;
-  onnx::Constant* constant = state_->model.mutable_graph()->add_initializer();
-  constant->set_name(name);
-  constant->set_data_type(kTypes.at(static_cast<size_t>(format)));
-  for (const int64_t size : values.shape()) constant->add_dims(size);
-  state_->weights.push_back({constant, values, format});
+  if (state_->values.insert(name).second) {
+    onnx::Constant* constant = state_->model.mutable_graph()->add_initializer();
+    constant->set_name(name);
+    constant->set_data_type(kTypes.at(static_cast<size_t>(format)));
+    for (const int64_t size : values.shape()) constant->add_dims(size);
+    state_->weights.push_back({constant, values, format});
+  }
   return format == NumberFormat::kF32 ? name : node("Cast", {name}, {{"to", kFloat}});
 }
 
@@ -109,12 +115,28 @@ OnnxGraph::Value OnnxGraph::integers(const Integers& values) {
   return state_->constant(kInt64, {std::ssize(values)}, bytes_of(std::span(values)));
 }
 
-OnnxGraph::Value OnnxGraph::node(const std::string& op, const std::vector<Value>& inputs,
-                                 const Attributes& attributes, int output) {
-  constexpr std::array<int32_t, 3> kTypes = {2, 1, 7};  // as the variant
+OnnxGraph::Value OnnxGraph::constant(const Tensor& values) {
+  const Integers dims(values.shape().begin(), values.shape().end());
+  if (values.dtype() != DType::kI32)
+    return state_->constant(kFloat, dims, bytes_of(values.to(DType::kF32).floats()));
+  const Integers wide(values.ints().begin(), values.ints().end());
+  return state_->constant(kInt64, dims, bytes_of(std::span(wide)));
+}
+
+bool OnnxGraph::has(const Value& value) const { return state_->values.contains(value); }
+
+std::vector<OnnxGraph::Value> OnnxGraph::node_outputs(const std::string& op,
+                                                      const std::vector<Value>& inputs,
+                                                      const Attributes& attributes, int count) {
+  constexpr std::array<int32_t, 4> kTypes = {2, 1, 7, 3};  // as the variant
+  if (count < 1) refuse("an ONNX node has one output or more, not {}", count);
   onnx::Node message;
   message.set_op_type(op);
-  for (const Value& input : inputs) message.add_input(input);
+  for (const Value& input : inputs) {
+    if (!input.empty() && !has(input))
+      refuse("the input {} of a {} node is not in the graph", input, op);
+    message.add_input(input);
+  }
   for (const auto& [key, value] : attributes) {
     onnx::Attribute& attribute = *message.add_attribute();
     attribute.set_name(key);
@@ -123,12 +145,16 @@ OnnxGraph::Value OnnxGraph::node(const std::string& op, const std::vector<Value>
     if (value.index() == 1) attribute.set_f(std::get<1>(value));
     if (value.index() == 2)
       attribute.mutable_ints()->Add(std::get<2>(value).begin(), std::get<2>(value).end());
+    if (value.index() == 3) attribute.set_s(std::get<3>(value));
   }
-  const auto [name, fresh] = state_->name_for(op, message);
-  for (int i = 0; i < output; ++i) message.add_output(fmt::format("{}_unused_{}", name, i));
-  message.add_output(name);
+  const auto [name, fresh] =
+      state_->name_for(count == 1 ? op : fmt::format("{}x{}", op, count), message);
+  std::vector<Value> outputs = {name};
+  for (int i = 1; i < count; ++i) outputs.push_back(fmt::format("{}_{}", name, i));
+  for (const Value& output : outputs) message.add_output(output);
+  state_->values.insert(outputs.begin(), outputs.end());
   if (fresh) *state_->model.mutable_graph()->add_node() = message;
-  return name;
+  return outputs;
 }
 
 void OnnxGraph::save(const std::filesystem::path& path) {

@@ -4,24 +4,20 @@
 #include <memory>
 #include <variant>
 
+#include "autograd/onnx_builder.h"
 #include "train/formats/number_formats.h"
 
 namespace tapeformer {
 
-// An ONNX graph at opset 17, under construction. Values are known by their names.
-class OnnxGraph {
+// An ONNX graph under construction. Asked for the same node or constant twice, it gives the first
+// one's name. So two values have one name exactly if they are computed in the same way.
+class OnnxGraph : public OnnxBuilder {
  public:
-  using Value = std::string;
-  using Integers = std::vector<int64_t>;
-  using Attributes = std::vector<std::pair<std::string, std::variant<int64_t, float, Integers>>>;
   using Axes = std::vector<std::variant<std::string, int64_t>>;  // a name is a dynamic size
-
-  // ONNX's numbers for element types, for Cast.
-  static constexpr int64_t kFloat = 1, kInt64 = 7, kBool = 9;
 
   // Matrices are stored in `format`. All arithmetic is f32.
   explicit OnnxGraph(NumberFormat format);
-  ~OnnxGraph();
+  ~OnnxGraph() override;
   OnnxGraph(const OnnxGraph&) = delete;
   OnnxGraph& operator=(const OnnxGraph&) = delete;
 
@@ -32,12 +28,13 @@ class OnnxGraph {
 
   // An f32 tensor, which must stay as it is until `save`.
   Value weights(const std::string& name, const Tensor& values, bool exact);
-  Value number(float value);
-  Value integer(int64_t value);
-  Value integers(const Integers& values);
-  // Asked for the same node twice, it gives the first one's value. `output` picks among several.
-  Value node(const std::string& op, const std::vector<Value>& inputs,
-             const Attributes& attributes = {}, int output = 0);
+  Value number(float value) override;
+  Value integer(int64_t value) override;
+  Value integers(const Integers& values) override;
+  Value constant(const Tensor& values) override;
+  std::vector<Value> node_outputs(const std::string& op, const std::vector<Value>& inputs,
+                                  const Attributes& attributes, int count) override;
+  bool has(const Value& value) const;
 
   // Where one message could not hold the weights, they go into <path>.data.
   void save(const std::filesystem::path& path);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cmath>
-#include <map>
 #include <numbers>
 
 #include "autograd/ops/support.h"
@@ -24,20 +23,22 @@ class Lowering {
     return factor == 1 ? a : times(a, g_.number(factor));
   }
 
-  // 0, 1, 2, ... along the second axis of x.
-  Value places(const Value& x) {
-    return g_.node(
-        "Range",
-        {g_.integer(0), g_.node("Gather", {g_.node("Shape", {x}), g_.integer(1)}), g_.integer(1)});
+  Value as(int64_t type, const Value& x) { return g_.node("Cast", {x}, {{"to", type}}); }
+
+  // The size of one axis of x, as a scalar.
+  Value size(const Value& x, int64_t axis) {
+    return g_.node("Gather", {g_.node("Shape", {x}), g_.integer(axis)});
   }
+  // 0, 1, 2, ... up to but not including a scalar.
+  Value count_to(const Value& end) { return g_.node("Range", {g_.integer(0), end, g_.integer(1)}); }
+  // 0, 1, 2, ... along the second axis of x.
+  Value places(const Value& x) { return count_to(size(x, 1)); }
 
   // x is [batch, length, width], and `mask` has 1 for each token that is not padding.
   Value pool(const Value& x, const Value& mask, Pooling kind) {
     if (kind == Pooling::kFirst)
       return g_.node("Gather", {x, g_.integer(0)}, {{"axis", int64_t{1}}});
-    const auto floats = [&](const Value& v) {
-      return g_.node("Cast", {v}, {{"to", OnnxGraph::kFloat}});
-    };
+    const auto floats = [&](const Value& v) { return as(OnnxGraph::kFloat, v); };
     const Value lengths = g_.node("ReduceSum", {mask, g_.integers({1})});
     const Value weights = kind == Pooling::kMean
                               ? g_.node("Div", {floats(mask), floats(lengths)})
@@ -78,22 +79,15 @@ class Lowering {
     return joined({part(0), part(1), columns(x, ends[2], ends[3])});
   }
 
-  Value rope(const Value& x, const RopeOptions& options) {
+  // x is packed, and the positions are [length] or [batch, length].
+  Value rope(const Value& x, const Value& positions, const RopeOptions& options) {
     const Heads& heads = options.heads;
     const int64_t half = heads.size / 2;
-    Value& frequencies = frequencies_[options.base];
-    if (frequencies.empty()) {
-      std::vector<float> values;
-      values.reserve(half);
-      for (int64_t i = 0; i < half; ++i) {
-        values.push_back(static_cast<float>(options.frequency(i)));
-      }
-      frequencies = g_.weights(fmt::format("rope_{}", frequencies_.size()),
-                               Tensor::from_floats({half}, values), true);
-    }
+    std::vector<float> frequencies(half);
+    for (int64_t i = 0; i < half; ++i) frequencies[i] = static_cast<float>(options.frequency(i));
     const Value angles =
-        times(reshaped(g_.node("Cast", {places(x)}, {{"to", OnnxGraph::kFloat}}), {-1, 1, 1}),
-              frequencies);
+        times(g_.node("Unsqueeze", {as(OnnxGraph::kFloat, positions), g_.integers({-2, -1})}),
+              g_.constant(Tensor::from_floats({half}, frequencies)));
     const Value cosine = g_.node("Cos", {angles});
     const Value sine = g_.node("Sin", {angles});
     const int64_t rotated = heads.query_width() + heads.key_width();
@@ -102,11 +96,53 @@ class Lowering {
     const Value b = columns(by_head, half, heads.size);
     const Value turned = joined({g_.node("Sub", {times(a, cosine), times(b, sine)}),
                                  add(times(a, sine), times(b, cosine))});
+    if (heads.keys == 0) return reshaped(turned, {0, 0, -1});
     return joined({reshaped(turned, {0, 0, -1}), columns(x, rotated, heads.packed_width())});
   }
 
+  // An AttentionMask in the graph. What is absent is empty.
+  struct KeyRange {
+    Value queries, keys;  // their positions
+    bool causal;
+    int64_t window;
+    Value key_mask;                    // [batch, keys]
+    Value prefix_lengths, key_starts;  // [batch]
+  };
+
+  // [queries, keys]: how far each query comes after each key.
+  Value distance(const KeyRange& range) {
+    return g_.node("Sub", {reshaped(range.queries, {-1, 1}), range.keys});
+  }
+
+  // Whether each query sees each key, as bools that broadcast to scores of `rank` axes, of which
+  // the first is the batch. Empty if all see all.
+  Value seen(const KeyRange& range, int rank) {
+    Integers by_row(rank, 1);
+    by_row.front() = 0;
+    by_row.back() = -1;
+    Value all;
+    const auto require = [&](const Value& condition) {
+      all = all.empty() ? condition : g_.node("And", {all, condition});
+    };
+    const auto before = [&](const Value& ends) {
+      return g_.node("Less", {range.keys, reshaped(ends, by_row)});
+    };
+    if (range.causal) {
+      const Value earlier = g_.node("GreaterOrEqual", {distance(range), g_.integer(0)});
+      require(range.prefix_lengths.empty()
+                  ? earlier
+                  : g_.node("Or", {earlier, before(range.prefix_lengths)}));
+    }
+    if (range.window > 0)
+      require(g_.node("Less", {g_.node("Abs", {distance(range)}), g_.integer(range.window)}));
+    if (!range.key_mask.empty()) require(as(OnnxGraph::kBool, reshaped(range.key_mask, by_row)));
+    if (!range.key_starts.empty()) require(g_.node("Not", {before(range.key_starts)}));
+    return all;
+  }
+
   struct AttentionInputs {
-    Value queries, keys_values, relative_bias, key_mask, prefix_lengths;
+    Value queries, keys_values, relative_bias;
+    KeyRange range;
     int64_t width, reach;  // of keys_values, and of the bias
   };
 
@@ -123,36 +159,23 @@ class Lowering {
     const Value v =
         split(in.keys_values, in.width - heads.key_width(), heads.key_width(), {0, 2, 3, 1, 4});
     Value scores = g_.node("MatMul", {times(q, options.scale), k});
-    const auto distance = [&] {
-      return g_.node("Sub", {reshaped(places(in.queries), {-1, 1}), places(in.keys_values)});
-    };
     if (!in.relative_bias.empty()) {
       // The table was recorded out to where the buckets stop changing.
       const Value row =
-          add(g_.node("Clip", {distance(), g_.integer(-in.reach), g_.integer(in.reach)}),
+          add(g_.node("Clip", {distance(in.range), g_.integer(-in.reach), g_.integer(in.reach)}),
               g_.integer(in.reach));
       scores =
           add(scores,
               permuted(reshaped(g_.node("Gather", {in.relative_bias, row}), {0, 0, heads.keys, -1}),
                        {2, 3, 0, 1}));
     }
-    const auto keep = [&](const Value& seen) {
-      scores = g_.node("Where", {seen, scores, g_.number(-1e30F)});
-    };
-    if (options.mask.causal) {
-      const Value earlier = g_.node("GreaterOrEqual", {distance(), g_.integer(0)});
-      keep(in.prefix_lengths.empty()
-               ? earlier
-               : g_.node("Or", {earlier,
-                                g_.node("Less", {places(in.keys_values),
-                                                 reshaped(in.prefix_lengths, {-1, 1, 1, 1, 1})})}));
-    }
-    if (options.mask.window > 0)
-      keep(g_.node("Less", {g_.node("Abs", {distance()}), g_.integer(options.mask.window)}));
-    if (!in.key_mask.empty())
-      keep(g_.node("Cast", {reshaped(in.key_mask, {0, 1, 1, 1, -1})}, {{"to", OnnxGraph::kBool}}));
-    return reshaped(permuted(g_.node("MatMul", {g_.node("Softmax", {scores}), v}), {0, 3, 1, 2, 4}),
-                    {0, 0, -1});
+    const Value visible = seen(in.range, 5);
+    if (!visible.empty()) scores = g_.node("Where", {visible, scores, g_.number(-1e30F)});
+    Value weights = g_.node("Softmax", {scores});
+    // In these two cases a query may see no key.
+    if (!in.range.key_starts.empty() || in.range.window > 0)
+      weights = g_.node("Where", {visible, weights, g_.number(0)});
+    return reshaped(permuted(g_.node("MatMul", {weights, v}), {0, 3, 1, 2, 4}), {0, 0, -1});
   }
 
   Value mix(const std::vector<Value>& sources, const Value& weights, int64_t width,
@@ -170,8 +193,12 @@ class Lowering {
     return reshaped(x, {0, 0, -1});
   }
 
-  Value top_k(const Value& scores, int64_t k) {
-    const Value best = g_.node("TopK", {scores, g_.integers({k})}, {}, 1);
+  Value top_k_indices(const Value& scores, int64_t k) {
+    return g_.node_outputs("TopK", {scores, g_.integers({k})}, {}, 2)[1];
+  }
+
+  Value top_k_mask(const Value& scores, int64_t k) {
+    const Value best = top_k_indices(scores, k);
     const Value ones = g_.node("Expand", {g_.number(1), g_.node("Shape", {best})});
     return g_.node("ScatterElements", {zeros_like(scores), best, ones}, {{"axis", int64_t{-1}}});
   }
@@ -201,12 +228,11 @@ class Lowering {
   Value joined(const std::vector<Value>& parts) {
     return g_.node("Concat", parts, {{"axis", int64_t{-1}}});
   }
-  Value slice(const Value& x, int64_t axis, int64_t begin, int64_t end) {
-    return g_.node("Slice", {x, g_.integers({begin}), g_.integers({end}), g_.integers({axis})});
-  }
 
  private:
-  Value columns(const Value& x, int64_t begin, int64_t end) { return slice(x, -1, begin, end); }
+  Value columns(const Value& x, int64_t begin, int64_t end) {
+    return g_.node("Slice", {x, g_.integers({begin}), g_.integers({end}), g_.integers({-1})});
+  }
   Value zeros_like(const Value& x) { return g_.node("ConstantOfShape", {g_.node("Shape", {x})}); }
 
   Value function_of(Activation kind, const Value& x) {
@@ -222,7 +248,6 @@ class Lowering {
   }
 
   OnnxGraph& g_;
-  std::map<double, Value> frequencies_;
 };
 
 }  // namespace tapeformer

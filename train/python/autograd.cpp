@@ -79,10 +79,12 @@ Var indexed(Var x, nb::handle index) {
     } else if (item.is(nb::ellipsis())) {
       axis = x.shape().rank() - axes_left;
     } else if (nb::isinstance<nb::slice>(item)) {
+      const bool whole = item.attr("start").is_none() && item.attr("stop").is_none();
       const auto [begin, end, step, length] = nb::borrow<nb::slice>(item).compute(x.shape()[axis]);
       if (step != 1 || length == 0)
         throw nb::index_error("a slice of a Var has a step of 1, and is not empty");
-      if (static_cast<int64_t>(length) != x.shape()[axis]) x = slice(x, axis, begin, end);
+      // A slice with bounds is an op even where it takes everything, so that an export sees them.
+      if (!whole) x = slice(x, axis, begin, end);
       ++axis, --axes_left;
     } else if (!nb::isinstance<nb::bool_>(item) && nb::try_cast(item, place)) {
       const int64_t size = x.shape()[axis];
@@ -93,7 +95,8 @@ Var indexed(Var x, nb::handle index) {
       --axes_left;
     } else {
       throw nb::type_error(
-          "a Var is indexed by integers, slices, ... and None. To pick rows, use ops.embedding");
+          "a Var is indexed by integers, slices, ... and None. To pick by index, use ops.gather or "
+          "ops.embedding");
     }
   }
   return x;
@@ -129,25 +132,87 @@ Var reduced(const Var& x, std::optional<int> axis, bool keepdims) {
   return keepdims ? reshape(kAll(x), Shape(std::vector<int64_t>(x.shape().rank(), 1))) : kAll(x);
 }
 
-// Defines x op y, and y op x. A plain number stays one, which saves a tensor.
+bool is_integral(const Var& x) { return x.value().dtype() == DType::kI32; }
+Var as_real(const Var& x) { return is_integral(x) ? cast(x, DType::kF32) : x; }
+
+// A copy: int32 for a mask or indices, and else float32.
+nb::typed<nb::object, Array> copy_for_numpy(const Var& x) {
+  if (!is_integral(x)) return nb::cast(array_of(x.value()));
+  const std::vector<size_t> shape(x.shape().begin(), x.shape().end());
+  using View = nb::ndarray<nb::numpy, const int32_t>;
+  return nb::cast(View(x.value().ints().data(), shape.size(), shape.data()),
+                  nb::rv_policy::reference)
+      .attr("copy")();
+}
+
+// Defines x op y, and y op x. As in NumPy, integers stay integers, except in a division.
 template <typename Operator>
 void def_operator(nb::class_<Var>& type, const std::string& name) {
-  const nb::call_guard<nb::gil_scoped_release> unlocked;
-  const std::string left = "__" + name + "__", right = "__r" + name + "__";
-  type.def(
-      left.c_str(), [](const Var& x, double y) { return Operator()(x, static_cast<float>(y)); },
-      nb::arg().noconvert(), unlocked);
-  type.def(
-      right.c_str(), [](const Var& x, double y) { return Operator()(static_cast<float>(y), x); },
-      nb::arg().noconvert(), unlocked);
-  type.def(left.c_str(), released(+[](const Var& x, const Var& y) { return Operator()(x, y); }));
-  type.def(right.c_str(), released(+[](const Var& x, const Var& y) { return Operator()(y, x); }));
+  for (const bool reflected : {false, true}) {
+    const auto operate = [reflected](const Var& x, const Operand& other) {
+      const bool integral =
+          !std::is_same_v<Operator, std::divides<>> && is_integral(x) && holds_integers(other);
+      const Var y = var_of(other);
+      const nb::gil_scoped_release unlocked;
+      const Var result = reflected ? Operator()(y, as_real(x)) : Operator()(as_real(x), y);
+      return integral ? cast(result, DType::kI32) : result;
+    };
+    type.def(fmt::format("__{}{}__", reflected ? "r" : "", name).c_str(), operate);
+  }
 }
+
+template <Comparison kComparison>
+Var compared(const Var& x, const Var& y) {
+  return compare(x, kComparison, y);
+}
+
+// x == None, or x == "text", is left to Python.
+template <Comparison kComparison>
+nb::typed<nb::object, nb::any> compared_if_numbers(nb::handle x, nb::handle y) {
+  const bool numbers = nb::isinstance<nb::list>(y) || nb::isinstance<nb::tuple>(y) ||
+                       nb::hasattr(y, "__float__") || nb::hasattr(y, "__array__");
+  if (!numbers) return nb::borrow(nb::not_implemented());
+  return nb::cast(compare(var_of(x), kComparison, var_of(y)));
+}
+
+Var zero() { return Var(Tensor::zeros({})); }
+Var truth_of(const Var& x) { return compare(x, Comparison::kNotEqual, zero()); }
+Var both(const Var& x, const Var& y) { return truth_of(where(x, y, zero())); }
+Var either(const Var& x, const Var& y) { return truth_of(where(x, x, y)); }
+
+// Each of these gives a mask: an i32 Var of 1s and 0s.
+void def_mask_operators(nb::class_<Var>& type) {
+  using enum Comparison;
+  type.def("__lt__", released(compared<kLess>))
+      .def("__le__", released(compared<kLessOrEqual>))
+      .def("__gt__", released(compared<kGreater>))
+      .def("__ge__", released(compared<kGreaterOrEqual>))
+      .def("__eq__", compared_if_numbers<kEqual>, nb::arg().none())
+      .def("__ne__", compared_if_numbers<kNotEqual>, nb::arg().none())
+      .def("__hash__", [](nb::handle x) { return std::hash<void*>()(x.ptr()); })
+      .def("__invert__", released(+[](const Var& x) { return compare(x, kEqual, zero()); }));
+  for (const char* name : {"__and__", "__rand__"}) type.def(name, released(both));
+  for (const char* name : {"__or__", "__ror__"}) type.def(name, released(either));
+}
+
+Var with_type(const Var& x, nb::handle dtype) {
+  const auto kind =
+      nb::cast<std::string>(nb::module_::import_("numpy").attr("dtype")(dtype).attr("kind"));
+  if (kind == "b") return truth_of(x);
+  if (kind != "i" && kind != "f") throw nb::type_error("a Var holds float, int or bool");
+  return cast(x, kind == "i" ? DType::kI32 : DType::kF32);
+}
+
+Var detached(const Var& x) { return apply_op({"detach", {Var(x.value())}}, x.value().clone(), {}); }
+
+float only_value(const Var& x) { return as_real(x).value().item(); }
 
 void bind_var(nb::module_& module) {
   nb::class_<Var> type(
       module, "Var",
-      "An array that takes part in automatic differentiation. numpy.array(x) reads it.");
+      "An array that takes part in automatic differentiation. numpy.array(x) reads it.\n\n"
+      "It has NumPy's arithmetic, `@`, `**`, `abs` and basic indexing. A comparison gives a mask: "
+      "a Var of the integers 1 and 0, which has no gradient. `&`, `|` and `~` combine masks.");
   type.def(
           "__init__",
           [](Var* self, const Operand& values, bool requires_grad) {
@@ -171,31 +236,33 @@ void bind_var(nb::module_& module) {
           },
           nb::rv_policy::automatic,
           "A copy of the gradient, or None until a backward pass has reached this leaf.")
-      .def("clear_grad", &Var::clear_gradient)
-      .def(
-          "detach", [](const Var& x) { return Var(x.value().clone()); },
-          "The values, as a constant.")
-      .def(
-          "numpy", [](const Var& x) { return array_of(x.value()); }, "A copy of the values.")
+      .def("clear_grad", &Var::clear_gradient,
+           "Forgets the gradient that backward passes have added up.")
+      .def("detach", detached, "The values, as a constant.")
+      .def("astype", with_type, "dtype"_a,
+           "The values as float, as int (rounded towards zero), or as bool (a mask).")
+      .def("numpy", copy_for_numpy,
+           "A copy of the values: float32, or int32 for a mask or indices.")
       .def(
           "__array__",
           [](const Var& x, nb::handle /*dtype*/, std::optional<bool> copy) {
             if (copy == false) throw nb::value_error("a Var can be read only as a copy");
-            return array_of(x.value());
+            return copy_for_numpy(x);
           },
           "dtype"_a = nb::none(), "copy"_a = nb::none())
-      .def(
-          "item", [](const Var& x) { return x.value().item(); }, "The only value, as a float.")
-      .def("__float__", [](const Var& x) { return x.value().item(); })
-      .def("__bool__", [](const Var& x) { return x.value().item() != 0; })
+      .def("item", only_value, "The only value, as a float.")
+      .def("__float__", only_value)
+      .def("__bool__", [](const Var& x) { return only_value(x) != 0; })
       .def("__len__", [](const Var& x) { return x.shape()[0]; })
       .def("__repr__",
            [](const Var& x) {
-             return fmt::format("Var({}{})", nb::str(nb::cast(array_of(x.value()))).c_str(),
+             return fmt::format("Var({}{})", nb::str(copy_for_numpy(x)).c_str(),
                                 x.needs_gradient() ? ", requires_grad=True" : "");
            })
       .def("__getitem__", indexed, nb::arg().none())
       .def("__neg__", released(+[](const Var& x) { return -x; }))
+      .def("__abs__", released(+[](const Var& x) { return maximum(x, -x); }))
+      .def("__rpow__", released(+[](const Var& x, const Var& base) { return exp(x * log(base)); }))
       .def("__pow__", released(power))
       .def("__matmul__", released(matmul))
       .def("__rmatmul__", released(+[](const Var& x, const Var& y) { return matmul(y, x); }))
@@ -203,13 +270,17 @@ void bind_var(nb::module_& module) {
           "reshape",
           [](const Var& x, const nb::args& shape) { return reshape(x, shape_for(x, shape)); },
           "One size may be -1, for what is left.")
-      .def("transpose", released(transpose), "first"_a = -2, "second"_a = -1, "Swaps two axes.")
-      .def("sum", released(reduced<sum, sum>), "axis"_a = nb::none(), "keepdims"_a = false)
-      .def("mean", released(reduced<mean, mean>), "axis"_a = nb::none(), "keepdims"_a = false);
+      .def("transpose", transpose, "first"_a = -2, "second"_a = -1,
+           nb::call_guard<nb::gil_scoped_release>(), "Swaps two axes.")
+      .def("sum", released(reduced<sum, sum>), "axis"_a = nb::none(), "keepdims"_a = false,
+           "The sum along an axis, or of all the values.")
+      .def("mean", released(reduced<mean, mean>), "axis"_a = nb::none(), "keepdims"_a = false,
+           "The mean along an axis, or of all the values.");
   def_operator<std::plus<>>(type, "add");
   def_operator<std::minus<>>(type, "sub");
   def_operator<std::multiplies<>>(type, "mul");
   def_operator<std::divides<>>(type, "truediv");
+  def_mask_operators(type);
   type.attr("__array_priority__") = 100;  // so that array * x is a Var too
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "autograd/ops.h"
 #include "core/check.h"
 
 namespace tapeformer::python {
@@ -62,14 +63,31 @@ RawValue raw_value_of(nb::handle value) {
 }  // namespace
 
 Var var_of(nb::handle value) {
-  if (nb::isinstance<Var>(value)) return nb::cast<Var>(value);
+  if (nb::isinstance<Var>(value))
+    return holds_integers(value) ? cast(nb::cast<Var>(value), DType::kF32) : nb::cast<Var>(value);
+  if (nb::isinstance<nb::float_>(value)) return Var(Tensor::full({}, nb::cast<float>(value)));
   const auto array = numbers_of<float>(value, "biuf", "float32", "a Var or an array of numbers");
   const Tensor tensor = Tensor::empty(shape_of(array));
   std::copy_n(array.data(), array.size(), tensor.mutable_floats().begin());
   return Var(tensor);
 }
 
+bool holds_integers(nb::handle value) {
+  if (nb::isinstance<Var>(value)) return nb::cast<Var>(value).value().dtype() == DType::kI32;
+  const nb::object array = nb::module_::import_("numpy").attr("asarray")(value);
+  return nb::cast<std::string>(array.attr("dtype").attr("kind")).find_first_of("biu") == 0;
+}
+
+Var mask_of(nb::handle value) {
+  if (value.is_none()) return {};
+  if (nb::isinstance<Var>(value)) return nb::cast<Var>(value);
+  if (!holds_integers(value)) return var_of(value);
+  const auto array = numbers_of<int64_t>(value, "biu", "int64", "a mask");
+  return Var(Tensor::from_ints(shape_of(array), narrowed(array)));
+}
+
 Tensor integers_of(nb::handle value) {
+  if (nb::isinstance<Var>(value) && holds_integers(value)) return nb::cast<Var>(value).value();
   const auto array = whole_numbers_of(value);
   return Tensor::from_ints(shape_of(array), narrowed(array));
 }

@@ -31,8 +31,12 @@ class Integers : public nb::object {
 };
 // NOLINTEND(bugprone-macro-parentheses,google-explicit-constructor)
 
-// A Var as it is, or a constant with a copy of an array's numbers.
+// A Var of real numbers: one as it is, a mask or indices as f32, or a copy of an array's numbers.
 Var var_of(nb::handle value);
+// Whether it is an i32 Var, or a number or array of bools or integers.
+bool holds_integers(nb::handle value);
+// As var_of, but bools and integers give an i32 Var, and None an undefined one.
+Var mask_of(nb::handle value);
 Tensor integers_of(nb::handle value);
 // One axis of ids, which may be empty.
 std::vector<int32_t> ids_of(nb::handle value);

@@ -1,0 +1,197 @@
+"""The general ops from Python: against PyTorch, and exported to ONNX Runtime."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import tapeformer
+import torch
+from package import own_folders, train  # noqa: F401
+from readers import error, onnx_logits
+from tapeformer import Tape, Var, nn, ops
+
+F = torch.nn.functional
+ALLOWED = np.array([[1, 0, 1], [0, 0, 0], [1, 1, 0]], bool)  # the second query sees no key
+PICKS = np.random.default_rng(0).integers(0, 3, (2, 5, 2, 4))
+PLACES = np.array([[4, 0, -2], [7, 7, 900]])
+
+
+def attend(q, k, v, mask=None):
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True).transpose(1, 2)
+
+
+def rotate(x, places, base=10000):
+    angles = torch.tensor(places)[..., None, None] * base ** -torch.tensor([0, 0.5], dtype=torch.float64)
+    turned = torch.complex(x[..., :2], x[..., 2:]) * torch.exp(1j * angles)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def same(function):
+    return function, function
+
+
+# x and y are [2, 3, 2, 4].
+AGAINST_PYTORCH = [
+    (lambda x, y: ops.silu(x) * ops.sqrt(ops.softplus(y)), lambda x, y: F.silu(x) * F.softplus(y).sqrt()),
+    (lambda x, y: ops.log_softmax(x) * ops.log_sigmoid(y), lambda x, y: x.log_softmax(-1) * F.logsigmoid(y)),
+    (lambda x, y: ops.cumsum(x) * ops.cumsum(y, 1), lambda x, y: x.cumsum(-1) * y.cumsum(1)),
+    (lambda x, y: ops.clamp(x, -0.5, 1) * ops.clamp(y, max=0), lambda x, y: x.clamp(-0.5, 1) * y.clamp(max=0)),
+    (lambda x, y: ops.maximum(x, y[0]) * ops.minimum(x, y), lambda x, y: x.maximum(y[0]) * x.minimum(y)),
+    (lambda x, y: ops.where(x > y, x, y[0]), lambda x, y: torch.where(x > y, x, y[0])),
+    (lambda x, y: ops.gather(x * y, PICKS, 1), lambda x, y: (x * y).gather(1, torch.tensor(PICKS))),
+    (
+        lambda x, y: ops.top_k(x, 2)[0] * ops.gather(y, 3 - ops.top_k(x, 2)[1]),
+        lambda x, y: x.topk(2)[0] * y.gather(-1, 3 - x.topk(2)[1]),
+    ),
+    same(lambda x, y: abs(x) * 2**y),
+    same(lambda x, y: x * ((x < 1) & (y >= 0) | ~(x <= y)) + y * ((x > 0) == (y > 0)) * (x != 0)),
+    (
+        lambda x, y: ops.rope(x, PLACES, base=50) + ops.rope(y) * ops.rope(y, PLACES[0]),
+        lambda x, y: rotate(x, PLACES, 50) + rotate(y, [0, 1, 2]) * rotate(y, PLACES[0]),
+    ),
+    (lambda x, y: ops.attention(x, y, x, mask=ALLOWED), lambda x, y: attend(x, y, x, torch.tensor(ALLOWED))),
+    (
+        lambda x, y: ops.attention(x, y, x, mask=(y[0, :, 0, :3] > 0).transpose()[None], causal=True),
+        lambda x, y: attend(x, y, x, (y[0, :, 0, :3] > 0).T.tril()),
+    ),
+    (
+        lambda x, y: ops.attention(x[:, 1:], y[:, :, :1], y[:, :, 1:, 1:], mask=x[0, 0, :, None, :3]),
+        lambda x, y: attend(x[:, 1:], y[:, :, :1], y[:, :, 1:, 1:], x[0, 0, :, None, :3]),
+    ),
+    (lambda x, y: ops.attention(x, y, x[..., :3]), lambda x, y: attend(x, y, x[..., :3])),
+]
+
+
+@pytest.mark.parametrize(("ours", "theirs"), AGAINST_PYTORCH)
+def test_ops_have_pytorchs_values_and_gradients(ours, theirs):
+    arrays = np.random.default_rng(1).normal(size=(2, 2, 3, 2, 4))
+    leaves = [Var(array, requires_grad=True) for array in arrays]
+    tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
+    expected = theirs(*tensors)
+    upstream = np.random.default_rng(2).normal(size=expected.shape)
+    expected.backward(torch.tensor(upstream))
+    with Tape() as tape:
+        result = ours(*leaves)
+        tape.backward(result, upstream)
+    np.testing.assert_allclose(result, expected.detach().float().numpy(), 1e-4, 1e-5, strict=True)
+    for leaf, tensor in zip(leaves, tensors, strict=True):
+        np.testing.assert_allclose(leaf.grad, tensor.grad.numpy(), 1e-4, 1e-5)
+
+
+def test_masks_and_indices_stay_integers():
+    x = Var([1.5, -2.5, 3])
+    mask = x > 0
+    for result, expected in [
+        (np.array([2, 2, 2]) > x, [1, 1, 0]),
+        (ops.concat([1 - mask, mask * mask, [True]]), [0, 1, 0, 1, 0, 1, 1]),
+        (x.astype(int), [1, -2, 3]),
+        (ops.top_k(x, 2)[1].detach(), [2, 0]),
+    ]:
+        np.testing.assert_array_equal(result.numpy(), np.int32(expected), strict=True)
+    assert (mask / 2).numpy().tolist() == [0.5, 0, 0.5]
+    assert (mask.sum().item(), bool(mask[1])) == (2, False)
+    assert x not in (None, "x")
+    assert {x: 1}[x] == 1
+
+
+# ---- ONNX. Each function below is the update of a block, and x is [batch, length, 32].
+
+NAMES = (f"exported_{i}" for i in itertools.count())
+
+
+def model_with(update, text_file):
+    name = next(NAMES)
+
+    @tapeformer.block(name)
+    class Block(nn.Module):
+        def __init__(self, config):
+            self.norm = nn.Norm(config)
+
+        def forward(self, x):
+            return x + update(self.norm(x))
+
+    settings = {"model.block": name, "model.layers": 1, "model.family": "encoder"}
+    return train(text_file, {**settings, "train.steps": 1, "train.threads": 1}).model
+
+
+@ops.custom(onnx=lambda graph, x, slope: graph.node("LeakyRelu", graph.node("Mul", x, 2.0), alpha=slope))
+def leaky(x, slope):
+    return 2 * np.where(x > 0, x, slope * x), lambda gradient: 2 * gradient * np.where(x > 0, 1, slope)
+
+
+def pointwise(x):
+    values, indices = ops.top_k(x, 4)
+    picked = ops.gather(x, 31 - indices) * ops.log_softmax(values) + ops.sqrt(ops.softplus(values))
+    masked = ops.where((x > 0) & (x != 1) | (x <= -1), ops.silu(x), ops.log_sigmoid(x.detach()))
+    return ops.clamp(masked, -0.5, 1) * picked.mean(-1, keepdims=True) + leaky(x, slope=0.25) + abs(x).astype(int)
+
+
+def along_the_length(x):
+    batch, length, width = x.shape
+    shifted = ops.concat([np.zeros((batch, 1, width)), x], 1)[:, :-1]
+    running = ops.cumsum(x, 1) / (1 + Var(np.arange(length)))[:, None]
+    rows = ops.tanh(x.reshape(batch * length, width)).reshape(batch, length, width)
+    table = Var(np.linspace(0, 1, 32))[:length, None]
+    return shifted + running + rows * table + x[:, :8].mean(1, keepdims=True) + x[:, -8:].mean(1, keepdims=True)
+
+
+def masked_attention(x):
+    batch, length, _ = x.shape
+    heads, places = x.reshape(batch, length, 4, 8), Var(np.arange(length))
+    documents = ops.cumsum(x[..., 0] > 0.5)
+    q = ops.rope(heads, documents.astype(int), base=100)
+    k = ops.rope(heads[:, :, :2], np.arange(length))
+    others = (documents[:, None, :, None] == documents[:, None, None]) & (places[:, None] != places)
+    within = ops.attention(q, k, heads[:, :, 2:], mask=others)
+    biased = ops.attention(q, k, k, mask=-abs(places[:, None] - places), causal=True, window=5)
+    narrow = ops.attention(ops.rope(heads), k, k[..., :4])
+    return (within + biased + ops.concat([narrow, narrow])).reshape(batch, length, -1)
+
+
+@pytest.mark.parametrize("update", [pointwise, along_the_length, masked_attention])
+def test_onnx_runtime_gives_a_blocks_logits_at_any_size(update, text_file):
+    model = model_with(update, text_file)
+    file = tapeformer.export(model, "onnx", "m.onnx", quiet=True)
+    onnx.checker.check_model(file, full_check=True)
+    for shape in [(1, 1), (2, 7), (4, 19), (5, 32)]:
+        ids = np.random.default_rng(1).integers(0, 20, shape)
+        assert error(onnx_logits(file, input_ids=ids, attention_mask=np.ones_like(ids)), model.logits(ids)) < 1e-4
+
+
+@ops.custom
+def exp(x):
+    return np.exp2(x), lambda gradient: gradient * np.exp2(x) * np.log(2)
+
+
+@pytest.mark.parametrize(
+    ("update", "cause"),
+    [
+        (lambda x: x / np.sqrt(1.0 + np.arange(x.shape[1]))[:, None], "at the op divide"),
+        (lambda x: x / x.shape[1], "at the op divide"),
+        (lambda x: x * x.numpy().max(), "at the op multiply"),
+        (lambda x: ops.tanh(x) if x.shape[1] > 20 else x, "at the op tanh"),
+        (lambda x: x[:, x.shape[1] // 2, None], "at the op slice"),
+        (exp, "the op exp has no ONNX form"),
+    ],
+)
+def test_a_block_that_onnx_cannot_hold_is_refused_by_name(update, cause, text_file):
+    model = model_with(update, text_file)
+    with pytest.raises(tapeformer.InputError, match=rf"the block exported_\d+: {cause}"):
+        tapeformer.export(model, "onnx", "m.onnx", quiet=True)
+    assert not list(Path().glob("m.*"))
+
+
+def test_an_onnx_form_cannot_use_a_missing_value_or_keep_its_graph(text_file):
+    kept = []
+
+    @ops.custom(onnx=lambda graph, x: kept.append(graph) or "nowhere")
+    def copy(x):
+        return x, lambda gradient: gradient
+
+    with pytest.raises(tapeformer.InputError, match="op copy must return a value of the graph"):
+        tapeformer.export(model_with(copy, text_file), "onnx", "m.onnx", quiet=True)
+    with pytest.raises(tapeformer.Error, match="only while"):
+        kept[0].node("Relu", 1.0)
