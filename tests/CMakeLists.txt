@@ -26,8 +26,9 @@ foreach(layer core autograd optim nn train)
 endforeach()
 file(GENERATE OUTPUT public_headers.txt CONTENT "${public_headers}")
 target_compile_definitions(tapeformer_tests PRIVATE PARALLEL_PROGRAM="$<TARGET_FILE:parallel>"
+                           OBJECTIVES_PROGRAM="$<TARGET_FILE:objectives>"
                            PUBLIC_HEADER_LIST="${CMAKE_CURRENT_BINARY_DIR}/public_headers.txt")
-add_dependencies(tapeformer_tests tapeformer parallel)
+add_dependencies(tapeformer_tests tapeformer parallel objectives)
 
 include(GoogleTest)
 # Idle threads sleep, so that tests can run side by side on a few cores.
@@ -47,6 +48,7 @@ if(TARGET tapeformer_cuda)
   add_subdirectory(cuda EXCLUDE_FROM_ALL)
 endif()
 add_subdirectory(examples)
+add_subdirectory(examples/own_objectives)
 add_subdirectory(examples/parallel_block)
 
 # The fuzz preset links this with libFuzzer. Other builds only compile it, to keep it current.

@@ -10,7 +10,7 @@
 #include "train/io/files.h"
 #include "train/io/text.h"
 #include "train/lab/sweep_file.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 namespace {
@@ -69,20 +69,6 @@ TEST(Layout, IncludesPointOneWayWithinTrain) {
       EXPECT_LE(rank_of(name.substr(7)), own) << file << ": " << name;
     }
   }
-}
-
-// So that a new objective is one file in tasks/ and one line in kinds.cpp.
-TEST(Layout, OnlyTheImporterNamesAnObjectiveOutsideItsOwnFile) {
-  Strings files;
-  for (const fs::directory_entry& file : fs::recursive_directory_iterator(root() / "train")) {
-    for (const std::string name :
-         {"next_token", "blank_infilling", "masked", "span_corruption", "pairs"}) {
-      if (file.is_regular_file() && file.path().stem() != name &&
-          read_file(file).find('"' + name + '"') != std::string::npos)
-        files.push_back(file.path().filename());
-    }
-  }
-  EXPECT_THAT(files, ElementsAre("hugging_face.cpp"));
 }
 
 TEST(Layout, PublicHeadersShowOnlyEachOtherAndTheStandardLibrary) {

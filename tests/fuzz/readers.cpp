@@ -18,7 +18,7 @@
 #include "train/io/files.h"
 #include "train/io/text.h"
 #include "train/tasks/dialogue.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 namespace {

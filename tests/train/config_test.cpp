@@ -1,7 +1,7 @@
 #include "tests/support.h"
 #include "train/config/config_file.h"
 #include "train/config/config_keys.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 namespace {

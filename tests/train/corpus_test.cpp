@@ -9,7 +9,7 @@
 #include "train/data/source.h"
 #include "train/io/json.h"
 #include "train/io/text.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 namespace {

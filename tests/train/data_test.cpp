@@ -302,7 +302,7 @@ TEST_F(Objectives, OneStackScoresOnlyTheAnswerOrTheSuffix) {
   const auto pairs = make_task(settings, with_tokens_for(settings, tokenizer));
   const Example pair = pairs->dataset(open_data(settings.data.path, settings))->at(0);
   const SpecialTokens& special = pairs->special();
-  EXPECT_THAT(pairs->prompt({1, 2}).tokens, ElementsAre(1, 2, special.separator));
+  EXPECT_THAT(pairs->prompting().prompt({1, 2}).tokens, ElementsAre(1, 2, special.separator));
   EXPECT_THAT(pair.tokens, ElementsAre(1, 2, special.separator, 3));
   EXPECT_THAT(pair.targets, ElementsAre(kNoTarget, kNoTarget, 3, special.end));
   EXPECT_EQ(pair.prefix, 3);

@@ -8,7 +8,7 @@
 #include "train/config/config_file.h"
 #include "train/data/listing.h"
 #include "train/io/text.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 namespace {

@@ -46,7 +46,7 @@ TEST_F(Described, TrainingAndSamplingPutTheSameTokensAroundATextAndOnlyItsEndSto
   const Tokenizer& tokenizer = run.task->tokenizer();
   EXPECT_THAT(tokenizer.decode(run.training->at(0).tokens),
               ::testing::StartsWith("ab<mid>c<stop><go>ab"));
-  EXPECT_EQ(tokenizer.decode(run.task->prompt({'a'}).tokens), "<go>a");
+  EXPECT_EQ(tokenizer.decode(run.task->prompting().prompt({'a'}).tokens), "<go>a");
   train(documents, {at("a")});
   EXPECT_EQ(shell("tapeformer sample a --prompt a --temperature 0").out, "ab<mid>c\n");
 }
@@ -58,7 +58,7 @@ TEST_F(Described, APairsTemplateIsItsPrompt) {
   const RunSetup run = set_up_run(
       config({"objective.kind=pairs", "data.path=" + path, "data.validation_path=" + held}));
   EXPECT_EQ(run.task->tokenizer().decode(run.training->at(0).tokens), "<go>q<sep>a");
-  EXPECT_THAT(run.task->chat_template(),
+  EXPECT_THAT(run.task->prompting().chat_template(),
               HasSubstr(R"({{ "<go>" }}{{ message['content'] }}{{ "<sep>" }})"));
 }
 

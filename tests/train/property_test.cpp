@@ -134,7 +134,7 @@ TEST_P(RandomConfig, GradientCacheAndPadding) {
   batch.input.dropout_keys = Tensor::from_ints({2, 2}, {1, 2, 3, 4});
   const auto backpropagate = [&] {
     Tape tape;
-    tape.backward(run.task->loss(model, batch));
+    run.task->loss(model, batch).backward(tape);
   };
   backpropagate();
   const Tensor kept = model.parameters().gradients().clone();

@@ -9,7 +9,7 @@
 #include "train/data/records.h"
 #include "train/data/row_source.h"
 #include "train/formats/checkpoint.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 namespace {

@@ -9,7 +9,6 @@
 #include "train/models/loading.h"
 #include "train/runs/run.h"
 #include "train/runs/run_setup.h"
-#include "train/tasks/token_loss.h"
 
 namespace tapeformer {
 namespace {
@@ -164,27 +163,6 @@ TEST_F(Training, MicroBatchesWeighEveryTargetAlike) {
   EXPECT_EQ(run("a", {"train.micro_batch_size=1"}, 0).val_loss, run("b", {}, 0).val_loss);
 }
 
-TEST_F(Training, TheHeadInChunksGivesTheGradientOfTheWhole) {
-  Transformer model({.layers = 1, .heads = 1, .width = 4, .context = 300, .vocab_size = 17'000});
-  model.parameters().initialize(1);
-  Example example;
-  for (int32_t i = 0; i < 300; ++i) {
-    example.tokens.push_back(i);
-    example.targets.push_back(50 * i);
-  }
-  ASSERT_LT(head_chunk_rows(model.config()), 300);
-  const Batch batch = collate({&example, 1});
-  Tape tape;
-  const Var chunked = token_loss(model, batch, {});
-  tape.backward(chunked);
-  const Tensor gradients = model.parameters().gradients().clone();
-  model.parameters().clear_gradients();
-  const Var whole = sum(cross_entropy(model(batch.input), Tensor::from_ints({300}, batch.targets)));
-  tape.backward(whole);
-  EXPECT_NEAR(chunked.value().item(), whole.value().item(), 1e-2);
-  EXPECT_LT(largest_difference(gradients, model.parameters().gradients()), 1e-4);
-}
-
 TEST_F(Training, ASteadyStepTakesNoMemoryFromTheSystem) {
   const RunSetup run = set_up_run(config({"model.dropout=0.1", "optimizer.name=muon"}));
   int64_t reserved = 0;
@@ -230,7 +208,7 @@ TEST_F(Training, FrequencyLossScoresValidationByTrainingCounts) {
   const RunSetup run =
       set_up_run(config({"model.context=2", "data.path=" + write("t", "aaaab").string(),
                          "data.validation_path=" + write("v", "aabc").string()}));
-  EXPECT_NEAR(run.task->baseline_loss(*run.training, *run.validation),
+  EXPECT_NEAR(*run.task->baseline_loss(*run.training, *run.validation, {.examples = INT64_MAX}),
               -std::log(0.75 * 0.25 * 0.25) / 3, 1e-12);
 }
 

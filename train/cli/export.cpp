@@ -31,10 +31,10 @@ void print_llama_command(const StoredModel& stored, const std::string& file) {
   const ModelConfig& model = stored.config.model;
   const Tokenizer& tokenizer = stored.text_tokenizer();
   std::string prompt = example_prompt(tokenizer);
-  const Ids ids = task_of(stored)->prompt(tokenizer.encode(prompt)).tokens;
-  if (!task_of(stored)->answers() && !chat_template_of(stored).empty())
+  const Ids ids = task_of(stored)->prompting().prompt(tokenizer.encode(prompt)).tokens;
+  if (!task_of(stored)->prompting().answers() && !chat_template_of(stored).empty())
     return print(fmt::format("llama-cli -m {}\n", shell_quoted(file)));
-  if (task_of(stored)->answers()) prompt += tokenizer.bytes_of(ids.back());
+  if (task_of(stored)->prompting().answers()) prompt += tokenizer.bytes_of(ids.back());
   const int64_t room = model.context - std::ssize(ids);
   if (model.positions == Positions::kLearned && model.context < kSmallestLlamaContext) {
     note(

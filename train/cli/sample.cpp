@@ -17,7 +17,7 @@ struct Sample {
   int run() const {
     const Model writer(open_for_answers(model.path, model.overrides));
     // The prompt goes out with the first piece, so that a refused one prints nothing.
-    std::string before = prompt + (writer.task().answers() ? "\n" : "");
+    std::string before = prompt + (writer.task().prompting().answers() ? "\n" : "");
     writer.sample(prompt, sampling.chosen(),
                   [&](const std::string& piece) { print(std::exchange(before, "") + piece); });
     print("\n");

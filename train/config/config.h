@@ -59,6 +59,10 @@ struct ObjectiveConfig {
   double similarity_scale = 20;
   std::string language = "en";
   OwnKeys keys;  // those that the objective declares
+  // No key sets these two, which a checkpoint stores. A program that lacks the objective uses its
+  // base. The checksum is of the weights of init_from, if the loss reads them.
+  std::string base;
+  std::optional<uint32_t> initial_checksum;
 };
 
 struct LoraConfig {

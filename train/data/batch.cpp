@@ -1,7 +1,10 @@
 #include "train/data/batch.h"
 
 #include <algorithm>
+
 #include "autograd/ops.h"
+#include "core/check.h"
+#include "core/random.h"
 #include "train/data/audio.h"
 
 namespace tapeformer {
@@ -45,16 +48,51 @@ Batch collate(std::span<const Example> examples) {
   tokens.positions = padded(examples, &Example::positions, 0);
   tokens.span_positions = padded(examples, &Example::span_positions, 0);
   tokens.types = padded(examples, &Example::types, 0);
-  batch.examples = batch.step = examples;
+  batch.examples = examples;
   batch.input.source.ids = padded(examples, &Example::source, 0);
   batch.input.source.lengths = each(examples, source_length);
   std::vector<Var> features;
   for (const Example& example : examples) {
-    if (example.clip) features.emplace_back(example.clip->features());
+    // A clip that is too long has no features, and its task scores it apart.
+    if (example.clip && !example.truncated) features.emplace_back(example.clip->features());
   }
   if (!features.empty()) batch.input.source.features = concat(features, 0).value();
   batch.targets = padded_ids(examples, &Example::targets, kNoTarget);
   return batch;
+}
+
+Batch Batch::other(size_t index) const {
+  const auto others = std::make_shared<std::vector<Example>>();
+  for (const Example& example : examples) {
+    if (index >= example.others.size())
+      refuse("a row has {} other examples, so none has the index {}", example.others.size(), index);
+    others->push_back(example.others[index]);
+  }
+  const Batch padded = collate(*others);
+  Batch batch = *this;
+  batch.input.tokens = padded.input.tokens;
+  batch.input.source = padded.input.source;
+  batch.input.dropout_keys =
+      dropout_keys_of_pass(input.dropout_keys, static_cast<int64_t>(index) + 1);
+  batch.targets = padded.targets;
+  batch.examples = *others;
+  batch.storage = others;
+  return batch;
+}
+
+Tensor dropout_keys_of_pass(const Tensor& keys, int64_t pass) {
+  if (!keys || pass == 0) return keys;
+  Ids changed;
+  for (const int32_t key : keys.ints())
+    changed.push_back(static_cast<int32_t>(Random(static_cast<uint32_t>(key)).fork(pass).bits()));
+  return Tensor::from_ints(keys.shape(), changed);
+}
+
+int64_t row_length(const Example& example) {
+  int64_t length = std::ssize(example.tokens) + source_length(example);
+  for (const Example& other : example.others)
+    length += std::ssize(other.tokens) + source_length(other);
+  return length;
 }
 
 int64_t source_length(const Example& example) {

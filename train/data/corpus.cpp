@@ -22,29 +22,35 @@ Tokenizer own_alphabet(const Corpus& corpus) {
   return Tokenizer::numbers(bound);
 }
 
-DataKind kind_of_data(const Paths& paths, const Config& config, OpenSource open) {
-  if (open == open_running_text) return DataKind::kRunningText;
+template <typename Function>
+bool is_the(Function* function, const OpenSource& open) {
+  return open.target<Function*>() != nullptr && *open.target<Function*>() == function;
+}
+
+DataKind kind_of_data(const Paths& paths, const Config& config, const OpenSource& open) {
+  if (is_the(open_running_text, open)) return DataKind::kRunningText;
   if (config.model.mel_bins > 0) return DataKind::kClips;
   DataConfig by_name = config.data;
   by_name.text_field.clear();
   const auto is_plain_file = [&](const fs::path& path) {
     return fs::is_regular_file(path) && !identify({path}, by_name).front().holds_rows();
   };
-  return open == open_pairs && paths.size() == 2 && std::ranges::all_of(paths, is_plain_file)
+  return is_the(open_pairs, open) && paths.size() == 2 && std::ranges::all_of(paths, is_plain_file)
              ? DataKind::kAlignedFiles
              : DataKind::kRows;
 }
 
-FileListing list_data(const Paths& paths, const Config& config, OpenSource open) {
+FileListing list_data(const Paths& paths, const Config& config, const OpenSource& open) {
   const bool has_toy = std::ranges::any_of(paths, is_toy);
-  if (has_toy && (paths.size() > 1 || open != open_pairs))
+  if (has_toy && (paths.size() > 1 || !is_the(open_pairs, open)))
     refuse("a toy goes alone in data.path, and needs objective.kind: pairs");
   return {has_toy ? Paths() : paths, config.data, kind_of_data(paths, config, open)};
 }
 
 // Appends what was read, and what was not, to `account`.
 Split open_and_account(const Paths& paths, const FileListing& listing, const Config& config,
-                       OpenSource open, std::string& account, const Source* training = nullptr) {
+                       const OpenSource& open, std::string& account,
+                       const Source* training = nullptr) {
   Split all{paths.front().string() + (paths.size() > 1 ? " and the rest" : "")};
   const std::shared_ptr<Source> source = open(paths, listing.files, config.data);
   if (training != nullptr) source->leave_out_copies_of(*training);
@@ -68,7 +74,7 @@ Config unsplit(Config config) {
 
 }  // namespace
 
-Split open_data(const Paths& paths, const Config& config, OpenSource open) {
+Split open_data(const Paths& paths, const Config& config, const OpenSource& open) {
   std::string account = "data: ";
   Split all =
       open_and_account(paths, list_data(paths, config, open), unsplit(config), open, account);
@@ -86,7 +92,7 @@ uint32_t Corpus::fingerprint() const {
   return sum;
 }
 
-Corpus read_corpus(const Config& config, OpenSource open) {
+Corpus read_corpus(const Config& config, const OpenSource& open) {
   const DataConfig& data = config.data;
   if (data.path.empty())
     refuse("data.path is not set. Give it as data.path=FILE, or in the config");

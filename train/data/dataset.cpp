@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "train/data/epoch_order.h"
+#include "train/data/tokens.h"
 
 namespace tapeformer {
 namespace {
@@ -12,8 +13,11 @@ namespace {
 // Running text. Training draws windows from anywhere in it.
 class TextDataset : public Dataset {
  public:
-  TextDataset(std::string name, Tokens tokens, Windows windows, Need need)
-      : name_(std::move(name)), tokens_(std::move(tokens)), windows_(std::move(windows)) {
+  TextDataset(std::string name, Tokens tokens, int64_t vocabulary, Windows windows, Need need)
+      : name_(std::move(name)),
+        tokens_(std::move(tokens)),
+        vocabulary_(vocabulary),
+        windows_(std::move(windows)) {
     const int64_t needed = need == Need::kFullWindow ? windows_.length : 2;
     if (tokens_.size() < needed) {
       refuse("{} has {} tokens, and needs at least {}. Add text{}", name_, tokens_.size(), needed,
@@ -36,7 +40,7 @@ class TextDataset : public Dataset {
     std::vector<Example> examples;
     for (int64_t row = 0; row < batch_size; ++row) {
       Random random = Random(seed).fork("batch").fork(step).fork(row);
-      const int64_t length = windows_.draw_length(random);
+      const int64_t length = windows_.draw_length ? windows_.draw_length(random) : windows_.length;
       const int64_t first = random.below(tokens_.size() - length + 1);
       examples.push_back(window_at(first, length, random));
     }
@@ -47,7 +51,7 @@ class TextDataset : public Dataset {
   Example window_at(int64_t first, int64_t length, Random random) const {
     const Ids ids = tokens_.read(first, std::min(tokens_.size(), first + length));
     for (const int32_t id : ids) {
-      if (id >= 0 && id < windows_.vocabulary) continue;
+      if (id >= 0 && id < vocabulary_) continue;
       refuse(
           "the cached tokens of {} are damaged. Delete the token cache (data.cache_folder, by "
           "default ~/.cache/tapeformer)",
@@ -58,6 +62,7 @@ class TextDataset : public Dataset {
 
   std::string name_;
   Tokens tokens_;
+  int64_t vocabulary_;
   Windows windows_;
 };
 
@@ -105,7 +110,8 @@ class ListDataset : public Dataset {
  private:
   static size_t length_of(const Example& example) {
     size_t longest = std::max(example.tokens.size(), example.source.size());
-    for (const Ids& other : example.others) longest = std::max(longest, other.size());
+    for (const Example& other : example.others)
+      longest = std::max({longest, other.tokens.size(), other.source.size()});
     return longest;
   }
 
@@ -165,9 +171,10 @@ Example Dataset::spread(int64_t index, int64_t most) const {
   return at(static_cast<int64_t>(static_cast<double>(index) * spacing));
 }
 
-std::unique_ptr<Dataset> text_dataset(const std::string& name, Tokens tokens, Windows windows,
-                                      Need need) {
-  return std::make_unique<TextDataset>(name, std::move(tokens), std::move(windows), need);
+std::unique_ptr<Dataset> text_dataset(const std::string& name, Tokens tokens, int64_t vocabulary,
+                                      Windows windows, Need need) {
+  return std::make_unique<TextDataset>(name, std::move(tokens), vocabulary, std::move(windows),
+                                       need);
 }
 
 std::unique_ptr<Dataset> list_dataset(std::vector<Example> examples, bool keep_order) {

@@ -1,14 +1,17 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "core/random.h"
 #include "train/data/batch.h"
-#include "train/data/tokens.h"
 
 namespace tapeformer {
 
 class EpochOrder;
+class Tokens;
 
 // One split of the data, as examples.
 class Dataset {
@@ -38,16 +41,18 @@ enum class Need {
 
 // How running text becomes examples.
 struct Windows {
-  int64_t length = 0;                                  // the tokens of text in a full example
-  int64_t stride = 0;                                  // how far apart consecutive examples start
-  int64_t vocabulary = 0;                              // every id is below this
-  std::function<int64_t(Random&)> draw_length;         // of one window in training
+  int64_t length = 0;  // the tokens of text in a full window
+  int64_t stride = 0;  // how far apart the windows of an evaluation or an epoch start
   std::function<Example(const Ids&, Random)> example;  // from 2 to `length` tokens
+  std::function<int64_t(Random&)> draw_length;  // of a window in training, if not always `length`
+  // Whether `example` adds the tokens that go around a text. Otherwise each document has them.
+  bool are_framed = false;
 };
 
-// Running text. Throws an InputError, which starts with `name`, if there is too little.
-std::unique_ptr<Dataset> text_dataset(const std::string& name, Tokens tokens, Windows windows,
-                                      Need need);
+// Running text, with ids below `vocabulary`. Throws an InputError, which starts with `name`, if
+// there is too little.
+std::unique_ptr<Dataset> text_dataset(const std::string& name, Tokens tokens, int64_t vocabulary,
+                                      Windows windows, Need need);
 
 // A list of examples, of which there must be at least one. Training passes over them in epochs.
 // They are sorted by length, unless their order matters.

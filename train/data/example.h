@@ -1,30 +1,37 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 namespace tapeformer {
 
 struct Clip;
 
+using Ids = std::vector<int32_t>;
+
 // One sequence for the model, and what it should predict. To predict the next token of "a b c",
 // `tokens` are the ids of "a b" and `targets` those of "b c".
-struct Example {
-  std::vector<int32_t> tokens;
-  std::vector<int32_t> targets;  // one for each token; kNoTarget where nothing is scored
-  std::vector<int32_t> source;   // what an encoder-decoder's encoder reads
-  int32_t prefix = 0;            // in a prefix LM, how many leading tokens all see each other
-  std::vector<int32_t> positions,
-      span_positions;          // GLM's two position ids for each token, or empty
-  std::vector<int32_t> types;  // BERT's segment id for each token, or empty
-  float score = 0;             // what a model with one output should give
-  // In contrastive training: a text that belongs with this one, and then any that do not.
-  std::vector<std::vector<int32_t>> others;
-  std::vector<size_t> hashes;  // of this text and of those, before any was cropped
+struct Example {  // NOLINT(misc-no-recursion): it holds other examples
+  Ids tokens;
+  Ids targets;                    // one for each token; kNoTarget where nothing is scored
+  Ids source;                     // what an encoder-decoder's encoder reads
+  int32_t prefix = 0;             // in a prefix LM, how many leading tokens all see each other
+  Ids positions, span_positions;  // GLM's two position ids for each token, or empty
+  Ids types;                      // BERT's segment id for each token, or empty
+  // Whatever else its objective needs, by name, as in {"reward", {0.5}}.
+  std::map<std::string, std::vector<double>> values;
+  // The other sequences of its row, such as a rejected answer. A row stays whole: they share its
+  // micro-batch and its rank.
+  std::vector<Example> others;
   bool truncated = false;      // some of its row's text did not fit the context
   int64_t row = -1;            // of the data, if it was made from one
   std::shared_ptr<Clip> clip;  // what an encoder of speech reads, in place of `source`
+
+  // The first of the values of this name.
+  double value(const std::string& name) const { return values.at(name).at(0); }
 };
 
 }  // namespace tapeformer

@@ -5,21 +5,18 @@
 #include "core/check.h"
 
 namespace tapeformer {
-namespace {
 
-// What is wrong with it, or nothing.
-std::string fault_of(const Example& example, const ModelConfig& model) {
+std::string fault_of(const Example& example, const ModelConfig& model, int64_t vocabulary) {
   const auto within = [](const Ids& ids, int64_t least, int64_t bound) {
     return std::ranges::all_of(ids, [&](int32_t id) { return id >= least && id < bound; });
   };
   const int64_t length = std::ssize(example.tokens);
   if (length == 0 || std::ssize(example.targets) != length)
     return "it needs tokens, and one target for each";
-  if (std::max(length, std::ssize(example.source)) > model.context)
+  if (length > model.context || std::ssize(example.source) > model.source_context())
     return fmt::format("it is longer than model.context ({})", model.context);
   if (example.source.empty() == (model.family == Family::kEncoderDecoder))
     return "it needs a source if the model is an encoder-decoder, and otherwise none";
-  const int64_t vocabulary = *model.vocab_size;
   if (!within(example.tokens, 0, vocabulary) || !within(example.source, 0, vocabulary) ||
       !within(example.targets, kNoTarget, vocabulary))
     return fmt::format("it has an id outside the vocabulary of {}", vocabulary);
@@ -31,8 +28,6 @@ std::string fault_of(const Example& example, const ModelConfig& model) {
   }
   return example.prefix < 0 || example.prefix > length ? "its prefix is not within its tokens" : "";
 }
-
-}  // namespace
 
 ExampleSource::ExampleSource(std::vector<Example> examples, int64_t least_vocabulary)
     : examples_(std::move(examples)) {
@@ -61,7 +56,7 @@ Tokenizer ExampleSource::learn_bpe(int64_t /*end*/, int64_t /*size*/) const {
 std::unique_ptr<Dataset> ExampleSource::dataset(const std::string& name,
                                                 const ModelConfig& model) const {
   for (size_t i = 0; i < examples_.size(); ++i) {
-    const std::string fault = fault_of(examples_[i], model);
+    const std::string fault = fault_of(examples_[i], model, *model.vocab_size);
     if (!fault.empty()) refuse("{}[{}]: {}", name, i, fault);
   }
   return list_dataset(examples_);

@@ -7,6 +7,9 @@
 
 namespace tapeformer {
 
+// Why the model cannot read an example, or nothing if it can.
+std::string fault_of(const Example& example, const ModelConfig& model, int64_t vocabulary);
+
 class ExampleSource : public Source {
  public:
   ExampleSource(std::vector<Example> examples, int64_t least_vocabulary);

@@ -64,8 +64,8 @@ class RunningText : public Source {
 
 // `paths` are as the config gives them, and `files` what they stand for. For a source that will not
 // be split, such as a file to evaluate on, config.validation_fraction is 0.
-using OpenSource = std::shared_ptr<Source> (*)(const Paths& paths, const Paths& files,
-                                               const DataConfig& config);
+using OpenSource = std::function<std::shared_ptr<Source>(const Paths& paths, const Paths& files,
+                                                         const DataConfig& config)>;
 
 // These give RunningText. The first picks one of the other two by the files' formats.
 std::shared_ptr<Source> open_running_text(const Paths& paths, const Paths& files,

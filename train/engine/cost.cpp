@@ -7,7 +7,7 @@
 #include "core/check.h"
 #include "core/machine.h"
 #include "nn/stack.h"
-#include "train/tasks/token_loss.h"
+#include "train/tasks/loss.h"
 
 namespace tapeformer {
 namespace {

@@ -5,9 +5,29 @@
 #include <algorithm>
 #include <numbers>
 
+#include "autograd/tape.h"
+#include "core/check.h"
+#include "train/engine/initial_model.h"
 #include "train/io/progress.h"
+#include "train/io/text.h"
 
 namespace tapeformer {
+
+// Each rank writes its names into its own part of one buffer, so the buffer's sum has them all.
+void sum_over_ranks(Means& metrics, const Ranks& ranks) {
+  if (ranks.count == 1) return;
+  std::string own;
+  for (const auto& entry : metrics) own += entry.first + '\n';
+  const int each = ranks.largest(static_cast<int>(own.size()));
+  if (each == 0) return;
+  std::vector<float> letters(static_cast<size_t>(each) * ranks.count);
+  std::ranges::copy(own, letters.begin() + static_cast<int64_t>(each) * ranks.index);
+  ranks.sum(letters);
+  std::erase(letters, 0);
+  for (const std::string& name : split_lines(std::string(letters.begin(), letters.end())))
+    metrics.try_emplace(name);
+  for (auto& [name, mean] : metrics) mean = {ranks.sum(mean.total), ranks.sum(mean.count)};
+}
 
 // The batches are sized here, so the score cannot depend on how training cuts its own.
 Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
@@ -15,19 +35,22 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
   constexpr size_t kTokensPerBatch = 512;
   const Ranks& ranks = options.ranks;
   const int64_t count = std::min(options.most, data.size());
-  Score score = task.score(model, {});
+  const int64_t together = task.setup().kind->scored_together;
+  const NoTape no_tape;
+  Score score{.examples = count};
   std::vector<Example> batch;
   const Stopwatch watch;
   for (int64_t done = 0, batches = 0; done < count;) {
     const Example& example = batch.emplace_back(data.spread(done++, count));
     const size_t length = std::max<size_t>(example.tokens.size(), source_length(example));
-    const bool is_full = task.scored_together() > 0 ? std::ssize(batch) == task.scored_together()
-                                                    : batch.size() * length >= kTokensPerBatch;
+    const bool is_full =
+        together > 0 ? std::ssize(batch) == together : batch.size() * length >= kTokensPerBatch;
     if (done < count && !is_full) continue;
     if (batches % ranks.count == 0 && ranks.largest(stop_requests()) > options.stops_so_far)
       throw Stopped();
     if (batches++ % ranks.count == ranks.index) {
-      const Score part = task.score(model, batch, options.hooks);
+      const Score part = task.score(model, batch_for(task, model, batch, options.hooks));
+      score.loss_of = part.loss_of;
       score.loss += part.loss;
       if (!part.outcomes.empty()) {
         score.outcomes.resize(count);
@@ -39,11 +62,9 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
     batch.clear();
     if (watch.seconds() > 1) show_status(fmt::format("evaluating {}/{}", done, count));
   }
-  const auto over_ranks = [&](RunningMean& own) {
-    own = {ranks.sum(own.total), ranks.sum(own.count)};
-  };
-  over_ranks(score.loss);
-  for (auto& entry : score.metrics) over_ranks(entry.second);
+  score.loss = {ranks.sum(score.loss.total), ranks.sum(score.loss.count)};
+  sum_over_ranks(score.metrics, ranks);
+  ranks.broadcast(score.loss_of);  // the leader has the first batch
   score.bytes = ranks.sum(score.bytes);
   if (ranks.largest(score.outcomes.empty() ? 0 : 1) != 0) {
     score.outcomes.resize(count);
@@ -52,6 +73,10 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
   if (score.bytes > 0)
     score.metrics[kBitsPerByte] = {score.loss.total / std::numbers::ln2, score.bytes};
   task.finalize_metrics(score);
+  if (!score.main_metric.empty() && !score.metrics.contains(score.main_metric)) {
+    refuse("the main metric of objective.kind: {} is '{}', but it gives no metric of that name",
+           task.setup().kind->name, score.main_metric);
+  }
   return score;
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "train/engine/ranks.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 
@@ -15,6 +15,9 @@ struct EvaluationOptions {
   const Hooks* hooks = nullptr;
   int stops_so_far = 0;  // one more request to stop makes it throw Stopped, on every rank
 };
+
+// Adds up each metric over the ranks, some of which may lack it.
+void sum_over_ranks(Means& metrics, const Ranks& ranks);
 
 // Scores `data` in the current Precision.
 Score evaluate(const Transformer& model, const Task& task, const Dataset& data,

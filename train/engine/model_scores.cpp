@@ -47,7 +47,9 @@ OrderedJson evaluate_model(const Model& model, const Paths& files) {
 
   OrderedJson result = {{"loss", score.loss.value()}};
   const char* unit = config.model.pooling == Pooling::kNone ? "words" : "rows";
-  if (config.model.predicts_tokens()) {
+  if (!task->setup().kind->base.empty() && score.loss_of.empty()) {
+    unit = "rows";  // the loss is the objective's own
+  } else if (config.model.predicts_tokens()) {
     result["perplexity"] = std::exp(score.loss.value());
     result[kBitsPerByte] = NAN;  // it keeps this place, and has no value if no target is text
     unit = "tokens";

@@ -3,9 +3,12 @@
 #include <algorithm>
 
 #include "autograd/tape.h"
+#include "core/check.h"
 #include "core/random.h"
 #include "nn/mup.h"
+#include "train/engine/evaluation.h"
 #include "train/engine/gradient_sum.h"
+#include "train/engine/initial_model.h"
 #include "train/io/progress.h"
 #include "train/models/compute.h"
 
@@ -35,63 +38,80 @@ void Trainer::join(const Ranks& ranks) {
 StepResult Trainer::step(std::span<const Example> examples,
                          const std::function<void()>& before_update, const Hooks* hooks) {
   const Precision precision(precision_);
-  const int64_t step = optimizer_.steps() + 1;
-  // Every target weighs the same, whichever rank and micro-batch it falls to.
-  const auto targets = static_cast<double>(std::max<int64_t>(1, count_targets(examples)));
-  int64_t first = ranks_.first_of(std::ssize(examples));
-  int64_t end = ranks_.first_of(std::ssize(examples), 1);
-  // A rank without a row runs one at a weight of 0, and so sends zeros when the others send.
-  const double weight = first < end ? 1 : 0;
-  if (first == end) std::tie(first, end) = std::pair(0, 1);
-
-  const auto batch_of = [&](int64_t begin, int64_t rows) {
-    Batch batch = collate(examples.subspan(begin, rows));
-    batch.step = examples;
-    batch.input.dropout_keys = dropout_keys(step, begin, rows);
-    batch.input.hooks = hooks;
-    return batch;
-  };
-  const Tensor joint = gather_joint(examples, first, end, weight, batch_of);
+  Step step{optimizer_.steps() + 1, {examples.begin(), examples.end()}};
+  step.is_split = ranks_.count > 1 || micro_batch_of(examples) < std::ssize(examples);
+  step.gather = [&](const PartOfStep& part) { return gather(step, hooks, part); };
+  {
+    const NoTape no_tape;
+    task_->prepare_step(model_, step);
+  }
+  check(!step.examples.empty(), "prepare_step must leave at least one example");
+  // Every target or row weighs the same, whichever rank and micro-batch it falls to.
+  const double counted = task_->divisor(step.examples);
+  const double divisor = counted > 0 ? counted : 1;
+  const auto [first, end, weight] = share_of(step);
+  StepResult result;
+  double sequences = 0;
+  for (const Example& example : step.examples) {
+    result.tokens += row_length(example);
+    sequences += 1 + static_cast<double>(example.others.size());
+  }
 
   std::optional<GradientSum> over_ranks;
   if (ranks_.count > 1) over_ranks.emplace(model_.parameters());
   Var loss(Tensor::zeros({}));
-  AuxiliaryLosses auxiliary{static_cast<float>(weight / static_cast<double>(examples.size()))};
-  for (int64_t rows = 0; first < end; first += rows) {
-    if (rows > 0 && !over_ranks && stop_requests() > 0) {
+  Means metrics;
+  AuxiliaryLosses auxiliary{static_cast<float>(weight / sequences)};
+  for (int64_t next = first; next < end;) {
+    if (next > first && !over_ranks && stop_requests() > 0) {
       model_.parameters().clear_gradients();
       throw Stopped();
     }
-    rows = micro_batch_of(examples.subspan(first, end - first));
-    Batch batch = batch_of(first, rows);
-    batch.joint = joint;
+    Batch batch = next_batch(step, next, end, hooks);
+    next += std::ssize(batch.examples);
     batch.input.auxiliary = &auxiliary;
     batch.input.recompute = config_.train.recompute;
-    if (over_ranks && first + rows == end) {
+    if (over_ranks && next == end) {
       batch.input.gradients_ready = [&](int64_t offset) { over_ranks->ready(offset); };
     }
-    batch.weight = static_cast<float>(weight / targets);
     Tape tape;
-    const Var batch_loss = task_->loss(model_, batch);
-    if (batch_loss.needs_gradient()) tape.backward(batch_loss, Tensor::full({}, batch.weight));
-    loss = loss + Var(batch_loss.value());
+    const Loss::Result part =
+        task_->loss(model_, batch).backward(tape, static_cast<float>(weight / divisor));
+    loss = loss + Var(part.sum);
+    for (const auto& [name, mean] : part.metrics)
+      metrics[name] += {weight * mean.total, weight * mean.count};
   }
   if (over_ranks) over_ranks->finish();
 
   if (before_update) before_update();
-  const double factor = rate_factor(config_.schedule, step, config_.train.steps);
+  const double factor = rate_factor(config_.schedule, step.number, config_.train.steps);
   const Tensor gradient_norm = optimizer_.step(factor);
 
-  StepResult result{ranks_.sum(weight * loss.value().item()) / targets, gradient_norm.item(),
-                    factor * config_.optimizer.lr};
+  result.loss = ranks_.sum(weight * loss.value().item()) / divisor;
+  result.gradient_norm = gradient_norm.item();
+  result.lr = factor * config_.optimizer.lr;
+  sum_over_ranks(metrics, ranks_);
+  for (const auto& [name, mean] : metrics) result.metrics[name] = mean.value();
   if (config_.model.experts > 1) result.balance_loss = ranks_.sum(auxiliary.totals["balance_loss"]);
   if (const double added = ranks_.sum(auxiliary.totals["auxiliary_loss"]); added != 0)
     result.auxiliary_loss = added;
-  for (const Example& example : examples) {
-    result.tokens += std::ssize(example.tokens) + source_length(example);
-    for (const Ids& other : example.others) result.tokens += std::ssize(other);
-  }
   return result;
+}
+
+// A rank without a row runs one at a weight of 0, and so sends zeros when the others send.
+Trainer::Share Trainer::share_of(const Step& step) const {
+  const int64_t first = ranks_.first_of(std::ssize(step.examples));
+  const int64_t end = ranks_.first_of(std::ssize(step.examples), 1);
+  return first < end ? Share{first, end, 1} : Share{0, 1, 0};
+}
+
+// The micro-batch that starts at the row `first`, and goes no further than `end`.
+Batch Trainer::next_batch(const Step& step, int64_t first, int64_t end, const Hooks* hooks) const {
+  const std::span<const Example> left = std::span(step.examples).subspan(first, end - first);
+  Batch batch = batch_for(*task_, model_, left.first(micro_batch_of(left)), hooks);
+  batch.input.dropout_keys = dropout_keys(step.number, first, std::ssize(batch.examples));
+  batch.step = &step;
+  return batch;
 }
 
 // How many of these rows go next. Long rows are cut into even parts, so that no part is tiny.
@@ -99,31 +119,31 @@ int64_t Trainer::micro_batch_of(std::span<const Example> left) const {
   const int64_t rows = std::min(config_.train.micro_batch(), std::ssize(left));
   if (!config_.train.micro_batch_tokens) return rows;
   int64_t longest = 1;
-  for (const Example& example : left.first(rows))
-    longest = std::max(longest, std::ssize(example.tokens) + source_length(example));
+  for (const Example& example : left.first(rows)) longest = std::max(longest, row_length(example));
   const int64_t fitting = std::max<int64_t>(1, *config_.train.micro_batch_tokens / longest);
   const int64_t parts = (rows - 1) / fitting + 1;
   return (rows - 1) / parts + 1;
 }
 
-// Each rank fills in its own rows, [first, end), and the sum over the ranks has them all.
-Tensor Trainer::gather_joint(std::span<const Example> examples, int64_t first, int64_t end,
-                             double weight,
-                             const std::function<Batch(int64_t, int64_t)>& batch_of) const {
-  const int64_t all = std::ssize(examples);
-  Tensor joint;
-  if (ranks_.count == 1 && micro_batch_of(examples) == all) return joint;
-  for (int64_t rows = 0; first < end; first += rows) {
-    rows = micro_batch_of(examples.subspan(first, end - first));
-    const Tensor part = task_->joint_part(model_, batch_of(first, rows));
-    if (!part) return joint;
-    if (!joint) joint = Tensor::zeros(part.shape().with(0, all));
+// Each rank fills in its own rows, and the sum over the ranks has them all.
+Tensor Trainer::gather(const Step& step, const Hooks* hooks, const PartOfStep& part_of) const {
+  const auto [first, end, weight] = share_of(step);
+  Tensor whole;
+  for (int64_t next = first; next < end;) {
+    const Batch batch = next_batch(step, next, end, hooks);
+    const int64_t rows = std::ssize(batch.examples);
+    const Tensor part = part_of(batch);
+    if (part && !whole && part.shape().rank() > 0)
+      whole = Tensor::zeros(part.shape().with(0, std::ssize(step.examples)));
+    check(whole && part && part.shape() == whole.shape().with(0, rows),
+          "Step::gather needs a result of one shape for each row");
     if (weight > 0)
       std::ranges::copy(part.floats(),
-                        joint.mutable_floats().begin() + first * (part.elements() / rows));
+                        whole.mutable_floats().begin() + next * (part.elements() / rows));
+    next += rows;
   }
-  ranks_.sum(joint.mutable_floats());
-  return joint;
+  ranks_.sum(whole.mutable_floats());
+  return whole;
 }
 
 // A row's key depends on its place in the whole batch, so micro-batching changes no mask.

@@ -3,18 +3,19 @@
 #include <functional>
 
 #include "train/engine/ranks.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 
 struct StepResult {
-  double loss = 0;  // the mean over all the batch's targets
+  double loss = 0;  // the sum over the batch, divided as its task says
   double gradient_norm = 0;
   double lr = 0;
   std::optional<double>
       balance_loss;    // of a mixture of experts: its layers' sum, for the mean sequence
   int64_t tokens = 0;  // that the model read, without padding
-  std::optional<double> auxiliary_loss;  // the weighted sum of what blocks gave to add_loss
+  std::optional<double> auxiliary_loss;   // the weighted sum of what blocks gave to add_loss
+  std::map<std::string, double> metrics;  // the means of those that the loss gave
 };
 
 // The `optimizer` section, as it applies to this model.
@@ -39,9 +40,17 @@ class Trainer {
   DType precision() const { return precision_; }
 
  private:
+  using PartOfStep = std::function<Tensor(const Batch&)>;
+  // This rank's rows, [first, end), and their weight, which is 1 or 0.
+  struct Share {
+    int64_t first, end;
+    double weight;
+  };
+
+  Share share_of(const Step& step) const;
+  Batch next_batch(const Step& step, int64_t first, int64_t end, const Hooks* hooks) const;
   int64_t micro_batch_of(std::span<const Example> left) const;
-  Tensor gather_joint(std::span<const Example> examples, int64_t first, int64_t end, double weight,
-                      const std::function<Batch(int64_t, int64_t)>& batch_of) const;
+  Tensor gather(const Step& step, const Hooks* hooks, const PartOfStep& part_of) const;
   Tensor dropout_keys(int64_t step, int64_t first_row, int64_t rows) const;
 
   Config config_;

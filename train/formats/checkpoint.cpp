@@ -9,6 +9,7 @@
 #include "train/config/config_keys.h"
 #include "train/config/config_paths.h"
 #include "train/io/files.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 namespace {
@@ -162,6 +163,11 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
   if (header.state.frozen_checksum) message.set_frozen_checksum(*header.state.frozen_checksum);
   for (const uint32_t row : header.config.data.learnt_before) message.add_rows_learnt_before(row);
   for (const uint32_t row : header.config.data.learnt) message.add_rows_learnt(row);
+  const ObjectiveConfig& objective = header.config.objective;
+  const TaskKind* kind = find_task_kind(objective.kind.value_or(""));
+  message.set_objective_base(objective.base.empty() && kind != nullptr ? kind->base
+                                                                       : objective.base);
+  if (objective.initial_checksum) message.set_initial_checksum(*objective.initial_checksum);
   message.set_draws_documents(!header.config.data.holds_out_end);
   message.set_data_as_format_1(header.config.data.as_format_1);
   for (const auto& [name, columns] : header.config.data.roles) {
@@ -252,6 +258,9 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
   header_.config.data.learnt_before.assign(message.rows_learnt_before().begin(),
                                            message.rows_learnt_before().end());
   header_.config.data.learnt.assign(message.rows_learnt().begin(), message.rows_learnt().end());
+  header_.config.objective.base = message.objective_base();
+  if (message.has_initial_checksum())
+    header_.config.objective.initial_checksum = message.initial_checksum();
   header_.config.data.holds_out_end = !message.draws_documents();
   header_.config.data.as_format_1 = version == 1 || message.data_as_format_1();
   try {

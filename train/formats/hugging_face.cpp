@@ -15,7 +15,7 @@
 #include "train/formats/unused_tensors.h"
 #include "train/io/files.h"
 #include "train/io/progress.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 namespace {

@@ -6,7 +6,7 @@
 #include "train/formats/exported_tokenizer.h"
 #include "train/formats/generation_config.h"
 #include "train/formats/sentence_transformers.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 #include "train/tasks/transcriber.h"
 
 namespace tapeformer {
@@ -95,7 +95,7 @@ Json model_settings(const ArchitectureMatch& match, const StoredModel& source,
     const auto index = static_cast<size_t>(format.value_or(NumberFormat::kF32));
     json["dtype"] = json["torch_dtype"] = std::array{"float32", "float16", "bfloat16"}.at(index);
   }
-  json[kObjectiveKey] = {{"kind", task_kind(source.config).name},
+  json[kObjectiveKey] = {{"kind", built_in_name(source.config)},
                          {"mask_rate", value_of(source.config, "objective.mask_rate")},
                          {"mean_span", value_of(source.config, "objective.mean_span")}};
   if (const auto language = trained_language(source)) json[kObjectiveKey]["language"] = *language;
@@ -124,7 +124,8 @@ void describe_language(Json& settings, const Tokenizer& tokenizer, const std::st
 }
 
 std::string task_template(const StoredModel& source) {
-  return source.tokenizer ? make_task(source.config, *source.tokenizer)->chat_template() : "";
+  return source.tokenizer ? make_task(source.config, *source.tokenizer)->prompting().chat_template()
+                          : "";
 }
 
 // Readers apply any chat template that they find: sentence-transformers does so even for a
@@ -205,10 +206,11 @@ Json generation_settings(const StoredModel& source) {
   const std::shared_ptr<const Task> task = make_task(source.config, *source.tokenizer);
   const ModelConfig& model = source.config.model;
   // By default, generate() gives up after 20 tokens.
-  if (is_own || (!source.stored_vocabulary && (task->answers() || !task->chat_template().empty())))
+  if (is_own || (!source.stored_vocabulary &&
+                 (task->prompting().answers() || !task->prompting().chat_template().empty())))
     settings["max_length"] = model.context;
   if (is_own && model.family == Family::kDecoder)
-    settings["bos_token_id"] = task->prompt({}).tokens[0];
+    settings["bos_token_id"] = task->prompting().prompt({}).tokens[0];
   if (const auto language = trained_language(source))
     describe_language(settings, *source.tokenizer, *language);
   // With this, transformers would take the file for a copy of config.json, and drop our changes.

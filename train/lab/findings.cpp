@@ -53,6 +53,12 @@ Sentences about_one_run(const RunRecord& run) {
                         summary.steps, symptoms(run))};
   }
   if (!summary.val_loss) return {fmt::format("The run was interrupted at step {}.", summary.steps)};
+  if (verdict_of(summary) == RunOutcome::kUnjudged) {
+    return {fmt::format(
+        "After {} of {} steps the run's validation loss is {}. It is unjudged, since its objective "
+        "gives no baseline_loss to compare that with.{}",
+        summary.steps, run.config.train.steps, format_loss(run.last_val_loss()), symptoms(run))};
+  }
   const FinalScores last = summary.at_last_step();
   const double guessing = summary.baseline_loss.value_or(NAN);
   Sentences sentences = {fmt::format(

@@ -12,7 +12,7 @@ namespace tapeformer {
 
 PromptProbe::PromptProbe(const StoredModel& stored, const std::string& prompt,
                          const std::optional<std::string>& answer)
-    : task_(task_of(stored)), input_(task_->prediction_input(prompt)) {
+    : task_(task_of(stored)), input_(task_->prompting().prediction_input(prompt)) {
   if (answer) {
     const Ids ids = task_->tokenizer().encode(*answer);
     if (ids.size() != 1) refuse("--answer must be one token, and '{}' is {}", *answer, ids.size());
@@ -28,7 +28,7 @@ PromptProbe::PromptProbe(const StoredModel& stored, const std::string& prompt,
 
 PromptProbe PromptProbe::with_prompt(const std::string& prompt) const {
   PromptProbe other = *this;
-  other.input_ = task_->prediction_input(prompt);
+  other.input_ = task_->prompting().prediction_input(prompt);
   return other;
 }
 

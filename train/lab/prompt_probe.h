@@ -37,7 +37,7 @@ class PromptProbe {
  private:
   std::shared_ptr<Transformer> model_;
   std::shared_ptr<const Task> task_;
-  Task::PredictionInput input_;
+  PredictionInput input_;
   int32_t answer_ = 0;
 };
 

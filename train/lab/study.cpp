@@ -221,9 +221,11 @@ bool Study::is_comparable() const {
     if (!std::isfinite(arm.loss().mean)) continue;
     const Config& config = arm.runs[0].config;
     const bool is_split = config.data.validation_path.empty();
+    const std::string loss_of = arm.runs[0].summary.value_or(Summary()).loss_of;
     tests.emplace(is_split ? config.data.path : config.data.validation_path,
-                  is_split ? config.data.validation_fraction : 0, task_kind(config).name,
-                  config.objective.mask_rate, config.objective.loss);
+                  is_split ? config.data.validation_fraction : 0,
+                  loss_of.empty() ? built_in_name(config) : loss_of, config.objective.mask_rate,
+                  config.objective.loss);
   }
   return tests.size() <= 1;
 }

@@ -20,7 +20,7 @@
 #include "train/lab/spawn.h"
 #include "train/models/fine_tuning.h"
 #include "train/runs/progress_printer.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 namespace {

@@ -128,10 +128,10 @@ std::string export_for_ggml(const Job& job, const std::string& format) {
 void note_prompt_format(const StoredModel& source) {
   if (!source.tokenizer) return;
   const std::shared_ptr<const Task> task = make_task(source.config, *source.tokenizer);
-  if (!task->answers() || task->chat_template().empty()) return;
+  if (!task->prompting().answers() || task->prompting().chat_template().empty()) return;
   note(fmt::format(
       "this model answers a prompt that ends in {}. The export's chat template adds that",
-      source.tokenizer->bytes_of(task->prompt({}).tokens.back())));
+      source.tokenizer->bytes_of(task->prompting().prompt({}).tokens.back())));
 }
 
 }  // namespace

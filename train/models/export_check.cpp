@@ -98,7 +98,8 @@ void check_frozen_weights(const StoredModel& base, const std::string& name,
 
 // The tokens with which training closed each answer.
 Ids taught_ends(const StoredModel& source) {
-  const std::string layout = make_task(source.config, *source.tokenizer)->chat_template();
+  const std::string layout =
+      make_task(source.config, *source.tokenizer)->prompting().chat_template();
   if (layout.empty()) return {};
   const SpecialTokens special(*source.tokenizer);
   Ids ends = special.ends;

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "train/config/config_value.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 namespace {

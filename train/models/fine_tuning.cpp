@@ -61,6 +61,14 @@ void adopt_architecture(const Config& source, int64_t window, Config& config) {
   config.data.vocab_size = source.data.vocab_size;
   if (!asked.origins.contains("objective.language"))
     config.objective.language = source.objective.language;
+  const bool lacks_objective = !source.objective.base.empty() && task_kind(source).base.empty();
+  if (!config.objective.kind && lacks_objective) {
+    config.refuse_keys({"init_from"},
+                       fmt::format("the model of init_from was trained with objective.kind: {}, "
+                                   "which is not registered. Register it, or set objective.kind, "
+                                   "such as to {}",
+                                   source.objective.kind.value_or(""), source.objective.base));
+  }
   if (!config.objective.kind) {
     config.objective.kind = source.objective.kind;
     config.objective.keys = source.objective.keys;

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "train/formats/stored_model.h"
-#include "train/tasks/task.h"
+#include "train/tasks/kinds.h"
 
 namespace tapeformer {
 

@@ -47,7 +47,7 @@ StoredModel with_declared_language(StoredModel source) {
   return source;
 }
 
-Task::Choose chooser(const Model::Sampling& sampling) {
+Prompting::Choose chooser(const Model::Sampling& sampling) {
   return [options = sampling.options,
           random = Random(sampling.seed).fork("sample")](std::span<const float> logits) mutable {
     return sample_token(logits, options, random);
@@ -120,7 +120,7 @@ std::string Model::decode(const Ids& ids) const {
 
 Ids Model::sequence_of(const std::string& text) const {
   const Ids ids = encode(text);
-  return ids.empty() ? task().prompt({}).tokens : ids;
+  return ids.empty() ? task().prompting().prompt({}).tokens : ids;
 }
 
 Example Model::example(const Ids& ids, const std::optional<Ids>& decoder_ids) const {
@@ -147,8 +147,8 @@ void Model::sample(const std::string& prompt, const Sampling& sampling,
   const UseCompute in_use(compute_);
   const Tokenizer& tokenizer = task().tokenizer();
   const Ids ids = tokenizer.encode(prompt);
-  TextStream stream(tokenizer, task_->answers() ? Ids() : ids);
-  task_->generate(
+  TextStream stream(tokenizer, task_->prompting().answers() ? Ids() : ids);
+  task_->prompting().generate(
       *transformer_, ids, sampling.tokens, chooser(sampling),
       [&](int32_t token) { write(stream.feed(token)); }, sampling.hooks);
   write(stream.finish());
@@ -169,7 +169,7 @@ void Model::sample_ids(const Ids& prompt, const Sampling& sampling,
 std::vector<std::vector<Candidate>> Model::fill(const std::string& prompt, int64_t count) const {
   check_has_head(*stored_);
   const UseCompute in_use(compute_);
-  return task().fill(*transformer_, prompt, count);
+  return task().predicting().fill(*transformer_, prompt, count);
 }
 
 void Model::transcribe(const std::filesystem::path& file, const TranscriberOptions& options,

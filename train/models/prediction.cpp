@@ -12,7 +12,7 @@ namespace tapeformer {
 
 Predictor::Predictor(const Model& model, Options options) : model_(model), options_(options) {
   if (options.use != Use::kEmbed) check_has_head(model.stored());
-  if (options.use == Use::kTranslate && !model.task().answers()) {
+  if (options.use == Use::kTranslate && !model.task().prompting().answers()) {
     refuse("translate needs a model trained with objective.kind: pairs, and this one has {}",
            task_kind(model.config()).name);
   }
@@ -23,15 +23,16 @@ Predictor::Predictor(const Model& model, Options options) : model_(model), optio
 Columns Predictor::columns(const DataConfig& data) const {
   if (options_.use == Use::kEmbed && !model_.config().model.is_embedder())
     return {text_column(data)};
-  return model_.task().input_columns(data);
+  return model_.task().predicting().input_columns(data);
 }
 
 void Predictor::run(const std::filesystem::path& input, const DataConfig& data,
                     const Write& write) const {
   const FileListing listing({input}, data, DataKind::kRows);
   for (const DataFile& file : identify_rows(listing.files, data)) {
-    const RowStream rows = options_.use == Use::kEmbed ? stream_rows(file, data, columns(data))
-                                                       : model_.task().open_input(file, data);
+    const RowStream rows = options_.use == Use::kEmbed
+                               ? stream_rows(file, data, columns(data))
+                               : model_.task().predicting().open_input(file, data);
     const std::string choice = rows.columns.text();
     note(valid_utf8(
         fmt::format("input: {}{}{}", describe({file}), choice.empty() ? "" : ", ", choice)));
@@ -89,7 +90,7 @@ std::vector<OrderedJson> Predictor::results_of(std::span<const Row> rows) const 
       results.emplace_back()["embedding"] = mean_hidden_state(encode(row.text("text")));
     });
   } else {
-    results = task.predict(model_.transformer(), rows, options_.tokens);
+    results = task.predicting().predict(model_.transformer(), rows, options_.tokens);
   }
   return results;
 }

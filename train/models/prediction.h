@@ -9,7 +9,7 @@
 namespace tapeformer {
 
 enum class Use {
-  kPredict,    // Task::predict
+  kPredict,    // Predicting::predict
   kEmbed,      // "embedding": an embedder's own vector, or the mean of the last hidden states
   kTranslate,  // "answer", by beam search
 };

@@ -60,15 +60,18 @@ std::optional<Evaluation> Evaluator::on(int64_t examples, DType precision, int s
                     {most, options_.ranks, options_.hooks, stops_so_far});
   };
   Evaluation result;
-  // Rows come again in each epoch, and so can be memorised.
-  if (run_.training->length(0) > 0) {
+  result.validation = score(*run_.validation, examples);
+  // Rows come again in each epoch, and so can be memorised. Running text is judged by its logged
+  // loss, unless that is an objective's own, which does not compare with val_loss.
+  const bool is_final = examples >= run_.validation->size();
+  if (run_.training->length(0) > 0 ||
+      (is_final && result.validation.metrics.contains(kObjectiveMetric))) {
     const Score seen =
         score(*run_.training, std::min(run_.config.train.eval_windows, kTrainingRows));
     result.training = values_of(seen);
     result.training["loss"] = seen.loss.value();
   }
-  result.validation = score(*run_.validation, examples);
-  result.main_metric = run_.task->main_metric(result.validation);
+  result.main_metric = result.validation.main_metric;
   return result;
 } catch (const Stopped&) {
   return std::nullopt;

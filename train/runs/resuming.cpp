@@ -61,6 +61,7 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
     adopt_architecture(saved.config, saved.config.model.context, config);
   config.data.as_format_1 = saved.config.data.as_format_1;
   config.data.learnt_before = saved.config.data.learnt_before;
+  config.objective.initial_checksum = saved.config.objective.initial_checksum;
   config.data.holds_out_end = saved.config.data.holds_out_end;
   const Corpus corpus = given != nullptr ? *given : read_again(config, file);
   // A new model's context was fitted to its rows.

@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "train/config/config_paths.h"
 #include "train/engine/cost.h"
+#include "train/engine/initial_model.h"
 #include "train/io/progress.h"
 #include "train/models/compute.h"
 #include "train/runs/evaluator.h"
@@ -117,6 +118,7 @@ class Loop {
     metrics.balance_loss = result->balance_loss;
     metrics.auxiliary_loss = result->auxiliary_loss;
     if (finite) keep_if_due();
+    metrics.step_metrics = result->metrics;
     // The line goes out before a long evaluation can be cut short, and gains its score afterwards.
     const bool logs = !finite || evaluates || step == 1 || is_due(step, settings_.log_every);
     if (logs && folder_ != nullptr) folder_->log(metrics);
@@ -240,15 +242,17 @@ class Loop {
   }
 
   void write_review(const Evaluation& best) const {
-    folder_->write_review(
-        state_.best_step,
-        run_.task->error_report(best.validation, *run_.validation, run_.validation_split));
+    folder_->write_review(state_.best_step,
+                          run_.task->predicting().error_report(best.validation, *run_.validation,
+                                                               run_.validation_split));
   }
 
   // ---- Saving
 
   CheckpointHeader header() const {
-    return {run_.config, run_.task->tokenizer(), state_, run_.metadata};
+    CheckpointHeader header{run_.config, run_.task->tokenizer(), state_, run_.metadata};
+    header.config.objective.initial_checksum = run_.task->setup().shared->initial_checksum;
+    return header;
   }
 
   void save_as_best(double score_on_windows, const std::filesystem::path& file) {
@@ -365,7 +369,10 @@ class Loop {
     summary_.main_metric = used.main_metric;
     summary_.scored_share =
         static_cast<double>(examples) / static_cast<double>(run_.validation->size());
-    summary_.baseline_loss = run_.task->baseline_loss(*run_.training, *run_.validation, examples);
+    summary_.baseline_loss =
+        run_.task->baseline_loss(*run_.training, *run_.validation, used.validation);
+    if (const TaskKind& kind = *run_.task->setup().kind; !kind.base.empty())
+      summary_.loss_of = used.validation.loss_of.empty() ? kind.name : used.validation.loss_of;
     summary_.baseline_accuracy = accuracy_of_guessing(run_.config.model, used.validation);
   }
 
@@ -423,6 +430,8 @@ RunSetup open_run(const Config& config, const RunOptions& options,
   if (std::filesystem::exists(path)) folder.emplace(path, options.resume);
   RunSetup run = folder && options.resume ? resume_run(config, *folder, options.corpus)
                                           : set_up_run(config, options.corpus);
+  const Example first = run.training->at(0);
+  refuse_unread_keys(*run.task, *run.model, batch_for(*run.task, *run.model, {&first, 1}, nullptr));
   if (!folder) {
     folder.emplace(path.empty() ? RunFolder::fresh(options.name) : path, false);
     if (options.resume) note("there is no checkpoint to resume from, so this starts at step 0");

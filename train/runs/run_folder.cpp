@@ -110,6 +110,7 @@ Scalars training_scalars(const Metrics& metrics) {
                      {"tokens_per_s", std::round(metrics.tokens_per_s)}};
   if (metrics.balance_loss) scalars.emplace_back("balance_loss", *metrics.balance_loss);
   if (metrics.auxiliary_loss) scalars.emplace_back("auxiliary_loss", *metrics.auxiliary_loss);
+  scalars.insert(scalars.end(), metrics.step_metrics.begin(), metrics.step_metrics.end());
   return scalars;
 }
 
@@ -188,6 +189,7 @@ std::optional<Summary> read_summary(const fs::path& folder) {
     if (const auto step = number_in(record, "best_step")) summary.best_step = std::llround(*step);
     if (record.contains("last_val_loss") && record["last_val_loss"] != member(record, "val_loss"))
       summary.last = scores_in(record, "last_");
+    if (member(record, "loss_of").is_string()) summary.loss_of = record["loss_of"];
     summary.tokens = number_in(record, "tokens");
     summary.flops = number_in(record, "flops");
     return summary;
@@ -343,6 +345,7 @@ void RunFolder::write_summary(const Summary& summary) const {
   if (summary.tokens) record["tokens"] = std::llround(*summary.tokens);
   if (summary.flops) record["flops"] = *summary.flops;
   if (!summary.main_metric.empty()) record["main_metric"] = summary.main_metric;
+  if (!summary.loss_of.empty()) record["loss_of"] = summary.loss_of;
   if (summary.best_step) record["best_step"] = *summary.best_step;
   if (summary.scored_share < 1) record["scored_share"] = summary.scored_share;
   write_file(path_ / "summary.json", record.dump(2) + "\n");

@@ -22,6 +22,7 @@ struct Metrics {
   TaskMetrics val_metrics;
   std::string main_metric;    // the one of those to show, if any. It is not stored here
   TaskMetrics train_metrics;  // "loss" too. On a sample of the training rows, if the data is rows
+  TaskMetrics step_metrics;   // those that the loss gave for this step
 };
 
 // Such as "val_loss 0.412  val_accuracy 0.913".
@@ -58,6 +59,7 @@ struct Summary {
   double scored_share = 1;  // of the validation split; a run that stops early may score a sample
   std::string main_metric;  // the one that chose best.ckpt, if not the loss
   std::optional<double> tokens, flops;  // of all its steps
+  std::string loss_of;  // under an objective with a base: which of the two defines val_loss
 
   FinalScores at_last_step() const {
     return last.value_or(FinalScores{val_loss, val_metrics, train_metrics});
@@ -109,7 +111,7 @@ class RunFolder {
   // Adds an evaluation to the line of its step, which is the last one. Step 0 has no other line.
   void log_score(const Metrics& metrics) const;
   void log(const Diagnostics& diagnostics) const;
-  // Task::review of the best model so far, unless that is null.
+  // Predicting::error_report of the best model so far, unless that is null.
   void write_review(int64_t step, Json review) const;
   void write_summary(const Summary& summary) const;
 

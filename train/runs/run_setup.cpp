@@ -91,7 +91,7 @@ RunSetup set_up_run(const Config& config, const Corpus* corpus) {
   RunSetup run = declare_run(plan.config, plan.corpus, plan.tokenizer);
   run.model->parameters().initialize(config.seed);
   run.metadata = plan.source ? take_weights(*plan.source, *run.model) : plan.metadata;
-  if (const Ids ends = run.task->end_tokens();
+  if (const Ids ends = run.task->prompting().end_tokens();
       !std::ranges::is_permutation(ends, run.task->special().ends))
     run.metadata.declare_ends(ends);
   check_storable(run.metadata);

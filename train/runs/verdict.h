@@ -5,10 +5,11 @@
 
 namespace tapeformer {
 
-enum class RunOutcome { kTrained, kOverfit, kStalled, kDiverged, kFailed, kUnfinished };
+enum class RunOutcome { kTrained, kOverfit, kStalled, kUnjudged, kDiverged, kFailed, kUnfinished };
 const char* name_of(RunOutcome outcome);
 
-// Trained, overfit, stalled or diverged: what the scores of the run's last step say.
+// Trained, overfit, stalled or diverged: what the scores of the run's last step say. With no
+// baseline loss to compare them with, it is unjudged.
 RunOutcome verdict_of(const Summary& summary);
 // The rule, in a few sentences for a report.
 std::string verdict_rule();

@@ -23,10 +23,9 @@ class BlankInfilling : public SpanTask {
 
   // Each span adds a [MASK] and a start token. No span is empty, which raises their mean length.
   int64_t window() const override {
-    const ObjectiveConfig& settings = config_.objective;
     const int64_t context = config_.model.context;
-    const double per_token =
-        settings.mask_rate * (1 - std::exp(-settings.mean_span)) / settings.mean_span;
+    const double per_token = key<double>("mask_rate") * (1 - std::exp(-key<double>("mean_span"))) /
+                             key<double>("mean_span");
     const int64_t spans = share_of(context, per_token / (1 + 2 * per_token)) + 1;
     return context - 2 * std::min(spans, context / 4);
   }
@@ -40,10 +39,10 @@ class BlankInfilling : public SpanTask {
     int64_t hidden = 0;
     // The spans must fit the context, and leave a clean token between each two.
     const auto room = [&] { return size - hidden - std::ssize(lengths); };
-    while (hidden < std::max<int64_t>(1, share_of(size, config_.objective.mask_rate)) &&
-           room() > 0 && size + 2 * (std::ssize(lengths) + 1) <= config_.model.context) {
+    while (hidden < std::max<int64_t>(1, share_of(size, key<double>("mask_rate"))) && room() > 0 &&
+           size + 2 * (std::ssize(lengths) + 1) <= config_.model.context) {
       lengths.push_back(
-          std::min({positive_poisson(config_.objective.mean_span, random), kLongestSpan, room()}));
+          std::min({positive_poisson(key<double>("mean_span"), random), kLongestSpan, room()}));
       hidden += lengths.back();
     }
     random.shuffle(std::span(lengths));
@@ -107,8 +106,8 @@ std::vector<std::string> span_token_names(const Config& /*config*/) {
 
 TaskKind blank_infilling_task() {
   return {.name = "blank_infilling",
-          .families = {Family::kPrefix},
           .make = construct<BlankInfilling>,
+          .families = {Family::kPrefix},
           .tokens = span_token_names,
           .span_positions = true};
 }

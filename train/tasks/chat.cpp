@@ -9,9 +9,9 @@
 namespace tapeformer {
 namespace {
 
-class Chat : public Task {
+class Chat : public StandardTask {
  public:
-  using Task::Task;
+  using StandardTask::StandardTask;
 
   // The default needs no new token, so it suits a model whose embedding is frozen.
   std::string chat_template() const override {
@@ -27,7 +27,23 @@ class Chat : public Task {
 
   Ids end_tokens() const override { return ChatFormat(*this).end_tokens(); }
 
+  Example lay_out_answer(const OrderedJson& prompt, const OrderedJson& text) const override {
+    constexpr int64_t kNoLimit = 1 << 30;
+    if (!format_) format_.emplace(*this);
+    Row row;
+    row.values["prompt"] = prompt;
+    const int64_t asked = dialogue_of(row).size();
+    row.values["completion"] = text;
+    Dialogue dialogue = dialogue_of(row);
+    std::fill_n(dialogue.is_scored.begin(), std::min(asked, dialogue.size()), false);
+    std::vector<Example> parts = examples_of_dialogue(*format_, dialogue, kNoLimit, special_.end);
+    if (parts.size() != 1) refuse("an answer must be a text, or one message of the assistant's");
+    return std::move(parts.front());
+  }
+
  private:
+  mutable std::optional<ChatFormat> format_;  // made for the first answer that is laid out
+
   bool targets_are_answers() const override { return true; }
 
   std::unique_ptr<Dataset> examples_of(const Split& split, Need /*need*/) const override {
@@ -62,15 +78,15 @@ std::shared_ptr<Source> open_chats(const Paths& /*paths*/, const Paths& files,
   return std::make_shared<RowSource>(
       identify_rows(files, config), config,
       [&](const DataFile& file) { return stream_chats(file, config); },
-      RowRules{.more_text = "### user assistant system\n"});
+      RowRules{.more_text = kChatLayoutText});
 }
 
 }  // namespace
 
 TaskKind chat_task() {
   return {.name = "chat",
-          .families = {Family::kDecoder},
           .make = construct<Chat>,
+          .families = {Family::kDecoder},
           .tokens = [](const Config&) { return std::vector<std::string>{SpecialTokens::kEnd}; },
           .open = open_chats,
           .draws_in_epochs = true};

@@ -26,7 +26,9 @@ size_t place_for_mark(const std::string& name) {
 }  // namespace
 
 ChatFormat::ChatFormat(const Task& task)
-    : tokenizer_(task.tokenizer()), template_(task.chat_template()), ends_(task.special().ends) {
+    : tokenizer_(task.tokenizer()),
+      template_(task.prompting().chat_template()),
+      ends_(task.special().ends) {
   if (template_.empty()) template_ = tokenizer_.chat_template();
   if (template_.empty())
     refuse(

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "train/tasks/dialogue.h"
-#include "train/tasks/task.h"
+#include "train/tasks/standard_task.h"
 #include "train/tokenizers/added_tokens.h"
 
 namespace tapeformer {

@@ -20,24 +20,25 @@ class Classify : public RowTask {
  public:
   using RowTask::RowTask;
 
-  Var loss(const Transformer& model, const Batch& batch) const override {
-    return sum(losses(model(batch.input), batch.examples,
-                      static_cast<float>(config_.objective.label_smoothing)));
+  double divisor(std::span<const Example> examples) const override {
+    return static_cast<double>(examples.size());
   }
 
-  Score score(const Transformer& model, std::span<const Example> examples,
-              const Hooks* hooks) const override {
+  Loss loss(const Transformer& model, const Batch& batch) const override {
+    return sum(losses(model(batch.input), batch.examples,
+                      static_cast<float>(key<double>("label_smoothing"))));
+  }
+
+  Score score(const Transformer& model, const Batch& batch) const override {
+    const std::span<const Example> examples = batch.examples;
     Score score;
-    score.metrics[gives_score() ? "spearman" : "accuracy"] = {};
-    if (examples.empty()) return score;
-    const Var logits = outputs_for(model, examples, hooks);
+    const Var logits = model(batch.input);
     const Tensor each = losses(logits, examples, 0).value();
     for (size_t i = 0; i < examples.size(); ++i) {
       const std::span<const float> row =
           logits.value().floats().subspan(i * labels().size(), labels().size());
-      RowResult outcome{examples[i].score, row[0], each.floats()[i]};
+      RowResult outcome{wanted_of(examples[i]), row[0], each.floats()[i]};
       if (!gives_score()) {
-        outcome.wanted = static_cast<float>(examples[i].targets[0]);
         outcome.given = static_cast<float>(likeliest_label(row, examples[i].targets[0]));
         score.metrics["accuracy"] += {outcome.wanted == outcome.given ? 1.0 : 0.0, 1};
       }
@@ -49,18 +50,20 @@ class Classify : public RowTask {
 
   void finalize_metrics(Score& score) const override {
     if (gives_score()) score.metrics["spearman"] = {spearman(score.outcomes), 1};
+    RowTask::finalize_metrics(score);
   }
 
   // A score is guessed to be the mean of those in training.
-  double baseline_loss(const Dataset& training, const Dataset& validation,
-                       int64_t most) const override {
+  std::optional<double> baseline_loss(const Dataset& training, const Dataset& validation,
+                                      const Score& score) const override {
+    const int64_t most = score.examples;
     if (!gives_score())
       return label_baseline_loss(training, validation, std::ssize(labels()), most);
     RunningMean mean, loss;
-    for (int64_t i = 0; i < training.size(); ++i) mean += {training.at(i).score, 1};
+    for (int64_t i = 0; i < training.size(); ++i) mean += {wanted_of(training.at(i)), 1};
     const double p = std::clamp(mean.value(), 1e-9, 1 - 1e-9);
     for (int64_t i = 0; i < std::min(most, validation.size()); ++i) {
-      const double y = validation.spread(i, most).score;
+      const double y = wanted_of(validation.spread(i, most));
       loss += {is_binary() ? -y * std::log(p) - (1 - y) * std::log(1 - p)
                            : std::pow(y - mean.value(), 2),
                1};
@@ -102,7 +105,7 @@ class Classify : public RowTask {
   std::string show(const Example& example) const override {
     return fmt::format(
         "{} → ⟦{}⟧", tokenizer_.decode(example.tokens),
-        gives_score() ? fmt::format("{}", example.score) : labels()[example.targets[0]]);
+        gives_score() ? fmt::format("{}", wanted_of(example)) : labels()[example.targets[0]]);
   }
 
   Columns input_columns(const DataConfig& data) const override {
@@ -127,7 +130,11 @@ class Classify : public RowTask {
  private:
   const std::vector<std::string>& labels() const { return config_.model.labels; }
   bool gives_score() const { return labels().size() == 1; }
-  bool is_binary() const { return config_.objective.loss == LabelLoss::kBinary; }
+  bool is_binary() const { return key<std::string>("loss") == "binary"; }
+  // Its score, or the index of its class.
+  float wanted_of(const Example& example) const {
+    return static_cast<float>(gives_score() ? example.value("score") : example.targets[0]);
+  }
 
   // [examples], from logits of [examples, labels].
   Var losses(const Var& logits, std::span<const Example> examples, float smoothing) const {
@@ -135,13 +142,14 @@ class Classify : public RowTask {
     Ids targets;
     std::vector<float> scores;
     for (const Example& example : examples) {
-      targets.push_back(example.targets[0]);
-      scores.push_back(example.score);
+      targets.push_back(gives_score() ? 0 : example.targets[0]);
+      scores.push_back(wanted_of(example));
     }
+    const bool by_sigmoid = is_binary();
     if (!gives_score())
       return cross_entropy(logits, Tensor::from_ints(shape, targets), {smoothing});
     const Var z = reshape(logits, shape), y(Tensor::from_floats(shape, scores));
-    if (!is_binary()) return (z - y) * (z - y);
+    if (!by_sigmoid) return (z - y) * (z - y);
     // -y log(p) - (1 - y) log(1 - p), with p = sigmoid(z), is log(1 + e^z) - y z.
     const Var against_zero = concat({Var(Tensor::zeros(logits.shape())), logits}, 1);
     return cross_entropy(against_zero, Tensor::from_ints(shape, targets)) - y * z;
@@ -189,7 +197,7 @@ class Classify : public RowTask {
     return static_cast<float>(*score);
   }
 
-  // An example's one target stands at its first token. For a score, that is 0.
+  // A class is the target of the example's first token, and a score is its value "score".
   std::unique_ptr<Dataset> examples_of(const Split& split, Need /*need*/) const override {
     const Tokenizer::Encode encode = tokenizer_.encoder();
     const LabelIndex index(config_);
@@ -205,8 +213,11 @@ class Classify : public RowTask {
       }
       Example& example = examples.emplace_back(input_of_row(row, encode));
       example.row = number;
-      example.targets[0] = gives_score() ? 0 : index.at(label);
-      example.score = gives_score() ? score_of(label) : 0;
+      if (gives_score()) {
+        example.values["score"] = {score_of(label)};
+      } else {
+        example.targets[0] = index.at(label);
+      }
     });
     note_truncated(examples, split);
     if (!marks.empty()) {
@@ -293,8 +304,8 @@ void choose_classifier_head(Config& config, const Corpus& corpus) {
 
 TaskKind classify_task() {
   return {.name = "classify",
-          .families = {Family::kEncoder, Family::kDecoder},
           .make = construct<Classify>,
+          .families = {Family::kEncoder, Family::kDecoder},
           .tokens = padding_token,
           .open = open_labelled,
           .choose_head = choose_classifier_head,

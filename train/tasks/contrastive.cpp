@@ -13,6 +13,7 @@
 namespace tapeformer {
 namespace {
 
+constexpr int64_t kScoredTogether = 64;
 constexpr float kMasked = -1e4F;  // added to the logit of a candidate that does not compete
 
 // How many vectors each row takes: its text, its partner, and as many negatives as any row has.
@@ -22,21 +23,27 @@ int64_t slots_of(std::span<const Example> examples) {
   return 1 + static_cast<int64_t>(most);
 }
 
+// Texts that count as the same have one hash, even if they were cropped. A double holds it exactly.
+double hash_of_text(const std::string& text) {
+  return static_cast<double>(std::hash<std::string>()(comparable(text)) >> 11);
+}
+
 // [rows, candidates]: whether each is a row's own partner, or a rival of it. A copy of the row's
 // text or partner elsewhere is neither. With `once`, nor is a second copy of a rival.
 std::vector<bool> competitors(std::span<const Example> examples, bool once) {
   const int64_t each = slots_of(examples) - 1;
   std::vector<bool> result;
-  for (const Example& example : examples) {
-    const size_t text = example.hashes[0], partner = example.hashes[1];
-    std::set<size_t> seen;
-    for (const Example& other : examples) {
+  std::vector<std::vector<double>> rows;
+  for (const Example& example : examples) rows.push_back(example.values.at("hashes"));
+  for (const std::vector<double>& own : rows) {
+    const double text = own[0], partner = own[1];
+    std::set<double> seen;
+    for (const std::vector<double>& other : rows) {
       for (int64_t slot = 0; slot < each; ++slot) {
-        const bool is_filled = slot < std::ssize(other.others);
-        const size_t candidate = is_filled ? other.hashes[slot + 1] : partner;
+        const double candidate = slot + 1 < std::ssize(other) ? other[slot + 1] : partner;
         const bool is_rival =
-            candidate != partner && candidate != text && (slot > 0 || other.hashes[0] != text);
-        result.push_back((&other == &example && slot == 0) ||
+            candidate != partner && candidate != text && (slot > 0 || other[0] != text);
+        result.push_back((&other == &own && slot == 0) ||
                          (is_rival && (!once || seen.insert(candidate).second)));
       }
     }
@@ -47,8 +54,8 @@ std::vector<bool> competitors(std::span<const Example> examples, bool once) {
 // The summed loss of guessing each candidate by how often it is a partner among these rows.
 double partner_baseline_loss(std::span<const Example> examples) {
   const std::vector<bool> competes = competitors(examples, true);
-  std::map<size_t, double> counts;
-  for (const Example& example : examples) ++counts[example.hashes[1]];
+  std::map<double, double> counts;
+  for (const Example& example : examples) ++counts[example.values.at("hashes")[1]];
   const int64_t slots = slots_of(examples);
   double loss = 0;
   auto next = competes.begin();
@@ -56,10 +63,10 @@ double partner_baseline_loss(std::span<const Example> examples) {
     double total = 0;
     for (const Example& other : examples) {
       for (int64_t slot = 1; slot < slots; ++slot) {
-        if (*next++) total += std::max(1.0, counts[other.hashes[slot]]);
+        if (*next++) total += std::max(1.0, counts[other.values.at("hashes")[slot]]);
       }
     }
-    loss += std::log(total / counts[example.hashes[1]]);
+    loss += std::log(total / counts[example.values.at("hashes")[1]]);
   }
   return loss;
 }
@@ -68,35 +75,40 @@ class Contrastive : public RowTask {
  public:
   using RowTask::RowTask;
 
-  Tensor joint_part(const Transformer& model, const Batch& batch) const override {
-    const NoTape no_tape;
-    return vectors_of(model, batch).value();
+  // The whole step's texts are each row's negatives, so a step in parts first embeds them all.
+  void prepare_step(const Transformer& model, Step& step) const override {
+    if (!step.is_split) return;
+    step.values["vectors"] = step.gather(
+        [&](const Batch& batch) { return vectors_of(model, batch, step.examples).value(); });
+  }
+
+  double divisor(std::span<const Example> examples) const override {
+    return static_cast<double>(examples.size());
   }
 
   // Each batch takes the gradient of the whole step's loss by its own vectors, with the others held
   // constant, and those gradients add up to the true one. It reports its share of that loss.
-  Var loss(const Transformer& model, const Batch& batch) const override {
-    const int64_t first = batch.examples.data() - batch.step.data();
-    const int64_t end = first + std::ssize(batch.examples), all = std::ssize(batch.step);
-    std::vector<Var> parts = {vectors_of(model, batch)};
-    if (first > 0) parts.insert(parts.begin(), slice(Var(batch.joint), 0, 0, first));
-    if (end < all) parts.push_back(slice(Var(batch.joint), 0, end, all));
-    const Var total = sum(losses(logits_of(concat(parts, 0), competitors(batch.step, false))));
+  Loss loss(const Transformer& model, const Batch& batch) const override {
+    const std::span<const Example> step = batch.step->examples;
+    const int64_t first = batch.examples.data() - step.data();
+    const int64_t end = first + std::ssize(batch.examples), all = std::ssize(step);
+    const auto constant = [&](int64_t begin, int64_t past) {
+      return slice(Var(batch.step->values.at("vectors")), 0, begin, past);
+    };
+    std::vector<Var> parts = {vectors_of(model, batch, step)};
+    if (first > 0) parts.insert(parts.begin(), constant(0, first));
+    if (end < all) parts.push_back(constant(end, all));
+    const Var total = sum(losses(logits_of(concat(parts, 0), competitors(step, false))));
     const Var share =
         Var(total.value()) * (static_cast<float>(end - first) / static_cast<float>(all));
     return apply_op({"share_of_loss", {total}}, share.value(),
                     [](const Gradients& g) { g.add(0, g.output()); });
   }
 
-  int64_t scored_together() const override { return 64; }
-
-  Score score(const Transformer& model, std::span<const Example> examples,
-              const Hooks* hooks) const override {
+  Score score(const Transformer& model, const Batch& batch) const override {
+    const std::span<const Example> examples = batch.examples;
     Score score{.metrics = {{"accuracy", {}}}};
-    if (examples.empty()) return score;
-    Batch batch = collate(examples);
-    batch.input.hooks = hooks;
-    const Var vectors(joint_part(model, batch));
+    const Var vectors = vectors_of(model, batch, examples);
     const Var logits = logits_of(vectors, competitors(examples, true));
     const Tensor each = losses(logits).value();
     const int64_t candidates = logits.shape()[1];
@@ -105,13 +117,14 @@ class Contrastive : public RowTask {
       const float own = row[i * (slots_of(examples) - 1)];
       score.loss += {each.floats()[i], 1};
       // A tie, to within rounding, is no hit. A row with no rival has nothing to tell apart.
-      const float tie = 1e-5F * static_cast<float>(config_.objective.similarity_scale);
+      const float tie = 1e-5F * static_cast<float>(key<double>("similarity_scale"));
       const auto above = [&](float least) {
         return std::ranges::count_if(row, [&](float logit) { return logit >= least; });
       };
       if (above(kMasked / 2) > 1)
         score.metrics["accuracy"] += {above(own - tie) == 1 ? 1.0 : 0.0, 1};
-      if (!std::isnan(examples[i].score)) score.outcomes.push_back({examples[i].score, own});
+      if (examples[i].values.contains("score"))
+        score.outcomes.push_back({static_cast<float>(examples[i].value("score")), own});
     }
     return score;
   }
@@ -119,17 +132,19 @@ class Contrastive : public RowTask {
   // Pairs that come with scores are judged by how their cosines rank.
   void finalize_metrics(Score& score) const override {
     if (!score.outcomes.empty()) score.metrics["spearman"] = {spearman(score.outcomes), 1};
+    RowTask::finalize_metrics(score);
   }
 
   // On the very batches that are scored.
-  double baseline_loss(const Dataset& /*training*/, const Dataset& validation,
-                       int64_t most) const override {
+  std::optional<double> baseline_loss(const Dataset& /*training*/, const Dataset& validation,
+                                      const Score& score) const override {
+    const int64_t most = score.examples;
     const int64_t count = std::min(most, validation.size());
     RunningMean loss;
     std::vector<Example> batch;
     for (int64_t done = 0; done < count;) {
       batch.push_back(validation.spread(done++, count));
-      if (done < count && std::ssize(batch) < scored_together()) continue;
+      if (done < count && std::ssize(batch) < kScoredTogether) continue;
       loss += {partner_baseline_loss(batch), static_cast<double>(batch.size())};
       batch.clear();
     }
@@ -138,9 +153,9 @@ class Contrastive : public RowTask {
 
   std::string show(const Example& example) const override {
     std::string text = fmt::format("{} → ⟦{}⟧", tokenizer_.decode(example.tokens),
-                                   tokenizer_.decode(example.others[0]));
+                                   tokenizer_.decode(example.others[0].tokens));
     for (size_t i = 1; i < example.others.size(); ++i)
-      text += ", not " + tokenizer_.decode(example.others[i]);
+      text += ", not " + tokenizer_.decode(example.others[i].tokens);
     return text;
   }
 
@@ -172,15 +187,17 @@ class Contrastive : public RowTask {
   }
 
   // [rows, slots, width], each of length 1. All the texts go through the model as one batch.
-  static Var vectors_of(const Transformer& model, const Batch& batch) {
-    const int64_t slots = slots_of(batch.step);
+  static Var vectors_of(const Transformer& model, const Batch& batch,
+                        std::span<const Example> step) {
+    const int64_t slots = slots_of(step);
     std::vector<Example> texts;
     Ids places, keys;
     for (size_t row = 0; row < batch.examples.size(); ++row) {
       const Example& example = batch.examples[row];
       for (int64_t slot = 0; slot < slots; ++slot) {
         if (slot <= std::ssize(example.others)) {
-          texts.emplace_back().tokens = slot == 0 ? example.tokens : example.others[slot - 1];
+          texts.emplace_back().tokens =
+              slot == 0 ? example.tokens : example.others[slot - 1].tokens;
           if (const Tensor& own = batch.input.dropout_keys)
             keys.insert(keys.end(), {own.ints()[2 * row],
                                      own.ints()[2 * row + 1] ^ static_cast<int32_t>(slot)});
@@ -205,7 +222,7 @@ class Contrastive : public RowTask {
     const Var texts = reshape(slice(vectors, 1, 0, 1), {rows, width});
     const Var candidates = reshape(slice(vectors, 1, 1, each + 1), {rows * each, width});
     return matmul(texts, transpose(candidates)) *
-               static_cast<float>(config_.objective.similarity_scale) +
+               static_cast<float>(key<double>("similarity_scale")) +
            Var(Tensor::from_floats({rows, rows * each}, mask));
   }
 
@@ -246,17 +263,14 @@ class Contrastive : public RowTask {
       if (!score) refuse("a pair's score must be a number");
       for (const std::string& partner : texts_in(row, "pair")) {
         Example& example = examples.emplace_back(input_of_text(row.text("text"), encode));
-        example.targets[0] = 0;  // so that each row counts once
-        example.score = static_cast<float>(*score);
+        if (has_scores) example.values["score"] = {*score};
         example.row = number;
-        example.hashes = {std::hash<std::string>()(comparable(row.text("text")))};
+        example.values["hashes"] = {hash_of_text(row.text("text"))};
         Names others = texts_in(row, "negative");
         others.insert(others.begin(), partner);
         for (const std::string& text : others) {
-          Example other = input_of_text(text, encode);
-          example.others.push_back(std::move(other.tokens));
-          example.hashes.push_back(std::hash<std::string>()(comparable(text)));
-          example.truncated |= other.truncated;
+          example.truncated |= example.others.emplace_back(input_of_text(text, encode)).truncated;
+          example.values["hashes"].push_back(hash_of_text(text));
         }
       }
     });
@@ -309,12 +323,13 @@ void choose_embedder_head(Config& config, const Corpus& corpus) {
 
 TaskKind contrastive_task() {
   return {.name = "contrastive",
-          .families = {Family::kEncoder, Family::kDecoder},
           .make = construct<Contrastive>,
+          .families = {Family::kEncoder, Family::kDecoder},
           .tokens = padding_token,
           .open = open_partners,
           .choose_head = choose_embedder_head,
-          .draws_in_epochs = true};
+          .draws_in_epochs = true,
+          .scored_together = kScoredTogether};
 }
 
 }  // namespace tapeformer

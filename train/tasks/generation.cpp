@@ -9,7 +9,7 @@
 namespace tapeformer {
 
 Span write_span(const Transformer& model, Prompt prompt, const SpanLimits& limits,
-                const Task::Choose& choose, const Task::OnToken& on_token) {
+                const Prompting::Choose& choose, const Prompting::OnToken& on_token) {
   int64_t most = limits.most;
   if (prompt.blank || !prompt.source.empty()) {
     most = std::min(most, model.config().context - std::ssize(prompt.tokens) + 1);

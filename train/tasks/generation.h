@@ -2,7 +2,7 @@
 
 // What the tasks share in generating text.
 
-#include "train/tasks/task.h"
+#include "train/tasks/standard_task.h"
 
 namespace tapeformer {
 
@@ -20,7 +20,7 @@ struct Span {
 
 // Continues a prompt.
 Span write_span(const Transformer& model, Prompt prompt, const SpanLimits& limits,
-                const Task::Choose& choose, const Task::OnToken& on_token = {});
+                const Prompting::Choose& choose, const Prompting::OnToken& on_token = {});
 
 // The likeliest continuation of each prompt, up to one of `ends` or `most` tokens. One beam is
 // greedy. It shows its progress, and can be stopped.

@@ -1,41 +1,83 @@
-// The list of objectives, and the choice among them.
+#include "train/tasks/kinds.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <list>
 
-#include "train/config/config_keys.h"
+#include "train/config/own_key_table.h"
 #include "train/data/row_source.h"
-#include "train/tasks/task.h"
 
 namespace tapeformer {
 
-// Each line names a file of this folder, which defines `TaskKind <name>_task()`. A family's default
-// is the first that suits it.
-const std::vector<TaskKind>& task_kinds() {
-  static const std::vector<TaskKind> all = [] {
-    std::vector<TaskKind> kinds;
-#define TAPEFORMER_TASK(name)    \
-  extern TaskKind name##_task(); \
-  kinds.push_back(name##_task())
-    TAPEFORMER_TASK(next_token);
-    TAPEFORMER_TASK(prefix);
-    TAPEFORMER_TASK(blank_infilling);
-    TAPEFORMER_TASK(masked);
-    TAPEFORMER_TASK(span_corruption);
-    TAPEFORMER_TASK(pairs);
-    TAPEFORMER_TASK(chat);
-    TAPEFORMER_TASK(classify);
-    TAPEFORMER_TASK(tag);
-    TAPEFORMER_TASK(contrastive);
-    TAPEFORMER_TASK(transcribe);
-#undef TAPEFORMER_TASK
-    return kinds;
-  }();
-  return all;
-}
+// Each is in the file of its name. A family's default is the first that suits it.
+// clang-format off
+TaskKind next_token_task(), prefix_task(), blank_infilling_task(), masked_task(),
+    span_corruption_task(), pairs_task(), chat_task(), classify_task(), tag_task(),
+    contrastive_task(), transcribe_task();
+// clang-format on
 
 namespace {
+
+struct TaskRegistry {
+  std::recursive_mutex mutex;
+  bool has_built_ins = false;
+  std::list<TaskKind> all;  // one that is replaced stays, since tasks point to it
+  std::vector<const TaskKind*> current;
+};
+
+// All that can be chosen. The registry is never destroyed, as it may hold objects of Python's.
+TaskRegistry& task_registry() {
+  static auto* const registry = new TaskRegistry;
+  const std::lock_guard lock(registry->mutex);
+  if (std::exchange(registry->has_built_ins, true)) return *registry;
+  for (const auto kind :
+       {next_token_task, prefix_task, blank_infilling_task, masked_task, span_corruption_task,
+        pairs_task, chat_task, classify_task, tag_task, contrastive_task, transcribe_task})
+    register_task(kind());
+  return *registry;
+}
+
+std::vector<const TaskKind*> task_kinds() {
+  const std::lock_guard lock(task_registry().mutex);
+  return task_registry().current;
+}
+
+// `own`, with what its base gives.
+TaskKind with_base(const TaskKind& own) {
+  const TaskKind* base = find_task_kind(own.base);
+  if (base == nullptr || !base->base.empty()) {
+    std::vector<std::string> names;
+    for (const TaskKind* kind : task_kinds()) {
+      if (kind->base.empty()) names.push_back(kind->name);
+    }
+    refuse("the base of the objective '{}' must be one of {}, and not '{}'.{}", own.name,
+           fmt::join(names, ", "), own.base, suggestion(own.base, names));
+  }
+  TaskKind kind = *base;
+  std::tie(kind.name, kind.base, kind.keys, kind.columns, kind.make, kind.version,
+           kind.before_reading) = std::tie(own.name, own.base, own.keys, own.columns, own.make,
+                                           own.version, own.before_reading);
+  if (own.columns.empty()) return kind;
+  if (base->choose_head != use_vocabulary_head || base->reads_audio) {
+    refuse("the objective '{}' cannot have columns, since its base {} reads its own", own.name,
+           own.base);
+  }
+  Columns columns;
+  for (const std::string& name : own.columns) {
+    if (name.empty() || std::ranges::count(own.columns, name) > 1)
+      refuse("the columns of the objective '{}' need names that differ", own.name);
+    columns.push_back({.role = name, .key = "the header", .usual = {{name}}});
+  }
+  kind.draws_in_epochs = true;
+  kind.open = [columns](const Paths& /*paths*/, const Paths& files, const DataConfig& config) {
+    return std::make_shared<RowSource>(
+        identify_rows(files, config), config,
+        [&](const DataFile& file) { return stream_rows(file, config, columns); },
+        RowRules{.more_text = kChatLayoutText});
+  };
+  return kind;
+}
 
 bool suits(const TaskKind& kind, const ModelConfig& model) {
   return std::ranges::count(kind.families, model.family) > 0;
@@ -43,13 +85,17 @@ bool suits(const TaskKind& kind, const ModelConfig& model) {
 
 const TaskKind& named_kind(const Config& config) {
   std::vector<std::string> names;
-  for (const TaskKind& kind : task_kinds()) {
+  for (const TaskKind* listed : task_kinds()) {
+    const TaskKind& kind = *listed;
     const bool is_default = suits(kind, config.model) &&
                             kind.span_positions == config.model.span_positions &&
                             kind.reads_audio == (config.model.mel_bins > 0);
-    if (config.objective.kind ? kind.name == config.objective.kind : is_default) return kind;
+    const bool is_named = kind.name == config.objective.kind &&
+                          (config.objective.base.empty() || config.objective.base == kind.base);
+    if (config.objective.kind ? is_named : is_default) return kind;
     names.push_back(kind.name);
   }
+  if (const TaskKind* base = find_task_kind(config.objective.base)) return *base;
   const std::string asked = config.objective.kind.value_or("");
   config.refuse_keys({"objective.kind"},
                      fmt::format("objective.kind: expected one of {}, but found '{}'.{}",
@@ -58,13 +104,51 @@ const TaskKind& named_kind(const Config& config) {
 
 }  // namespace
 
+const TaskKind* find_task_kind(const std::string& name) {
+  for (const TaskKind* kind : task_kinds()) {
+    if (kind->name == name) return kind;
+  }
+  return nullptr;
+}
+
+void register_task(TaskKind kind) {
+  TaskRegistry& registry = task_registry();
+  const std::lock_guard lock(registry.mutex);
+  // objective.kind is put in lower case as it is read, so no other name could be chosen.
+  if (!is_own_key_name(kind.name) || kind.name == "null") {
+    refuse(
+        "an objective cannot be called '{}'. Name it in lower case, with digits and _ if you like",
+        kind.name);
+  }
+  const TaskKind* earlier = find_task_kind(kind.name);
+  if (earlier != nullptr && earlier->base.empty())
+    refuse("the objective '{}' is built in. Give yours another name", kind.name);
+  check(static_cast<bool>(kind.make), "the objective '{}' needs a function that makes it",
+        kind.name);
+  if (!kind.base.empty() || kind.families.empty()) kind = with_base(kind);
+  if (!kind.open) kind.open = open_running_text;
+  if (kind.choose_head == nullptr) kind.choose_head = use_vocabulary_head;
+  check_own_key_names(KeyOwner::kObjective, kind.name, kind.keys);
+  declare_keys(KeyOwner::kObjective, kind.name, kind.keys);
+  declare_version(KeyOwner::kObjective, kind.name, kind.version);
+  std::erase(registry.current, earlier);
+  registry.current.push_back(&registry.all.emplace_back(std::move(kind)));
+}
+
+void use_vocabulary_head(Config& config, const Corpus& corpus) {
+  config.data.roles = corpus.training.source->roles();
+  config.model.labels.clear();
+  config.model.pooling = Pooling::kNone;
+  config.model.normalize = false;
+}
+
 const TaskKind& task_kind(const Config& config) {
   config.validate();
   const TaskKind& kind = named_kind(config);
   if (!suits(kind, config.model)) {
     std::vector<std::string> names;
-    for (const TaskKind& other : task_kinds()) {
-      if (suits(other, config.model)) names.push_back(other.name);
+    for (const TaskKind* other : task_kinds()) {
+      if (suits(*other, config.model)) names.push_back(other->name);
     }
     config.refuse_keys(
         {"objective.kind", "model.family"},
@@ -91,19 +175,62 @@ const TaskKind& task_kind(const Config& config) {
   return kind;
 }
 
+OwnKeys objective_keys(const Config& config, const TaskKind& kind) {
+  const ObjectiveConfig& objective = config.objective;
+  OwnKeys keys = {{"mask_rate", objective.mask_rate},
+                  {"mean_span", objective.mean_span},
+                  {"label_smoothing", objective.label_smoothing},
+                  {"z_loss", objective.z_loss},
+                  {"loss", value_of(config, "objective.loss")},
+                  {"similarity_scale", objective.similarity_scale},
+                  {"language", objective.language}};
+  keys.merge(with_defaults(objective.keys, KeyOwner::kObjective, kind.name));
+  return keys;
+}
+
 std::shared_ptr<const Task> make_task(const Config& config, const Tokenizer& tokenizer) {
-  return task_kind(config).make(config, tokenizer);
+  const TaskKind& kind = task_kind(config);
+  const auto shared = std::make_shared<TaskSetup::Shared>();
+  shared->keys = objective_keys(config, kind);
+  shared->initial_checksum = config.objective.initial_checksum;
+  return kind.make({&kind, config, tokenizer, SpecialTokens(tokenizer), shared});
+}
+
+std::string built_in_name(const Config& config) {
+  const TaskKind& kind = task_kind(config);
+  return kind.base.empty() ? kind.name : kind.base;
+}
+
+std::vector<std::string> unread_keys(const Task& task) {
+  const TaskSetup& setup = task.setup();
+  if (setup.kind->base.empty()) return {};
+  OwnKeys defaults = objective_keys(Config(), TaskKind());
+  for (const OwnKey& key : setup.kind->keys) {
+    if (!key.required) defaults[key.name] = key.default_value;
+  }
+  std::vector<std::string> unread;
+  const std::lock_guard lock(setup.shared->mutex);
+  for (const auto& [name, value] : setup.shared->keys) {
+    const bool is_default = defaults.contains(name) && defaults.at(name) == value;
+    if (!is_default && !setup.shared->keys_read.contains(name))
+      unread.push_back("objective." + name);
+  }
+  return unread;
 }
 
 Split open_data(const Paths& paths, const Config& config) {
-  return open_data(paths, config, task_kind(config).open);
+  const TaskKind& kind = task_kind(config);
+  if (kind.before_reading) kind.before_reading(config);
+  return open_data(paths, config, kind.open);
 }
 
 // The training files decide the roles. Those that a model has already are only preferred.
 Corpus read_corpus(const Config& config) {
   Config fresh = config;
   fresh.data.preferred_roles = std::exchange(fresh.data.roles, {});
-  return read_corpus(fresh, task_kind(config).open);
+  const TaskKind& kind = task_kind(config);
+  if (kind.before_reading) kind.before_reading(config);
+  return read_corpus(fresh, kind.open);
 }
 
 bool has_rows(const Corpus& corpus) {

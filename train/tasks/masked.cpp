@@ -25,7 +25,7 @@ class Masked : public TextTask {
     }
     random.shuffle(std::span(places));
     const int64_t wanted =
-        std::max<int64_t>(1, share_of(std::ssize(places), config_.objective.mask_rate));
+        std::max<int64_t>(1, share_of(std::ssize(places), key<double>("mask_rate")));
     places.resize(std::min(wanted, std::ssize(places)));
     for (const size_t place : places) {
       int32_t& token = example.tokens[place];
@@ -87,8 +87,8 @@ class Masked : public TextTask {
 
 TaskKind masked_task() {
   return {.name = "masked",
-          .families = {Family::kEncoder},
           .make = construct<Masked>,
+          .families = {Family::kEncoder},
           .tokens = [](const Config&) { return std::vector<std::string>{SpecialTokens::kMask}; }};
 }
 

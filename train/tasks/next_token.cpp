@@ -22,8 +22,8 @@ class NextToken : public TextTask {
 
 TaskKind next_token_task() {
   return {.name = "next_token",
-          .families = {Family::kDecoder},
           .make = construct<NextToken>,
+          .families = {Family::kDecoder},
           .shortest_context = 1};
 }
 

@@ -12,13 +12,13 @@
 namespace tapeformer {
 namespace {
 
-class Pairs : public Task {
+class Pairs : public StandardTask {
  public:
-  using Task::Task;
+  using StandardTask::StandardTask;
 
   // In a single stack, the answer follows its source and a separator.
   Prompt prompt(const Ids& text) const override {
-    if (has_two_stacks()) return Task::prompt(text);
+    if (has_two_stacks()) return StandardTask::prompt(text);
     return {joined({config_.data.as_format_1 ? text : framed(text), {special_.separator}})};
   }
   bool answers() const override { return true; }
@@ -38,6 +38,12 @@ class Pairs : public Task {
       mark_if_truncated(results.back(), answer.truncated);
     }
     return results;
+  }
+
+  Example lay_out_answer(const OrderedJson& prompt, const OrderedJson& text) const override {
+    if (!prompt.is_string() || !text.is_string())
+      refuse("the base pairs lays out two texts. For messages, take the base chat");
+    return from_pair(encode(prompt), encode(text));
   }
 
  private:
@@ -99,8 +105,8 @@ std::vector<std::string> pair_token_names(const Config& config) {
 
 TaskKind pairs_task() {
   return {.name = "pairs",
-          .families = {Family::kDecoder, Family::kPrefix, Family::kEncoderDecoder},
           .make = construct<Pairs>,
+          .families = {Family::kDecoder, Family::kPrefix, Family::kEncoderDecoder},
           .tokens = pair_token_names,
           .open = open_pairs};
 }

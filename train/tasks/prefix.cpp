@@ -22,7 +22,7 @@ class Prefix : public TextTask {
 }  // namespace
 
 TaskKind prefix_task() {
-  return {.name = "prefix", .families = {Family::kPrefix}, .make = construct<Prefix>};
+  return {.name = "prefix", .make = construct<Prefix>, .families = {Family::kPrefix}};
 }
 
 }  // namespace tapeformer

@@ -33,11 +33,10 @@ void RowTask::refuse_to_write() const {
          task_kind(config_).name, config_.model.is_embedder() ? "embed" : "predict");
 }
 
-std::string RowTask::main_metric(const Score& score) const {
-  for (const char* name : {"spearman", "f1"}) {
-    if (score.metrics.contains(name)) return name;
+void RowTask::finalize_metrics(Score& score) const {
+  for (const char* name : {"accuracy", "f1", "spearman", "wer"}) {
+    if (score.metrics.contains(name)) score.main_metric = name;
   }
-  return "accuracy";
 }
 
 Example RowTask::input_of(Ids first, std::optional<Ids> second) const {
@@ -64,14 +63,6 @@ int32_t RowTask::likeliest_label(std::span<const float> logits, int32_t wanted) 
       best = i;
   }
   return best;
-}
-
-Var RowTask::outputs_for(const Transformer& model, std::span<const Example> examples,
-                         const Hooks* hooks) {
-  const NoTape no_tape;
-  ModelInput input = collate(examples).input;
-  input.hooks = hooks;
-  return model(input);
 }
 
 void for_rows(std::span<const Row> rows, const std::function<void(const Row&, int64_t)>& visit) {

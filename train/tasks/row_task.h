@@ -3,14 +3,14 @@
 // What the objectives on rows share.
 
 #include "train/data/row_source.h"
-#include "train/tasks/task.h"
+#include "train/tasks/standard_task.h"
 
 namespace tapeformer {
 
 // An objective whose model takes no prompt: it gives labels or vectors, or reads audio.
-class RowTask : public Task {
+class RowTask : public StandardTask {
  public:
-  using Task::Task;
+  using StandardTask::StandardTask;
 
   PredictionInput prediction_input(const std::string& /*text*/) const override {
     refuse_to_write();
@@ -26,8 +26,8 @@ class RowTask : public Task {
     refuse_to_write();
   }
 
-  // The first of "spearman", "f1" and "accuracy" that there is.
-  std::string main_metric(const Score& score) const override;
+  // The main metric is the first of "wer", "spearman", "f1" and "accuracy" that there is.
+  void finalize_metrics(Score& score) const override;
 
  protected:
   // A text, or a pair if `second` is given, in its frame and with no target. Where that is longer
@@ -36,9 +36,6 @@ class RowTask : public Task {
   static void note_truncated(std::span<const Example> examples, const Split& split);
   // The index of the largest logit. A tie is no hit, so it goes against `wanted`.
   static int32_t likeliest_label(std::span<const float> logits, int32_t wanted);
-  // The model's outputs for some examples, outside any tape.
-  static Var outputs_for(const Transformer& model, std::span<const Example> examples,
-                         const Hooks* hooks);
 
  private:
   [[noreturn]] void refuse_to_write() const;

@@ -49,9 +49,9 @@ class SpanCorruption : public SpanTask {
   };
 
   Sizes sizes_for(int64_t tokens) const {
-    const ObjectiveConfig& settings = config_.objective;
-    const int64_t noise = std::clamp<int64_t>(share_of(tokens, settings.mask_rate), 1, tokens - 1);
-    return {noise, std::clamp<int64_t>(share_of(noise, 1 / settings.mean_span), 1,
+    const int64_t noise =
+        std::clamp<int64_t>(share_of(tokens, key<double>("mask_rate")), 1, tokens - 1);
+    return {noise, std::clamp<int64_t>(share_of(noise, 1 / key<double>("mean_span")), 1,
                                        std::min(kSentinels, tokens - noise))};
   }
 
@@ -85,8 +85,8 @@ std::vector<std::string> sentinel_names(const Config& /*config*/) {
 
 TaskKind span_corruption_task() {
   return {.name = "span_corruption",
-          .families = {Family::kEncoderDecoder},
           .make = construct<SpanCorruption>,
+          .families = {Family::kEncoderDecoder},
           .tokens = sentinel_names};
 }
 

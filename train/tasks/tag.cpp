@@ -114,19 +114,18 @@ class Tag : public RowTask {
  public:
   using RowTask::RowTask;
 
-  Var loss(const Transformer& model, const Batch& batch) const override {
+  Loss loss(const Transformer& model, const Batch& batch) const override {
     const Tensor targets = Tensor::from_ints(batch.input.tokens.ids.shape(), batch.targets);
     return sum(cross_entropy(model(batch.input), targets,
-                             {static_cast<float>(config_.objective.label_smoothing)}));
+                             {static_cast<float>(key<double>("label_smoothing"))}));
   }
 
   // F1 is twice the entities that are right, over those that are wanted plus those that are given.
-  Score score(const Transformer& model, std::span<const Example> examples,
-              const Hooks* hooks) const override {
+  Score score(const Transformer& model, const Batch& batch) const override {
+    const std::span<const Example> examples = batch.examples;
     Score score{.metrics = {{"accuracy", {}}, {"f1", {}}}};
-    if (examples.empty()) return score;
-    const Tensor logits = outputs_for(model, examples, hooks).value();
-    const Tensor targets = Tensor::from_ints({logits.rows()}, collate(examples).targets);
+    const Tensor logits = model(batch.input).value();
+    const Tensor targets = Tensor::from_ints({logits.rows()}, batch.targets);
     score.loss = {sum(cross_entropy(Var(logits), targets)).value().item(),
                   static_cast<double>(count_targets(examples))};
     for (size_t i = 0; i < examples.size(); ++i) {
@@ -147,9 +146,9 @@ class Tag : public RowTask {
     return score;
   }
 
-  double baseline_loss(const Dataset& training, const Dataset& validation,
-                       int64_t most) const override {
-    return label_baseline_loss(training, validation, std::ssize(labels()), most);
+  std::optional<double> baseline_loss(const Dataset& training, const Dataset& validation,
+                                      const Score& score) const override {
+    return label_baseline_loss(training, validation, std::ssize(labels()), score.examples);
   }
 
   // Each tag follows the first token of its word.
@@ -311,8 +310,8 @@ void choose_tagger_head(Config& config, const Corpus& corpus) {
 
 TaskKind tag_task() {
   return {.name = "tag",
-          .families = {Family::kEncoder},
           .make = construct<Tag>,
+          .families = {Family::kEncoder},
           .open = open_tagged,
           .choose_head = choose_tagger_head,
           .draws_in_epochs = true};

@@ -1,186 +1,258 @@
 #include "train/tasks/task.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include <cmath>
 
 #include "core/check.h"
 #include "train/data/example_source.h"
-#include "train/io/json.h"
-#include "train/io/text.h"
-#include "train/tasks/chat_format.h"
-#include "train/tasks/generation.h"
+#include "train/io/progress.h"
 #include "train/tasks/row_task.h"
-#include "train/tasks/token_loss.h"
-#include "train/tasks/unigram.h"
 
 namespace tapeformer {
-Task::Task(const Config& config, const Tokenizer& tokenizer)
-    : config_(config), tokenizer_(tokenizer), special_(tokenizer) {}
+namespace {
+
+// A prompt gets the tokens that its tokenizer puts around a text, such as Llama's start token, so
+// training must show them too.
+Ids between_documents(const TaskSetup& setup, bool windows_are_framed) {
+  Ids end = setup.special.end != SpecialTokens::kAbsent ? Ids{setup.special.end} : Ids();
+  if (windows_are_framed || setup.config.data.as_format_1) return end;
+  const TokenizerTables& tables = setup.tokenizer.tables();
+  return joined({tables.after, tables.after == end ? Ids() : end,
+                 tables.before == end ? Ids() : tables.before});
+}
+
+// Refuses an example that the model cannot read.
+void check_example(const TaskSetup& setup, const Example& example) {
+  const auto check_one = [&](const Example& sequence) {
+    const std::string fault = fault_of(sequence, setup.config.model, setup.tokenizer.size());
+    if (!fault.empty())
+      refuse("objective.kind: {} made an example that is wrong: {}", setup.kind->name, fault);
+  };
+  check_one(example);
+  std::ranges::for_each(example.others, check_one);
+}
+
+// Calls use(batch) on a batch that is a whole step.
+template <typename Use>
+auto as_a_step(const Task& task, const Transformer& model, const Batch& batch, const Use& use) {
+  const NoTape no_tape;
+  Step step{.examples = {batch.examples.begin(), batch.examples.end()}};
+  const auto whole = [&] {
+    Batch own = collate(step.examples);
+    own.input.hooks = batch.input.hooks;
+    own.initial = batch.initial;
+    own.step = &step;
+    return own;
+  };
+  step.gather = [&](const std::function<Tensor(const Batch&)>& part) { return part(whole()); };
+  task.prepare_step(model, step);
+  return use(whole());
+}
+
+}  // namespace
+
+Task::Task(const TaskSetup& setup) : setup_(std::make_shared<TaskSetup>(setup)) {
+  if (setup.kind->base.empty()) return;
+  TaskSetup of_base = setup;
+  of_base.kind = find_task_kind(setup.kind->base);
+  base_ = of_base.kind->make(of_base);
+}
+
+const Task& Task::base() const {
+  check(base_ != nullptr, "objective.kind: {} needs a base, for what it does not override",
+        setup_->kind->name);
+  return *base_;
+}
+
+const ModelConfig& Task::model_config() const { return setup_->config.model; }
+const Tokenizer& Task::tokenizer() const { return setup_->tokenizer; }
+const SpecialTokens& Task::special() const { return setup_->special; }
+
+const OwnKeys& Task::keys_with(const std::string& name) const {
+  const std::lock_guard lock(setup_->shared->mutex);
+  setup_->shared->keys_read.insert(name);
+  return setup_->shared->keys;
+}
+
+LossOptions Task::loss_options() const {
+  return {static_cast<float>(key<double>("label_smoothing")),
+          static_cast<float>(key<double>("z_loss"))};
+}
+
+// ---- Examples
+
+Ids Task::encode(const std::string& text) const { return tokenizer().encode(text); }
+
+Ids Task::framed(const Ids& text) const {
+  const bool has_two_stacks = model_config().family == Family::kEncoderDecoder;
+  return has_two_stacks ? joined({text, {special().end}}) : tokenizer().framed(text);
+}
+
+Example Task::answer(const Field& prompt, const Field& text) const {
+  const auto value_of = [](const Field& field) {
+    return field.is_json ? parse_ordered_json(field.text, "answer") : OrderedJson(field.text);
+  };
+  return dynamic_cast<const StandardTask&>(base()).lay_out_answer(value_of(prompt), value_of(text));
+}
 
 std::unique_ptr<Dataset> Task::dataset(const Split& split, Need need) const {
+  const Config& config = setup_->config;
   if (const auto* own = dynamic_cast<const ExampleSource*>(split.source.get()))
-    return own->dataset(split.name, config_.model);
-  if (with_tokens_for(config_, tokenizer_).size() != tokenizer_.size()) {
+    return own->dataset(split.name, config.model);
+  if (with_tokens_for(config, tokenizer()).size() != tokenizer().size())
     refuse("this model's tokenizer lacks the special tokens of objective.kind: {}",
-           task_kind(config_).name);
-  }
+           setup_->kind->name);
   return examples_of(split, need);
 }
 
-Var Task::loss(const Transformer& model, const Batch& batch) const {
-  return token_loss(model, batch,
-                    {static_cast<float>(config_.objective.label_smoothing),
-                     static_cast<float>(config_.objective.z_loss)});
+std::unique_ptr<Dataset> Task::examples_of(const Split& split, Need need) const {
+  check(setup_->kind->columns.empty(),
+        "objective.kind: {} has columns, so it must override examples_of", setup_->kind->name);
+  return base().examples_of(split, need);
 }
 
-Score Task::score(const Transformer& model, std::span<const Example> examples,
-                  const Hooks* hooks) const {
-  Score score{.metrics = {{"accuracy", {}}}};
-  if (answers()) score.metrics["exact_match"] = {};
-  if (examples.empty()) return score;
-  Batch batch = collate(examples);
-  batch.input.hooks = hooks;
-  const TokenPredictions predicted = predict_tokens(model, batch);
-  score.loss = {predicted.nats, static_cast<double>(count_targets(examples))};
+std::unique_ptr<Dataset> Task::windows_of(const Split& split, Need need, Windows windows) const {
+  const auto* text = dynamic_cast<const RunningText*>(split.source.get());
+  check(text != nullptr, "objective.kind: {} reads rows, and so has no windows",
+        setup_->kind->name);
+  check(windows.length >= 2 && windows.stride >= 1 && windows.example,
+        "windows need a length of 2 or more, a stride, and a function that makes their examples");
+  windows.example = [self = shared_from_this(), make = windows.example](const Ids& ids,
+                                                                        Random random) {
+    Example example = make(ids, random);
+    check_example(self->setup(), example);
+    return example;
+  };
+  const Ids between = between_documents(*setup_, windows.are_framed);
+  return text_dataset(split.name, text->tokens(split, tokenizer(), between), tokenizer().size(),
+                      std::move(windows), need);
+}
+
+std::unique_ptr<Dataset> Task::rows_of(
+    const Split& split,
+    const std::function<std::optional<Example>(const RowFields&)>& example) const {
+  check(!setup_->kind->columns.empty(), "objective.kind: {} must name its columns to read rows",
+        setup_->kind->name);
+  const ModelConfig& model = model_config();
+  const auto is_too_long = [&](const Example& sequence) {
+    return std::ssize(sequence.tokens) > model.context ||
+           std::ssize(sequence.source) > model.source_context();
+  };
+  std::vector<Example> examples;
+  int64_t too_long = 0, skipped = 0;
+  for_rows(split, [&](const Row& row, int64_t number) {
+    RowFields fields;
+    for (const auto& [name, value] : row.values.items())
+      fields[name] = {value.is_string() ? value.get<std::string>() : value.dump(),
+                      !value.is_string()};
+    std::optional<Example> made = example(fields);
+    if (!made) {
+      ++skipped;
+    } else if (is_too_long(*made) || std::ranges::any_of(made->others, is_too_long)) {
+      ++too_long;
+    } else {
+      check_example(*setup_, *made);
+      examples.emplace_back(*std::move(made)).row = number;
+    }
+  });
+  if (skipped > 0)
+    note(fmt::format("the objective skipped {} of {}", counted(skipped, "row"), split.name));
+  if (too_long > 0) {
+    note(fmt::format("left out {} of {} that did not fit model.context ({})",
+                     counted(too_long, "row"), split.name, model.context));
+  }
+  return dataset_of_rows(split, std::move(examples));
+}
+
+std::string Task::show(const Example& example) const {
+  std::string text = base().show(example);
+  if (setup_->kind->columns.empty()) return text;  // the base has made any others, and shows them
+  for (const Example& other : example.others) text += " | " + base().show(other);
+  return text;
+}
+
+// ---- The loss
+
+void Task::prepare_step(const Transformer& model, Step& step) const {
+  base().prepare_step(model, step);
+}
+
+double Task::divisor(std::span<const Example> examples) const { return base().divisor(examples); }
+
+// It computes nothing yet, so `score` learns for free that the loss is not overridden.
+Loss Task::loss(const Transformer& model, const Batch& batch) const {
+  Loss loss(Loss::Deferred([this, &model, batch](std::optional<float> weight, Means& metrics) {
+    return base().loss(model, batch).finish_(weight, metrics);
+  }));
+  loss.is_of_base_ = true;
+  return loss;
+}
+
+void refuse_unread_keys(const Task& task, const Transformer& model, const Batch& batch) {
+  if (unread_keys(task).empty()) return;
+  as_a_step(task, model, batch, [&](const Batch& whole) { task.loss(model, whole).value(); });
+  const std::vector<std::string> unread = unread_keys(task);
+  if (unread.empty()) return;
+  task.setup().config.refuse_keys(
+      unread, fmt::format("objective.kind: {} never reads {}, which would have no effect. Remove "
+                          "the setting, or read it in the objective",
+                          task.setup().kind->name, fmt::join(unread, " or ")));
+}
+
+// ---- Metrics
+
+Score Task::score(const Transformer& model, const Batch& batch) const {
+  Score score = base().score(model, batch);
+  score.loss_of = setup_->kind->base;
+  as_a_step(*this, model, batch, [&](const Batch& whole) {
+    const Loss own = loss(model, whole);
+    if (own.is_of_base_) return;
+    const Loss::Result result = own.value();
+    for (const auto& [name, mean] : result.metrics) score.metrics[name] = mean;
+    score.metrics[kObjectiveMetric] = {result.sum.item(), divisor(whole.examples)};
+  });
+  return score;
+}
+
+Score Task::score_own_loss(const Transformer& model, const Batch& batch) const {
+  return as_a_step(*this, model, batch, [&](const Batch& whole) {
+    const Loss::Result result = loss(model, whole).value();
+    return Score{.loss = {result.sum.item(), divisor(whole.examples)}, .metrics = result.metrics};
+  });
+}
+
+Score Task::score_tokens(const Transformer& model, const Batch& batch, const TokenLoss& own) const {
+  const TokenPredictions predicted = predict_tokens(model, batch, own);
+  Score score{.loss = {predicted.nats, static_cast<double>(count_targets(batch.examples))},
+              .loss_of = setup_->kind->base};
   auto guess = predicted.likeliest.begin();
-  for (const Example& example : examples) {
+  for (const Example& example : batch.examples) {
     RunningMean right;
     for (const int32_t target : example.targets) {
       if (target == kNoTarget) continue;
       right += {*guess++ == target ? 1.0 : 0.0, 1};
-      if (!tokenizer_.is_special(target))
-        score.bytes += static_cast<double>(tokenizer_.bytes_of(target).size());
+      if (!tokenizer().is_special(target))
+        score.bytes += static_cast<double>(tokenizer().bytes_of(target).size());
     }
     score.metrics["accuracy"] += right;
     // If every token is the likeliest after the right ones before it, greedy decoding gives them
     // all.
     const bool is_exact = right.total == right.count && !example.truncated;
-    if (answers()) score.metrics["exact_match"] += {is_exact ? 1.0 : 0.0, 1};
+    if (prompting().answers()) score.metrics["exact_match"] += {is_exact ? 1.0 : 0.0, 1};
   }
+  for (const auto& [name, mean] : predicted.metrics) score.metrics[name] = mean;
   return score;
 }
 
-double Task::baseline_loss(const Dataset& training, const Dataset& validation, int64_t most) const {
-  const UnigramOptions rules{tokenizer_.size(), targets_are_answers(), special_.sentinels};
-  return unigram_loss(rules, training, validation, most);
+void Task::finalize_metrics(Score& score) const {
+  if (score.loss_of == setup_->kind->base) base().finalize_metrics(score);
 }
 
-// A target that is the next token is marked where it stands. Any other follows its place.
-std::string Task::show(const Example& example) const {
-  std::string text = example.source.empty() ? "" : tokenizer_.decode(example.source) + " → ";
-  TextStream stream(tokenizer_);
-  bool is_open = false;
-  const auto put = [&](int32_t token, bool is_scored) {
-    if (std::exchange(is_open, is_scored) != is_scored) text += is_scored ? "⟦" : "⟧";
-    text += stream.feed(token);
-  };
-  bool is_target = false;  // whether the last place's target is this token
-  for (size_t i = 0; i < example.tokens.size(); ++i) {
-    put(example.tokens[i], is_target);
-    const int32_t target = example.targets[i];
-    is_target = config_.model.family != Family::kEncoder && i + 1 < example.tokens.size() &&
-                example.tokens[i + 1] == target;
-    if (target != kNoTarget && !is_target) put(target, true);
-  }
-  return text + stream.finish() + (is_open ? "⟧" : "");
-}
-
-Ids Task::framed(const Ids& text) const {
-  return has_two_stacks() ? joined({text, {special_.end}}) : tokenizer_.framed(text);
-}
-
-// It is the prompt around a placeholder, so the template and the task cannot disagree.
-std::string Task::chat_template() const {
-  if (!answers() || has_two_stacks()) return "";
-  constexpr int32_t kText = -1;
-  const auto spelt = [&](const Ids& ids) {
-    std::string jinja;
-    for (const int32_t id : ids) {
-      jinja += "{{ " + (id == kText ? "message['content']" : Json(tokenizer_.bytes_of(id)).dump()) +
-               " }}";
-    }
-    return jinja;
-  };
-  return "{% for message in messages %}{% if message['role'] == 'assistant' %}" +
-         spelt({kText, special_.end}) + "{% else %}" + spelt(prompt({kText}).tokens) +
-         "{% endif %}{% endfor %}";
-}
-
-Prompt Task::prompt(const Ids& text) const {
-  if (has_two_stacks()) return {{special_.start}, framed(text)};
-  if (const Ids ids = framed(text); !ids.empty()) return {ids};
-  // With no text at all, a token that usually comes before one.
-  if (special_.end != SpecialTokens::kAbsent) return {{special_.end}};
-  const auto newline = tokenizer_.tables().ids.find("\n");
-  return {{newline != tokenizer_.tables().ids.end() ? newline->second : 0}};
-}
-
-Columns Task::input_columns(const DataConfig& data) const { return chat_columns(data, false); }
-
-RowStream Task::open_input(const DataFile& file, const DataConfig& data) const {
-  return stream_rows(file, data, input_columns(data));
-}
-
-// A model that writes is asked through its chat template.
-std::vector<OrderedJson> Task::predict(const Transformer& model, std::span<const Row> rows,
-                                       int64_t tokens) const {
-  const ChatFormat format(*this);
-  const int64_t context = config_.model.context;
-  std::vector<Dialogue> dialogues;
-  std::vector<ChatPrompt> asked;
-  std::vector<Prompt> prompts;
-  for_rows(rows, [&](const Row& row, int64_t) {
-    dialogues.emplace_back(dialogue_of(row)).remove_last_answers();
-    prompts.push_back({asked.emplace_back(format.prompt(dialogues.back(), context, context)).ids});
-  });
-  std::vector<Continuation> answers = continue_prompts(model, prompts, format.end_tokens(), tokens);
-  std::vector<OrderedJson> results;
-  for (size_t i = 0; i < answers.size(); ++i) {
-    // An answer that ran out of context is written again, after fewer old turns.
-    while (!answers[i].ended && std::ssize(answers[i].ids) < tokens && asked[i].can_be_shorter) {
-      asked[i] = format.prompt(dialogues[i], std::ssize(asked[i].ids) / 2, context);
-      const Prompt shorter{asked[i].ids};
-      answers[i] = continue_prompts(model, {&shorter, 1}, format.end_tokens(), tokens).front();
-    }
-    results.emplace_back()["answer"] = valid_utf8(tokenizer_.decode(answers[i].ids));
-    mark_if_truncated(results.back(), !answers[i].ended || asked[i].dropped > 0);
-  }
-  return results;
-}
-
-void use_vocabulary_head(Config& config, const Corpus& corpus) {
-  config.data.roles = corpus.training.source->roles();
-  config.model.labels.clear();
-  config.model.pooling = Pooling::kNone;
-  config.model.normalize = false;
-}
-
-Task::PredictionInput Task::at_end_of(const Prompt& prompt) {
-  const auto last = static_cast<int32_t>(prompt.tokens.size() - 1);
-  Example example{
-      .tokens = prompt.tokens, .source = prompt.source, .prefix = prompt.blank ? last : last + 1};
-  for (int32_t i = 0; prompt.blank && i <= last; ++i) {
-    example.positions.push_back(i < last ? i : static_cast<int32_t>(*prompt.blank));
-    example.span_positions.push_back(i < last ? 0 : 1);
-  }
-  return {example, last};
-}
-
-Task::PredictionInput Task::prediction_input(const std::string& text) const {
-  return at_end_of(prompt(tokenizer_.encode(text)));
-}
-
-void Task::generate(const Transformer& model, const Ids& text, int64_t count, const Choose& choose,
-                    const OnToken& on_token, const Hooks* hooks) const {
-  write_span(model, prompt(text), {.ends = special_.ends, .most = count, .hooks = hooks}, choose,
-             on_token);
-}
-
-std::vector<std::vector<Candidate>> Task::fill(const Transformer& /*model*/,
-                                               const std::string& /*text*/,
-                                               int64_t /*count*/) const {
-  refuse("this model was trained with objective.kind: {}, which has no blanks. Use {}",
-         task_kind(config_).name, answers() ? "translate" : "sample");
+std::optional<double> Task::baseline_loss(const Dataset& training, const Dataset& validation,
+                                          const Score& score) const {
+  if (score.loss_of != setup_->kind->base) return std::nullopt;
+  return base().baseline_loss(training, validation, score);
 }
 
 }  // namespace tapeformer

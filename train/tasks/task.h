@@ -1,28 +1,52 @@
 #pragma once
 
-// An objective. It alone knows which tokens go around a text, what is predicted, and how that is
-// scored. Training, evaluation, sampling, inspection and export all ask it.
+// An objective: which examples a model trains on, their loss, and how the model is scored. Derive
+// from Task, override what differs from a built-in base, and call register_task.
+// docs/extending.md has examples.
 
+#include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
-#include "nn/generation.h"
-#include "train/data/corpus.h"
+#include "nn/own_keys.h"
 #include "train/data/dataset.h"
-#include "train/data/rows.h"
-#include "train/tokenizers/special_tokens.h"
+#include "train/tasks/loss.h"
+#include "train/tasks/prompting.h"
 
 namespace tapeformer {
 
-// A mean that is gathered over batches and ranks.
-struct RunningMean {
-  double total = 0, count = 0;
+// These are the library's own. An objective of yours only passes them on.
+struct Config;
+struct Corpus;
+struct DataConfig;
+struct SpecialTokens;
+struct Split;  // the training data, the validation data, or a file to score
+struct TaskKind;
+struct TaskSetup;
+class Predicting;
+class Source;
+class Tokenizer;
 
-  double value() const { return total / std::max(1.0, count); }
-  void operator+=(const RunningMean& more) {
-    total += more.total;
-    count += more.count;
-  }
+// One value of a row of data. A number, a list or an object comes as JSON.
+struct Field {
+  std::string text;
+  bool is_json = false;
+};
+using RowFields = std::map<std::string, Field>;  // by column
+
+// One update, before it is cut into ranks and micro-batches.
+struct Step {
+  int64_t number = 0;  // from 1. It is 0 for a batch of an evaluation
+  std::vector<Example> examples;
+  bool is_split = false;  // whether they take several micro-batches or ranks
+  // Calls a function on each micro-batch, on the rank that will train on it, and joins the results:
+  // from f32 [rows of the micro-batch, ...] to [all the rows, ...]. Every rank must call it.
+  std::function<Tensor(const std::function<Tensor(const Batch&)>&)> gather;
+  std::map<std::string, Tensor> values;  // what Task::prepare_step leaves for Task::loss
 };
 
 // What a model gave for one example, where its task judges more than a mean.
@@ -31,165 +55,157 @@ struct RowResult {
   float loss = 0;
 };
 
+// The result of an evaluation, or of one of its batches.
 struct Score {
-  RunningMean loss;                            // plain cross-entropy in nats, over the targets
-  double bytes = 0;                            // of the text that those targets stand for
-  std::map<std::string, RunningMean> metrics;  // such as "accuracy"
-  std::vector<RowResult> outcomes;             // for each example, or none
+  RunningMean loss;                 // val_loss. For tokens, plain cross-entropy in nats
+  double bytes = 0;                 // of the text that the targets stand for
+  Means metrics;                    // such as "accuracy", which is logged as val_accuracy
+  std::vector<RowResult> outcomes;  // for each example, or none
+  // The metric, if any, whose highest value chooses best.ckpt. Otherwise the lowest loss does.
+  std::string main_metric;
+  // The objective that defines `loss`, if that is another. Only losses of one objective compare.
+  std::string loss_of;
+  int64_t examples = 0;  // how many were scored, which the evaluation fills in
 };
 
 // For the other metrics, higher is better.
 inline bool is_error_rate(const std::string& metric) { return metric == "wer"; }
 
-// One way to fill a blank.
-struct Candidate {
-  std::string text;
-  double probability;
-};
-
-// The defaults are those of a model that predicts tokens and continues a text.
+// Each method does by default what the base's does. A task is made for each use of a model, even
+// only to write with it, so a constructor should leave slow work until it is needed.
 class Task : public std::enable_shared_from_this<Task> {
  public:
-  using Choose = std::function<int32_t(std::span<const float> logits)>;
-  using OnToken = std::function<void(int32_t token)>;
-
-  Task(const Config& config, const Tokenizer& tokenizer);
+  explicit Task(const TaskSetup& setup);
   virtual ~Task() = default;
   Task(const Task&) = delete;
   Task& operator=(const Task&) = delete;
 
-  const Tokenizer& tokenizer() const { return tokenizer_; }
-  const SpecialTokens& special() const { return special_; }
+  // ---- Examples
 
-  // ---- Training and evaluation
-
+  // Those of examples_of, unless the program has brought its own.
   std::unique_ptr<Dataset> dataset(const Split& split, Need need = Need::kFullWindow) const;
-  // The sum of the batch's training losses. The caller runs backward from it with a gradient of
-  // `batch.weight`, so a task may do part of that backward pass early, to save memory.
-  virtual Var loss(const Transformer& model, const Batch& batch) const;
-  // For a loss that ties all the rows of a step together: what the others need to know of these,
-  // as [rows, ...]. Where a step is cut into batches, each then gets the whole in `batch.joint`.
-  virtual Tensor joint_part(const Transformer& /*model*/, const Batch& /*batch*/) const {
-    return {};
-  }
-
-  // With no examples, the metrics' names and zeros.
-  virtual Score score(const Transformer& model, std::span<const Example> examples,
-                      const Hooks* hooks = nullptr) const;
-  // How many examples `score` must be given at once, or 0 if that changes nothing.
-  virtual int64_t scored_together() const { return 0; }
-  // Adds the metrics that take all the outcomes, such as a rank correlation.
-  virtual void finalize_metrics(Score& /*score*/) const {}
-  // The metric, if any, that says how good a model is, and so chooses best.ckpt.
-  virtual std::string main_metric(const Score& /*score*/) const { return ""; }
-  // What went wrong on the validation data, for the report. Null if there is nothing to show.
-  virtual Json error_report(const Score& /*score*/, const Dataset& /*data*/,
-                            const Split& /*split*/) const {
-    return {};
-  }
-  // The loss of a model that has learnt nothing from its input, on up to `most` examples.
-  virtual double baseline_loss(const Dataset& training, const Dataset& validation,
-                               int64_t most = INT64_MAX) const;
-
-  // An example as text, with what is scored between the marks ⟦ and ⟧.
+  // An example as text, for `preview`, with what is scored between the marks ⟦ and ⟧.
   virtual std::string show(const Example& example) const;
+
+  // ---- The loss. A step descends the sum of its micro-batches' losses, over the divisor.
+
+  // Sees the whole step first, with no tape. It may change the examples, or leave values for
+  // `loss`.
+  virtual void prepare_step(const Transformer& model, Step& step) const;
+  // For tokens it is the count of targets. A loss for each row needs the count of rows.
+  virtual double divisor(std::span<const Example> examples) const;
+  // The summed loss of one micro-batch.
+  virtual Loss loss(const Transformer& model, const Batch& batch) const;
+
+  // ---- Metrics
+
+  // Scores one batch, with no tape. By default it is the base's score, and if you have changed the
+  // loss, yours is added as the metric "objective", with its own metrics.
+  virtual Score score(const Transformer& model, const Batch& batch) const;
+  // Once the batches are added up: sets the main metric, and any that takes all the outcomes.
+  virtual void finalize_metrics(Score& score) const;
+  // The loss of a model that has learnt nothing, on the validation examples that gave `score`. A
+  // run is judged against it. The base's serves only where `score` has the base's loss.
+  virtual std::optional<double> baseline_loss(const Dataset& training, const Dataset& validation,
+                                              const Score& score) const;
 
   // ---- Using a trained model
 
-  // A whole text, as the first stack reads it.
+  virtual const Prompting& prompting() const { return base().prompting(); }
+  virtual const Predicting& predicting() const { return base().predicting(); }
+
+  // ---- What it was made from
+
+  const ModelConfig& model_config() const;
+  // The value of objective.NAME, which is one of your keys or a built-in one, such as "z_loss". T
+  // is as for OwnKeys::get. A key that is set, and that nothing reads, is refused.
+  template <typename T>
+  const T& key(const std::string& name) const {
+    return keys_with(name).get<T>(name);
+  }
+  // objective.label_smoothing and objective.z_loss.
+  LossOptions loss_options() const;
+  // With no start or end token.
+  Ids encode(const std::string& text) const;
+  // A whole text, as the first stack reads it: with any start and end tokens.
   Ids framed(const Ids& text) const;
-  // What the model reads in order to continue or answer `text`.
-  virtual Prompt prompt(const Ids& text) const;
-  // Whether what it writes is an answer that stands apart from the prompt.
-  virtual bool answers() const { return false; }
+  // A prompt, which may be a list of messages, and its answer. They are laid out as the base `chat`
+  // or `pairs` does, with only the answer and its end token scored.
+  Example answer(const Field& prompt, const Field& text) const;
 
-  // If a single stack answers: the Jinja template with which other tools lay out its prompts.
-  virtual std::string chat_template() const;
-  // The tokens that end what it writes.
-  virtual Ids end_tokens() const { return special_.ends; }
-
-  // What `predict` needs of each row, and its result for each. It writes up to `tokens` for one.
-  virtual Columns input_columns(const DataConfig& data) const;
-  virtual RowStream open_input(const DataFile& file, const DataConfig& data) const;
-  virtual std::vector<OrderedJson> predict(const Transformer& model, std::span<const Row> rows,
-                                           int64_t tokens) const;
-
-  // What the model reads for one prediction about `text`, and the place where it makes it.
-  struct PredictionInput {
-    Example example;
-    int64_t place = 0;
-  };
-  virtual PredictionInput prediction_input(const std::string& text) const;
-
-  // Writes up to `count` tokens after `text`.
-  virtual void generate(const Transformer& model, const Ids& text, int64_t count,
-                        const Choose& choose, const OnToken& on_token,
-                        const Hooks* hooks = nullptr) const;
-  // Up to `count` candidates for each [MASK] in `text`.
-  virtual std::vector<std::vector<Candidate>> fill(const Transformer& model,
-                                                   const std::string& text, int64_t count) const;
+  const TaskSetup& setup() const { return *setup_; }
+  const Tokenizer& tokenizer() const;
+  const SpecialTokens& special() const;
 
  protected:
-  bool has_two_stacks() const { return config_.model.family == Family::kEncoderDecoder; }
-  // Whether each run of targets is a text that starts at its first and ends in an end token.
-  virtual bool targets_are_answers() const { return answers() || has_two_stacks(); }
-  // The prediction at the last token of a prompt.
-  static PredictionInput at_end_of(const Prompt& prompt);
+  const Task& base() const;
 
-  const Config config_;
-  const Tokenizer tokenizer_;
-  const SpecialTokens special_;
+  // Makes a split's examples, usually with one of the next two.
+  virtual std::unique_ptr<Dataset> examples_of(const Split& split, Need need) const;
+  // From running text.
+  std::unique_ptr<Dataset> windows_of(const Split& split, Need need, Windows windows) const;
+  // From rows with TaskKind::columns. `example` may skip one by returning nothing. A row with a
+  // sequence that passes model.context is left out.
+  std::unique_ptr<Dataset> rows_of(
+      const Split& split,
+      const std::function<std::optional<Example>(const RowFields&)>& example) const;
+
+  // For `score`: plain cross-entropy and accuracy, and from the same logits `own`, if given.
+  Score score_tokens(const Transformer& model, const Batch& batch, const TokenLoss& own = {}) const;
+  // For `score`: this task's own loss and its metrics, as if the batch were a step.
+  Score score_own_loss(const Transformer& model, const Batch& batch) const;
 
  private:
-  virtual std::unique_ptr<Dataset> examples_of(const Split& split, Need need) const = 0;
+  const OwnKeys& keys_with(const std::string& name) const;
+
+  std::shared_ptr<const TaskSetup> setup_;
+  std::shared_ptr<const Task> base_;
 };
-
-// Adds "truncated" to a result of `predict`, if its row or its answer did not fit.
-inline void mark_if_truncated(OrderedJson& result, bool truncated) {
-  if (truncated) result["truncated"] = true;
-}
-
-void use_vocabulary_head(Config& config, const Corpus& corpus);
 
 // What is known of an objective before there is a tokenizer.
 struct TaskKind {
-  std::string name;              // as in objective.kind
+  // As in objective.kind: lower-case letters, digits and _.
+  std::string name;
+  // A built-in objective, which gives the head, the special tokens, the prompts and all that is not
+  // overridden. A program that lacks your objective uses your models as the base's.
+  std::string base;
+  std::vector<OwnKey> keys;          // each becomes objective.NAME
+  std::vector<std::string> columns;  // with these, the data is rows that have them
+  std::function<std::shared_ptr<const Task>(const TaskSetup&)> make;  // such as construct<Mine>
+  // Change it when the code changes. A run or a sweep then refuses to go on with the other version.
+  std::string version;
+  // Called each time that a run or an evaluation is about to read its data.
+  std::function<void(const Config&)> before_reading;
+
+  // The rest comes from the base, so only an objective that has none sets it.
   std::vector<Family> families;  // whose attention masks suit it
-  std::shared_ptr<const Task> (*make)(const Config&, const Tokenizer&) = nullptr;
   // The special tokens that it needs, in the order that they are added.
   std::function<std::vector<std::string>(const Config&)> tokens;
-  OpenSource open = open_running_text;
+  // Reads the data. By default it is running text.
+  std::function<std::shared_ptr<Source>(const std::vector<std::filesystem::path>& paths,
+                                        const std::vector<std::filesystem::path>& files,
+                                        const DataConfig& config)>
+      open;
   HeadMaker head = standard_head;
   int64_t shortest_context = 4;
   bool span_positions = false;  // what model.span_positions must be
   // Fills in what the data decides: data.roles, and the keys of the head, such as model.labels. By
   // default the head is the vocabulary's.
-  void (*choose_head)(Config&, const Corpus&) = use_vocabulary_head;
+  void (*choose_head)(Config&, const Corpus&) = nullptr;
   bool draws_in_epochs = false;  // even where train.epochs is not set
   bool reads_audio = false;      // whether model.mel_bins must be set
+  int64_t scored_together = 0;   // the size of an evaluation's batches, if that changes its score
 };
 
 template <typename Derived>
-std::shared_ptr<const Task> construct(const Config& config, const Tokenizer& tokenizer) {
-  return std::make_shared<Derived>(config, tokenizer);
+std::shared_ptr<const Task> construct(const TaskSetup& setup) {
+  return std::make_shared<Derived>(setup);
 }
 
-// That of objective.kind, or else the family's first. Throws an InputError if it does not suit the
-// model.
-const TaskKind& task_kind(const Config& config);
-
-std::shared_ptr<const Task> make_task(const Config& config, const Tokenizer& tokenizer);
-
-// The data, opened as the config's objective reads it.
-Split open_data(const Paths& paths, const Config& config);
-Corpus read_corpus(const Config& config);
-// Whether it is made of rows, as opposed to running text.
-bool has_rows(const Corpus& corpus);
-
-// The tokenizer that data.tokenizer names, with room left for the objective's special tokens.
-Tokenizer plain_tokenizer(const Config& config, const Corpus& corpus);
-// `tokenizer`, or that one, with those tokens.
-Tokenizer with_tokens_for(const Config& config, const Tokenizer& tokenizer);
-Tokenizer make_tokenizer(const Config& config, const Corpus& corpus);
+// Lets objective.kind choose it, in every command of this program:
+//   register_task({.name = "dpo", .base = "chat", .keys = {{"beta", 0.1}}, .make =
+//   construct<Dpo>});
+// Registering a name again replaces it.
+void register_task(TaskKind kind);
 
 }  // namespace tapeformer

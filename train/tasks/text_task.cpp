@@ -8,29 +8,16 @@
 
 namespace tapeformer {
 
-// A prompt gets the tokens that its tokenizer puts around a text, such as Llama's start token, so
-// training must show them too. Models of blanks put them around each window instead.
-Ids TextTask::between_documents() const {
-  Ids end = special_.end != SpecialTokens::kAbsent ? Ids{special_.end} : Ids();
-  if (has_short_windows() || config_.data.as_format_1) return end;
-  const TokenizerTables& tables = tokenizer_.tables();
-  return joined({tables.after, tables.after == end ? Ids() : end,
-                 tables.before == end ? Ids() : tables.before});
-}
-
 std::unique_ptr<Dataset> TextTask::examples_of(const Split& split, Need need) const {
   constexpr double kShortShare = 0.25;
-  const Ids between = between_documents();
-  const auto draw_length = [full = window(), some_short = has_short_windows()](Random& random) {
-    return some_short && random.uniform() < kShortShare ? 2 + random.below(full - 1) : full;
-  };
-  const auto self = std::static_pointer_cast<const TextTask>(shared_from_this());
-  return text_dataset(
-      split.name,
-      dynamic_cast<const RunningText&>(*split.source).tokens(split, tokenizer_, between),
-      {window(), stride(), tokenizer_.size(), draw_length,
-       std::bind_front(&TextTask::from_text, self)},
-      need);
+  Windows windows{window(), stride(), std::bind_front(&TextTask::from_text, this)};
+  if (has_short_windows()) {
+    windows.are_framed = true;
+    windows.draw_length = [full = window()](Random& random) {
+      return random.uniform() < kShortShare ? 2 + random.below(full - 1) : full;
+    };
+  }
+  return windows_of(split, need, windows);
 }
 
 Prompt SpanTask::checked_prompt(const std::vector<Ids>& pieces,
@@ -44,7 +31,7 @@ Prompt SpanTask::checked_prompt(const std::vector<Ids>& pieces,
 }
 
 // About the first blank, or else one at the end.
-Task::PredictionInput SpanTask::prediction_input(const std::string& text) const {
+PredictionInput SpanTask::prediction_input(const std::string& text) const {
   const std::vector<Ids> pieces = pieces_around_blanks(tokenizer_, text);
   return at_end_of(pieces.size() > 1 ? checked_prompt(pieces, {}) : prompt(pieces[0]));
 }

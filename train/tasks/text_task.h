@@ -2,14 +2,14 @@
 
 // What the objectives on running text share.
 
-#include "train/tasks/task.h"
+#include "train/tasks/standard_task.h"
 
 namespace tapeformer {
 
 // Cuts running text into windows, and makes an example of each.
-class TextTask : public Task {
+class TextTask : public StandardTask {
  public:
-  using Task::Task;
+  using StandardTask::StandardTask;
 
   // How many tokens of text make a full example.
   virtual int64_t window() const = 0;
@@ -22,7 +22,6 @@ class TextTask : public Task {
   // Models of blanks train on some short windows, as BERT did, since their prompts will be short.
   virtual bool has_short_windows() const { return true; }
 
-  Ids between_documents() const;
   std::unique_ptr<Dataset> examples_of(const Split& split, Need need) const override;
 };
 

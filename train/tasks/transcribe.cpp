@@ -11,9 +11,9 @@
 #include "train/io/progress.h"
 #include "train/io/text.h"
 #include "train/tasks/fitted_context.h"
+#include "train/tasks/loss.h"
 #include "train/tasks/row_task.h"
 #include "train/tasks/text_task.h"
-#include "train/tasks/token_loss.h"
 #include "train/tasks/transcriber.h"
 #include "train/tasks/word_errors.h"
 
@@ -30,12 +30,13 @@ class Transcribe : public RowTask {
  public:
   using RowTask::RowTask;
 
-  Var loss(const Transformer& model, const Batch& batch) const override {
-    return Task::loss(model, encoder_is_fixed(model, batch) ? with_memory(model, batch) : batch);
+  Loss loss(const Transformer& model, const Batch& batch) const override {
+    return StandardTask::loss(model,
+                              encoder_is_fixed(model, batch) ? with_memory(model, batch) : batch);
   }
 
-  Score score(const Transformer& model, std::span<const Example> examples,
-              const Hooks* hooks) const override {
+  Score score(const Transformer& model, const Batch& batch) const override {
+    const std::span<const Example> examples = batch.examples;
     Score score{.metrics = {{"wer", {}}, {"exact_match", {}}}};
     const auto judge = [&](const Example& example, const std::string& text) {
       const auto [errors, words] = word_errors(example.clip->transcript, text);
@@ -51,12 +52,11 @@ class Transcribe : public RowTask {
       }
     }
     if (fitting.empty()) return score;
-    const NoTape no_tape;
-    Batch batch = with_memory(model, collate(fitting));
-    const Var memory(batch.input.memory);
-    batch.input.hooks = hooks;
-    if (hooks != nullptr) batch.input.memory = {};
-    score.loss = {predict_tokens(model, batch).nats, static_cast<double>(count_targets(fitting))};
+    Batch heard = with_memory(model, fitting.size() == examples.size() ? batch : collate(fitting));
+    const Var memory(heard.input.memory);
+    heard.input.hooks = batch.input.hooks;
+    if (heard.input.hooks != nullptr) heard.input.memory = {};
+    score.loss = {predict_tokens(model, heard).nats, static_cast<double>(count_targets(fitting))};
     for (int64_t i = 0; i < std::ssize(fitting); ++i) {
       const Ids written = transcriber(model).decode(slice(memory, 0, i, i + 1).value(), false);
       judge(fitting[i], text_of(written));
@@ -66,10 +66,8 @@ class Transcribe : public RowTask {
   }
 
   std::string show(const Example& example) const override {
-    return example.clip->file.filename().string() + " → " + Task::show(example);
+    return example.clip->file.filename().string() + " → " + StandardTask::show(example);
   }
-
-  std::string main_metric(const Score& /*score*/) const override { return "wer"; }
 
   Columns input_columns(const DataConfig& /*data*/) const override { return {audio_column()}; }
 
@@ -143,7 +141,7 @@ class Transcribe : public RowTask {
   // In scoring it has no loss, but is transcribed whole for its word errors.
   std::unique_ptr<Dataset> examples_of(const Split& split, Need need) const override {
     const SpeechTokens tokens(tokenizer_);
-    const Ids prefix = tokens.prefix(tokens.language(config_.objective.language), false);
+    const Ids prefix = tokens.prefix(tokens.language(key<std::string>("language")), false);
     const bool is_training = need == Need::kFullWindow;
     if (is_training && !tokens.languages.empty() && !config_.origins.contains("objective.language"))
       note(fmt::format("the language of {} is taken as {} (objective.language)", split.name,
@@ -251,8 +249,8 @@ void fit_audio_window(Config& config, const Corpus& corpus) {
 
 TaskKind transcribe_task() {
   return {.name = "transcribe",
-          .families = {Family::kEncoderDecoder},
           .make = construct<Transcribe>,
+          .families = {Family::kEncoderDecoder},
           .tokens =
               [](const Config&) {
                 return std::vector<std::string>{SpeechTokens::kStart, SpeechTokens::kNoTimestamps};

@@ -43,7 +43,7 @@ class Translator {
  public:
   Translator(const Task& task, const Transformer& model) : task_(task), model_(model) {
     // In one stack the answer shares the context with its prompt.
-    const Prompt frame = task.prompt({});
+    const Prompt frame = task.prompting().prompt({});
     room_ = model.config().source_context() -
             (frame.source.empty() ? std::ssize(frame.tokens) + 1 : std::ssize(frame.source));
   }
@@ -61,10 +61,10 @@ class Translator {
   void answer(std::vector<SourcePart>& parts, int64_t beams, int64_t most) const {
     std::vector<Prompt> prompts;
     for (const SourcePart& part : parts) {
-      if (!part.answer) prompts.push_back(task_.prompt(ids_of(part)));
+      if (!part.answer) prompts.push_back(task_.prompting().prompt(ids_of(part)));
     }
     std::vector<Continuation> answers =
-        continue_prompts(model_, prompts, task_.end_tokens(), most, beams);
+        continue_prompts(model_, prompts, task_.prompting().end_tokens(), most, beams);
     auto next = answers.begin();
     for (SourcePart& part : parts) {
       if (!part.answer) part.answer = std::move(*next++);

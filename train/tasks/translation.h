@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/tasks/task.h"
+#include "train/tasks/standard_task.h"
 
 namespace tapeformer {
 

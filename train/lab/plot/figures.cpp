@@ -130,7 +130,9 @@ class Legend {
 void draw_mark(Svg& svg, double x, double y, OutcomeGrid::Mark mark) {
   constexpr std::array kShapes = {
       R"(m-5 0a5 5 0 1 0 10 0a5 5 0 1 0-10 0" fill="#0072b2")",
-      R"(m-6 5h12l-6-11z" fill="#a8548a")", R"(m-5-5h10v10h-10z" fill="#e69f00")",
+      R"(m-6 5h12l-6-11z" fill="#a8548a")",
+      R"(m-5-5h10v10h-10z" fill="#e69f00")",
+      R"(m-6 0l6-6 6 6-6 6z" fill="#666")",
       R"(m-4.5-4.5l9 9m0-9l-9 9" stroke="#a02800" stroke-width="2.5")",
       R"(m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0" fill="none" stroke="#666")"};
   svg.add(fmt::format(R"(<path d="M{:.1f} {:.1f}{}/>)", x, y, kShapes[mark]));
@@ -273,9 +275,9 @@ std::string draw(const HeatMap& map) {
 }
 
 std::string draw(const OutcomeGrid& grid) {
-  constexpr std::array kNames = {"trained", "overfit", "stalled", "diverged",
-                                 "failed or unfinished"};
-  constexpr std::array kFills = {"#e3f0f8", "#f6e6f0", "#fdf1d6", "#f9dfd6", "#f1f1f1"};
+  constexpr std::array kNames = {"trained",  "overfit",  "stalled",
+                                 "unjudged", "diverged", "failed or unfinished"};
+  constexpr std::array kFills = {"#e3f0f8", "#f6e6f0", "#fdf1d6", "#f1f1f1", "#f9dfd6", "#f1f1f1"};
   Svg svg(grid.title);
   const double left = 16 + std::min(150.0, std::max(widest(grid.rows), width_of(grid.y_label) / 2));
   const double width = (Svg::kWidth - 8 - left) / real(grid.columns.size());

@@ -39,7 +39,7 @@ struct HeatMap {
 std::string draw(const HeatMap& map);
 
 struct OutcomeGrid {
-  enum Mark { kTrained, kOverfit, kStalled, kDiverged, kOther };
+  enum Mark { kTrained, kOverfit, kStalled, kUnjudged, kDiverged, kOther };
   struct Cell {
     std::vector<Mark> runs;
     double loss = NAN;
