@@ -82,7 +82,7 @@ tapeformer_layer(optim optimizer.h schedule.h)
 target_link_libraries(tapeformer_optim PUBLIC tapeformer_autograd)
 
 tapeformer_layer(nn block.h config.h experts.h generation.h hooks.h kv_cache.h layers.h module.h
-                 own_keys.h sublayers.h transformer.h)
+                 own_keys.h sublayers.h token_mixing.h transformer.h)
 target_link_libraries(tapeformer_nn PUBLIC tapeformer_autograd)
 
 add_library(tapeformer_library INTERFACE)

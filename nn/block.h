@@ -9,6 +9,7 @@
 
 #include "nn/experts.h"
 #include "nn/sublayers.h"
+#include "nn/token_mixing.h"
 
 namespace tapeformer {
 
@@ -24,6 +25,7 @@ class Stream {
   std::vector<Var> parts();
 
   const Var& value();
+  const Shape& shape() const { return x_.shape(); }
   // The norm of the stream: as a sub-layer's input in `dtype`, or as a new stream.
   Var normalised(const LayerNorm& norm, DType dtype);
   Stream normalised(const LayerNorm& norm) { return Stream(normalised(norm, DType::kF32)); }

@@ -40,4 +40,10 @@ Tensor relative_buckets(int64_t reach, bool bidirectional) {
   return Tensor::from_ints({std::ssize(buckets)}, buckets);
 }
 
+double keys_seen(int64_t context, int64_t window, bool causal) {
+  const auto all = static_cast<double>(context);
+  const double reach = window > 0 ? std::min(all, static_cast<double>(window)) : all;
+  return (causal ? 1 : 2) * (reach - reach * reach / (2 * all));
+}
+
 }  // namespace tapeformer

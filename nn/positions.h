@@ -18,4 +18,7 @@ int32_t relative_bucket(int64_t offset, bool bidirectional);
 // i32 [2 reach + 1]: the buckets in the order that the attention op wants its bias.
 Tensor relative_buckets(int64_t reach, bool bidirectional);
 
+// The mean number of keys that a query of a full context attends to.
+double keys_seen(int64_t context, int64_t window, bool causal);
+
 }  // namespace tapeformer

@@ -1,8 +1,7 @@
 #include "nn/sublayers.h"
 
-#include <algorithm>
-
 #include "autograd/ops/attention_detail.h"
+#include "nn/positions.h"
 
 namespace tapeformer {
 namespace {
@@ -27,13 +26,6 @@ Linear writer(const Module& parent, std::string_view name, int64_t inputs,
           inputs,
           Parts{{config.width, block.branch_gain * block.output_gain}},
           {config.bias, config.init}};
-}
-
-// The mean number of keys that a query of a full context attends to.
-double keys_seen(int64_t context, int64_t window, bool causal) {
-  const auto all = static_cast<double>(context);
-  const double reach = window > 0 ? std::min(all, static_cast<double>(window)) : all;
-  return (causal ? 1 : 2) * (reach - reach * reach / (2 * all));
 }
 
 }  // namespace

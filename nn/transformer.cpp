@@ -1,9 +1,11 @@
 #include "nn/transformer.h"
 
+#include "autograd/tape.h"
 #include "core/check.h"
 #include "nn/inputs.h"
 #include "nn/mup.h"
 #include "nn/pooling.h"
+#include "nn/promises.h"
 #include "nn/stack.h"
 
 namespace tapeformer {
@@ -60,10 +62,12 @@ Var Transformer::hidden(const ModelInput& input, KvCache* cache) const {
 Var Transformer::hidden(const ModelInput& input, KvCache* cache, bool first_only) const {
   check(cache == nullptr || config_.family != Family::kEncoder,
         "an encoder's tokens all see each other, so it cannot use a cache");
+  // A loss may make several passes. Only the first on the tape completes the gradients, as its
+  // backward pass runs last.
   Pass pass{.dropout_keys = input.dropout_keys,
             .auxiliary = input.auxiliary,
             .recompute = input.recompute,
-            .gradients_ready = input.gradients_ready,
+            .gradients_ready = Tape::is_blank() ? input.gradients_ready : nullptr,
             .hooks = input.hooks};
   if (encoder_ && (cache == nullptr || cache->length() == 0)) {
     pass.memory = input.memory ? Var(input.memory) : encode(input.source, pass);
@@ -83,9 +87,17 @@ Var Transformer::head(const Var& hidden, const Hooks* hooks) const {
   return Pass{.hooks = hooks}.hook(Module(root_, "head"), Site::kLogits, head_(hidden));
 }
 
-bool Transformer::can_use_cache() const { return stack_->block_traits().cache; }
+bool Transformer::can_use_cache() const {
+  if (!stack_->block_traits().cache || config_.family == Family::kEncoder) return false;
+  if (!cache_checked_) check_cache(*this);
+  cache_checked_ = true;
+  return true;
+}
 
-bool Transformer::can_pad_left() const { return can_use_cache(); }
+bool Transformer::can_pad_left() const {
+  if (!pads_left_.load()) pads_left_ = can_use_cache() && left_padding_is_hidden(*this);
+  return pads_left_.load() == true;
+}
 
 std::vector<const Stack*> Transformer::stacks() const {
   if (encoder_) return {encoder_.get(), stack_.get()};

@@ -37,7 +37,7 @@ gtest_discover_tests(tapeformer_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60
 
 # Small programs that the Python tests and benchmarks run.
 foreach(source interop/shaken_model.cpp interop/training_trace.cpp interop/ablated_head.cpp
-               interop/encode_texts.cpp bench/bare_matmul.cpp)
+               interop/encode_texts.cpp interop/own_blocks.cpp bench/bare_matmul.cpp)
   cmake_path(GET source STEM helper)
   add_executable(${helper} ${source})
   target_link_libraries(${helper} PRIVATE tapeformer_train fmt::fmt nlohmann_json::nlohmann_json)

@@ -83,7 +83,23 @@ TEST_F(Library, HooksActInTrainingAndInEvaluation) {
   hooks.edit("*.attention.output", [](const Site&, const Var& x) { return 0 * x; });
   Training training = echo_task("a");
   training.hooks = &hooks;
-  EXPECT_GT(train_model(training).val_loss, 1.5);  // with no attention it can only guess: ln 5
+  double late_losses = 0;
+  training.on_step = [&](int64_t step, double loss) {
+    late_losses += step > 190 ? loss / 10 : 0;
+    return true;
+  };
+  // With no attention it can only guess, at ln 5. With it, the same run gets below 0.3.
+  train_model(training);
+  EXPECT_GT(late_losses, 1.5);
+
+  // So the hook also spoils the score of a model that has learnt the task, and then stands still.
+  train_model(echo_task("learnt"));
+  training = echo_task("b");
+  training.settings = {"init_from=" + at("learnt").string(), "train.steps=1", "optimizer.lr=1e-9"};
+  EXPECT_LT(train_model(training).val_loss, 0.3);
+  training.out = at("c");
+  training.hooks = &hooks;
+  EXPECT_GT(train_model(training).val_loss, 1.5);
 }
 
 TEST_F(Library, SavesAndLoadsAModelWithItsTokenizer) {
@@ -166,6 +182,21 @@ TEST_F(Library, ABlockThatMixesTokensItselfGeneratesWhatItsForwardPassSays) {
   const std::vector<Prompt> prompts = {{{1, 2}}};
   EXPECT_EQ(beam_search(model.transformer(), prompts, {1, -1, 6})[0],
             std::vector(ids.begin() + 2, ids.end()));
+}
+
+TEST_F(Library, ABlockIsHeldToItsKeysAndItsVersion) {
+  register_block<Shifting>("versioned", {.keys = {{"unread", 1}}, .version = "1"});
+  Training training{at("tiny.yaml"), {"model.block=versioned", "model.unread=2"}, at("a")};
+  training.on_message = [](const std::string&) {};
+  EXPECT_THAT(message_of([&] { train_model(training); }), HasSubstr("ignores model.unread: 2"));
+  register_block<Adapted>("versioned", {.version = "1"});
+  training.settings = {"model.block=versioned", "model.norm_placement=post"};
+  training.on_step = [](int64_t step, double) { return step != 2; };
+  EXPECT_EQ(train_model(training).steps, 2);
+  register_block<Adapted>("versioned", {.version = "2"});
+  training.resume = true;
+  EXPECT_THAT(message_of([&] { train_model(training); }),
+              HasSubstr("the code of the block 'versioned' has changed"));
 }
 
 TEST_F(Library, ARegisteredBlockGetsEveryCommandAndIsMissedWithoutIt) {

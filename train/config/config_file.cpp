@@ -356,10 +356,14 @@ void apply_settings(const Settings& settings, Config& config) {
 }
 
 Config stored_config(const std::string& yaml, const std::string& name) {
+  return stored_config(parse_settings(yaml, name, {}));
+}
+
+Config stored_config(const Settings& settings) {
   Config config;
   const std::vector<Key> keys = built_in_keys_of(config);
   Settings built_in, own;
-  for (const Setting& setting : parse_settings(yaml, name, {})) {
+  for (const Setting& setting : settings) {
     const bool is_built_in = std::ranges::count(keys, setting.key, &Key::name) > 0;
     (is_built_in ? built_in : own).push_back(setting);
   }

@@ -25,6 +25,8 @@ void apply_settings(const Settings& settings, Config& config);
 // The config that `to_yaml` wrote into a checkpoint. This program need not have its block or its
 // objective. `name` stands for it in errors.
 Config stored_config(const std::string& yaml, const std::string& name);
+// The same from the settings of a run's config.yaml.
+Config stored_config(const Settings& settings);
 
 // A file and its overrides, validated.
 Config load_config(const std::filesystem::path& file,

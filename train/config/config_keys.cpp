@@ -92,7 +92,7 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
   key.fixed("model.vocab_size", c.vocab_size, integer(1, 1 << 24),
       "For `info`, `bench` and `probe` without data. In training the tokenizer decides.");
   key.fixed("model.block", c.block, text(),
-      "`standard`, or a block that your program registers; see [the library](library.md#your-own-block).");
+      "`standard`, or a block that your program registers; see [your own block](extending.md#your-own-block).");
   key.fixed("model.norm_placement", c.norm_placement, choice<NormPlacement>({"pre", "post", "deepnorm", "sandwich", "output", "none"}),
       "Where the norms stand around each sub-layer; see [families](families.md#norm-placements).");
   key.fixed("model.norm", c.norm, choice<NormKind>({"layernorm", "rmsnorm"}), "The kind of every norm. For a model with none, set `norm_placement`.");

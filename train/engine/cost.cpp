@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "autograd/tape.h"
 #include "core/backend.h"
 #include "core/check.h"
 #include "core/machine.h"
+#include "nn/positions.h"
 #include "nn/stack.h"
 #include "train/tasks/loss.h"
 
@@ -41,7 +43,58 @@ double saved_bytes(const Config& config, const Transformer& model, double operan
   return total + in_flight + (config.train.recompute ? largest_block : 0);
 }
 
+// Counts the multiply-adds for each token in a pass of a stack's blocks over `length` tokens. It
+// counts the attention op as over a full context.
+class ProductCounter : public Recorder {
+ public:
+  static double per_token(const ModelConfig& model, const Stack& stack, int64_t length) {
+    const NoTape no_tape;
+    const Var x(Tensor::full({1, length, model.width}, 1));
+    ProductCounter counter(model, length);
+    stack.run_blocks(x, {}, {.memory = x});
+    return counter.total_ / real(length);
+  }
+
+ private:
+  ProductCounter(const ModelConfig& model, int64_t length) : model_(model), length_(length) {}
+
+  void record(const Op& op, const std::vector<Var>& outputs) override {
+    if (op.name == "linear" || op.name == "matmul")
+      total_ += real(outputs[0].shape().elements() * op.inputs[0].shape()[-1]);
+    if (op.name != "attention") return;
+    const AttentionMask& mask = std::any_cast<const AttentionOptions&>(op.attributes).mask;
+    // Rows shorter than the input are chunks of it, which do not grow with the context.
+    const int64_t context = mask.causal ? model_.context : model_.source_context();
+    const int64_t growth = op.inputs[0].shape()[1] == length_ ? context - length_ : 0;
+    const int64_t keys = std::max<int64_t>(1, op.inputs[1].shape()[1] + growth);
+    total_ += 2 * real(outputs[0].shape().elements()) * keys_seen(keys, mask.window, mask.causal);
+  }
+
+  const ModelConfig& model_;
+  int64_t length_;
+  double total_ = 0;
+};
+
 }  // namespace
+
+// A product of tokens with tokens costs more for each as the input grows, so two short passes give
+// a line that leads to the full context.
+void count_undeclared_flops(const Transformer& model) {
+  const ModelConfig& config = model.config();
+  for (const Stack* stack : model.stacks()) {
+    const int64_t context = stack == &model.last_stack() ? config.context : config.source_context();
+    double measured = 0;
+    try {
+      measured = ProductCounter::per_token(config, *stack, std::min<int64_t>(context, 4));
+      const double slope = (ProductCounter::per_token(config, *stack, 2) - measured) / -2;
+      if (context > 4) measured += std::max(0.0, slope) * real(context - 4);
+    } catch (const std::exception&) {  // the block takes only certain lengths
+      measured = ProductCounter::per_token(config, *stack, context);
+    }
+    const double declared = stack->cost().multiply_adds;
+    if (measured > 1.001 * declared) stack->add_cost({.multiply_adds = measured - declared});
+  }
+}
 
 double training_flops_per_token(const Transformer& model) {
   return 6 * model.cost().multiply_adds / real(std::ssize(model.stacks()));

@@ -12,6 +12,10 @@ namespace tapeformer {
 // makes two tokens.
 double training_flops_per_token(const Transformer& model);
 
+// Layers declare their cost, but a block may also call attention or matmul itself. This finds such
+// products by running the blocks on a few tokens, and adds them to the model's cost.
+void count_undeclared_flops(const Transformer& model);
+
 // The peak memory of training: of its tensors, and of the whole process without its data.
 double training_tensor_bytes(const Config& config, const Transformer& model, DType precision);
 double training_memory_bytes(const Config& config, const Transformer& model, DType precision);

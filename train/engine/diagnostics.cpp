@@ -1,8 +1,12 @@
 #include "train/engine/diagnostics.h"
 
+#include <algorithm>
 #include <cmath>
+#include <map>
 
+#include "autograd/tape.h"
 #include "core/kernels.h"
+#include "core/tensor_internals.h"
 #include "train/engine/measures.h"
 
 namespace tapeformer {
@@ -16,6 +20,63 @@ struct Mean {
   double value() const { return total / count; }
 
   double total = 0, count = 0;
+};
+
+// Finds the sub-layers of a block that writes x + f(x) itself, with no Residual to report them. It
+// follows the stream from the block's input through additions, norms and scalings.
+class StreamTracer : public Recorder {
+ public:
+  struct Addition {
+    Var stream, update;
+  };
+
+  void start(const Var& input) { paths_ = {{address(input), {input, input}}}; }
+  void stop() { paths_.clear(); }
+  // The additions on the way to `output`. None if the stream does not lead there.
+  std::vector<Addition> additions(const Var& output) const {
+    const Path* path = path_to(output);
+    return path != nullptr ? path->additions : std::vector<Addition>();
+  }
+
+ private:
+  struct Path {
+    Var end, stream;  // the stream is the end before any scaling
+    int norms = 0;
+    std::vector<Addition> additions;
+  };
+
+  static const void* address(const Var& x) { return TensorInternals::address(x.value()); }
+  const Path* path_to(const Var& x) const {
+    const auto found = paths_.find(address(x));
+    return found != paths_.end() && found->second.end.shape() == x.shape() ? &found->second
+                                                                           : nullptr;
+  }
+
+  void record(const Op& op, const std::vector<Var>& outputs) override {
+    const bool adds = op.name == "add" || op.name == "add_norm";
+    const bool scales = op.name == "multiply", normalises = op.name == "norm";
+    if (paths_.empty() || !(adds || scales || normalises || op.name == "cast")) return;
+    const Path* from = path_to(op.inputs[0]);
+    Var other = op.inputs.back();
+    if (adds || scales) {
+      other = op.inputs[1];
+      // A branch may start with a norm of the stream, so the stream is the one with fewer norms.
+      const Path* second = path_to(other);
+      if (second != nullptr && (from == nullptr || second->norms < from->norms))
+        from = second, other = op.inputs[0];
+    }
+    if (from == nullptr || (scales && other.shape().elements() > 1)) return;
+    Path path = *from;
+    if (adds && other.shape() == path.end.shape()) path.additions.push_back({path.stream, other});
+    for (size_t i = 0; i < outputs.size(); ++i) {  // add_norm gives the sum, and then its norm
+      path.end = Var(outputs[i].value());
+      if (!scales) path.stream = path.end;
+      if (normalises || i > 0) ++path.norms;
+      paths_[address(path.end)] = path;
+    }
+  }
+
+  std::map<const void*, Path> paths_;  // each keeps its end, so that no address is used twice
 };
 
 // Gathers statistics over all the micro-batches of a step, leaving out the padding.
@@ -63,26 +124,41 @@ class ForwardWatcher {
     return layers_[site.layer + (site.stack == "decoder" ? model_.source_layers() : 0)];
   }
 
-  void enter_block(const Site& /*site*/, const Var& x) { block_input_ = x; }
+  void enter_block(const Site& /*site*/, const Var& x) {
+    block_input_ = x;
+    tracer_.start(x);
+  }
   void add_residual(const Site& site, const Var& x) { add_squares(site, x, layer_of(site).joined); }
   void add_update(const Site& site, const Var& x) {
     add_squares(site, x, layer_of(site).branch);
     block_input_ = {};
+    tracer_.stop();
   }
 
-  // A block that uses no Residual shows no updates, so its whole change counts as one.
+  // If a block neither uses a Residual nor adds to the stream, its whole change is one update.
   void leave_block(const Site& site, const Var& x) {
     add_squares(site, x, layer_of(site).output);
     if (!block_input_) return;
-    add_residual(site, block_input_);
-    add_update(site, x - block_input_);
+    std::vector<StreamTracer::Addition> additions = tracer_.additions(x);
+    if (additions.empty()) additions.push_back({block_input_, x - block_input_});
+    for (const auto& [stream, update] : additions) {
+      add_residual(site, cast(stream, DType::kF32));
+      add_update(site, cast(update, DType::kF32));
+    }
+  }
+
+  // The places in a row of x that are not padding, where x has `length` of them. A block may have
+  // reshaped its batch, and then all count.
+  static int64_t real_length(const Site& site, const Var& x, int64_t row, int64_t length) {
+    if (!site.lengths || site.lengths.elements() != x.shape()[0]) return length;
+    return std::min<int64_t>(length, site.lengths.ints()[row]);
   }
 
   static void add_squares(const Site& site, const Var& x, Mean& mean) {
     const Shape& shape = x.shape();
     for (int64_t row = 0; row < shape[0]; ++row) {
-      const Tensor real =
-          x.value().view(row * shape[1] * shape[2], {site.lengths.ints()[row], shape[2]});
+      const Tensor real = x.value().view(row * shape[1] * shape[2],
+                                         {real_length(site, x, row, shape[1]), shape[2]});
       mean.add(std::pow(l2_norm(real), 2), static_cast<double>(real.elements()));
     }
   }
@@ -94,8 +170,8 @@ class ForwardWatcher {
     const Shape& shape = x.shape();
     const std::span<const float> values = x.value().floats();
     for (int64_t row = 0; row < shape[0] * shape[1]; ++row) {
-      for (const float value : values.subspan(row * shape[2], site.lengths.ints()[row / shape[1]]))
-        visit(value);
+      const int64_t queries = real_length(site, x, row / shape[1], shape[2]);
+      for (const float value : values.subspan(row * shape[2], queries)) visit(value);
     }
   }
 
@@ -116,7 +192,7 @@ class ForwardWatcher {
     std::vector<Mean>& load = layer_of(site).load;
     load.resize(shape[2]);
     for (int64_t row = 0; row < shape[0]; ++row) {
-      for (int64_t i = 0; i < site.lengths.ints()[row] * shape[2]; ++i)
+      for (int64_t i = 0; i < real_length(site, chosen, row, shape[1]) * shape[2]; ++i)
         load[i % shape[2]].add(marks[row * shape[1] * shape[2] + i], 1);
     }
   }
@@ -132,6 +208,7 @@ class ForwardWatcher {
   const ModelConfig& model_;
   std::vector<Layer> layers_;
   Var block_input_;
+  StreamTracer tracer_;
   Mean log_z_;
 };
 

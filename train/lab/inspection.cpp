@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
+#include <set>
 
 #include "core/check.h"
 #include "nn/mup.h"
@@ -38,7 +40,8 @@ struct Trace {
     std::string name;
     Inspection::Part part;
     Tensor output;  // what it adds to the stream
-    Tensor mixed;   // the heads' outputs, side by side; undefined for an FFN
+    Tensor mixed;   // the heads' outputs, side by side; undefined unless it is an Attention
+    bool has_output_site = false;
   };
 
   Trace(const Transformer& model, const ModelInput& sequence) {
@@ -48,23 +51,37 @@ struct Trace {
         if (site.stack == stack) reader(site, x);
       };
     };
-    Tensor mixed;
+    std::map<std::string, Tensor> mixed;  // by module
+    std::set<std::string> with_outputs;
     Hooks hooks;
     hooks.read(stack + ".input", [&](const Site&, const Var& x) { streams = {x}; });
     read_streams(hooks, model.config(),
                  in_stack([&](const Site&, const Var& x) { streams.push_back(x); }));
     hooks.read(stack + ".output", [&](const Site&, const Var& x) { streams.back() = x; });
-    hooks.read(Site::kPattern, in_stack([&](const Site& site, const Var& x) {
-                 attention.push_back({Inspection::Part{std::string(site.part), site.layer}.name(),
-                                      x.value(), site.part == "cross_attention"});
+    hooks.read(
+        Site::kPattern, in_stack([&](const Site& site, const Var& x) {
+          // A block's own attention may be over something other than the tokens.
+          const bool across = site.part == "cross_attention";
+          const int64_t length = sequence.tokens.ids.columns();
+          if (x.shape()[2] != length || (!across && x.shape()[3] != length)) return;
+          const std::string part(site.part.empty() ? "attention" : site.part);
+          attention.push_back({Inspection::Part{part, site.layer}.name(), x.value(), across});
+        }));
+    hooks.read(Site::kHeads, in_stack([&](const Site& site, const Var& x) {
+                 const Heads heads = model.config().head_layout();
+                 if (x.shape()[2] != heads.queries || x.shape()[3] != heads.size) return;
+                 mixed[std::string(site.module)] =
+                     x.value().reshaped({x.value().rows() / heads.queries, heads.query_width()});
                }));
-    hooks.read(Site::kHeads, in_stack([&](const Site&, const Var& x) {
-                 mixed = x.value().reshaped({x.shape()[1], x.shape()[2] * x.shape()[3]});
-               }));
+    hooks.read(Site::kOutput,
+               in_stack([&](const Site& site, const Var&) { with_outputs.emplace(site.module); }));
     hooks.read(Site::kUpdate, in_stack([&](const Site& site, const Var& x) {
-                 const Inspection::Part part{std::string(site.part), site.layer};
-                 sublayers.push_back(
-                     {std::string(site.module), part, x.value(), std::exchange(mixed, {})});
+                 const std::string name(site.module);
+                 sublayers.push_back({name,
+                                      {std::string(site.part), site.layer},
+                                      x.value(),
+                                      mixed[name],
+                                      with_outputs.contains(name)});
                }));
     ModelInput input = sequence;
     input.hooks = &hooks;
@@ -151,15 +168,19 @@ class Attribution {
   double biases_ = 0;
 };
 
-std::string why_no_sum(const ModelConfig& model) {
-  if (model.block != ModelConfig().block)
-    return "only the standard block is known to add each sub-layer's output to the stream";
+std::string why_no_sum(const ModelConfig& model, const Trace& trace) {
   if (model.normalises_stream()) {
     return "this placement normalises the stream after every sub-layer, so the stream is not a sum "
            "of their outputs";
   }
   if (model.residual != ResidualKind::kAdd)
     return "without plain residual connections, the stream is not a sum";
+  Var rest = trace.streams.back() - trace.streams.front();
+  for (const Trace::Sublayer& sublayer : trace.sublayers) {
+    if (sublayer.output.shape() == rest.shape()) rest = rest - Var(sublayer.output);
+  }
+  if (l2_norm(rest.value()) > 1e-4 * l2_norm(trace.streams.back().value()))
+    return "the block changes the stream other than through Residual sub-layers";
   return model.has_head_transform() ? "the head has a non-linearity of its own" : "";
 }
 
@@ -169,7 +190,7 @@ std::vector<Inspection::Part> list_parts(const PromptProbe& probe, const Trace& 
   for (const Trace::Sublayer& sublayer : trace.sublayers) {
     if (!sublayer.mixed) {
       parts.push_back(sublayer.part);
-      if (removal && sublayer.part.kind == "ffn")
+      if (removal && sublayer.has_output_site)
         parts.back().removed = without_output(probe, sublayer.name);
       continue;
     }
@@ -230,7 +251,7 @@ Inspection inspect(const StoredModel& stored, const std::string& prompt,
   }
   result.attention = trace.attention;
   result.parts = list_parts(probe, trace, options.removal);
-  result.why_no_sum = why_no_sum(model.config());
+  result.why_no_sum = why_no_sum(model.config(), trace);
   if (!result.why_no_sum.empty()) return result;
   const Vector shares = Attribution(model, result).shares(trace);
   for (size_t i = 0; i < shares.size(); ++i) result.parts[i].direct = shares[i];

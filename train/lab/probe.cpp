@@ -10,6 +10,7 @@
 #include "train/config/config_file.h"
 #include "train/config/config_keys.h"
 #include "train/engine/cost.h"
+#include "train/engine/ignored_keys.h"
 #include "train/io/json.h"
 #include "train/io/progress.h"
 #include "train/lab/plot/figures.h"
@@ -121,6 +122,7 @@ OrderedJson to_json(const ProbeResult& result) {
 }  // namespace
 
 ProbeResult probe(const Config& config, int64_t seeds) {
+  check_no_block_key_is_ignored(config);
   std::vector<std::vector<double>> by_measure(kMeasures.size() + config.model.layers);
   for (int64_t i = 0; i < seeds; ++i) {
     const std::vector<double> values = probe_once(config, static_cast<uint64_t>(config.seed) + i);

@@ -19,7 +19,7 @@ RunRecord RunRecord::read(const std::filesystem::path& folder) {
   }
   RunRecord run;
   run.name = std::filesystem::canonical(folder).filename();
-  run.config = load_config(folder / "config.yaml");
+  run.config = stored_config(read_settings(folder / "config.yaml"));
   run.summary = read_summary(folder);
   run.metrics = read_metrics(folder);
   run.diagnostics = read_diagnostics(folder);

@@ -19,6 +19,7 @@
 #include "train/lab/report.h"
 #include "train/lab/spawn.h"
 #include "train/models/fine_tuning.h"
+#include "train/runs/code_versions.h"
 #include "train/runs/progress_printer.h"
 #include "train/tasks/kinds.h"
 
@@ -61,7 +62,7 @@ std::vector<std::string> data_stamps(const SweepPlan& plan) {
   return stamps;
 }
 
-// Results from other settings or text must not end up in one table with new ones.
+// Results from other settings, text or code must not end up in one table with new ones.
 void check_same_request(const SweepCell& cell, const std::string& stamp, const fs::path& run) {
   if (!fs::exists(run / kRequest) || !fs::exists(run / "metrics.jsonl")) return;
   Config earlier;
@@ -72,6 +73,7 @@ void check_same_request(const SweepCell& cell, const std::string& stamp, const f
     refuse("{} was run with {}: {}, and now it is {}. Restore that, or choose another --out",
            run.string(), change.key, change.before, change.after);
   }
+  check_same_code(cell.config, run);
   if (!starts_with(run / kRequest, stamp)) {
     refuse(
         "the text in data.path has changed since {} was run, or an earlier release of tapeformer "

@@ -92,7 +92,8 @@ void bind_runs(nb::module_& module) {
       .def("save", &Page::save);
   module.def("train", train_run, "file"_a.none(), "settings"_a, "out"_a.none(), "resume"_a,
              "stop_after"_a.none(), "on_step"_a.none(), "hooks"_a.none(), "display"_a);
-  module.def("resolved_config", [](const fs::path& file) { return to_yaml(load_config(file)); });
+  module.def("resolved_config",
+             [](const fs::path& file) { return to_yaml(stored_config(read_settings(file))); });
   module.def("sweep", sweep_runs, "file"_a.none(), "own"_a, "overrides"_a, "out"_a, "worker"_a,
              "display"_a);
   module.def(

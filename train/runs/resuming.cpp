@@ -9,6 +9,7 @@
 #include "train/io/progress.h"
 #include "train/models/factory.h"
 #include "train/models/fine_tuning.h"
+#include "train/runs/code_versions.h"
 
 namespace tapeformer {
 namespace {
@@ -122,6 +123,7 @@ void check_nothing_is_lost_by_starting_over(const RunFolder& folder) {
 }  // namespace
 
 RunSetup resume_run(const Config& config, const RunFolder& folder, const Corpus* corpus) {
+  check_same_code(config, folder.path());
   std::vector<std::string> damage;
   for (const fs::path& file : {folder.last(), folder.previous()}) {
     if (!fs::exists(file)) continue;

@@ -10,6 +10,8 @@
 #include "train/engine/initial_model.h"
 #include "train/io/progress.h"
 #include "train/models/compute.h"
+#include "train/runs/block_checks.h"
+#include "train/runs/code_versions.h"
 #include "train/runs/evaluator.h"
 #include "train/runs/resuming.h"
 #include "train/runs/step_count.h"
@@ -44,6 +46,7 @@ class Loop {
   RunResult run() {
     if (state_.step == 0) state_.tokens = 0;
     continue_epoch(run_);
+    count_undeclared_flops(*run_.model);
     if (folder_ != nullptr) start_folder();
     if (!take_steps()) summary_.status = RunStatus::kDiverged;
     summarise();
@@ -74,6 +77,7 @@ class Loop {
     if (state_.step == 0 && run_.config.lora.rank > 0)
       state_.frozen_checksum = save_frozen_weights(folder_->path(), run_.model->parameters());
     folder_->start(to_yaml_in(folder_->config(), run_.config), state_.step);
+    record_code_versions(run_.config, folder_->path());
     for (RunObserver* observer : options_.observers) observer->started(run_, folder_->path());
     if (state_.step > 0) return;
     state_.initial_logits = logits_now();
@@ -203,6 +207,9 @@ class Loop {
   std::optional<Evaluation> validate() {
     constexpr double kSecondsWorthASave = 5;
     state_.evaluation_due = true;
+    all_ranks_fail_ = true;  // they have the same weights
+    check_promises(run_);
+    all_ranks_fail_ = false;
     const int64_t all = run_.validation->size();
     const bool one_serves = state_.step == settings_.steps && settings_.eval_windows >= all;
     const Stopwatch watch;

@@ -8,10 +8,12 @@
 #include "train/config/config_keys.h"
 #include "train/data/row_source.h"
 #include "train/engine/cost.h"
+#include "train/engine/ignored_keys.h"
 #include "train/io/progress.h"
 #include "train/models/compute.h"
 #include "train/models/factory.h"
 #include "train/models/fine_tuning.h"
+#include "train/runs/block_checks.h"
 #include "train/runs/step_count.h"
 #include "train/tasks/fitted_context.h"
 
@@ -95,6 +97,8 @@ RunSetup set_up_run(const Config& config, const Corpus* corpus) {
       !std::ranges::is_permutation(ends, run.task->special().ends))
     run.metadata.declare_ends(ends);
   check_storable(run.metadata);
+  check_promises(run);
+  check_no_block_key_is_ignored(run.config);
   backend().pool.release_free_blocks();
   run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
   return run;

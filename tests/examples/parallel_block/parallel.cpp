@@ -29,6 +29,6 @@ class ParallelBlock : public Module {
 };
 
 int main(int argc, char** argv) {
-  register_block<ParallelBlock>("parallel");
+  register_block<ParallelBlock>("parallel", {.cache = true});
   return run_program(argc, argv);
 }
