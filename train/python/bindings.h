@@ -4,6 +4,7 @@
 // public names.
 
 #include "nn/hooks.h"
+#include "nn/own_keys.h"
 #include "train/python/convert.h"
 #include "train/python/listener.h"
 
@@ -18,6 +19,10 @@ void bind_model(nb::module_& module);
 void bind_runs(nb::module_& module);
 void bind_preview(nb::module_& module);
 void bind_libraries(nb::module_& module);
+
+// From what _registry.own_keys gives, and back to a bool, an int, a float, a str or a Path.
+std::vector<OwnKey> own_keys_of(nb::handle declared);
+nb::object object_of(const OwnKey::Value& value);
 
 // From a dict of functions by site, or None.
 Hooks hooks_of(nb::handle functions);

@@ -66,6 +66,7 @@ Var var_of(nb::handle value) {
   if (nb::isinstance<Var>(value))
     return holds_integers(value) ? cast(nb::cast<Var>(value), DType::kF32) : nb::cast<Var>(value);
   if (nb::isinstance<nb::float_>(value)) return Var(Tensor::full({}, nb::cast<float>(value)));
+  if (nb::hasattr(value, "_as_var")) return nb::cast<Var>(value.attr("_as_var")());  // an nn.Stream
   const auto array = numbers_of<float>(value, "biuf", "float32", "a Var or an array of numbers");
   const Tensor tensor = Tensor::empty(shape_of(array));
   std::copy_n(array.data(), array.size(), tensor.mutable_floats().begin());

@@ -21,17 +21,6 @@ Var activate(const Var& x) {
   return activation(kKind, x);
 }
 
-Var attend(const Operand& queries, const Operand& keys, const Operand& values, bool causal,
-           std::optional<float> scale, int64_t window, const std::optional<Operand>& mask) {
-  const Var q = var_of(queries), k = var_of(keys), v = var_of(values);
-  const GeneralAttentionOptions options{
-      scale.value_or(1 / std::sqrt(static_cast<float>(q.value().columns()))),
-      {.causal = causal, .window = window},
-      mask ? mask_of(*mask) : Var()};
-  const nb::gil_scoped_release unlocked;
-  return attention(q, k, v, options);
-}
-
 // Masks and indices stay integers if all the parts are.
 Var joined_parts(const std::vector<Operand>& given, int axis) {
   const bool integral =
@@ -193,14 +182,6 @@ void bind_ops(nb::module_& module) {
              "(i, i + size / 2) turns by position * base ** (-2 i / size). The positions are "
              "integers of [length] or [batch, length], and by default 0, 1, 2 and so on. In a "
              "block, use nn.Rope, which knows each token's position.");
-  module.def("attention", attend, "queries"_a, "keys"_a, "values"_a, nb::kw_only(),
-             "causal"_a = false, "scale"_a = nb::none(), "window"_a = 0, "mask"_a = nb::none(),
-             "softmax(scale Q K' + mask) V in each head, on [batch, length, heads, head size]. "
-             "There may be "
-             "fewer heads of keys than of queries, and the values may have another head size. The "
-             "scale is 1 / sqrt(head size) unless given. The mask broadcasts to [batch, heads, "
-             "queries, keys]. One of bools or integers hides the keys where it is 0, and one of "
-             "floats is added to the scores. A query that sees no key gives zeros.");
   module.def(
       "cross_entropy", released(+[](const Var& logits, const Tensor& targets, float smoothing) {
         return cross_entropy(logits, targets, {smoothing});

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from . import _core
+from . import _core, _registry
 
 
 def own_command(prelude: str = "") -> list[str]:
@@ -20,6 +20,7 @@ def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    _registry.declare_versions()
     sys.exit(_core.run_program(list(map(os.fsencode, sys.argv)), list(map(os.fsencode, own_command()))))
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from . import _blocks, _core
+from . import _core, _registry
 from ._display import display, framed
 from ._model import Hooks, Model, load
 from ._rows import Data, path_of
@@ -171,6 +171,7 @@ def train(
         return all(answer is None or bool(answer) for answer in answers)
 
     pairs = first + _with_data(settings, data, validation)
+    _registry.declare_versions()
     with saving_on_signals(), display(quiet) as shown:
         return Run(_core.train(file, pairs, out, resume, stop_after, on_step if functions else None, hooks, shown))
 
@@ -194,7 +195,7 @@ def sweep(
     file, own = (None, flattened(plan)) if isinstance(plan, Mapping) else (plan, [])
     folder = Path("runs", Path(file or "sweep").stem) if out is None else out
     pairs = _with_data(settings, data, validation)
-    with saving_on_signals(), _blocks.worker_command() as worker, display(quiet) as shown:
+    with saving_on_signals(), _registry.worker_command() as worker, display(quiet) as shown:
         return Sweep(folder, _core.sweep(file, own, pairs, folder, worker, shown))
 
 

@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -47,4 +48,5 @@ def parsed(text: str) -> dict[str, Any]:
         for name, value in node.items():
             yield from entries(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
 
+    text = re.sub(r"^( *)(\w+):", r'\1"\2":', text, flags=re.MULTILINE)  # or a key named "on" would be True
     return dict(entries(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), ""))

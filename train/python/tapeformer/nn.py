@@ -6,9 +6,8 @@ A module's layers and parameters are its attributes, or lie in lists or dicts th
 
 from __future__ import annotations
 
-import contextvars
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,22 +15,46 @@ from . import _core, ops
 from ._core import Var
 from ._settings import flattened, parsed
 from ._weights import Weights
+from .ops import _running
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
+    import numpy
+    from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["Attention", "Config", "Dropout", "Embedding", "FeedForward", "Linear", "Module", "Norm", "Parameter"]
+__all__ = [
+    "Attention",
+    "Block",
+    "Cache",
+    "Config",
+    "Dropout",
+    "Embedding",
+    "Experts",
+    "FeedForward",
+    "Linear",
+    "Module",
+    "Norm",
+    "Parameter",
+    "Residual",
+    "Rope",
+    "Stream",
+    "attention_mask",
+    "token_mask",
+    "token_positions",
+]
 
 _seeds = itertools.count(1)
-_running: contextvars.ContextVar[Module | None] = contextvars.ContextVar("the module in its forward", default=None)
+_PLACE_IN_STACK = ("layer", "cross_attention", "output_gain")
+_Declare = Callable[["Module", _core.Scope, str], None]  # declares a member, in a scope and under a name
 _Self = TypeVar("_Self", bound="Module")
 
 
 class Config:
     """A model's settings, as attributes: `width`, `heads`, `ffn_width`, `dropout` and the other keys under `model`.
 
-    A block is given one, which also has its `layer`, counted from 0; `cross_attention`, if it has an encoder to read;
-    and `output_gain`, which scales the initial weights of the matrices that write to the stream.
+    `head_size`, `kv_heads` and `ffn_width` always have their values, even if they follow from other keys.
+
+    A block is given one, which also has the block's own keys; its `layer`, counted from 0; `cross_attention`, if it has
+    an encoder to read; and `output_gain`, which scales the initial weights of the matrices that write to the stream.
 
     Config(width=64, heads=4) is a new one, and Config(other, ffn_width=128) a changed copy.
     """
@@ -42,13 +65,15 @@ class Config:
 
     @cached_property
     def _values(self) -> dict[str, Any]:
-        return parsed(self._config.yaml())
+        own = {"model." + name: value for name, value in self._config.own_keys().items()}
+        return parsed(self._config.yaml()) | own
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("layer", "cross_attention", "output_gain"):
+        if name in _PLACE_IN_STACK:
             return getattr(self._config, name)
         if name.startswith("_") or "model." + name not in self._values:
             raise AttributeError(f"a config has no key model.{name}")
+        _core.note_key_read(name)
         return self._values["model." + name]
 
 
@@ -79,6 +104,7 @@ class Module(Weights):
 
     _root: _core.Parameters | None = None
     _placed = False
+    _scope: _core.Scope  # its name in the model, once it is placed
     _waiting: Sequence[tuple[Any, Any, _core.Parameter]] = ()  # the places that are to hold each parameter's Var
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
@@ -127,10 +153,13 @@ class Module(Weights):
             holder[key] = parameter.var
         self._waiting = ()
 
-    def _declare(self, parent: _core.Scope, name: str) -> None:
+    def _declare(self, parent: _core.Scope, name: str) -> list[Any]:
+        """Returns all that it declared."""
+        seen: dict[int, Any] = {}
         waiting: list[tuple[Any, Any, _core.Parameter]] = []
-        self._declare_within(parent, name, {}, waiting)
+        self._declare_within(parent, name, seen, waiting)
         self._waiting = waiting
+        return list(seen.values())
 
     def _declare_within(self, parent: _core.Scope, name: str, seen: dict[int, Any], waiting: list[Any]) -> None:
         """`seen` has what is declared already, so that a layer under two names is shared."""
@@ -141,18 +170,23 @@ class Module(Weights):
             )
         self._placed = True
         seen[id(self)] = self
-        self._make(parent, name)
-        scope = parent.child(name)
+
+        def declare(member: Module, within: _core.Scope, path: str) -> None:
+            if id(member) not in seen:
+                member._declare_within(within, path, seen, waiting)
+
+        self._make(parent, name, declare, seen)
+        scope = self._scope = parent.child(name)
         for path, holder, key in list(_members(vars(self), "")):
             member = holder[key]
             if isinstance(member, Parameter):
                 if id(member) not in seen:
                     seen[id(member)] = member._declare(scope, path)
                 waiting.append((holder, key, seen[id(member)]))
-            elif id(member) not in seen:
-                member._declare_within(scope, path, seen, waiting)
+            else:
+                declare(member, scope, path)
 
-    def _make(self, parent: _core.Scope, name: str) -> None:
+    def _make(self, parent: _core.Scope, name: str, declare: _Declare, seen: dict[int, Any]) -> None:
         """A layer of the engine's declares itself here."""
 
 
@@ -176,12 +210,12 @@ class _Layer(Module):
     def __init__(self, method: str, *arguments: object) -> None:
         self._recipe = method, arguments
 
-    def _make(self, parent: _core.Scope, name: str) -> None:
+    def _make(self, parent: _core.Scope, name: str, declare: _Declare, seen: dict[int, Any]) -> None:
         method, arguments = self._recipe
         self._layer: _core.Layer = getattr(parent, method)(name, *arguments)
 
     def _has_weights(self) -> bool:
-        return self._recipe[0] != "dropout"
+        return self._recipe[0] not in ("dropout", "rope")
 
     def forward(self, x: Var | ArrayLike) -> Var:
         return self._layer(x)
@@ -201,10 +235,11 @@ class Linear(_Layer):
 
 
 class Norm(_Layer):
-    """A norm over the last axis: the config's own kind, or a LayerNorm of a given width."""
+    """A norm over the last axis: the config's own kind, at the model's width or at `width`. Norm(64) is a LayerNorm."""
 
-    def __init__(self, config: Config | int) -> None:
-        super().__init__("norm", _settings_of(Config(width=config, heads=1) if isinstance(config, int) else config))
+    def __init__(self, config: Config | int, *, width: int | None = None) -> None:
+        settings = _settings_of(Config(width=config, heads=1) if isinstance(config, int) else config)
+        super().__init__("norm", settings, width)
 
 
 class Attention(_Layer):
@@ -224,6 +259,34 @@ class FeedForward(_Layer):
         super().__init__("feed_forward", _settings_of(config))
 
 
+class Experts(_Layer):
+    """A mixture of `config.experts` FFNs, on [batch, length, width]. In a run, it adds its load-balancing loss."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__("experts", _settings_of(config))
+
+
+class Rope(_Layer):
+    """Rotary positions on [batch, length, heads, even size], by each token's true place, also while generating.
+
+    It uses the layer's `rope_base` and `rope_scaling`, and returns x unless model.positions is "rope".
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__("rope", _settings_of(config))
+
+
+class Cache(_Layer):
+    """Remembers a value for each token: from [batch, length, ...] to [batch, earlier + length, ...].
+
+    While generating, it stores x and puts the earlier tokens' values before it, with zeros for padding. Otherwise it
+    returns x. Call it once in each pass.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("cache")
+
+
 class Dropout(_Layer):
     """Zeroes a share of its input, and scales up the rest: in a block while it trains, and elsewhere under a Tape."""
 
@@ -241,3 +304,117 @@ class Embedding(Module):
 
     def forward(self, ids: ArrayLike) -> Var:
         return ops.embedding(self.weight, ids)
+
+
+class Stream:
+    """The residual stream, [batch, length, width]: the `x` of a block that has a Residual or a Block.
+
+    Use it as you would a Var. Handing it straight from one Residual to the next is faster, because each addition then
+    runs in one kernel with the next norm.
+    """
+
+    __array_priority__ = 100
+
+    def __init__(self, stream: _core.Stream) -> None:
+        self._stream = stream
+
+    def _as_var(self) -> Var:
+        return self._stream.value()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._as_var(), name)
+
+
+def _as_in_var(name: str) -> Callable[..., Any]:
+    return lambda stream, *arguments, **options: getattr(stream._as_var(), name)(*arguments, **options)
+
+
+for _name in vars(Var).keys() - vars(Stream).keys() - {"__new__", "__hash__"}:
+    if _name.startswith("__") and callable(getattr(Var, _name)):
+        setattr(Stream, _name, _as_in_var(_name))
+
+
+def _for_engine(module: Module) -> Callable[[_core.Stream], Any]:
+    def run(stream: _core.Stream) -> Any:
+        result = module(Stream(stream))
+        return result._stream if isinstance(result, Stream) else result
+
+    return run
+
+
+class _OnStream(Module):
+    """One of the engine's layers that wrap sub-layers in residual connections."""
+
+    _layer: _core.StreamLayer
+
+    def forward(self, x: Stream | Var | ArrayLike) -> Any:
+        return Stream(self._layer.on_stream(x._stream)) if isinstance(x, Stream) else self._layer.on_var(x)
+
+    def _has_weights(self) -> bool:
+        return True
+
+
+def _sublayer_maker(layer: Module | None, declare: _Declare) -> Callable[[_core.Scope, str], _core.Layer] | None:
+    """What the engine calls to declare `layer` in the place of one of its own."""
+    if layer is None:
+        return None
+    if not isinstance(layer, Module):
+        raise TypeError(f"a sub-layer is an nn.Module, such as nn.Attention(config), not a {type(layer).__name__}")
+
+    def make(parent: _core.Scope, name: str) -> _core.Layer:
+        declare(layer, parent, name)
+        has_output_site = isinstance(layer, Attention | FeedForward | Experts)
+        if has_output_site and type(layer).__module__ == __name__:
+            return layer._layer  # type: ignore[attr-defined, no-any-return]
+        return parent.sublayer(name, layer, has_output_site)
+
+    return make
+
+
+class Residual(_OnStream):
+    """A sub-layer inside its norms, its dropout and its residual connection: x + layer(Norm(x)) by default.
+
+    It follows the config's `norm_placement`, `residual`, `dropout` and `base_layers`. `layer` maps
+    [batch, length, width] to the same shape. Its parameters take the Residual's name, so
+    `self.ffn = Residual(config, FeedForward(config))` has "ffn.norm.weight" and "ffn.up.weight", as the standard block
+    does. Make a block's Residuals in the order that they run.
+    """
+
+    def __init__(self, config: Config, layer: Module) -> None:
+        self._settings, self.layer = _settings_of(config), layer
+
+    def _make(self, parent: _core.Scope, name: str, declare: _Declare, seen: dict[int, Any]) -> None:
+        place = sum(isinstance(member, Residual) for member in seen.values()) - 1
+        self._layer = parent.residual(name, self._settings, place, _sublayer_maker(self.layer, declare))
+
+
+class Block(_OnStream):
+    """The standard block, from [batch, length, width] to the same shape, with either sub-layer replaced if you like.
+
+    `attention` and `ffn` are modules of that shape too. They get the norms, the residual connections and the
+    diagnostics of those that they replace.
+    """
+
+    def __init__(self, config: Config, *, attention: Module | None = None, ffn: Module | None = None) -> None:
+        self._settings, self.attention, self.ffn = _settings_of(config), attention, ffn
+
+    def _make(self, parent: _core.Scope, name: str, declare: _Declare, seen: dict[int, Any]) -> None:
+        makers = _sublayer_maker(self.attention, declare), _sublayer_maker(self.ffn, declare)
+        self._layer = parent.block(name, self._settings, *makers)
+
+
+def token_positions() -> NDArray[numpy.int32]:
+    """In a block's forward: [batch, length], each token's place in its own sequence, also while generating."""
+    return _core.token_positions().astype("int32")
+
+
+def token_mask() -> NDArray[numpy.float32]:
+    """In a block's forward: [batch, length, 1], with 1 for a token and 0 for padding."""
+    return _core.token_mask()
+
+
+def attention_mask() -> NDArray[numpy.bool_]:
+    """In a block's forward: [batch, length, earlier + length], true where the model lets a query see a key."""
+    return _core.attention_mask() > 0

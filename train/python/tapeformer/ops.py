@@ -3,14 +3,16 @@
 Arithmetic, comparisons, `@`, `**`, indexing, `reshape`, `transpose`, `sum` and `mean` are methods of Var.
 """
 
+from __future__ import annotations
+
+import contextvars
 import functools
 from collections.abc import Callable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from . import _core
 from ._core import (
     add_loss,
-    attention,
     clamp,
     concat,
     cross_entropy,
@@ -40,6 +42,9 @@ from ._core import (
     top_k,
     where,
 )
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 __all__ = [
     "OnnxGraph",
@@ -78,6 +83,37 @@ __all__ = [
 
 _ArrayFunction = Callable[..., tuple[Any, Callable[[Any], Any]]]
 _Op = Callable[..., _core.Var]
+_running: contextvars.ContextVar[Any] = contextvars.ContextVar("the nn.Module in its forward", default=None)
+
+
+def attention(
+    queries: _core.Var | ArrayLike,
+    keys: _core.Var | ArrayLike,
+    values: _core.Var | ArrayLike,
+    *,
+    causal: bool | None = None,
+    scale: float | None = None,
+    window: int = 0,
+    mask: _core.Var | ArrayLike | None = None,
+) -> _core.Var:
+    """softmax(scale Q K' + mask) V in each head, on [batch, length, heads, head size].
+
+    There may be fewer heads of keys than of queries, and the values may have another head size. A query that sees no
+    key gives zeros.
+
+    In a block, it never sees padding. If the keys outnumber the queries there, as they do after an nn.Cache, the
+    queries are the last tokens. The module that calls it gets the hook sites `pattern`, `entropy` and `largest_score`.
+
+    Args:
+        causal: Whether a query sees only the keys up to its own. None is the model's mask in a block, and else False.
+        scale: Of the scores. By default it is 1 / sqrt(head size).
+        window: A query sees only the keys fewer than this many places away; 0 for all.
+        mask: It broadcasts to [batch, heads, queries, keys]. One of bools or integers also hides the keys where it is
+            0, and one of floats is added to the scores.
+    """
+    module = _running.get()
+    at = None if module is None else module._scope
+    return _core.attention_in_pass(at, queries, keys, values, causal, scale, window, mask)
 
 
 class OnnxGraph:
@@ -127,7 +163,9 @@ def custom(function: _ArrayFunction | None = None, *, onnx: Callable[..., str] |
 
     @functools.wraps(function)
     def op(*inputs: Any, **options: Any) -> _core.Var:
-        variables = [x.astype(float) if isinstance(x, _core.Var) else _core.Var(x) for x in inputs]
+        variables = [
+            x.astype(float) if hasattr(x, "_as_var") or isinstance(x, _core.Var) else _core.Var(x) for x in inputs
+        ]
         returned = function(*(x.numpy() for x in variables), **options)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
             raise TypeError(f"{op.__name__} must return its result and its backward function")
