@@ -5,7 +5,7 @@ import pytest
 import tapeformer
 import torch
 import transformers
-from package import own_folders  # noqa: F401
+from package import own_folders, train  # noqa: F401
 from readers import error, load_transformers
 from tapeformer import Tape, Var, nn, ops
 from test_import import save_random
@@ -52,6 +52,31 @@ def test_an_ablation_gives_pytorchs_logits_and_gradients(gpt2):
         loss = ops.cross_entropy(ours(IDS, hooks={site: lambda x: keep * x}), IDS).mean()
     tape.backward(loss)
     assert error(ours.variables()["embedding.weight"].grad, theirs.transformer.wte.weight.grad.numpy()) < 1e-5
+
+
+def test_a_list_of_prompts_gives_what_transformers_gives_for_each(gpt2):
+    ours, theirs = gpt2
+    prompts = [[3, 1, 4, 1, 5], [9], [2, 6, 5]]
+    greedy = [theirs.generate(torch.tensor([p]), max_new_tokens=8, do_sample=False)[0, len(p) :] for p in prompts]
+    assert ours.generate(prompts, 8, temperature=0) == [ids.tolist() for ids in greedy]
+    assert ours.generate(IDS, 3) == [ours.generate(row, 3) for row in IDS]
+    assert ours.generate([]) == []
+    with pytest.raises(TypeError, match="all texts, or all lists of ids"):
+        ours.generate(["a", [1]])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"model.family": "encoder_decoder"}, {"model.family": "prefix", "model.span_positions": True}],
+    ids=["gpt", "t5", "glm"],
+)
+def test_a_text_in_a_list_is_continued_as_it_is_alone(text_file, settings):
+    model = train(text_file, {**settings, "train.steps": 2}).model
+    text = text_file.read_text()
+    prompts = [text[:50], "", text[3:5], text[:9]]
+    together = model.generate(prompts, 40, seed=3)
+    assert together == [model.generate(prompt, 40, seed=3) for prompt in prompts]
+    assert all(together)
 
 
 def test_a_ragged_batch_generation_from_ids_and_changed_weights(gpt2):

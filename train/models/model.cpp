@@ -47,11 +47,15 @@ StoredModel with_declared_language(StoredModel source) {
   return source;
 }
 
-Prompting::Choose chooser(const Model::Sampling& sampling) {
-  return [options = sampling.options,
-          random = Random(sampling.seed).fork("sample")](std::span<const float> logits) mutable {
-    return sample_token(logits, options, random);
-  };
+std::vector<Random> randoms_for(size_t prompts, const Model::Sampling& sampling) {
+  return std::vector(prompts, Random(sampling.seed).fork("sample"));
+}
+
+GenerationOptions options_of(const Model::Sampling& sampling, std::span<Random> randoms) {
+  return {.max_tokens = sampling.tokens,
+          .slide = true,
+          .sampling = sampling.options,
+          .randoms = randoms};
 }
 
 }  // namespace
@@ -143,27 +147,51 @@ Example Model::example(const Ids& ids, const std::optional<Ids>& decoder_ids) co
 
 void Model::sample(const std::string& prompt, const Sampling& sampling,
                    const std::function<void(const std::string&)>& write) const {
-  check_has_head(*stored_);
-  const UseCompute in_use(compute_);
-  const Tokenizer& tokenizer = task().tokenizer();
-  const Ids ids = tokenizer.encode(prompt);
-  TextStream stream(tokenizer, task_->prompting().answers() ? Ids() : ids);
-  task_->prompting().generate(
-      *transformer_, ids, sampling.tokens, chooser(sampling),
-      [&](int32_t token) { write(stream.feed(token)); }, sampling.hooks);
-  write(stream.finish());
+  sample({&prompt, 1}, sampling, [&](int64_t, const std::string& piece) { write(piece); });
 }
 
 void Model::sample_ids(const Ids& prompt, const Sampling& sampling,
                        const std::function<void(int32_t)>& write) const {
+  sample_ids({&prompt, 1}, sampling, [&](int64_t, int32_t id) { write(id); });
+}
+
+void Model::sample(std::span<const std::string> prompts, const Sampling& sampling,
+                   const std::function<void(int64_t, const std::string&)>& write) const {
+  check_has_head(*stored_);
+  const UseCompute in_use(compute_);
+  const Prompting& prompting = task().prompting();
+  const Tokenizer& tokenizer = task().tokenizer();
+  std::vector<Ids> texts;
+  std::vector<TextStream> streams;
+  for (const std::string& prompt : prompts) {
+    texts.push_back(tokenizer.encode(prompt));
+    streams.emplace_back(tokenizer, prompting.answers() ? Ids() : texts.back());
+  }
+  std::vector<Random> randoms = randoms_for(prompts.size(), sampling);
+  GenerationOptions options = options_of(sampling, randoms);
+  options.on_token = [&](const Draft& draft) {
+    write(draft.prompt, streams[draft.prompt].feed(draft.answer.back()));
+  };
+  continue_texts(prompting, *transformer_, texts, options, sampling.hooks);
+  for (int64_t i = 0; i < std::ssize(streams); ++i) write(i, streams[i].finish());
+}
+
+void Model::sample_ids(std::span<const Ids> prompts, const Sampling& sampling,
+                       const std::function<void(int64_t, int32_t)>& write) const {
   check_has_head(*stored_);
   const UseCompute in_use(compute_);
   if (!config().model.predicts_tokens())
     refuse("this model gives labels or vectors, and no tokens");
-  const Example input = example(prompt);
-  SpanLimits limits{.most = sampling.tokens, .hooks = sampling.hooks};
-  if (task_) limits.ends = task_->special().ends;
-  write_span(*transformer_, {input.tokens, input.source}, limits, chooser(sampling), write);
+  std::vector<Prompt> inputs;
+  for (const Ids& ids : prompts) {
+    const Example input = example(ids);
+    inputs.push_back({input.tokens, input.source});
+  }
+  std::vector<Random> randoms = randoms_for(prompts.size(), sampling);
+  GenerationOptions options = options_of(sampling, randoms);
+  if (task_) options.ends = task_->special().ends;
+  options.on_token = [&](const Draft& draft) { write(draft.prompt, draft.answer.back()); };
+  generate(*transformer_, inputs, options, sampling.hooks);
 }
 
 std::vector<std::vector<Candidate>> Model::fill(const std::string& prompt, int64_t count) const {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -55,6 +56,12 @@ class Model {
   // The same from ids, which are read as they are.
   void sample_ids(const std::vector<int32_t>& prompt, const Sampling& sampling,
                   const std::function<void(int32_t)>& write) const;
+  // Both again, for many prompts in batches. `write` also gets the index of the prompt. Up to
+  // rounding, each gets what it gets alone with this seed.
+  void sample(std::span<const std::string> prompts, const Sampling& sampling,
+              const std::function<void(int64_t, const std::string&)>& write) const;
+  void sample_ids(std::span<const std::vector<int32_t>> prompts, const Sampling& sampling,
+                  const std::function<void(int64_t, int32_t)>& write) const;
 
   // ---- For the commands and the Python package. The rest uses types of private headers.
 

@@ -145,23 +145,29 @@ std::string transcribe(const Model& model, const Path& file,
   });
 }
 
-// `write` gets each piece of text or, if the prompt is ids, each id.
-void generate(const Model& model, nb::handle prompt, int64_t tokens, double temperature,
+// The prompts are all texts, or all ids. `write` gets a prompt's index, and a piece of text or an
+// id.
+void generate(const Model& model, const nb::list& prompts, int64_t tokens, double temperature,
               int64_t top_k, double top_p, uint64_t seed, nb::handle functions, nb::handle write,
               nb::handle display) {
   const Hooks hooks = hooks_of(functions);
   Model::Sampling sampling = sampling_of(tokens, temperature, top_k, top_p, seed);
-  sampling.hooks = &hooks;
-  const bool is_text = nb::isinstance<nb::str>(prompt);
-  const std::string text = is_text ? utf8_of(prompt) : "";
-  const Ids ids = is_text ? Ids() : ids_of(prompt);
-  const auto hand_over = [&](const auto& piece) {
+  if (!functions.is_none()) sampling.hooks = &hooks;
+  Strings texts;
+  std::vector<Ids> ids;
+  for (const nb::handle prompt : prompts)
+    nb::isinstance<nb::str>(prompt) ? texts.push_back(utf8_of(prompt))
+                                    : ids.push_back(ids_of(prompt));
+  if (!texts.empty() && !ids.empty())
+    throw nb::type_error("the prompts must be all texts, or all lists of ids");
+  const auto hand_over = [&](int64_t prompt, const auto& piece) {
     check_for_stop();
     const nb::gil_scoped_acquire locked;
-    write(piece);
+    write(prompt, piece);
   };
   use_model(model, display, [&] {
-    is_text ? model.sample(text, sampling, hand_over) : model.sample_ids(ids, sampling, hand_over);
+    ids.empty() ? model.sample(texts, sampling, hand_over)
+                : model.sample_ids(ids, sampling, hand_over);
     return true;
   });
 }
@@ -209,7 +215,7 @@ void bind_model(nb::module_& module) {
                         const Integers& ids) { return text_of(model.decode(ids_of(ids))); })
       .def("forward", forward, "sequences"_a, "decoder_ids"_a.none(), "hooks"_a.none(), "sites"_a,
            "display"_a)
-      .def("generate", generate, "prompt"_a, "tokens"_a, "temperature"_a, "top_k"_a, "top_p"_a,
+      .def("generate", generate, "prompts"_a, "tokens"_a, "temperature"_a, "top_k"_a, "top_p"_a,
            "seed"_a, "hooks"_a.none(), "write"_a, "display"_a)
       .def("chat", chat)
       .def("predict", predict)

@@ -26,6 +26,8 @@ class Chat : public StandardTask {
   }
 
   Ids end_tokens() const override { return ChatFormat(*this).end_tokens(); }
+  // `sample` continues plain text, so it needs no template.
+  TextContinuation continuation() const override { return {special_.ends}; }
 
   Example lay_out_answer(const OrderedJson& prompt, const OrderedJson& text) const override {
     constexpr int64_t kNoLimit = 1 << 30;

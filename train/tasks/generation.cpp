@@ -2,33 +2,78 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "core/check.h"
 #include "train/io/progress.h"
 
 namespace tapeformer {
+namespace {
 
-Span write_span(const Transformer& model, Prompt prompt, const SpanLimits& limits,
-                const Prompting::Choose& choose, const Prompting::OnToken& on_token) {
-  int64_t most = limits.most;
-  if (prompt.blank || !prompt.source.empty()) {
-    most = std::min(most, model.config().context - std::ssize(prompt.tokens) + 1);
-  }
-  Generator generator(model, std::move(prompt), limits.hooks);
-  Span span;
-  while (std::ssize(span.ids) < most) {
-    const std::span<const float> all = generator.logits();
-    std::vector<float> logits(all.begin(), all.end());
-    for (const int32_t id : limits.ends) {
-      if (std::ssize(span.ids) < limits.least) logits[id] = -INFINITY;
+LogitFilter no_empty_span(const Ids& ends) {
+  return [ends](std::span<float> logits, const Draft& draft) {
+    if (!draft.answer.empty()) return;
+    for (const int32_t id : ends) logits[id] = -INFINITY;
+  };
+}
+
+// In each round, every text that is still too short gets one more span.
+void continue_in_spans(const Prompting& task, const Transformer& model, std::span<const Ids> texts,
+                       const GenerationOptions& given, const Hooks* hooks) {
+  std::vector<Ids> all(texts.begin(), texts.end());
+  const auto is_done = [&](int64_t i) {
+    return std::ssize(all[i]) - std::ssize(texts[i]) >= given.max_tokens;
+  };
+  std::vector<int64_t> open(texts.size());  // the texts of this round
+  std::iota(open.begin(), open.end(), 0);
+  GenerationOptions options = given;
+  options.filters.push_back(no_empty_span(given.ends));
+  options.stop = [&](const Draft& draft) { return is_done(open[draft.prompt]); };
+  options.on_token = [&](const Draft& draft) {
+    const int64_t i = open[draft.prompt];
+    all[i].push_back(draft.answer.back());
+    given.on_token({i, all[i], std::span(all[i]).subspan(texts[i].size())});
+  };
+  for (std::erase_if(open, is_done); !open.empty(); std::erase_if(open, is_done)) {
+    std::vector<Prompt> prompts;
+    std::vector<Random> randoms;
+    for (const int64_t i : open) {
+      const int64_t kept = std::min(std::ssize(all[i]), model.config().context / 3);
+      prompts.push_back(task.prompt({all[i].end() - kept, all[i].end()}));
+      randoms.push_back(given.randoms[i]);
     }
-    const int32_t token = choose(logits);
-    if (!on_token) span.probability *= probabilities_of(all)[token];
-    if (std::ranges::count(limits.ends, token) > 0) break;
-    if (on_token) on_token(token);
-    span.ids.push_back(token);
-    generator.append(token);
+    options.randoms = randoms;
+    const std::vector<Continuation> spans = generate(model, prompts, options, hooks);
+    for (size_t i = 0; i < open.size(); ++i) {
+      if (spans[i].ids.empty()) refuse("model.context has no room to continue this text");
+      given.randoms[open[i]] = randoms[i];
+    }
   }
+}
+
+}  // namespace
+
+void continue_texts(const Prompting& task, const Transformer& model, std::span<const Ids> texts,
+                    GenerationOptions options, const Hooks* hooks) {
+  const TextContinuation way = task.continuation();
+  options.ends = way.ends;
+  if (way.in_spans) return continue_in_spans(task, model, texts, options, hooks);
+  std::vector<Prompt> prompts;
+  prompts.reserve(texts.size());
+  for (const Ids& text : texts) prompts.push_back(task.prompt(text));
+  generate(model, prompts, options, hooks);
+}
+
+Span likeliest_span(const Transformer& model, const Prompt& prompt, const Ids& ends) {
+  constexpr int64_t kLongestSpan = 40;
+  Span span;
+  const auto weigh = [&, ban = no_empty_span(ends)](std::span<float> logits, const Draft& draft) {
+    const std::vector<float> probabilities = probabilities_of(logits);
+    ban(logits, draft);
+    span.probability *= probabilities[greedy(logits)];
+  };
+  const GenerationOptions options{.max_tokens = kLongestSpan, .ends = ends, .filters = {weigh}};
+  span.ids = generate(model, {&prompt, 1}, options).front().ids;
   return span;
 }
 

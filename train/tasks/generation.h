@@ -1,26 +1,23 @@
 #pragma once
 
-// What the tasks share in generating text.
+// How the tasks use the generation loop of nn/generation.h.
 
 #include "train/tasks/standard_task.h"
 
 namespace tapeformer {
 
-struct SpanLimits {
-  Ids ends;           // any of these ends the span, and is not part of it
-  int64_t least = 0;  // until it has this many tokens, none of those can be chosen
-  int64_t most = 0;
-  const Hooks* hooks = nullptr;
-};
+// Continues each text in the way that its task says, which sets `options.ends`. The tokens go
+// to `options.on_token`, and `options.randoms` has one for each text.
+void continue_texts(const Prompting& task, const Transformer& model, std::span<const Ids> texts,
+                    GenerationOptions options, const Hooks* hooks);
 
 struct Span {
   Ids ids;
-  double probability = 1;  // worked out only if there is no `on_token`
+  double probability = 1;
 };
 
-// Continues a prompt.
-Span write_span(const Transformer& model, Prompt prompt, const SpanLimits& limits,
-                const Prompting::Choose& choose, const Prompting::OnToken& on_token = {});
+// What greedy decoding puts in a blank: at least one token, and up to one of `ends`.
+Span likeliest_span(const Transformer& model, const Prompt& prompt, const Ids& ends);
 
 // The likeliest continuation of each prompt, up to one of `ends` or `most` tokens. One beam is
 // greedy. It shows its progress, and can be stopped.

@@ -48,9 +48,7 @@ class Masked : public TextTask {
     return asked;
   }
 
-  void generate(const Transformer& /*model*/, const Ids& /*text*/, int64_t /*count*/,
-                const Choose& /*choose*/, const OnToken& /*on_token*/,
-                const Hooks* /*hooks*/) const override {
+  TextContinuation continuation() const override {
     refuse(
         "an encoder sees the text on both sides of each token, and never learnt to continue "
         "one. Use: tapeformer fill MODEL --prompt 'some [MASK] text'");

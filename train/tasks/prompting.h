@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -22,13 +20,18 @@ struct PredictionInput {
   int64_t place = 0;
 };
 
+// How a model goes on from a text.
+struct TextContinuation {
+  Ids ends;  // the tokens that end it
+  // The model only fills blanks, so it fills one at the text's end again and again. `ends` then end
+  // each of those spans.
+  bool in_spans = false;
+};
+
 // How a trained model is asked: the layout of its prompts, and the tokens that end its answers.
 // An objective has its base's, unless it overrides Task::prompting.
 class Prompting {
  public:
-  using Choose = std::function<int32_t(std::span<const float> logits)>;
-  using OnToken = std::function<void(int32_t token)>;
-
   virtual ~Prompting() = default;
 
   // What the model reads in order to continue or answer `text`.
@@ -41,11 +44,8 @@ class Prompting {
   virtual std::string chat_template() const = 0;
   // For `inspect` and `neurons`.
   virtual PredictionInput prediction_input(const std::string& text) const = 0;
-
-  // Writes up to `count` tokens after `text`.
-  virtual void generate(const Transformer& model, const Ids& text, int64_t count,
-                        const Choose& choose, const OnToken& on_token,
-                        const Hooks* hooks = nullptr) const = 0;
+  // How `sample` continues a text. Throws an InputError if the model never learnt to.
+  virtual TextContinuation continuation() const { return {end_tokens()}; }
 };
 
 }  // namespace tapeformer

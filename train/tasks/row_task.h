@@ -15,11 +15,7 @@ class RowTask : public StandardTask {
   PredictionInput prediction_input(const std::string& /*text*/) const override {
     refuse_to_write();
   }
-  void generate(const Transformer& /*model*/, const Ids& /*text*/, int64_t /*count*/,
-                const Choose& /*choose*/, const OnToken& /*on_token*/,
-                const Hooks* /*hooks*/) const override {
-    refuse_to_write();
-  }
+  TextContinuation continuation() const override { refuse_to_write(); }
   std::vector<std::vector<Candidate>> fill(const Transformer& /*model*/,
                                            const std::string& /*text*/,
                                            int64_t /*count*/) const override {

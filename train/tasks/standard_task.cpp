@@ -120,13 +120,6 @@ PredictionInput StandardTask::prediction_input(const std::string& text) const {
   return at_end_of(prompt(tokenizer_.encode(text)));
 }
 
-void StandardTask::generate(const Transformer& model, const Ids& text, int64_t count,
-                            const Choose& choose, const OnToken& on_token,
-                            const Hooks* hooks) const {
-  write_span(model, prompt(text), {.ends = special_.ends, .most = count, .hooks = hooks}, choose,
-             on_token);
-}
-
 std::vector<std::vector<Candidate>> StandardTask::fill(const Transformer& /*model*/,
                                                        const std::string& /*text*/,
                                                        int64_t /*count*/) const {

@@ -33,8 +33,6 @@ class StandardTask : public Task, public Prompting, public Predicting {
   bool answers() const override { return false; }
   std::string chat_template() const override;
   PredictionInput prediction_input(const std::string& text) const override;
-  void generate(const Transformer& model, const Ids& text, int64_t count, const Choose& choose,
-                const OnToken& on_token, const Hooks* hooks) const override;
 
   const Predicting& predicting() const override { return *this; }
   Columns input_columns(const DataConfig& data) const override;

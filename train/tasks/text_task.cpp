@@ -36,29 +36,14 @@ PredictionInput SpanTask::prediction_input(const std::string& text) const {
   return at_end_of(pieces.size() > 1 ? checked_prompt(pieces, {}) : prompt(pieces[0]));
 }
 
-// A text is continued by filling a blank at its end, again and again.
-void SpanTask::generate(const Transformer& model, const Ids& text, int64_t count,
-                        const Choose& choose, const OnToken& on_token, const Hooks* hooks) const {
-  for (Ids all = text; count > 0;) {
-    const int64_t kept = std::min(std::ssize(all), config_.model.context / 3);
-    const Ids span = write_span(model, prompt({all.end() - kept, all.end()}),
-                                {tokenizer_.tables().special, 1, count, hooks}, choose, on_token)
-                         .ids;
-    extend(all, span);
-    count -= std::ssize(span);
-  }
-}
-
 // One candidate for each blank: the greedy span.
 std::vector<std::vector<Candidate>> SpanTask::fill(const Transformer& model,
                                                    const std::string& text,
                                                    int64_t /*count*/) const {
-  constexpr int64_t kLongestSpan = 40;
   const std::vector<Ids> pieces = pieces_to_fill(tokenizer_, text);
   std::vector<std::vector<Candidate>> blanks;
   for (std::vector<Ids> spans; spans.size() + 1 < pieces.size();) {
-    const Span span = write_span(model, checked_prompt(pieces, spans),
-                                 {tokenizer_.tables().special, 1, kLongestSpan}, greedy);
+    const Span span = likeliest_span(model, checked_prompt(pieces, spans), continuation().ends);
     blanks.push_back({{tokenizer_.decode(span.ids), span.probability}});
     spans.push_back(span.ids);
   }

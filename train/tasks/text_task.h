@@ -32,8 +32,7 @@ class SpanTask : public TextTask {
 
   Prompt prompt(const Ids& text) const override { return checked_prompt({text, {}}, {}); }
   PredictionInput prediction_input(const std::string& text) const override;
-  void generate(const Transformer& model, const Ids& text, int64_t count, const Choose& choose,
-                const OnToken& on_token, const Hooks* hooks) const override;
+  TextContinuation continuation() const override { return {tokenizer_.tables().special, true}; }
   std::vector<std::vector<Candidate>> fill(const Transformer& model, const std::string& text,
                                            int64_t count) const override;
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -35,6 +35,11 @@ def _batch(sequences: Any) -> list[object]:
     given = sequences.tolist() if hasattr(sequences, "tolist") else sequences
     rows = [str(row) if isinstance(row, Path) else row for row in given]
     return rows if rows and all(isinstance(row, Iterable) for row in rows) else [rows]
+
+
+def _has_length(value: object) -> bool:
+    """Whether it is a text, a list or an array, and not one number."""
+    return isinstance(value, Sized) and getattr(value, "ndim", 1) > 0
 
 
 def _texts(texts: str | Iterable[str]) -> list[str]:
@@ -114,18 +119,22 @@ class Model(Weights):
         """The value at each of the sites, by its full name, after any hooks. In a name, * stands for any text."""
         return {name: var.numpy() for name, var in self._forward(input, decoder_ids, hooks, _texts(sites))[1]}
 
-    def _write(self, write: Callable[[Any], object], prompt: object, *sampling: Any) -> None:
+    def _write(self, write: Callable[[int, Any], object], prompts: list[Any], *sampling: Any) -> None:
         tokens, temperature, top_k, top_p, seed, hooks = sampling
         with self._lock, display() as shown:
-            self._model.generate(prompt, tokens, temperature, top_k, top_p, seed, hooks, write, shown)
+            self._model.generate(prompts, tokens, temperature, top_k, top_p, seed, hooks, write, shown)
 
     @overload
     def generate(self, prompt: str = ..., tokens: int = ..., **options: Any) -> str: ...
     @overload
     def generate(self, prompt: list[int], tokens: int = ..., **options: Any) -> list[int]: ...
+    @overload
+    def generate(self, prompt: list[str], tokens: int = ..., **options: Any) -> list[str]: ...
+    @overload
+    def generate(self, prompt: list[list[int]], tokens: int = ..., **options: Any) -> list[list[int]]: ...
     def generate(  # type: ignore[misc]
         self,
-        prompt: str | list[int] = "",
+        prompt: str | list[int] | list[str] | list[list[int]] = "",
         tokens: int = 500,
         *,
         temperature: float = 0.8,
@@ -133,15 +142,24 @@ class Model(Weights):
         top_p: float = 1,
         seed: int = 1,
         hooks: Hooks | None = None,
-    ) -> str | list[int]:
+    ) -> str | list[int] | list[str] | list[list[int]]:
         """What follows the prompt, up to an end token or `tokens` tokens: text for a text, and ids for ids.
 
         A temperature of 0 is greedy. `top_k` and `top_p` keep only the likeliest tokens. The same seed gives the
         same sample, which is also that of `tapeformer sample`.
+
+        A list of prompts gives a list, as in `model.generate(["Once", "The king"])`. They may have any lengths, and
+        run in batches of bounded memory. Up to rounding, each gets the sample that it gets alone with this seed.
         """
-        pieces: list[Any] = []
-        self._write(pieces.append, prompt, tokens, temperature, top_k, top_p, seed, hooks)
-        return "".join(pieces) if isinstance(prompt, str) else pieces
+        items: Any = prompt
+        is_batch = not isinstance(prompt, str) and _has_length(prompt) and all(map(_has_length, items))
+        prompts = list(items) if is_batch else [prompt]
+        pieces: list[list[Any]] = [[] for _ in prompts]
+        if prompts:
+            sampling = tokens, temperature, top_k, top_p, seed, hooks
+            self._write(lambda index, piece: pieces[index].append(piece), prompts, *sampling)
+        results: Any = ["".join(own) if isinstance(one, str) else own for one, own in zip(prompts, pieces, strict=True)]
+        return results if is_batch else results[0]  # type: ignore[no-any-return]
 
     def stream(
         self,
@@ -158,14 +176,14 @@ class Model(Weights):
         pieces: queue.SimpleQueue[str | BaseException | None] = queue.SimpleQueue()
         left = threading.Event()
 
-        def write(piece: str) -> None:
+        def write(_: int, piece: str) -> None:
             if left.is_set() or not threading.main_thread().is_alive():
                 raise _Abandoned
             pieces.put(piece)
 
         def work() -> None:
             try:
-                self._write(write, prompt, tokens, temperature, top_k, top_p, seed, hooks)
+                self._write(write, [prompt], tokens, temperature, top_k, top_p, seed, hooks)
                 pieces.put(None)
             except BaseException as error:
                 pieces.put(error)
