@@ -29,7 +29,7 @@ bool is_the(Function* function, const OpenSource& open) {
 
 DataKind kind_of_data(const Paths& paths, const Config& config, const OpenSource& open) {
   if (is_the(open_running_text, open)) return DataKind::kRunningText;
-  if (config.model.mel_bins > 0) return DataKind::kClips;
+  if (config.model.input() == InputKind::kAudio) return DataKind::kClips;
   DataConfig by_name = config.data;
   by_name.text_field.clear();
   const auto is_plain_file = [&](const fs::path& path) {

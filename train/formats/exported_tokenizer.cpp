@@ -18,7 +18,7 @@ Tokenizer with_model_framing(const StoredModel& source) {
   const ModelConfig& model = source.config.model;
   const Tokenizer& tokenizer = *source.tokenizer;
   const int32_t end = SpecialTokens(tokenizer).end;
-  if (model.family != Family::kEncoderDecoder || model.mel_bins > 0 ||
+  if (model.family != Family::kEncoderDecoder || !model.reads_text() ||
       end == SpecialTokens::kAbsent ||
       (tokenizer.tables().before.empty() && tokenizer.tables().after == Ids{end}))
     return tokenizer;
@@ -99,7 +99,7 @@ bool is_tagger(const ModelConfig& model) {
 int64_t input_limit(const StoredModel& source) {
   const ModelConfig& model = source.config.model;
   if (!model.predicts_tokens()) return source.row_limit();
-  return model.mel_bins > 0 ? model.context : model.source_context();
+  return model.reads_text() ? model.source_context() : model.context;
 }
 
 std::string tokenizer_for_folder(const StoredModel& source) {

@@ -76,7 +76,7 @@ void read_tokenizer(const fs::path& folder, StoredModel& source) {
     config.data.tokenizer = fs::absolute(tokenizer_file_in(folder));
     // The published T5s keep their sentinels, but went on to learn to answer prompts.
     const bool translates = config.model.family == Family::kEncoderDecoder &&
-                            config.model.mel_bins == 0 &&
+                            config.model.reads_text() &&
                             (tokenizer.is_foreign() || SpecialTokens(tokenizer).sentinels.empty());
     if (translates && !config.objective.kind) config.objective.kind = "pairs";
   } catch (const InputError& error) {
@@ -193,7 +193,7 @@ StoredModel open_hugging_face(const fs::path& folder, const NamePatterns& vouche
   read_tokenizer(adapter && fs::exists(adapter_folder / "tokenizer.json") ? adapter_folder : folder,
                  source);
   check_decoder_start(folder, source);
-  if (source.tokenizer && config.mel_bins > 0) {
+  if (source.tokenizer && config.input() == InputKind::kAudio) {
     std::string& language = source.config.objective.language;
     language = declared_language(source.metadata, *source.tokenizer).value_or(language);
   }

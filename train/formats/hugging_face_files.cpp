@@ -171,7 +171,7 @@ std::optional<int32_t> classifier_padding_id(const Tokenizer& tokenizer) {
 bool was_trained_here(const StoredModel& source) { return source.data_fingerprint != 0; }
 
 std::optional<std::string> trained_language(const StoredModel& source) {
-  if (source.config.model.mel_bins == 0 || !source.tokenizer) return std::nullopt;
+  if (source.config.model.input() != InputKind::kAudio || !source.tokenizer) return std::nullopt;
   std::string code = was_trained_here(source)
                          ? case_folded(source.config.objective.language)
                          : declared_language(source.metadata, *source.tokenizer).value_or("");

@@ -117,7 +117,7 @@ Config read_folder_settings(const std::filesystem::path& folder, Json& json,
     account_for("tokenizer_config.json", account_for_tokenizer);
     account_for("special_tokens_map.json", account_for_tokenizer);
   }
-  if (model.mel_bins == 0) return config;
+  if (model.input() != InputKind::kAudio) return config;
   account_for("preprocessor_config.json",
               [&](KnownKeys& file) { account_for_features(file, model); });
   account_for("processor_config.json", [&](KnownKeys& file) {

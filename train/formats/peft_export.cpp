@@ -13,7 +13,7 @@ Json task_type_of(const ModelConfig& config) {
   if (!config.labels.empty()) return config.pooling == Pooling::kNone ? "TOKEN_CLS" : "SEQ_CLS";
   if (config.is_embedder()) return "FEATURE_EXTRACTION";
   if (config.family == Family::kDecoder) return "CAUSAL_LM";
-  if (config.family == Family::kEncoderDecoder && config.mel_bins == 0) return "SEQ_2_SEQ_LM";
+  if (config.family == Family::kEncoderDecoder && config.reads_text()) return "SEQ_2_SEQ_LM";
   return nullptr;
 }
 

@@ -141,7 +141,7 @@ std::vector<std::string> export_formats(const ModelConfig& model, const Tokenize
   for (const char* format : {"hf", "gguf", "whisper"}) {
     if (best_match(format, model, tokenizer).obstacles.empty()) formats.emplace_back(format);
   }
-  if (model.mel_bins == 0) formats.emplace_back("onnx");
+  if (model.reads_text()) formats.emplace_back("onnx");
   return formats;
 }
 
@@ -157,7 +157,7 @@ void export_model(StoredModel source, const std::string& format_name, const fs::
   if (format == "whisper" && numbers.value_or(NumberFormat::kF16) != NumberFormat::kF16)
     refuse("--format whisper has only --dtype f16");
   ModelConfig& config = source.config.model;
-  if (format == "onnx" && config.mel_bins > 0)
+  if (format == "onnx" && !config.reads_text())
     refuse("a model of speech has no ONNX export. Use hf or whisper");
   if (format == "peft" && !source.load_with_adapters) {
     refuse(

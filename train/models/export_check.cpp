@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "autograd/tape.h"
+#include "nn/inputs.h"
 #include "train/config/config_value.h"
 #include "train/data/batch.h"
 #include "train/formats/exported_tokenizer.h"
@@ -147,19 +148,9 @@ void check_base_settings(const StoredModel& base, const std::string& name,
 Tensor probe_outputs(const Transformer& model) {
   constexpr int64_t kLongestProbe = 48;
   const ModelConfig& config = model.config();
-  const auto ids_for = [&](int64_t context) {
-    return spread_ids(std::min(context, kLongestProbe), *config.vocab_size);
-  };
-  Example example{.tokens = ids_for(config.context)};
-  if (config.family == Family::kEncoderDecoder && config.mel_bins == 0)
-    example.source = ids_for(config.source_context());
+  const Example example{spread_ids(std::min(config.context, kLongestProbe), *config.vocab_size)};
   ModelInput input = collate(std::span(&example, 1)).input;
-  if (config.mel_bins > 0) {
-    input.source.features = Tensor::empty({1, 2 * config.source_context(), config.mel_bins});
-    double angle = 0;
-    for (float& value : input.source.features.mutable_floats())
-      value = static_cast<float>(std::sin(++angle));
-  }
+  if (config.family == Family::kEncoderDecoder) input.source = made_up_input(config, kLongestProbe);
   const NoTape no_tape;
   const Precision exact(DType::kF32);
   return model(input).value();

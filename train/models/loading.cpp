@@ -247,7 +247,7 @@ std::unique_ptr<Transformer> load_transformer(const StoredModel& source) {
   auto model = make_model(unfrozen);
   source.read_weights(*model);
   // Speech has rules of its own, in tasks/transcriber.cpp.
-  if (source.config.model.mel_bins == 0) model->decoding_rules = decoding_rules_of(source.metadata);
+  if (source.config.model.reads_text()) model->decoding_rules = decoding_rules_of(source.metadata);
   return model;
 }
 

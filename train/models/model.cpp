@@ -39,7 +39,8 @@ Config config_for_use(const StoredModel& source) {
 // A published model of speech may come with its language fixed.
 StoredModel with_declared_language(StoredModel source) {
   Config& config = source.config;
-  if (config.model.mel_bins == 0 || !source.tokenizer || known_language(config)) return source;
+  if (config.model.input() != InputKind::kAudio || !source.tokenizer || known_language(config))
+    return source;
   if (const auto code = declared_language(source.metadata, *source.tokenizer)) {
     config.objective.language = *code;
     config.origins["objective.language"] = "generation_config.json";
@@ -202,7 +203,7 @@ std::vector<std::vector<Candidate>> Model::fill(const std::string& prompt, int64
 
 void Model::transcribe(const std::filesystem::path& file, const TranscriberOptions& options,
                        const std::function<void(const Utterance&)>& write) const {
-  if (config().model.mel_bins == 0)
+  if (config().model.input() != InputKind::kAudio)
     refuse("this model reads text, and transcribe needs one of speech, such as Whisper");
   const UseCompute in_use(compute_);
   const TranscriberOptions own{options.language ? options.language : known_language(config()),

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "autograd/tape.h"
+#include "nn/inputs.h"
 #include "train/data/listing.h"
 #include "train/io/progress.h"
 #include "train/tasks/row_task.h"
@@ -16,8 +17,7 @@ Predictor::Predictor(const Model& model, Options options) : model_(model), optio
     refuse("translate needs a model trained with objective.kind: pairs, and this one has {}",
            task_kind(model.config()).name);
   }
-  if (options.use == Use::kEmbed && model.config().model.mel_bins > 0)
-    refuse("this model reads audio, and not text. Use transcribe");
+  if (options.use == Use::kEmbed) check_reads_text(model.config().model);
 }
 
 Columns Predictor::columns(const DataConfig& data) const {

@@ -40,7 +40,7 @@ ModelInput input_of(const Model& model, const nb::list& sequences,
   for (size_t i = 0; i < sequences.size(); ++i) {
     const nb::handle sequence = sequences[i];
     const bool is_text = nb::isinstance<nb::str>(sequence);
-    const bool is_clip = is_text && model.config().model.mel_bins > 0;
+    const bool is_clip = is_text && model.config().model.input() == InputKind::kAudio;
     const Ids ids = is_clip   ? Ids{0}
                     : is_text ? model.sequence_of(utf8_of(sequence))
                               : ids_of(sequence);

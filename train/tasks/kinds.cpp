@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <list>
 
+#include "nn/inputs.h"
 #include "train/config/own_key_table.h"
 #include "train/data/row_source.h"
 
@@ -59,7 +60,7 @@ TaskKind with_base(const TaskKind& own) {
            kind.before_reading) = std::tie(own.name, own.base, own.keys, own.columns, own.make,
                                            own.version, own.before_reading);
   if (own.columns.empty()) return kind;
-  if (base->choose_head != use_vocabulary_head || base->reads_audio) {
+  if (base->choose_head != use_vocabulary_head || base->input != InputKind::kText) {
     refuse("the objective '{}' cannot have columns, since its base {} reads its own", own.name,
            own.base);
   }
@@ -89,7 +90,7 @@ const TaskKind& named_kind(const Config& config) {
     const TaskKind& kind = *listed;
     const bool is_default = suits(kind, config.model) &&
                             kind.span_positions == config.model.span_positions &&
-                            kind.reads_audio == (config.model.mel_bins > 0);
+                            kind.input == config.model.input();
     const bool is_named = kind.name == config.objective.kind &&
                           (config.objective.base.empty() || config.objective.base == kind.base);
     if (config.objective.kind ? is_named : is_default) return kind;
@@ -161,11 +162,11 @@ const TaskKind& task_kind(const Config& config) {
                        fmt::format("objective.kind: {} needs model.span_positions: {}", kind.name,
                                    kind.span_positions));
   }
-  if (kind.reads_audio != (config.model.mel_bins > 0)) {
+  if (kind.input != config.model.input()) {
     config.refuse_keys(
         {"objective.kind", "model.mel_bins"},
         fmt::format("objective.kind: {} needs a model that reads {}, and model.mel_bins is {}",
-                    kind.name, kind.reads_audio ? "audio" : "text", config.model.mel_bins));
+                    kind.name, name_of(kind.input), config.model.mel_bins));
   }
   if (config.model.context < kind.shortest_context) {
     config.refuse_keys({"model.context"},

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "autograd/tape.h"
+#include "nn/inputs.h"
 #include "train/io/progress.h"
 #include "train/tasks/labels.h"
 
@@ -28,7 +29,7 @@ std::vector<double> ranks_of(std::span<const RowResult> outcomes, float RowResul
 }  // namespace
 
 void RowTask::refuse_to_write() const {
-  if (config_.model.mel_bins > 0) refuse("this model reads audio, and not text. Use transcribe");
+  check_reads_text(config_.model);
   refuse("this model was trained with objective.kind: {}, and gives no tokens. Use {}",
          task_kind(config_).name, config_.model.is_embedder() ? "embed" : "predict");
 }

@@ -192,9 +192,9 @@ struct TaskKind {
   // Fills in what the data decides: data.roles, and the keys of the head, such as model.labels. By
   // default the head is the vocabulary's.
   void (*choose_head)(Config&, const Corpus&) = nullptr;
-  bool draws_in_epochs = false;  // even where train.epochs is not set
-  bool reads_audio = false;      // whether model.mel_bins must be set
-  int64_t scored_together = 0;   // the size of an evaluation's batches, if that changes its score
+  bool draws_in_epochs = false;        // even where train.epochs is not set
+  InputKind input = InputKind::kText;  // what its model must read
+  int64_t scored_together = 0;  // the size of an evaluation's batches, if that changes its score
 };
 
 template <typename Derived>

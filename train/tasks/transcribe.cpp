@@ -257,7 +257,7 @@ TaskKind transcribe_task() {
               },
           .open = open_clips,
           .draws_in_epochs = true,
-          .reads_audio = true};
+          .input = InputKind::kAudio};
 }
 
 }  // namespace tapeformer
