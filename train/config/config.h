@@ -31,9 +31,10 @@ struct DataConfig {
   std::vector<std::string> text_field;
   std::string source_field = "source", target_field = "target";
   Paths cache_folder;  // one, or none
-  // No key sets this. A run that began with checkpoint format 1 goes on reading its data, and
-  // laying out its sequences, as it did then.
-  bool as_format_1 = false;
+  // No key sets this. A model from checkpoint format 1 goes on getting the tokens that it learnt
+  // from: none of the tokenizer's are put around a text, and we run its tokenizer's pattern
+  // ourselves.
+  bool format_1_tokens = false;
   // Nor this. A stored run may have held out the end of its one file of documents, and keeps to
   // that.
   bool holds_out_end = false;

@@ -169,7 +169,7 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
                                                                        : objective.base);
   if (objective.initial_checksum) message.set_initial_checksum(*objective.initial_checksum);
   message.set_draws_documents(!header.config.data.holds_out_end);
-  message.set_data_as_format_1(header.config.data.as_format_1);
+  message.set_format_1_tokens(header.config.data.format_1_tokens);
   for (const auto& [name, columns] : header.config.data.roles) {
     stored::Header::Role& role = *message.add_roles();
     role.set_name(name);
@@ -262,14 +262,14 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
   if (message.has_initial_checksum())
     header_.config.objective.initial_checksum = message.initial_checksum();
   header_.config.data.holds_out_end = !message.draws_documents();
-  header_.config.data.as_format_1 = version == 1 || message.data_as_format_1();
+  header_.config.data.format_1_tokens = version == 1 || message.format_1_tokens();
   try {
     header_.metadata = unpack(message.metadata());
   } catch (const Error& error) {
     damaged(error.what());
   }
   if (!message.tokenizer_json().empty()) {
-    const Tokenizer stored(message.tokenizer_json(), name_, header_.config.data.as_format_1);
+    const Tokenizer stored(message.tokenizer_json(), name_, header_.config.data.format_1_tokens);
     header_.tokenizer = with_declared_roles(stored, header_.metadata);
     if (header_.tokenizer->size() != header_.config.model.vocab_size) {
       damaged("its tokenizer does not fit its model");

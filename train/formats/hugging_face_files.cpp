@@ -99,7 +99,7 @@ Json model_settings(const ArchitectureMatch& match, const StoredModel& source,
                          {"mask_rate", value_of(source.config, "objective.mask_rate")},
                          {"mean_span", value_of(source.config, "objective.mean_span")}};
   if (const auto language = trained_language(source)) json[kObjectiveKey]["language"] = *language;
-  if (!source.config.data.as_format_1) json[kFormatKey] = 2;
+  if (!source.config.data.format_1_tokens) json[kFormatKey] = 2;
   json.erase(kRolesKey);
   if (!source.config.data.roles.empty()) json[kRolesKey] = source.config.data.roles;
   // With these, transformers would put the base model's prompt before a text or a transcript.

@@ -22,7 +22,8 @@ Config config_of(const ModelConfig& model, KnownKeys& keys) try {
   config.origins.clear();
   if (const Json& roles = keys.use("tapeformer_roles"); !roles.is_null())
     config.data.roles = roles.get<Roles>();
-  config.data.as_format_1 = !keys.use(kObjectiveKey).is_null() && keys.use(kFormatKey).is_null();
+  config.data.format_1_tokens =
+      !keys.use(kObjectiveKey).is_null() && keys.use(kFormatKey).is_null();
   return config;
 } catch (const std::exception& error) {
   refuse("{}: {}", keys.file(), error.what());

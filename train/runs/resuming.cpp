@@ -60,7 +60,7 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   follow_moves(config, saved.config);  // for the config.yaml of a run that has moved alone
   if (!config.init_from.empty())
     adopt_architecture(saved.config, saved.config.model.context, config);
-  config.data.as_format_1 = saved.config.data.as_format_1;
+  config.data.format_1_tokens = saved.config.data.format_1_tokens;
   config.data.learnt_before = saved.config.data.learnt_before;
   config.objective.initial_checksum = saved.config.objective.initial_checksum;
   config.data.holds_out_end = saved.config.data.holds_out_end;
@@ -68,7 +68,7 @@ RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
   // A new model's context was fitted to its rows.
   if (has_rows(corpus) && !config.origins.contains("model.context"))
     config.model.context = saved.config.model.context;
-  if (config.model.mel_bins > 0 && !config.model.encoder_context)
+  if (!config.model.reads_text() && !config.model.encoder_context)
     config.model.encoder_context = saved.config.model.encoder_context;
   task_kind(config).choose_head(config, corpus);
   compare_with_saved(config, saved, corpus.fingerprint(), file);

@@ -120,12 +120,12 @@ void share_run(RunSetup& run, const Ranks& ranks) {
              Json(run.config.data.learnt_before).dump()};
   }
   for (std::string& part : parts) ranks.broadcast(part);
-  const bool as_format_1 = ranks.largest(run.config.data.as_format_1 ? 1 : 0) != 0;
+  const bool format_1_tokens = ranks.largest(run.config.data.format_1_tokens ? 1 : 0) != 0;
   const bool holds_out_end = ranks.largest(run.config.data.holds_out_end ? 1 : 0) != 0;
   if (!ranks.leads()) {
     Config config;
     apply_settings(parse_settings(parts[0], "rank 0's config", {}), config);
-    config.data.as_format_1 = as_format_1;
+    config.data.format_1_tokens = format_1_tokens;
     config.data.holds_out_end = holds_out_end;
     Json::parse(parts[7]).get_to(config.data.roles);
     Json::parse(parts[8]).get_to(config.data.learnt_before);
@@ -135,7 +135,7 @@ void share_run(RunSetup& run, const Ranks& ranks) {
     }
     run = declare_run(
         config, corpus,
-        Tokenizer(parts[1], "rank 0's tokenizer", as_format_1)
+        Tokenizer(parts[1], "rank 0's tokenizer", format_1_tokens)
             .with_roles(Json::parse(parts[3]), parts[4])
             .with_default_prompt(parts[6]),
         {.earlier_batch_sizes = Json::parse(parts[5]).get<std::map<int64_t, int64_t>>()});

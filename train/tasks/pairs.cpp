@@ -19,7 +19,7 @@ class Pairs : public StandardTask {
   // In a single stack, the answer follows its source and a separator.
   Prompt prompt(const Ids& text) const override {
     if (has_two_stacks()) return StandardTask::prompt(text);
-    return {joined({config_.data.as_format_1 ? text : framed(text), {special_.separator}})};
+    return {joined({config_.data.format_1_tokens ? text : framed(text), {special_.separator}})};
   }
   bool answers() const override { return true; }
 

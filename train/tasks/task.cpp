@@ -16,7 +16,7 @@ namespace {
 // training must show them too.
 Ids between_documents(const TaskSetup& setup, bool windows_are_framed) {
   Ids end = setup.special.end != SpecialTokens::kAbsent ? Ids{setup.special.end} : Ids();
-  if (windows_are_framed || setup.config.data.as_format_1) return end;
+  if (windows_are_framed || setup.config.data.format_1_tokens) return end;
   const TokenizerTables& tables = setup.tokenizer.tables();
   return joined({tables.after, tables.after == end ? Ids() : end,
                  tables.before == end ? Ids() : tables.before});

@@ -62,9 +62,9 @@ using TokenRoles = std::map<std::string, Ids>;
 // what checkpoints store and exports write. Copies share their tables.
 class Tokenizer {
  public:
-  // `name` stands for the document in errors. With `as_format_1`, we go on encoding for a file
-  // that is foreign now, if we did for checkpoints of that format.
-  Tokenizer(std::string json, const std::string& name, bool as_format_1 = false);
+  // `name` stands for the document in errors. With `format_1_tokens`, we run its pattern ourselves,
+  // as checkpoint format 1 did, even where we would now leave that to Hugging Face's library.
+  Tokenizer(std::string json, const std::string& name, bool format_1_tokens = false);
   // For a document from elsewhere. Its added tokens get the ids that Hugging Face would give them,
   // and it is refused at once if it is foreign and there is no library for it.
   static Tokenizer adopt(std::string json, const std::string& name);

@@ -219,15 +219,15 @@ TokenizerTables read_own_tables(const Json& document) {
   return tables;
 }
 
-TokenizerTables read_tables(const Json& document, bool as_format_1) {
+TokenizerTables read_tables(const Json& document, bool format_1_tokens) {
   TokenizerTables tables;
   try {
     tables = read_own_tables(document);
   } catch (const ForeignPart& part) {
     tables.foreign_part = part.what();
-    as_format_1 = false;
+    format_1_tokens = false;
   }
-  if (!tables.foreign_part.empty() && as_format_1) {
+  if (!tables.foreign_part.empty() && format_1_tokens) {
     note(fmt::format("warning: with {}, this checkpoint's tokenizer may differ from Hugging Face's",
                      tables.foreign_part));
   } else if (!tables.foreign_part.empty()) {
@@ -244,11 +244,11 @@ TokenizerTables read_tables(const Json& document, bool as_format_1) {
 
 }  // namespace
 
-Tokenizer::Tokenizer(std::string json, const std::string& name, bool as_format_1)
+Tokenizer::Tokenizer(std::string json, const std::string& name, bool format_1_tokens)
     : json_(std::make_shared<std::string>(std::move(json))) {
   const Json document = parse_json(*json_, name);
   try {
-    tables_ = std::make_shared<TokenizerTables>(read_tables(document, as_format_1));
+    tables_ = std::make_shared<TokenizerTables>(read_tables(document, format_1_tokens));
   } catch (const Json::exception& error) {
     refuse("{}: this is not a tokenizer.json: {}", name, error.what());
   } catch (const InputError& error) {
