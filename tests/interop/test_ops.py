@@ -1,6 +1,7 @@
 """The general ops from Python: against PyTorch, and exported to ONNX Runtime."""
 
 import itertools
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx
 import pytest
 import tapeformer
 import torch
+from conftest import ROOT
 from package import own_folders, train  # noqa: F401
 from readers import error, onnx_logits
 from tapeformer import Tape, Var, nn, ops
@@ -95,6 +97,13 @@ def test_masks_and_indices_stay_integers():
     assert (mask.sum().item(), bool(mask[1])) == (2, False)
     assert x not in (None, "x")
     assert {x: 1}[x] == 1
+
+
+def test_the_code_in_the_docs_runs():
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/ops.md").read_text(), re.S)), names)
+    assert names["indices"].numpy().tolist() == [[1, 3]]
+    np.testing.assert_allclose(names["mixed"][:, 3], names["v"][:, 3], 1e-5)  # a document's first token sees itself
 
 
 # ---- ONNX. Each function below is the update of a block, and x is [batch, length, 32].

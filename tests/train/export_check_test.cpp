@@ -1,10 +1,14 @@
 // What an export refuses to write, and to replace.
 
 #include "train/models/export_check.h"
+#include "autograd/onnx_builder.h"
+#include "autograd/tape.h"
+#include "nn/block.h"
 #include "tests/support.h"
 #include "train/config/config_file.h"
 #include "train/io/json.h"
 #include "train/models/export.h"
+#include "train/models/exporters.h"
 #include "train/runs/run.h"
 
 namespace tapeformer {
@@ -57,6 +61,52 @@ TEST_F(CheckedExport, ItsOwnSourceIsKeptThroughAnyLink) {
     EXPECT_THAT(outcome.err, HasSubstr("which this model is read from")) << words;
   }
   EXPECT_TRUE(read("hf/model.safetensors") == before);
+}
+
+TEST_F(CheckedExport, NoFormatReplacesAFileOrAFolderOfTheUsers) {
+  write("notes.txt", "mine");
+  for (const Exporter& exporter : exporters()) {
+    for (const std::filesystem::path& out : {at("notes.txt"), at("run")})
+      EXPECT_THROW(exporter.check_is_earlier_export(out), InputError) << exporter.name;
+    EXPECT_NO_THROW(exporter.check_is_earlier_export(at("new"))) << exporter.name;
+  }
+}
+
+TEST_F(CheckedExport, ARefusalNamesWhatWouldWork) {
+  const StoredModel source = open_model(at("run"));
+  EXPECT_THAT(refusal(source, "peft", "new"), HasSubstr("lora.rank. It can be exported as hf or"));
+  EXPECT_THAT(message_of([&] { export_model(source, "onnx", at("new"), "q8_0"); }),
+              HasSubstr("--format onnx has no --dtype q8_0. Use f32 or f16 or bf16"));
+}
+
+// A block of one custom op, which has the name of a built-in one.
+template <bool kHasForm>
+struct CopyingBlock : Module {
+  CopyingBlock(const Module& parent, std::string_view name, const ModelConfig& /*config*/,
+               const BlockOptions& /*options*/)
+      : Module(parent, name) {}
+
+  Var operator()(const Var& x, const Pass& /*pass*/) const {
+    Op op{"gather", {x}};
+    if (kHasForm) {
+      op.onnx = [](OnnxBuilder& graph, const std::vector<std::string>& inputs) {
+        return std::vector{graph.node("LeakyRelu", inputs, {{"alpha", 1.0F}})};
+      };
+    }
+    return apply_op(op, x.value().clone(), [](const Gradients& g) { g.add(0, g.output()); });
+  }
+};
+
+TEST_F(CheckedExport, ACustomOpIsExportedOnlyWithItsOnnxForm) {
+  register_block<CopyingBlock<true>>("with_form");
+  register_block<CopyingBlock<false>>("without_form");
+  for (const std::string block : {"with_form", "without_form"})
+    train(load_config(at("tiny.yaml"), {"train.steps=1", "model.block=" + block}), {at(block)});
+  EXPECT_THAT(refusal(open_model(at("without_form")), "onnx", "m.onnx"),
+              HasSubstr("the block without_form: the op gather has no ONNX form"));
+  EXPECT_FALSE(std::filesystem::exists(at("m.onnx")));
+  export_model(open_model(at("with_form")), "onnx", at("m.onnx"));
+  EXPECT_NE(read("m.onnx").find("LeakyRelu"), std::string::npos);
 }
 
 TEST_F(CheckedExport, TheFilesThatItsRunReadAreKept) {

@@ -4,7 +4,7 @@
 
 namespace tapeformer {
 
-// Of "hf", "gguf" and "onnx", those that can hold this model exactly. The tokenizer may be null.
+// The names of the formats that can hold this model exactly. The tokenizer may be null.
 std::vector<std::string> export_formats(const ModelConfig& model, const Tokenizer* tokenizer);
 
 // Writes the model whole or not at all, and notes what it wrote. Where the format cannot hold the
@@ -13,5 +13,9 @@ std::vector<std::string> export_formats(const ModelConfig& model, const Tokenize
 // compared with the model before it replaces anything.
 void export_model(StoredModel source, const std::string& format_name,
                   const std::filesystem::path& out, const std::optional<std::string>& dtype = {});
+
+// A shell command that runs such an export, or nothing if its format has no program of its own.
+std::string command_for_export(const StoredModel& source, const std::string& format_name,
+                               const std::filesystem::path& out);
 
 }  // namespace tapeformer

@@ -5,11 +5,7 @@
 #include <set>
 
 #include "train/formats/checkpoint.h"
-#include "train/formats/gguf.h"
-#include "train/formats/hugging_face_files.h"
-#include "train/formats/onnx.h"
 #include "train/formats/peft.h"
-#include "train/formats/whisper_cpp.h"
 #include "train/io/files.h"
 
 namespace tapeformer {
@@ -39,42 +35,6 @@ fs::path resolved_place(const fs::path& out, bool is_folder) {
                     : fs::weakly_canonical(place.parent_path(), error) / place.filename();
   if (error) refuse("cannot write {}: {}", out.string(), error.message());
   return place.has_filename() ? place : place.parent_path();
-}
-
-Paths files_of_export(const std::string& format, const fs::path& place) {
-  if (format == "onnx") return {place, tokenizer_beside(place), fs::path(place) += ".data"};
-  if (format != "hf" && format != "peft") return {place};
-  Paths files = {place / (format == "hf" ? "model.safetensors" : "adapter_model.safetensors")};
-  for (const std::string& name : model_files()) files.push_back(place / name);
-  return files;
-}
-
-void check_is_earlier_export(const std::string& format, const fs::path& out) {
-  if (format == "gguf") return check_replaceable(out, is_our_gguf(out), "a GGUF export");
-  if (format == "whisper")
-    return check_replaceable(out, is_our_whisper_cpp(out), "a whisper.cpp export");
-  if (format == "onnx") {
-    for (const fs::path& file : files_of_export(format, out))
-      check_replaceable(file, is_our_onnx(out), "part of an ONNX export");
-    return;
-  }
-  if (!fs::exists(out) || (fs::is_directory(out) && fs::is_empty(out))) return;
-  // When transformers or PEFT saves one of our exports again, it keeps our mark and adds its
-  // version.
-  const auto json_at = [&](const char* name) {
-    return Json::parse(start_of_file(out / name, 1 << 20), nullptr, false);
-  };
-  if (format == "peft") {
-    if (fs::exists(out / kPeftNotes) && !fs::exists(out / "config.json") &&
-        !json_at(kPeftSettings).contains("peft_version"))
-      return;
-    refuse("--out {} holds something other than an earlier adapter of ours. Choose another",
-           out.string());
-  }
-  const Json config = json_at("config.json");
-  if (!config.contains(kObjectiveKey) || config.contains("transformers_version") ||
-      fs::exists(out / kPeftSettings))
-    refuse("--out {} holds something other than an earlier export. Choose another", out.string());
 }
 
 // Where the base model may be, if `folder` holds an adapter or a run with LoRA.
@@ -144,20 +104,16 @@ void check_spares_adapters(const fs::path& out, const Paths& replaced, const Pat
 
 }  // namespace
 
-fs::path tokenizer_beside(const fs::path& onnx) {
-  return fs::path(onnx).replace_extension(".tokenizer.json");
-}
-
-ExportPlace::ExportPlace(const std::string& format, const fs::path& out, const StoredModel& source)
-    : is_folder_(format == "hf" || format == "peft"),
+ExportPlace::ExportPlace(const Exporter& exporter, const fs::path& out, const StoredModel& source)
+    : is_folder_(exporter.is_folder),
       place_(resolved_place(out, is_folder_)),
       staging_(place_.string() + ".partial-export"),
-      replaced_(files_of_export(format, place_)) {
-  check_is_earlier_export(format, place_);
+      replaced_(exporter.files(place_)) {
+  exporter.check_is_earlier_export(place_);
   Paths at_risk = replaced_;
   at_risk.push_back(staging_);
   check_spares_source(out, at_risk, source);
-  if (format == "hf" && fs::exists(place_ / "config.json")) {
+  if (fs::exists(place_ / "config.json")) {  // a whole model, which may be an adapter's base
     std::set folders = {place_.parent_path(), fs::current_path()};
     for (const fs::path& model : source.read_from)
       folders.insert((fs::is_directory(model) ? model : model.parent_path()).parent_path());

@@ -3,16 +3,14 @@
 // Where an export goes. It replaces only an earlier export that nothing depends on, and only when
 // the new one is whole.
 
-#include "train/formats/stored_model.h"
+#include "train/models/exporters.h"
 
 namespace tapeformer {
-
-std::filesystem::path tokenizer_beside(const std::filesystem::path& onnx);
 
 class ExportPlace {
  public:
   // Throws an InputError if an export of `source` to `out` would destroy anything.
-  ExportPlace(const std::string& format, const std::filesystem::path& out,
+  ExportPlace(const Exporter& exporter, const std::filesystem::path& out,
               const StoredModel& source);
   ~ExportPlace();
   ExportPlace(const ExportPlace&) = delete;

@@ -1,0 +1,308 @@
+#include "train/models/exporters.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "train/formats/exported_tokenizer.h"
+#include "train/formats/gguf.h"
+#include "train/formats/hugging_face.h"
+#include "train/formats/hugging_face_files.h"
+#include "train/formats/onnx.h"
+#include "train/formats/peft.h"
+#include "train/formats/peft_export.h"
+#include "train/formats/whisper_cpp.h"
+#include "train/io/files.h"
+#include "train/io/progress.h"
+#include "train/models/export_check.h"
+#include "train/models/loading.h"
+
+namespace tapeformer {
+namespace {
+
+namespace fs = std::filesystem;
+
+// ---- Formats that hold a model as one of the published architectures
+
+// How the model fits an architecture in one format, or nothing if the format lacks that one.
+using ArchitectureFit = std::optional<ArchitectureMatch> (*)(const Architecture&,
+                                                             const ExportCandidate&);
+
+// The architecture with the fewest obstacles, of the model's own family if there is one.
+ArchitectureMatch best_match(ArchitectureFit fit, const ExportCandidate& candidate) {
+  std::vector<ArchitectureMatch> matches;
+  for (const Architecture& architecture : architectures()) {
+    if (std::optional<ArchitectureMatch> found = fit(architecture, candidate))
+      matches.push_back(std::move(*found));
+  }
+  return *std::ranges::min_element(matches, {}, [&](const ArchitectureMatch& found) {
+    return std::tuple(found.native.family != candidate.model.family, found.obstacles.size(),
+                      !came_as(*found.architecture, candidate.source));
+  });
+}
+
+template <ArchitectureFit kFit>
+std::string obstacles_of_best_match(const ExportCandidate& candidate) {
+  const ArchitectureMatch found = best_match(kFit, candidate);
+  if (found.obstacles.empty()) return "";
+  return fmt::format("The nearest type is {}, but {}", found.architecture->model_type,
+                     fmt::join(found.obstacles, "; "));
+}
+
+ArchitectureMatch match_with_even_heads(const Architecture& architecture,
+                                        const ModelConfig& model) {
+  ArchitectureMatch found = match(architecture, model);
+  if (architecture.heads_divide_width && model.width % model.heads != 0) {
+    found.obstacles.push_back(
+        fmt::format("model.width is {}, where it needs a multiple of model.heads ({})", model.width,
+                    model.heads));
+  }
+  return found;
+}
+
+std::string type_note(const ArchitectureMatch& found) {
+  return fmt::format(", as the model type {}", found.architecture->model_type);
+}
+
+// ---- Folders for transformers and PEFT
+
+// transformers would give a qwen2 model Qwen2's own tokenizer. Any other keeps its ids only as a
+// llama, which has the biases of Q, K and V if it also has all the others, as zeros.
+bool must_avoid_qwen2(const Tokenizer* tokenizer, const StoredModel& source) {
+  const bool only_imported =
+      !was_trained_here(source) && source.metadata.files.contains("config.json");
+  return tokenizer != nullptr && !only_imported && !reads_text_as_qwen2(*tokenizer);
+}
+
+std::optional<ArchitectureMatch> fit_hf(const Architecture& architecture,
+                                        const ExportCandidate& candidate) {
+  const std::string_view type = architecture.model_type;
+  const bool avoids_qwen2 = (type == "qwen2" || type == "llama") &&
+                            must_avoid_qwen2(candidate.tokenizer, candidate.source);
+  if (avoids_qwen2 && type == "qwen2") return std::nullopt;
+  ModelConfig asked = candidate.model;
+  asked.bias |= avoids_qwen2 && asked.qkv_bias;
+  return match_with_even_heads(architecture, asked);
+}
+
+std::string export_hf(const ExportJob& job) {
+  const ArchitectureMatch found = best_match(fit_hf, job);
+  std::unique_ptr<Transformer> model = load_transformer(job.source);
+  const Tensor expected = probe_outputs(*model);
+  model = rewrite(*model, found.native);
+  write_hugging_face(job.path, found, *model, job.source, job.asked_format);
+  model.reset();  // its memory serves for the copy that is read back
+  check_read_back(job.path, job.source, expected, job.format());
+  return type_note(found);
+}
+
+std::optional<ArchitectureMatch> fit_peft(const Architecture& architecture,
+                                          const ExportCandidate& candidate) {
+  return match_with_even_heads(architecture, candidate.model);
+}
+
+std::string peft_obstacles(const ExportCandidate& candidate) {
+  if (candidate.source.load_with_adapters) return obstacles_of_best_match<fit_peft>(candidate);
+  return "It is for the folder or checkpoint of a run with lora.rank";
+}
+
+std::string export_peft(const ExportJob& job) {
+  const ArchitectureMatch found = best_match(fit_peft, job);
+  std::unique_ptr<Transformer> model = job.source.load_with_adapters();
+  const std::string base = checked_base(job.source, *model);
+  const Tensor expected = probe_outputs(*model);
+  write_peft(job.path, found, *model, job.source.lora, base,
+             files_beside_weights(found, job.source, job.asked_format), job.format());
+  model.reset();
+  check_read_back(job.path, job.source, expected, job.format());
+  return ", an adapter for " + base;
+}
+
+Paths files_of_folder(const fs::path& folder, const char* weights) {
+  Paths files = {folder / weights};
+  for (const std::string& name : model_files()) files.push_back(folder / name);
+  return files;
+}
+
+bool holds_nothing(const fs::path& out) {
+  return !fs::exists(out) || (fs::is_directory(out) && fs::is_empty(out));
+}
+
+// When transformers or PEFT saves one of our exports again, it keeps our mark and adds its version.
+bool json_file_has(const fs::path& file, const std::string& key) {
+  return Json::parse(start_of_file(file, 1 << 20), nullptr, false).contains(key);
+}
+
+void check_is_earlier_hf(const fs::path& out) {
+  if (holds_nothing(out)) return;
+  if (!json_file_has(out / "config.json", kObjectiveKey) ||
+      json_file_has(out / "config.json", "transformers_version") || fs::exists(out / kPeftSettings))
+    refuse("--out {} holds something other than an earlier export. Choose another", out.string());
+}
+
+void check_is_earlier_peft(const fs::path& out) {
+  if (holds_nothing(out)) return;
+  if (!fs::exists(out / kPeftNotes) || fs::exists(out / "config.json") ||
+      json_file_has(out / kPeftSettings, "peft_version"))
+    refuse("--out {} holds something other than an earlier adapter of ours. Choose another",
+           out.string());
+}
+
+// ---- Files for llama.cpp and whisper.cpp
+
+Paths just_the_file(const fs::path& out) { return {out}; }
+
+std::optional<ArchitectureMatch> fit_gguf(const Architecture& architecture,
+                                          const ExportCandidate& candidate) {
+  if (!architecture.gguf) return std::nullopt;
+  ArchitectureMatch found = match(architecture, candidate.model);
+  add_gguf_obstacles(found, candidate.tokenizer);
+  return found;
+}
+
+std::string export_gguf(const ExportJob& job) {
+  const ArchitectureMatch found = best_match(fit_gguf, job);
+  const std::unique_ptr<Transformer> model = rewrite(*load_transformer(job.source), found.native);
+  write_gguf(job.path, found, *model, job.source, job.format());
+  return type_note(found);
+}
+
+std::string shell_quoted(const std::string& text) {
+  std::string quoted = "'";
+  for (const char letter : text) quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
+  return quoted + "'";
+}
+
+// One that the tokenizer can read.
+std::string example_prompt(const Tokenizer& tokenizer) {
+  try {
+    tokenizer.encode("The");
+    return "The";
+  } catch (const InputError&) {
+    int32_t id = static_cast<int32_t>(tokenizer.size()) - 1;
+    while (id > 0 && tokenizer.is_special(id)) --id;
+    return tokenizer.bytes_of(id);
+  }
+}
+
+std::string llama_command(const StoredModel& stored, const std::string& file) {
+  if (!stored.tokenizer) return "";
+  constexpr int64_t kSmallestLlamaContext = 256;
+  const ModelConfig& model = stored.config.model;
+  const Tokenizer& tokenizer = stored.text_tokenizer();
+  std::string prompt = example_prompt(tokenizer);
+  const Ids ids = task_of(stored)->prompting().prompt(tokenizer.encode(prompt)).tokens;
+  if (!task_of(stored)->prompting().answers() && !chat_template_of(stored).empty())
+    return "llama-cli -m " + shell_quoted(file);
+  if (task_of(stored)->prompting().answers()) prompt += tokenizer.bytes_of(ids.back());
+  const int64_t room = model.context - std::ssize(ids);
+  if (model.positions == Positions::kLearned && model.context < kSmallestLlamaContext) {
+    note(
+        fmt::format("warning: this model has {0} learned positions, but llama.cpp rounds its "
+                    "context up to {1} and aborts "
+                    "past position {0}. Keep the prompt's tokens plus -n at or under {0}",
+                    model.context, kSmallestLlamaContext));
+  }
+  return fmt::format("llama-completion -m {} -p {} -n {} -no-cnv --no-escape", shell_quoted(file),
+                     shell_quoted(prompt), std::clamp<int64_t>(room, 0, 200));
+}
+
+std::optional<ArchitectureMatch> fit_whisper(const Architecture& architecture,
+                                             const ExportCandidate& candidate) {
+  if (std::string_view(architecture.model_type) != "whisper") return std::nullopt;
+  ArchitectureMatch found = match_with_even_heads(architecture, candidate.model);
+  add_whisper_cpp_obstacles(found, candidate.tokenizer);
+  return found;
+}
+
+std::string export_whisper(const ExportJob& job) {
+  const ArchitectureMatch found = best_match(fit_whisper, job);
+  const std::unique_ptr<Transformer> model = rewrite(*load_transformer(job.source), found.native);
+  write_whisper_cpp(job.path, found, *model, job.source.text_tokenizer());
+  const std::optional<std::string> language = trained_language(job.source);
+  return type_note(found) + (language ? ", for whisper.cpp with -l " + *language : "");
+}
+
+std::string whisper_command(const StoredModel& stored, const std::string& file) {
+  return fmt::format("whisper-cli -m {} -l {} -f speech.wav", shell_quoted(file),
+                     trained_language(stored).value_or("auto"));
+}
+
+// ---- ONNX
+
+// Whether its block has an ONNX form shows only when the model runs.
+std::string onnx_obstacles(const ExportCandidate& candidate) {
+  return candidate.model.reads_text() ? "" : "A model of speech has no ONNX export";
+}
+
+fs::path tokenizer_beside(const fs::path& onnx) {
+  return fs::path(onnx).replace_extension(".tokenizer.json");
+}
+
+std::string export_onnx(const ExportJob& job) {
+  write_onnx(job.path, *load_transformer(job.source), job.source, job.format());
+  const std::string tokenizer = standalone_tokenizer(job.source);
+  if (tokenizer.empty()) return "";
+  const fs::path file = tokenizer_beside(job.path);
+  write_file(file, tokenizer);
+  return fmt::format(", and {} beside it", file.filename().string());
+}
+
+Paths onnx_files(const fs::path& out) {
+  return {out, tokenizer_beside(out), fs::path(out) += ".data"};
+}
+
+void check_is_earlier_onnx(const fs::path& out) {
+  for (const fs::path& file : onnx_files(out))
+    check_replaceable(file, is_our_onnx(out), "part of an ONNX export");
+}
+
+}  // namespace
+
+const std::vector<Exporter>& exporters() {
+  using enum NumberFormat;
+  static const std::vector<Exporter> table = {
+      {.name = "hf",
+       .number_formats = {kF32, kF16, kBF16},
+       .is_folder = true,
+       .keeps_unused_weights = true,
+       .obstacles = obstacles_of_best_match<fit_hf>,
+       .write = export_hf,
+       .files = [](const fs::path& out) { return files_of_folder(out, "model.safetensors"); },
+       .check_is_earlier_export = check_is_earlier_hf},
+      {.name = "gguf",
+       .number_formats = {kF32, kF16, kBF16, kQ8},
+       .obstacles = obstacles_of_best_match<fit_gguf>,
+       .write = export_gguf,
+       .files = just_the_file,
+       .check_is_earlier_export =
+           [](const fs::path& out) { check_replaceable(out, is_our_gguf(out), "a GGUF export"); },
+       .command = llama_command},
+      {.name = "onnx",
+       .number_formats = {kF32, kF16, kBF16},
+       .obstacles = onnx_obstacles,
+       .write = export_onnx,
+       .files = onnx_files,
+       .check_is_earlier_export = check_is_earlier_onnx},
+      {.name = "peft",
+       .number_formats = {kF32, kF16, kBF16},
+       .is_folder = true,
+       .obstacles = peft_obstacles,
+       .write = export_peft,
+       .files =
+           [](const fs::path& out) { return files_of_folder(out, "adapter_model.safetensors"); },
+       .check_is_earlier_export = check_is_earlier_peft},
+      {.name = "whisper",
+       .number_formats = {kF16},
+       .obstacles = obstacles_of_best_match<fit_whisper>,
+       .write = export_whisper,
+       .files = just_the_file,
+       .check_is_earlier_export =
+           [](const fs::path& out) {
+             check_replaceable(out, is_our_whisper_cpp(out), "a whisper.cpp export");
+           },
+       .command = whisper_command}};
+  return table;
+}
+
+}  // namespace tapeformer
