@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "autograd/ops/attention_detail.h"
@@ -43,39 +44,46 @@ AttentionMask range_for(const AttentionMask& model, const Shape& queries, const 
   return range;
 }
 
+// The masks and the positions are computed with ops, so that an export to ONNX can follow them.
+
+// f32 [batch, 1, count]: first, first + 1, ... in each row.
+Var columns_from(int64_t first, int64_t batch, int64_t count) {
+  std::vector<float> columns(count);
+  std::iota(columns.begin(), columns.end(), static_cast<float>(first));
+  return Var(Tensor::zeros({batch, 1, 1})) + Var(Tensor::from_floats({count}, columns));
+}
+
+// Whether each column comes before its row's count, as f32.
+Var is_before(const Var& columns, const Tensor& counts) {
+  const Var limits = reshape(Var(counts), {counts.elements(), 1, 1});
+  return cast(compare(columns, Comparison::kLess, limits), DType::kF32);
+}
+
+Var is_not_padding(const Var& columns, const AttentionMask& mask) {
+  const Var kept = mask.key_lengths ? is_before(columns, mask.key_lengths) : columns * 0 + 1;
+  return mask.key_starts ? kept * (1 - is_before(columns, mask.key_starts)) : kept;
+}
+
 }  // namespace
 
-Tensor token_positions(const Pass& pass, int64_t batch, int64_t length) {
-  if (pass.positions) return pass.positions;
-  std::vector<int32_t> places(batch * length);
-  for (int64_t i = 0; i < batch * length; ++i)
-    places[i] = static_cast<int32_t>(pass.mask.first_query + i % length);
-  return Tensor::from_ints({batch, length}, places);
+Var token_positions(const Pass& pass, int64_t batch, int64_t length) {
+  if (pass.positions) return Var(pass.positions);
+  const Var columns = columns_from(pass.mask.first_query, batch, length);
+  return cast(reshape(columns, {batch, length}), DType::kI32);
 }
 
-Tensor token_mask(const Pass& pass, int64_t batch, int64_t length) {
+Var token_mask(const Pass& pass, int64_t batch, int64_t length) {
+  return transpose(is_not_padding(columns_from(pass.mask.first_query, batch, length), pass.mask));
+}
+
+Var attention_mask(const Pass& pass, int64_t batch, int64_t length) {
   const AttentionMask& mask = pass.mask;
-  for (const Tensor& counts : {mask.key_starts, mask.key_lengths})
-    check(!counts || counts.elements() == batch, "the model's batch has {} rows, and not {}",
-          counts.elements(), batch);
-  std::vector<float> marks;
-  for (int64_t row = 0; row < batch; ++row) {
-    const int64_t begin = mask.key_starts ? mask.key_starts.ints()[row] : 0;
-    const int64_t end = mask.key_lengths ? mask.key_lengths.ints()[row] : INT64_MAX;
-    for (int64_t i = mask.first_query; i < mask.first_query + length; ++i)
-      marks.push_back(i >= begin && i < end ? 1 : 0);
-  }
-  return Tensor::from_floats({batch, length, 1}, marks);
-}
-
-// With equal scores, a query attends to exactly the keys that it may see.
-Tensor attention_mask(const Pass& pass, int64_t batch, int64_t length) {
-  const int64_t all = pass.mask.first_query + length;
-  const Var queries(Tensor::zeros({batch, length, 1, 8})), keys(Tensor::zeros({batch, all, 1, 8}));
-  std::vector<float> marks =
-      attention_detail(queries, keys, keys, {.range = pass.mask}, true).probabilities.to_vector();
-  for (float& mark : marks) mark = mark > 0 ? 1 : 0;
-  return Tensor::from_floats({batch, length, all}, marks);
+  const Var keys = columns_from(0, batch, mask.first_query + length);
+  const Var queries = transpose(columns_from(mask.first_query, batch, length));
+  Var seen = mask.causal ? 1 - cast(compare(queries, Comparison::kLess, keys), DType::kF32)
+                         : queries * 0 + 1;
+  if (mask.prefix_lengths) seen = maximum(seen, is_before(keys, mask.prefix_lengths));
+  return cast(seen * is_not_padding(keys, mask), DType::kI32);
 }
 
 Var Cache::operator()(const Var& x, const Pass& pass) const {
@@ -85,7 +93,7 @@ Var Cache::operator()(const Var& x, const Pass& pass) const {
   const Tensor& padding = pass.mask.key_starts;
   if (!padding || std::ranges::max(padding.ints()) <= pass.mask.first_query)
     return Var(pass.cache->extend(name(), x.value()));
-  const Var kept = where(Var(token_mask(pass, shape[0], shape[1])),
+  const Var kept = where(token_mask(pass, shape[0], shape[1]),
                          reshape(x, {shape[0], shape[1], shape.elements() / (shape[0] * shape[1])}),
                          Var(Tensor::zeros({})));
   return Var(pass.cache->extend(name(), kept.value().to(x.value().dtype()).reshaped(shape)));

@@ -13,11 +13,11 @@ namespace tapeformer {
 // These three describe the `length` tokens that each of the pass's `batch` rows reads now.
 
 // i32 [batch, length]: each token's place in its own sequence, counted from 0.
-Tensor token_positions(const Pass& pass, int64_t batch, int64_t length);
+Var token_positions(const Pass& pass, int64_t batch, int64_t length);
 // f32 [batch, length, 1]: 1 for a token, and 0 for padding.
-Tensor token_mask(const Pass& pass, int64_t batch, int64_t length);
-// f32 [batch, length, cached tokens + length]: 1 where the model lets a query see a key, else 0.
-Tensor attention_mask(const Pass& pass, int64_t batch, int64_t length);
+Var token_mask(const Pass& pass, int64_t batch, int64_t length);
+// i32 [batch, length, cached tokens + length]: 1 where the model lets a query see a key, else 0.
+Var attention_mask(const Pass& pass, int64_t batch, int64_t length);
 
 // Remembers a value for each token, so that generation need not read the earlier tokens again.
 class Cache : public Module {

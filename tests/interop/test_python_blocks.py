@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import tapeformer
 from conftest import ROOT
@@ -135,7 +136,7 @@ def test_latent_attention_sweeps_its_own_keys_and_generates_through_its_cache(bo
     smaller += '{"train.steps": 4, "model.layers": 1, "train.batch_size": 2}, **options)\n'
     assert len(python(smaller + LATENT_ATTENTION)) >= 50
     cells = [tapeformer.Run(file.parent) for file in sorted(Path("runs/mla").rglob("summary.json"))]
-    grid = {(cell.config["model.norm_placement"], cell.config["model.kv_rank"]) for cell in cells}
+    grid = {(cell.config["model.norm_placement"], int(cell.config["model.kv_rank"])) for cell in cells}
     assert grid == {("pre", 16), ("pre", 32), ("post", 16), ("post", 32)}
     assert len({cell.summary["val_loss"] for cell in cells}) == 4
     assert all(cell.diagnostics[0]["attention_entropy"][0] > 0 for cell in cells)
@@ -187,13 +188,27 @@ def test_a_block_that_sees_the_future_is_refused_and_loses_no_steps(book):
 @pytest.mark.parametrize("family", ["encoder", "encoder_decoder"])
 def test_a_block_that_sees_padding_is_refused(book, family):
     def mean(x, count):
-        return x + ops.cumsum(x, 1) if nn.attention_mask()[0, 0].sum() == 1 else x + x.sum(1, True) / count
+        is_causal = nn.attention_mask().numpy()[0, 0].sum() == 1
+        return x + (ops.cumsum(x, 1) if is_causal else x.sum(1, True) / count)
 
     for wrong in (lambda _, x: mean(x, 8), lambda _, x: mean(x * nn.token_mask(), x.shape[1])):
         with pytest.raises(tapeformer.InputError, match="'mixer' sees padding"):
             short(book, mixer(wrong), family=family)
     right = mixer(lambda _, x: mean(x * nn.token_mask(), nn.token_mask().sum(1, keepdims=True)))
     assert short(book, right, family=family).summary["status"] == "completed"
+
+
+@pytest.mark.parametrize("family", ["decoder", "encoder"])
+def test_the_masks_and_the_positions_export_to_onnx(book, family):
+    def mix(_, x):
+        return nn.attention_mask() @ x / (1 + nn.token_positions()[..., None]) * nn.token_mask()
+
+    model = short(book, mixer(mix), family=family).model
+    tapeformer.export(model, "onnx", "a.onnx", quiet=True)
+    ids = np.array([model.encode("these ones")[:9], model.encode("once upon a")[:9]])
+    mask = {"attention_mask": (np.arange(9) < np.array([[9], [4]])).astype("int64")} if family == "encoder" else {}
+    logits = onnxruntime.InferenceSession("a.onnx").run(None, {"input_ids": ids, **mask})[0]
+    assert logits[1, :4] == pytest.approx(model.logits(ids[1, :4])[0], abs=1e-4)
 
 
 def attend_to_extra_key(layer, x):
@@ -205,7 +220,7 @@ CACHED = {
     "shift": lambda layer, x: earlier(layer.cache(x))[:, -x.shape[1] :],
     "mean": lambda layer, x: ops.cumsum(layer.cache(x), 1)[:, -x.shape[1] :] / (1.0 + nn.token_positions()[..., None]),
     "count": lambda layer, x: x * (1.0 + np.arange(layer.cache(x).shape[1]))[-x.shape[1] :, None],
-    "own mask": lambda layer, x: ops.linear(nn.attention_mask() @ layer.cache(x), np.eye(32)),
+    "own mask": lambda layer, x: nn.attention_mask() @ layer.cache(x),
     "extra key": attend_to_extra_key,
 }
 

@@ -44,7 +44,7 @@ struct Summing : Module {
 
   Var operator()(const Var& x, const Pass& pass) const {
     const int64_t length = x.shape()[1];
-    Var sums = cumsum(kMasksPadding ? x * Var(token_mask(pass, x.shape()[0], length)) : x, 1);
+    Var sums = cumsum(kMasksPadding ? x * token_mask(pass, x.shape()[0], length) : x, 1);
     if (pass.cache == nullptr) return x + sums;
     Tensor& total = pass.cache->state(name());
     if (total) sums = sums + Var(total);

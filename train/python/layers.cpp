@@ -172,13 +172,12 @@ Var attend_in_pass(const Module* at, const Operand& queries, const Operand& keys
                     more});
 }
 
-template <Tensor (*kRead)(const Pass&, int64_t, int64_t)>
-Array read_from_pass() {
+template <Var (*kRead)(const Pass&, int64_t, int64_t)>
+Var read_from_pass() {
   const RunningPass* running = RunningPass::innermost();
   check(running != nullptr,
         "the positions and the masks exist only in the forward method of a block");
-  const Var values(kRead(running->pass, running->shape[0], running->shape[1]));
-  return array_of(cast(values, DType::kF32).value());
+  return kRead(running->pass, running->shape[0], running->shape[1]);
 }
 
 // A Scope is a Module, and lasts only while the package declares a block or a network in it.

@@ -18,8 +18,7 @@ from ._weights import Weights
 from .ops import _running
 
 if TYPE_CHECKING:
-    import numpy
-    from numpy.typing import ArrayLike, NDArray
+    from numpy.typing import ArrayLike
 
 __all__ = [
     "Attention",
@@ -405,16 +404,16 @@ class Block(_OnStream):
         self._layer = parent.block(name, self._settings, *makers)
 
 
-def token_positions() -> NDArray[numpy.int32]:
-    """In a block's forward: [batch, length], each token's place in its own sequence, also while generating."""
-    return _core.token_positions().astype("int32")
+def token_positions() -> Var:
+    """In a block's forward: integers of [batch, length], each token's place in its own sequence."""
+    return _core.token_positions()
 
 
-def token_mask() -> NDArray[numpy.float32]:
+def token_mask() -> Var:
     """In a block's forward: [batch, length, 1], with 1 for a token and 0 for padding."""
     return _core.token_mask()
 
 
-def attention_mask() -> NDArray[numpy.bool_]:
-    """In a block's forward: [batch, length, earlier + length], true where the model lets a query see a key."""
-    return _core.attention_mask() > 0
+def attention_mask() -> Var:
+    """In a block's forward: [batch, length, earlier + length], a mask of the keys that each query may see."""
+    return _core.attention_mask()
