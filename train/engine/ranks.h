@@ -26,6 +26,7 @@ struct Ranks {
   double sum(double value) const;
   void sum(std::span<float> values) const;  // in place
   int largest(int value) const;
+  bool any(bool fact) const { return largest(fact ? 1 : 0) != 0; }
   // Returns when all ranks have called it, and takes no processor time while it waits.
   void wait_for_all() const;
 };

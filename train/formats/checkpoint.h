@@ -22,6 +22,9 @@ struct RunState {
   std::optional<int64_t> tokens;  // read in all the steps so far, unless it began with format 1
   // The batch sizes that the run has had before this one, by the last step that had each.
   std::map<int64_t, int64_t> earlier_batch_sizes;
+
+  // Whether something that happens every `interval` steps is due. 0 means never.
+  bool is_at_multiple_of(int64_t interval) const { return interval > 0 && step % interval == 0; }
 };
 
 struct CheckpointHeader {

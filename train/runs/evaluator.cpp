@@ -1,6 +1,7 @@
 #include "train/runs/evaluator.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "autograd/tape.h"
 #include "train/engine/cost.h"
@@ -31,6 +32,72 @@ Metrics Evaluation::added_to(Metrics line) const {
   line.main_metric = main_metric;
   line.train_metrics = training;
   return line;
+}
+
+// Fine-tuning can make a model worse. So where such a run chooses among its steps, step 0 competes
+// even if it is not logged.
+void Evaluator::evaluate_the_start() {
+  const TrainConfig& train = run_.config.train;
+  const bool chooses = train.eval_every > 0 && train.eval_every < train.steps;
+  const bool competes = chooses && !run_.config.init_from.empty() && options_.stop_after > 0;
+  if (!train.eval_at_start && !competes) return;
+  const std::optional<Evaluation> result = on_fixed_windows();
+  if (!result) return;
+  if (train.eval_at_start && folder_ != nullptr) folder_->log_score(result->added_to({}));
+  note("before training:  " + describe_score(result->added_to({})));
+  if (saver_.beats_best(result->selection_score())) saver_.save_start(result->selection_score());
+}
+
+// The last step reports the whole split, but competes for best.ckpt on the same windows as the
+// others, since an easier or harder sample would otherwise decide.
+std::optional<Evaluation> Evaluator::evaluate_now() {
+  constexpr double kSecondsWorthASave = 5;
+  const TrainConfig& train = run_.config.train;
+  RunState& state = run_.state;
+  const int64_t all = run_.validation->size();
+  const bool one_serves = state.step == train.steps && train.eval_windows >= all;
+  const Stopwatch watch;
+  std::optional<Evaluation> result = one_serves ? for_the_summary(all) : on_fixed_windows();
+  if (!result) return std::nullopt;
+  const double score = result->selection_score();
+  const bool is_best = saver_.beats_best(score);
+  const bool ends = state.step == train.steps || (!is_best && is_out_of_patience());
+  if (ends && !one_serves) {
+    const double seconds =
+        watch.seconds() * static_cast<double>(all) / static_cast<double>(train.eval_windows);
+    if (seconds > kSecondsWorthASave && std::isfinite(score) && !saver_.is_saved())
+      saver_.save_last();
+    result = for_the_summary(all);
+    if (!result) return std::nullopt;
+  }
+  state.evaluation_due = false;
+  if (!std::isfinite(result->validation.loss.value())) return result;
+  latest_selection_score_ = score;
+  if (ends) final_ = result;
+  if (is_best) {
+    write_error_report(*result, state.step);
+    saver_.save_best(score);
+  } else {
+    saver_.keep_earlier_best();
+  }
+  return result;
+}
+
+bool Evaluator::is_run_over() const {
+  return run_.state.step == run_.config.train.steps ||
+         (!run_.state.evaluation_due && is_out_of_patience());
+}
+
+bool Evaluator::is_out_of_patience() const {
+  const TrainConfig& train = run_.config.train;
+  return train.patience > 0 && run_.state.is_at_multiple_of(train.eval_every) &&
+         run_.state.step - run_.state.best_step >= train.patience * train.eval_every;
+}
+
+void Evaluator::write_error_report(const Evaluation& best, int64_t step) const {
+  if (folder_ == nullptr) return;
+  folder_->write_review(step, run_.task->predicting().error_report(
+                                  best.validation, *run_.validation, run_.validation_split));
 }
 
 std::optional<Evaluation> Evaluator::on_fixed_windows() const {

@@ -42,6 +42,12 @@ ModelMetadata tokenizer_metadata(const Config& config) {
 
 }  // namespace
 
+CheckpointHeader RunSetup::header() const {
+  CheckpointHeader header{config, task->tokenizer(), state, metadata};
+  header.config.objective.initial_checksum = task->setup().shared->initial_checksum;
+  return header;
+}
+
 RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer& tokenizer,
                      const RunState& state) {
   RunSetup run{config, nullptr, state};

@@ -16,6 +16,9 @@ struct RunSetup {
   std::unique_ptr<Transformer> model;
   std::unique_ptr<Trainer> trainer;
   Split validation_split;
+
+  // What its checkpoints hold beside the tensors.
+  CheckpointHeader header() const;
 };
 
 // What a new run takes from its data and from init_from, before any model is made.

@@ -1,0 +1,107 @@
+#include "train/runs/summariser.h"
+
+#include <cmath>
+
+#include "train/engine/cost.h"
+
+namespace tapeformer {
+namespace {
+
+// The mean over the last tenth of the batches that were logged up to `step`.
+double recent_loss(std::vector<Metrics> lines, int64_t step) {
+  std::erase_if(lines, [&](const Metrics& line) { return line.step == 0 || line.step > step; });
+  RunningMean loss;
+  for (size_t i = lines.size() * 9 / 10; i < lines.size(); ++i) loss += {lines[i].loss, 1};
+  return lines.empty() ? NAN : loss.value();
+}
+
+}  // namespace
+
+Summariser::Summariser(const RunSetup& run, RunFolder* folder, const Ranks& ranks,
+                       const Stopwatch& since_start)
+    : run_(run), folder_(folder), ranks_(ranks), since_start_(since_start) {
+  if (folder != nullptr && run.state.step > 0)
+    earlier_seconds_ = read_summary(folder->path()).value_or(Summary()).wall_s;
+}
+
+void Summariser::write() {
+  summary_.steps = run_.state.step;
+  summary_.parameters = run_.model->parameters().count();
+  summary_.wall_s = earlier_seconds_ + since_start_.seconds();
+  if (run_.state.tokens) {
+    summary_.tokens = static_cast<double>(*run_.state.tokens);
+    summary_.flops = *summary_.tokens * training_flops_per_token(*run_.model);
+  }
+  if (folder_ != nullptr) folder_->write_summary(summary_);
+}
+
+const Summary& Summariser::finish(bool diverged, const Evaluator& evaluator, Saver& saver) {
+  if (diverged) summary_.status = RunStatus::kDiverged;
+  score(evaluator, saver);
+  write();
+  return summary_;
+}
+
+void Summariser::score(const Evaluator& evaluator, Saver& saver) {
+  const bool diverged = summary_.status == RunStatus::kDiverged;
+  std::optional<Evaluation> last = diverged ? std::nullopt : evaluator.final_evaluation();
+  const bool completes = last.has_value();
+  const int64_t examples = completes ? run_.validation->size() : evaluator.quick_to_score();
+  const int stops_so_far = completes ? ranks_.largest(stop_requests()) : 1;
+  const bool has_best = saver.has_best();
+  const bool best_is_apart = has_best && (diverged || !saver.is_best_saved_now());
+  if (has_best) summary_.best_step = run_.state.best_step;
+  if (!completes || best_is_apart) write();  // in case what follows is cut short
+  if (examples == 0) return;
+
+  if (!completes && !diverged) last = evaluator.for_the_summary(examples, stops_so_far);
+  std::optional<Evaluation> used = last;
+  if (best_is_apart && (diverged || used)) {
+    saver.load_best();
+    used = evaluator.for_the_summary(examples, stops_so_far);
+  }
+  if (!used) return;
+  if (completes) summary_.status = RunStatus::kCompleted;
+  // The fixed windows are a sample. At the end of the run, the whole split has the last word.
+  if (completes && run_.state.step == run_.config.train.steps &&
+      ranks_.any(last->selection_score() < used->selection_score())) {
+    used = last;
+    saver.load_last();
+    summary_.best_step = run_.state.step;
+    saver.save_best(evaluator.latest_selection_score());
+  }
+  if (folder_ == nullptr) return;
+  if (best_is_apart) evaluator.write_error_report(*used, run_.state.best_step);
+  add_scores(*used, last, examples);
+}
+
+// `used` is of the weights that the run folder stands for. A run that diverged has no `last`.
+void Summariser::add_scores(const Evaluation& used, const std::optional<Evaluation>& last,
+                            int64_t examples) {
+  const FinalScores scores = scores_of(used, summary_.best_step.value_or(run_.state.step));
+  summary_.val_loss = scores.val_loss;
+  summary_.val_metrics = scores.val_metrics;
+  summary_.train_metrics = scores.train_metrics;
+  if (!last) {
+    summary_.last = FinalScores();
+  } else if (last->validation.loss.value() != scores.val_loss) {
+    summary_.last = scores_of(*last, run_.state.step);
+  }
+  summary_.main_metric = used.main_metric;
+  summary_.scored_share =
+      static_cast<double>(examples) / static_cast<double>(run_.validation->size());
+  summary_.baseline_loss =
+      run_.task->baseline_loss(*run_.training, *run_.validation, used.validation);
+  if (const TaskKind& kind = *run_.task->setup().kind; !kind.base.empty())
+    summary_.loss_of = used.validation.loss_of.empty() ? kind.name : used.validation.loss_of;
+  summary_.baseline_accuracy = accuracy_of_guessing(run_.config.model, used.validation);
+}
+
+FinalScores Summariser::scores_of(const Evaluation& evaluation, int64_t step) const {
+  Metrics metrics = evaluation.added_to({});
+  if (metrics.train_metrics.empty())
+    metrics.train_metrics["loss"] = recent_loss(read_metrics(folder_->path()), step);
+  return {metrics.val_loss, metrics.val_metrics, metrics.train_metrics};
+}
+
+}  // namespace tapeformer
