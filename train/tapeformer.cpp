@@ -35,7 +35,7 @@ class Callbacks : public Listener, public RunObserver {
 
 TrainingResult train_model(const Training& training) {
   Callbacks callbacks(training);
-  Config config;
+  Request config;
   if (!training.config.empty()) apply_settings(read_settings(training.config), config);
   apply_settings(parse_overrides(training.settings), config);
   std::optional<Corpus> corpus;

@@ -48,7 +48,7 @@ class GpuTraining : public FolderTest, public ::testing::WithParamInterface<GpuC
  protected:
   GpuTraining() { setenv("TAPEFORMER_EMULATE_BF16", "1", 1); }
 
-  Config config(const std::string& device) const {
+  Request config(const std::string& device) const {
     Strings settings = {"train.device=" + device, "train.steps=5",
                         "train.batch_size=2",     "model.dropout=0.1",
                         "train.eval_every=0",     "data.validation_fraction=0.005"};
@@ -151,7 +151,7 @@ TEST_F(GpuTasks, ThoseOnRowsGiveTheCpusLoss) {
                                                  {"tag", write("words.conll", words)}};
   for (const std::string kind : {"classify", "tag", "contrastive", "pairs"}) {
     const auto loss = [&](const std::string& device) {
-      const Config config = load_config(
+      const Request config = load_config(
           write_tiny_config(), {"objective.kind=" + kind, "train.device=" + device, "train.steps=3",
                                 "train.micro_batch_size=2", "data.validation_fraction=0.3",
                                 kind == "pairs" ? "model.family=decoder" : "model.family=encoder",

@@ -96,7 +96,7 @@ void read_chats(const std::string& bytes) {
 
 // A table's columns, labels and split, as a classifier's run decides them.
 void read_labelled_rows(const std::string& bytes) {
-  Config config;
+  Request config;
   config.objective.kind = "classify";
   config.data.path = {saved("rows.csv", bytes)};
   task_kind(config).choose_head(config, read_corpus(config));

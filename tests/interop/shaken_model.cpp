@@ -21,7 +21,7 @@ std::string last_layer(const ModelConfig& model) {
                                 : fmt::format("decoder.blocks.{}.ffn.norm.", model.layers - 1);
 }
 
-void write_model(const std::filesystem::path& file, const Config& config) {
+void write_model(const std::filesystem::path& file, const Request& config) {
   const RunSetup run = set_up_run(config);
   const Parameters& parameters = run.model->parameters();
   Random random(1);

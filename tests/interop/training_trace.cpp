@@ -13,7 +13,7 @@
 namespace tapeformer {
 namespace {
 
-void write_trace(const std::filesystem::path& folder, const Config& config) {
+void write_trace(const std::filesystem::path& folder, const Request& config) {
   const RunSetup run = set_up_run(config);
   const Parameters& parameters = run.model->parameters();
   const auto write_all = [&](const std::string& role, const Tensor& flat) {

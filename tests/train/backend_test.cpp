@@ -98,7 +98,7 @@ TEST(SealedBackend, TheGeneralOpsGiveTheCpusBitsAndReadNothingBack) {
 
 class OnADevice : public FolderTest, public ::testing::WithParamInterface<Strings> {
  protected:
-  Config config() const {
+  Request config() const {
     Strings settings = GetParam();
     settings.insert(settings.end(), {"train.threads=1", "train.steps=4", "model.dropout=0.1",
                                      "data.validation_fraction=0.02"});

@@ -8,7 +8,7 @@ namespace {
 
 class ConfigFile : public FolderTest {
  protected:
-  Config load(const std::string& yaml, const Strings& overrides = {}) const {
+  Request load(const std::string& yaml, const Strings& overrides = {}) const {
     return load_config(write("c.yaml", yaml), overrides);
   }
   std::string refusal(const std::string& yaml, const Strings& overrides = {}) const {

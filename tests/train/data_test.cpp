@@ -101,16 +101,16 @@ TEST(Bpe, TrainingAndEncodingMatchTheNaiveAlgorithm) {
 
 class Data : public FolderTest {
  protected:
-  Config config(const std::string& yaml) const { return load_config(write("c.yaml", yaml)); }
+  Request config(const std::string& yaml) const { return load_config(write("c.yaml", yaml)); }
   std::unique_ptr<Dataset> split(const std::string& yaml,
                                  Split Corpus::*part = &Corpus::training) const {
-    const Config settings = config(yaml);
+    const Request settings = config(yaml);
     const Corpus corpus = read_corpus(settings);
     return make_task(settings, make_tokenizer(settings, corpus))->dataset(corpus.*part);
   }
   // Each as "source>target", shortest first.
   Strings pairs(const std::string& path) const {
-    const Config settings = config("objective: {kind: pairs}\ndata: {path: " + path + "}");
+    const Request settings = config("objective: {kind: pairs}\ndata: {path: " + path + "}");
     const Tokenizer tokenizer = with_tokens_for(settings, Tokenizer::bytes());
     const auto data =
         make_task(settings, tokenizer)->dataset(open_data(settings.data.path, settings));
@@ -207,7 +207,7 @@ TEST_F(Data, AnEpochHasEveryPairThatFitsInBatchesOfLikeLength) {
 class Objectives : public Data {
  protected:
   const TextTask& make(const std::string& yaml) {
-    const Config settings = config(yaml);
+    const Request settings = config(yaml);
     tokenizer = with_tokens_for(settings, Tokenizer::bytes());
     task = make_task(settings, tokenizer);
     return dynamic_cast<const TextTask&>(*task);
@@ -298,7 +298,7 @@ TEST_F(Objectives, BlankInfillingPutsEachSpanAtItsMask) {
 
 TEST_F(Objectives, OneStackScoresOnlyTheAnswerOrTheSuffix) {
   write("a.jsonl", R"({"source": "\u0001\u0002", "target": "\u0003"})");
-  const Config settings = config("objective: {kind: pairs}\ndata: {path: a.jsonl}");
+  const Request settings = config("objective: {kind: pairs}\ndata: {path: a.jsonl}");
   const auto pairs = make_task(settings, with_tokens_for(settings, tokenizer));
   const Example pair = pairs->dataset(open_data(settings.data.path, settings))->at(0);
   const SpecialTokens& special = pairs->special();

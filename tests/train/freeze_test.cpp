@@ -13,7 +13,7 @@ namespace {
 
 class Frozen : public FolderTest {
  protected:
-  Config config(const Strings& overrides) const { return load_config(file_, overrides); }
+  Request config(const Strings& overrides) const { return load_config(file_, overrides); }
 
   // Each trainable parameter's first gradient, by name.
   std::map<std::string, Tensor> gradients(const Strings& overrides) const {

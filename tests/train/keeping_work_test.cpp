@@ -16,7 +16,7 @@ namespace {
 
 class KeepingWork : public FolderTest {
  protected:
-  Config config(const Strings& overrides = {}) const { return load_config(file_, overrides); }
+  Request config(const Strings& overrides = {}) const { return load_config(file_, overrides); }
   // Runs a shell line that must succeed.
   void succeed(const std::string& line) const {
     const Outcome outcome = shell("set -e; " + line);
@@ -38,7 +38,7 @@ struct StepWatcher : RunObserver {
 
 // Steps 5, 10 and 15 evaluate, and each step is two micro-batches.
 TEST_F(KeepingWork, AnErrorAnywhereSavesAndTheRunResumesToTheSameBits) {
-  const Config settings = config({"train.micro_batch_size=2", "train.threads=1"});
+  const Request settings = config({"train.micro_batch_size=2", "train.threads=1"});
   train(settings, {at("whole")});
   struct Case {
     int64_t after_step, calls, saved;

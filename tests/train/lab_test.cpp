@@ -17,8 +17,8 @@ namespace {
 
 class Lab : public FolderTest {
  protected:
-  Config config(const Strings& overrides) const { return load_config(file_, overrides); }
-  static Config signal(const Strings& overrides) {
+  Request config(const Strings& overrides) const { return load_config(file_, overrides); }
+  static Request signal(const Strings& overrides) {
     return load_config(fs::path(SOURCE_FOLDER) / "configs/experiments/signal.yaml", overrides);
   }
 

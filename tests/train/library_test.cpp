@@ -43,6 +43,21 @@ class Library : public FolderTest {
   std::string messages;
 };
 
+TEST_F(Library, AModelKeepsItsThreadsToItself) {
+  set_thread_count(2);
+  train_model({.config = at("tiny.yaml"), .settings = {"train.threads=1"}, .out = at("run")});
+  const Model single = Model::load(at("run"), {"train.threads=1"}), plain = Model::load(at("run"));
+  const auto threads_of = [](const Model& model) {
+    int count = 0;
+    model.sample_ids({1}, {.tokens = 1}, [&](int32_t) { count = thread_count(); });
+    return count;
+  };
+  EXPECT_EQ(threads_of(single), 1);
+  EXPECT_EQ(threads_of(plain), 2);
+  EXPECT_EQ(thread_count(), 2);
+  set_thread_count(0);
+}
+
 TEST_F(Library, TrainsOnOwnExamplesQuietlyAndResumesAfterItsCallbackStopsIt) {
   ::testing::internal::CaptureStderr();
   const TrainingResult whole = train_model(echo_task("whole"));

@@ -33,15 +33,15 @@ class Described : public FolderTest {
     write("v.txt", text);
   }
 
-  Config config(Strings settings) const {
+  Request config(Strings settings) const {
     settings.push_back("data.tokenizer=" + at("t").string());
     return load_config(at("tiny.yaml"), settings);
   }
 };
 
 TEST_F(Described, TrainingAndSamplingPutTheSameTokensAroundATextAndOnlyItsEndStopsIt) {
-  const Config documents = config({"data.path=" + at("docs.jsonl").string(), "train.steps=150",
-                                   "data.validation_path=" + at("v.txt").string()});
+  const Request documents = config({"data.path=" + at("docs.jsonl").string(), "train.steps=150",
+                                    "data.validation_path=" + at("v.txt").string()});
   const RunSetup run = set_up_run(documents);
   const Tokenizer& tokenizer = run.task->tokenizer();
   EXPECT_THAT(tokenizer.decode(run.training->at(0).tokens),
@@ -127,7 +127,7 @@ TEST_F(Described, AnActivationThatWeLackIsRefusedWithThoseThatWeHave) {
 // use.
 TEST_F(Described, AVersion2CheckpointOpensWhole) {
   const StoredModel stored = open_model(fs::path(SOURCE_FOLDER) / "tests/fixtures/version2.ckpt");
-  EXPECT_EQ(stored.training_context, 8);
+  EXPECT_EQ(stored.config.example_length(), 8);
   EXPECT_EQ(stored.config.model.context, 16);
   const Var logits = (*load_transformer(stored))({{Tensor::from_ints({1, 16}, Ids(16, 3))}});
   EXPECT_NEAR(logits.value().floats().back(), 0.06791, 1e-4);  // as transformers gives

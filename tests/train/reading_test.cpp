@@ -20,7 +20,7 @@ class Reading : public FolderTest {
  protected:
   // `data` starts with the value of data.path.
   Config settings(const std::string& data) const {
-    Config config = load_config(write(".c.yaml", "data: {path: " + data + "}"));
+    Request config = load_config(write(".c.yaml", "data: {path: " + data + "}"));
     config.data.holds_out_end = holds_out_end;
     return config;
   }

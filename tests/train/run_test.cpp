@@ -15,7 +15,7 @@ namespace {
 
 class Training : public FolderTest {
  protected:
-  Config config(const Strings& overrides = {}) const { return load_config(file_, overrides); }
+  Request config(const Strings& overrides = {}) const { return load_config(file_, overrides); }
   Summary run(const std::string& folder, const Strings& overrides = {},
               int64_t stop_after = INT64_MAX) const {
     return train(config(overrides), {.folder = at(folder), .stop_after = stop_after}).summary;

@@ -16,7 +16,7 @@ namespace {
 
 class Mup : public FolderTest {
  protected:
-  Config config(const Strings& overrides) const { return load_config(file_, overrides); }
+  Request config(const Strings& overrides) const { return load_config(file_, overrides); }
 
  private:
   fs::path file_ = write_tiny_config();

@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "train/config/config_file.h"
-#include "train/models/fine_tuning.h"
+#include "train/models/resolve.h"
 
 namespace tapeformer::cli {
 
@@ -24,7 +24,7 @@ std::vector<Option> Positionals::as_model(std::vector<Option> more) {
 }
 
 Config load_sized_config(const Positionals& given) {
-  return with_vocabulary(load_config(given.path, given.overrides));
+  return resolve_shape(load_config(given.path, given.overrides));
 }
 
 void print(std::string_view text) {

@@ -31,7 +31,7 @@ struct Train {
     ReportWriter report;
     // The other ranks take their config from the leader, so a mistake in it is reported once.
     const RunResult result =
-        train(job.ranks().leads() ? load_config(config.path, config.overrides) : Config(),
+        train(job.ranks().leads() ? load_config(config.path, config.overrides) : Request(),
               {.folder = out,
                .name = std::filesystem::path(config.path).stem(),
                .resume = resume,

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -59,7 +60,8 @@ struct ObjectiveConfig {
   LabelLoss loss = LabelLoss::kAuto;
   double similarity_scale = 20;
   std::string language = "en";
-  OwnKeys keys;  // those that the objective declares
+  bool language_is_declared = false;  // by the files of a published model. No key sets it
+  OwnKeys keys;                       // those that the objective declares
   // No key sets these two, which a checkpoint stores. A program that lacks the objective uses its
   // base. The checksum is of the weights of init_from, if the loss reads them.
   std::string base;
@@ -104,7 +106,8 @@ struct DiagnosticsConfig {
   int64_t every = 50;
 };
 
-// A whole config file. config_keys.cpp gives each field its key, range and meaning.
+// All the settings of a run or a model. config_keys.cpp gives each field its key, range and
+// meaning.
 struct Config {
   int64_t seed = 1;
   Paths init_from;  // one, or none
@@ -118,16 +121,38 @@ struct Config {
   DiagnosticsConfig diagnostics;
   LoraConfig lora;
 
-  // For each key that was set, where: "file:line" or "command line".
+  // model.context is the most tokens that the network can read. A trained model may have had
+  // shorter examples, and this is their limit. No key sets it, and in a run the two are the same.
+  std::optional<int64_t> trained_context;
+
+  // For messages: where each key was set, as "file:line" or "command line".
   std::map<std::string, std::string> origins;
   // Those of a block's or an objective's own keys. They may come before their owner is chosen.
   Settings own_settings;
+
+  // The longest example, and the longest source of an encoder-decoder's example.
+  int64_t example_length() const { return trained_context.value_or(model.context); }
+  int64_t source_length() const { return model.encoder_context.value_or(example_length()); }
+  // The most tokens of a row that `predict` reads. An embedder crops its texts where it did in
+  // training, and a published classifier where its tokenizer says.
+  int64_t row_limit() const {
+    const bool crops_early = model.is_embedder() || (!model.predicts_tokens() && init_from.empty());
+    return crops_early ? example_length() : model.context;
+  }
 
   // Throws an InputError, which names the places, if the model's keys make no sense together.
   void validate() const;
   // Throws an InputError with `message`, after the places where these keys were set.
   [[noreturn]] void refuse_keys(const std::vector<std::string>& keys,
                                 const std::string& message) const;
+};
+
+// What a user asks for, with the defaults of the keys that they left open. models/resolve.h makes a
+// run's Config from it, and nothing after that can tell how a key got its value.
+struct Request : Config {
+  std::set<std::string> given;
+
+  bool sets(const std::string& key) const { return given.contains(key); }
 };
 
 // data.cache_folder, or else the user's own.

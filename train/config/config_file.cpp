@@ -376,8 +376,13 @@ Config stored_config(const Settings& settings) {
   return config;
 }
 
-Config load_config(const fs::path& file, const std::vector<std::string>& overrides) {
-  Config config;
+void apply_settings(const Settings& settings, Request& request) {
+  apply_settings(settings, static_cast<Config&>(request));
+  for (const Setting& setting : settings) request.given.insert(setting.key);
+}
+
+Request load_config(const fs::path& file, const std::vector<std::string>& overrides) {
+  Request config;
   apply_settings(read_settings(file), config);
   apply_settings(parse_overrides(overrides), config);
   if (config.init_from.empty()) config.validate();  // else once its architecture is known

@@ -21,6 +21,7 @@ Settings parse_overrides(const std::vector<std::string>& arguments);
 
 // Later settings win. An unknown key or a bad value is an InputError that names its place.
 void apply_settings(const Settings& settings, Config& config);
+void apply_settings(const Settings& settings, Request& request);
 
 // The config that `to_yaml` wrote into a checkpoint. This program need not have its block or its
 // objective. `name` stands for it in errors.
@@ -29,7 +30,7 @@ Config stored_config(const std::string& yaml, const std::string& name);
 Config stored_config(const Settings& settings);
 
 // A file and its overrides, validated.
-Config load_config(const std::filesystem::path& file,
-                   const std::vector<std::string>& overrides = {});
+Request load_config(const std::filesystem::path& file,
+                    const std::vector<std::string>& overrides = {});
 
 }  // namespace tapeformer

@@ -37,7 +37,6 @@ OrderedJson evaluate_model(const Model& model, const Paths& files) {
   const StoredModel& source = model.stored();
   check_has_head(source);
   Config config = source.config;
-  if (source.training_context > 0) config.model.context = source.training_context;
   config.data = source.input;
   const UseCompute in_use(model.compute());
   const std::shared_ptr<const Task> task = make_task(config, source.text_tokenizer());

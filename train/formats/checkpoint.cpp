@@ -120,44 +120,19 @@ void follow_relative_paths(const stored::Header& message, const std::filesystem:
   });
 }
 
-// Nothing if the file is not a checkpoint that can be read.
-std::optional<RunState> state_in(const std::filesystem::path& file) try {
-  if (!CheckpointReader::recognises(file)) return std::nullopt;
-  return CheckpointReader(file).header().state;
-} catch (const DamagedCheckpoint&) {
-  return std::nullopt;
+[[noreturn]] void report_damage(const std::string& name, const std::string& cause) {
+  throw DamagedCheckpoint(fmt::format("{} is damaged or not a checkpoint: {}", name, cause));
 }
 
-}  // namespace
-
-void check_storable(const ModelMetadata& metadata) {
-  if (metadata.bytes() <= kLargestRecord / 2) return;
-  refuse(
-      "this model comes with {} MiB of files and of tensors that are not used here, and a "
-      "checkpoint "
-      "can keep {} MiB. Save it again without those tensors",
-      metadata.bytes() >> 20, kLargestRecord >> 21);
-}
-
-void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& header,
-                     const Parameters& parameters, const std::vector<Tensor>& moments,
-                     const std::filesystem::path& keep_old_as) {
-  check_storable(header.metadata);
-  AtomicFile file(path);
-  file.write(preamble(kVersion));
+stored::Header message_of(const CheckpointHeader& header) {
   stored::Header message;
   message.set_config_yaml(to_yaml(header.config));
-  add_relative_paths(header.config, path, message);
   if (header.tokenizer) message.set_tokenizer_json(header.tokenizer->json());
   message.set_step(header.state.step);
   if (header.state.best_score) message.set_best_score(*header.state.best_score);
   message.set_data_fingerprint(header.state.data_fingerprint);
-  if (!moments.empty()) {
-    message.mutable_initial_logits()->Add(header.state.initial_logits.begin(),
-                                          header.state.initial_logits.end());
-  }
   message.set_evaluation_due(header.state.evaluation_due);
-  message.set_training_context(header.training_context);
+  message.set_training_context(header.config.trained_context.value_or(0));
   message.set_best_step(header.state.best_step);
   if (header.state.tokens) message.set_tokens(*header.state.tokens);
   if (header.state.frozen_checksum) message.set_frozen_checksum(*header.state.frozen_checksum);
@@ -181,6 +156,96 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
     earlier.set_size(size);
   }
   pack(header.metadata, *message.mutable_metadata());
+  return message;
+}
+
+CheckpointHeader header_of(const stored::Header& message, const std::string& name) {
+  CheckpointHeader header;
+  header.config = stored_config(message.config_yaml(), name);
+  header.config.data.learnt_before.assign(message.rows_learnt_before().begin(),
+                                          message.rows_learnt_before().end());
+  header.config.data.learnt.assign(message.rows_learnt().begin(), message.rows_learnt().end());
+  header.config.objective.base = message.objective_base();
+  if (message.has_initial_checksum())
+    header.config.objective.initial_checksum = message.initial_checksum();
+  header.config.data.holds_out_end = !message.draws_documents();
+  header.config.data.format_1_tokens = message.format_1_tokens();
+  try {
+    header.metadata = unpack(message.metadata());
+  } catch (const Error& error) {
+    report_damage(name, error.what());
+  }
+  if (!message.tokenizer_json().empty()) {
+    const Tokenizer stored(message.tokenizer_json(), name, header.config.data.format_1_tokens);
+    header.tokenizer = with_declared_roles(stored, header.metadata);
+    if (header.tokenizer->size() != header.config.model.vocab_size) {
+      report_damage(name, "its tokenizer does not fit its model");
+    }
+  }
+  header.state.step = message.step();
+  if (message.has_best_score()) header.state.best_score = message.best_score();
+  header.state.data_fingerprint = message.data_fingerprint();
+  header.state.initial_logits.assign(message.initial_logits().begin(),
+                                     message.initial_logits().end());
+  header.state.evaluation_due = message.evaluation_due();
+  if (message.training_context() > 0)
+    header.config.trained_context =
+        std::min(message.training_context(), header.config.model.context);
+  header.state.best_step = message.best_step();
+  if (message.has_tokens()) header.state.tokens = message.tokens();
+  if (message.has_frozen_checksum()) header.state.frozen_checksum = message.frozen_checksum();
+  for (const stored::Header::Role& role : message.roles())
+    header.config.data.roles[role.name()].assign(role.columns().begin(), role.columns().end());
+  for (const stored::Header::BatchSize& earlier : message.earlier_batch_sizes()) {
+    if (earlier.last_step() < 0 || earlier.last_step() > message.step() || earlier.size() < 1 ||
+        earlier.size() > 1 << 20)
+      report_damage(name, "an earlier batch size is out of range");
+    header.state.earlier_batch_sizes[earlier.last_step()] = earlier.size();
+  }
+  return header;
+}
+
+// Nothing if the file is not a checkpoint that can be read.
+std::optional<RunState> state_in(const std::filesystem::path& file) try {
+  if (!CheckpointReader::recognises(file)) return std::nullopt;
+  return CheckpointReader(file).header().state;
+} catch (const DamagedCheckpoint&) {
+  return std::nullopt;
+}
+
+}  // namespace
+
+void check_storable(const ModelMetadata& metadata) {
+  if (metadata.bytes() <= kLargestRecord / 2) return;
+  refuse(
+      "this model comes with {} MiB of files and of tensors that are not used here, and a "
+      "checkpoint "
+      "can keep {} MiB. Save it again without those tensors",
+      metadata.bytes() >> 20, kLargestRecord >> 21);
+}
+
+std::string pack_header(const CheckpointHeader& header) {
+  return message_of(header).SerializeAsString();
+}
+
+CheckpointHeader unpack_header(const std::string& bytes, const std::string& name) {
+  stored::Header message;
+  if (!message.ParseFromString(bytes)) report_damage(name, "its header cannot be read");
+  return header_of(message, name);
+}
+
+void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& header,
+                     const Parameters& parameters, const std::vector<Tensor>& moments,
+                     const std::filesystem::path& keep_old_as) {
+  check_storable(header.metadata);
+  AtomicFile file(path);
+  file.write(preamble(kVersion));
+  stored::Header message = message_of(header);
+  add_relative_paths(header.config, path, message);
+  if (!moments.empty()) {
+    message.mutable_initial_logits()->Add(header.state.initial_logits.begin(),
+                                          header.state.initial_logits.end());
+  }
   message.set_moments(moments.size());
   write_record(file, message.SerializeAsString());
 
@@ -253,47 +318,9 @@ CheckpointReader::CheckpointReader(const std::filesystem::path& path) {
   if (!message.ParseFromString(read_record()) || message.step() < 0) {
     damaged("its header cannot be read");
   }
-  header_.config = stored_config(message.config_yaml(), name_);
+  if (version == 1) message.set_format_1_tokens(true);
+  header_ = header_of(message, name_);
   follow_relative_paths(message, path, header_.config);
-  header_.config.data.learnt_before.assign(message.rows_learnt_before().begin(),
-                                           message.rows_learnt_before().end());
-  header_.config.data.learnt.assign(message.rows_learnt().begin(), message.rows_learnt().end());
-  header_.config.objective.base = message.objective_base();
-  if (message.has_initial_checksum())
-    header_.config.objective.initial_checksum = message.initial_checksum();
-  header_.config.data.holds_out_end = !message.draws_documents();
-  header_.config.data.format_1_tokens = version == 1 || message.format_1_tokens();
-  try {
-    header_.metadata = unpack(message.metadata());
-  } catch (const Error& error) {
-    damaged(error.what());
-  }
-  if (!message.tokenizer_json().empty()) {
-    const Tokenizer stored(message.tokenizer_json(), name_, header_.config.data.format_1_tokens);
-    header_.tokenizer = with_declared_roles(stored, header_.metadata);
-    if (header_.tokenizer->size() != header_.config.model.vocab_size) {
-      damaged("its tokenizer does not fit its model");
-    }
-  }
-  header_.state.step = message.step();
-  if (message.has_best_score()) header_.state.best_score = message.best_score();
-  header_.state.data_fingerprint = message.data_fingerprint();
-  header_.state.initial_logits.assign(message.initial_logits().begin(),
-                                      message.initial_logits().end());
-  header_.state.evaluation_due = message.evaluation_due();
-  header_.training_context =
-      std::clamp<int64_t>(message.training_context(), 0, header_.config.model.context);
-  header_.state.best_step = message.best_step();
-  if (message.has_tokens()) header_.state.tokens = message.tokens();
-  if (message.has_frozen_checksum()) header_.state.frozen_checksum = message.frozen_checksum();
-  for (const stored::Header::Role& role : message.roles())
-    header_.config.data.roles[role.name()].assign(role.columns().begin(), role.columns().end());
-  for (const stored::Header::BatchSize& earlier : message.earlier_batch_sizes()) {
-    if (earlier.last_step() < 0 || earlier.last_step() > message.step() || earlier.size() < 1 ||
-        earlier.size() > 1 << 20)
-      damaged("an earlier batch size is out of range");
-    header_.state.earlier_batch_sizes[earlier.last_step()] = earlier.size();
-  }
   moments_ = message.moments();
   first_tensor_ = position_;
 }
@@ -412,8 +439,6 @@ std::string CheckpointReader::read_record() {
   return bytes;
 }
 
-void CheckpointReader::damaged(const std::string& cause) const {
-  throw DamagedCheckpoint(fmt::format("{} is damaged or not a checkpoint: {}", name_, cause));
-}
+void CheckpointReader::damaged(const std::string& cause) const { report_damage(name_, cause); }
 
 }  // namespace tapeformer

@@ -32,12 +32,14 @@ struct CheckpointHeader {
   std::optional<Tokenizer> tokenizer;
   RunState state;
   ModelMetadata metadata;
-  // For a model that is saved with its whole context: StoredModel::training_context. Otherwise 0.
-  int64_t training_context = 0;
 };
 
 // Throws an InputError if a checkpoint could not hold it.
 void check_storable(const ModelMetadata& metadata);
+
+// A header as bytes, for another rank, and the way back. `name` stands for it in errors.
+std::string pack_header(const CheckpointHeader& header);
+CheckpointHeader unpack_header(const std::string& bytes, const std::string& name);
 
 // Replaces `path` atomically; the file that was there becomes `keep_old_as`, if that is given.
 // `moments` are laid out like the parameters, and may be none.

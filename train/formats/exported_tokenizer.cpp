@@ -98,7 +98,7 @@ bool is_tagger(const ModelConfig& model) {
 
 int64_t input_limit(const StoredModel& source) {
   const ModelConfig& model = source.config.model;
-  if (!model.predicts_tokens()) return source.row_limit();
+  if (!model.predicts_tokens()) return source.config.row_limit();
   return model.reads_text() ? model.source_context() : model.context;
 }
 

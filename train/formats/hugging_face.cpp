@@ -177,8 +177,8 @@ StoredModel open_hugging_face(const fs::path& folder, const NamePatterns& vouche
   const bool lacks_head = has_foreign_head(architecture, model_class_in(json));
   config.tie_embeddings |= lacks_head && !tensors.contains("lm_head.weight");
   choose_objective(architecture, json, tensors, file, source.config);
-  if (!config.predicts_tokens() && source.training_context == 0)
-    source.training_context = declared_max_length(source.metadata, config.context);
+  if (!config.predicts_tokens() && !source.config.trained_context)
+    source.config.trained_context = declared_max_length(source.metadata, config.context);
   if (config.tie_embeddings && config.predicts_tokens())
     config.tie_embeddings = !has_own_head(architecture, Transformer(config), json, tensors, folder);
 

@@ -195,7 +195,7 @@ void read_first_stage(const fs::path& folder, StoredModel& source) {
   keys.refuse_others();
   if (tokenizer_config != before)
     source.metadata.files["tokenizer_config.json"] = tokenizer_config.dump(2) + "\n";
-  source.training_context = declared_max_length(source.metadata, model.context);
+  source.config.trained_context = declared_max_length(source.metadata, model.context);
 }
 
 // A run puts one prompt before every text, or none, and compares vectors by their cosine.

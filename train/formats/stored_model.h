@@ -16,7 +16,6 @@ struct StoredModel {
   std::function<void(Transformer&)> read_weights;
   uint32_t data_fingerprint = 0;  // of what it was trained on
   ModelMetadata metadata;
-  int64_t training_context = 0;  // the length of its training windows, if that is known
   // For a Hugging Face folder: the rows of its embedding, which may go on past the tokenizer's last
   // id.
   std::optional<int64_t> stored_vocabulary;
@@ -33,14 +32,6 @@ struct StoredModel {
         "this model works from ids only, as in 'logits --ids', since it has no tokenizer that can "
         "be used: " +
         why_no_tokenizer);
-  }
-
-  // The most tokens of a row that it reads. An embedder crops its texts where it did in training,
-  // and a published classifier where its tokenizer says.
-  int64_t row_limit() const {
-    const bool crops_early =
-        config.model.is_embedder() || (!config.model.predicts_tokens() && config.init_from.empty());
-    return crops_early && training_context > 0 ? training_context : config.model.context;
   }
 };
 

@@ -292,11 +292,12 @@ Tokenizer configured(const Tokenizer& tokenizer, const ModelMetadata& metadata, 
   refuse("tokenizer_config.json cannot be read: {}", error.what());
 }
 
-int64_t declared_max_length(const ModelMetadata& metadata, int64_t context) {
+std::optional<int64_t> declared_max_length(const ModelMetadata& metadata, int64_t context) {
   const Json settings = metadata.json("tokenizer_config.json");
   const Json& limit =
       member(settings, settings.contains("model_max_length") ? "model_max_length" : "max_len");
-  return limit.is_number_unsigned() && limit <= context ? limit.get<int64_t>() : 0;
+  if (!limit.is_number_unsigned() || limit == 0 || limit > context) return std::nullopt;
+  return limit.get<int64_t>();
 }
 
 }  // namespace tapeformer

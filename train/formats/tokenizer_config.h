@@ -20,7 +20,7 @@ std::string tokenizer_class_of(const ModelMetadata& metadata);
 // Throws an InputError that names a setting which it cannot follow.
 Tokenizer configured(const Tokenizer& tokenizer, const ModelMetadata& metadata, int64_t rows);
 
-// model_max_length, if it is set and is at most `context`. Otherwise 0.
-int64_t declared_max_length(const ModelMetadata& metadata, int64_t context);
+// model_max_length, if it is set and is at most `context`.
+std::optional<int64_t> declared_max_length(const ModelMetadata& metadata, int64_t context);
 
 }  // namespace tapeformer

@@ -18,7 +18,7 @@
 #include "train/io/text.h"
 #include "train/lab/report.h"
 #include "train/lab/spawn.h"
-#include "train/models/fine_tuning.h"
+#include "train/models/resolve.h"
 #include "train/runs/code_versions.h"
 #include "train/runs/progress_printer.h"
 #include "train/tasks/kinds.h"
@@ -45,10 +45,10 @@ std::vector<std::string> data_stamps(const SweepPlan& plan) {
     std::string& stamp = stamps.emplace_back();
     try {
       // With init_from, the family and so the objective are those of the model that it names.
-      Config config = cell.config;
+      Request config = cell.config;
       if (!config.init_from.empty()) {
         const Silence cells_will_say_it(true);
-        adopt_architecture(open_to_fine_tune(config), config);
+        adopt_architecture(open_to_fine_tune(config).config, config);
       }
       const std::string& task = task_kind(config).name;
       const std::string data = to_yaml({.data = config.data, .objective = {task}});
@@ -217,13 +217,16 @@ class Sweep {
 
 }  // namespace
 
-void run_cell(const fs::path& folder, const std::vector<std::string>& origins) {
+void run_cell(const fs::path& folder, const std::vector<std::string>& given) {
   prctl(PR_SET_PDEATHSIG, SIGTERM);  // if the sweep is killed, the cell saves and stops
-  Config config;
+  Request config;
   apply_settings(read_settings(folder / kRequest), config);
   config.origins.clear();
-  for (const std::string& entry : origins) {
-    config.origins[entry.substr(0, entry.find('='))] = entry.substr(entry.find('=') + 1);
+  config.given.clear();  // the file has every key
+  for (const std::string& entry : given) {
+    const std::string key = entry.substr(0, entry.find('='));
+    config.given.insert(key);
+    config.origins[key] = entry.substr(key.size() + (key == entry ? 0 : 1));
   }
   config.train.threads = threads_of({.config = config});
   ReportWriter report;

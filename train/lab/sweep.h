@@ -24,7 +24,7 @@ struct SweepOptions {
 // results.csv, report.html and figures/. Only the leader has a result.
 std::optional<SweepResult> run_sweep(const SweepPlan& plan, const SweepOptions& options);
 
-// A worker's job. Each of `origins` is "key=where it was set".
-void run_cell(const std::filesystem::path& folder, const std::vector<std::string>& origins);
+// A worker's job. Each of `given` is a key that the user set, as "key=where it was set".
+void run_cell(const std::filesystem::path& folder, const std::vector<std::string>& given);
 
 }  // namespace tapeformer

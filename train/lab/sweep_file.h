@@ -8,7 +8,7 @@ namespace tapeformer {
 struct SweepCell {
   std::string folder;               // a name made from its values
   std::vector<std::string> values;  // along the axes
-  Config config;                    // its keys are each valid, but may not suit each other
+  Request config;                   // its keys are each valid, but may not suit each other
 };
 
 struct SweepPlan {

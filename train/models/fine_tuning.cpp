@@ -4,10 +4,8 @@
 
 #include <algorithm>
 
-#include "train/config/own_key_table.h"
 #include "train/formats/hugging_face.h"
 #include "train/io/progress.h"
-#include "train/tasks/fitted_context.h"
 
 namespace tapeformer {
 namespace {
@@ -44,72 +42,6 @@ bool copy_shared_classes(const Parameter& from, const ModelConfig& before, const
 }
 
 }  // namespace
-
-void adopt_architecture(const Config& source, int64_t window, Config& config) {
-  const Config asked = config;
-  config.model = source.model;
-  config.model.dropout = asked.model.dropout;
-  if (asked.origins.contains("model.block") && asked.model.block != source.model.block) {
-    config.model.block = asked.model.block;
-    config.model.keys = asked.model.keys;
-  }
-  if (asked.origins.contains("model.labels")) config.model.labels = asked.model.labels;
-  if (asked.origins.contains("model.pooling")) config.model.pooling = asked.model.pooling;
-  if (asked.origins.contains("model.normalize")) config.model.normalize = asked.model.normalize;
-  config.data.tokenizer = source.data.tokenizer;
-  config.data.learnt_before = source.data.learnt;
-  config.data.vocab_size = source.data.vocab_size;
-  if (!asked.origins.contains("objective.language"))
-    config.objective.language = source.objective.language;
-  const bool lacks_objective = !source.objective.base.empty() && task_kind(source).base.empty();
-  if (!config.objective.kind && lacks_objective) {
-    config.refuse_keys({"init_from"},
-                       fmt::format("the model of init_from was trained with objective.kind: {}, "
-                                   "which is not registered. Register it, or set objective.kind, "
-                                   "such as to {}",
-                                   source.objective.kind.value_or(""), source.objective.base));
-  }
-  if (!config.objective.kind) {
-    config.objective.kind = source.objective.kind;
-    config.objective.keys = source.objective.keys;
-  }
-  bind_own_keys(config);
-  if (config.objective.kind == source.objective.kind) {
-    config.data.roles = source.data.roles;
-    if (!config.data.pair_field && source.data.pair_field == "none")
-      config.data.pair_field = "none";
-  }
-  config.model.context = asked.origins.contains("model.context") ? asked.model.context : window;
-  if (config.model.context > source.model.context) {
-    asked.refuse_keys({"model.context"},
-                      fmt::format("model.context can be at most {}, as in the model of init_from",
-                                  source.model.context));
-  }
-  std::vector<std::string> overruled;
-  for (const Difference& difference : differences(asked, config)) {
-    if (config.origins.erase(difference.key) > 0) overruled.push_back(difference.key);
-  }
-  if (!overruled.empty()) {
-    note(fmt::format("init_from overrules {}", fmt::join(overruled, ", ")));
-  }
-  config.validate();
-}
-
-Config with_vocabulary(Config config) {
-  if (!config.init_from.empty()) adopt_architecture(open_to_fine_tune(config), config);
-  task_kind(config);
-  const bool needs_labels =
-      task_kind(config).choose_head != use_vocabulary_head && !config.data.path.empty();
-  if (config.model.vocab_size && !needs_labels) return config;
-  if (config.data.path.empty()) refuse("set data.path, or model.vocab_size");
-  const Corpus corpus = read_corpus(config);
-  task_kind(config).choose_head(config, corpus);
-  if (config.model.vocab_size) return config;
-  const Tokenizer tokenizer = make_tokenizer(config, corpus);
-  config.model.vocab_size = tokenizer.size();
-  fit_context(config, corpus, tokenizer);
-  return config;
-}
 
 ModelMetadata take_weights(const StoredModel& source, const Transformer& model) {
   const std::unique_ptr<Transformer> from = load_transformer(source);

@@ -33,10 +33,9 @@ StoredModel open_checkpoint(const fs::path& file) {
       .read_weights = [reader](Transformer& model) { reader->read(model.parameters()); },
       .data_fingerprint = header.state.data_fingerprint,
       .metadata = header.metadata,
-      .training_context =
-          header.training_context > 0 ? header.training_context : header.config.model.context,
       .read_from = {fs::absolute(file)}};
   // Outside training, a model has its true context again.
+  source.config.trained_context = header.config.example_length();
   int64_t& context = source.config.model.context;
   context = std::max(context, std::exchange(source.metadata.context, 0));
   source.metadata.later_positions.clear();
@@ -223,9 +222,8 @@ void save_model(const fs::path& file, const StoredModel& source, const Transform
   check_free_for_a_model(file);
   RunState state;
   state.data_fingerprint = source.data_fingerprint;
-  save_checkpoint(
-      file, {source.config, source.tokenizer, state, source.metadata, source.training_context},
-      model.parameters());
+  save_checkpoint(file, {source.config, source.tokenizer, state, source.metadata},
+                  model.parameters());
 }
 
 void check_has_head(const StoredModel& source) {

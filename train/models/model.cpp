@@ -30,12 +30,6 @@ StoredModel untrained(const Config& config) {
           }};
 }
 
-Config config_for_use(const StoredModel& source) {
-  Config config = source.config;
-  config.model.context = source.row_limit();
-  return config;
-}
-
 // A published model of speech may come with its language fixed.
 StoredModel with_declared_language(StoredModel source) {
   Config& config = source.config;
@@ -43,7 +37,7 @@ StoredModel with_declared_language(StoredModel source) {
     return source;
   if (const auto code = declared_language(source.metadata, *source.tokenizer)) {
     config.objective.language = *code;
-    config.origins["objective.language"] = "generation_config.json";
+    config.objective.language_is_declared = true;
   }
   return source;
 }
@@ -64,7 +58,7 @@ GenerationOptions options_of(const Model::Sampling& sampling, std::span<Random> 
 Model::Model(StoredModel stored) : compute_(compute_for_use(stored.config)) {
   const UseCompute in_use(compute_.in_f32());
   stored = with_declared_language(std::move(stored));
-  if (stored.tokenizer) task_ = make_task(config_for_use(stored), *stored.tokenizer);
+  if (stored.tokenizer) task_ = task_of(stored);
   transformer_ = load_transformer(stored);
   stored.read_weights = {};  // these hold the file open
   stored.load_with_adapters = {};

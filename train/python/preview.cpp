@@ -10,7 +10,7 @@ void bind_preview(nb::module_& module) {
       "preview",
       [](const std::optional<std::filesystem::path>& file, nb::handle settings, int64_t rows,
          nb::handle display) {
-        Config config;
+        Request config;
         if (file) apply_settings(read_settings(*file), config);
         apply_settings(settings_of(settings), config);
         std::string json;

@@ -6,7 +6,7 @@
 #include "train/lab/probe.h"
 #include "train/lab/report.h"
 #include "train/lab/sweep.h"
-#include "train/models/fine_tuning.h"
+#include "train/models/resolve.h"
 #include "train/python/bindings.h"
 #include "train/runs/progress_printer.h"
 
@@ -15,8 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Config config_of(const std::optional<fs::path>& file, nb::handle settings) {
-  Config config;
+Request config_of(const std::optional<fs::path>& file, nb::handle settings) {
+  Request config;
   if (file) apply_settings(read_settings(*file), config);
   apply_settings(settings_of(settings), config);
   if (config.init_from.empty()) config.validate();
@@ -49,7 +49,7 @@ fs::path train_run(const std::optional<fs::path>& file, nb::handle settings,
                    const std::optional<fs::path>& out, bool resume,
                    std::optional<int64_t> stop_after, nb::handle on_step, nb::handle functions,
                    nb::handle display) {
-  const Config config = config_of(file, settings);
+  const Request config = config_of(file, settings);
   const Hooks hooks = hooks_of(functions);
   PythonListener listener(display);
   ReportWriter report;
@@ -107,11 +107,11 @@ void bind_runs(nb::module_& module) {
       [](const std::optional<fs::path>& file, nb::handle settings,
          const std::vector<std::string>& depths, const std::vector<std::string>& placements,
          int64_t seeds, nb::handle display) {
-        const Config config = config_of(file, settings);
+        const Request config = config_of(file, settings);
         std::vector<ProbeResult> results;
         const NoTape apart_from_the_callers;
         PythonListener(display).run(
-            [&] { results = probe_each(with_vocabulary(config), depths, placements, seeds); });
+            [&] { results = probe_each(resolve_shape(config), depths, placements, seeds); });
         return std::pair(probe_page(results), probe_json(results));
       },
       "file"_a.none(), "settings"_a, "depths"_a, "placements"_a, "seeds"_a, "display"_a);
@@ -119,11 +119,11 @@ void bind_runs(nb::module_& module) {
       "check_coordinates",
       [](const std::optional<fs::path>& file, nb::handle settings,
          const std::vector<std::string>& widths, int64_t seeds, nb::handle display) {
-        const Config config = config_of(file, settings);
+        const Request config = config_of(file, settings);
         std::vector<Movement> results;
         const NoTape apart_from_the_callers;
         PythonListener(display).run(
-            [&] { results = check_coordinates(with_vocabulary(config), widths, seeds); });
+            [&] { results = check_coordinates(resolve_shape(config), widths, seeds); });
         return std::pair(movement_page(results), movement_json(results));
       },
       "file"_a.none(), "settings"_a, "widths"_a, "seeds"_a, "display"_a);

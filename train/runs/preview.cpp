@@ -65,9 +65,9 @@ std::string as_shown(const OrderedJson& text) { return text.dump(); }
 
 }  // namespace
 
-OrderedJson preview_run(const Config& config, int64_t examples) {
-  const RunPlan plan = plan_run(config);
-  const RunSetup run = declare_run(plan.config, plan.corpus, plan.tokenizer);
+OrderedJson preview_run(const Request& request, int64_t examples) {
+  const Resolved plan = resolve(request);
+  const RunSetup run = declare_run(plan);
   const auto* rows = dynamic_cast<const RowSource*>(plan.corpus.training.source.get());
   OrderedJson preview = {
       {"columns", rows != nullptr ? columns_of_rows(*rows) : columns_of_text(run.config.data)},

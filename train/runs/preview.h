@@ -12,7 +12,7 @@ namespace tapeformer {
 //   context                 model.context
 //   examples                up to `examples` texts as the model reads them, with what is scored
 //                           between the marks ⟦ and ⟧
-OrderedJson preview_run(const Config& config, int64_t examples);
+OrderedJson preview_run(const Request& request, int64_t examples);
 
 // The same for a person to read.
 std::string format_preview(const OrderedJson& preview);

@@ -8,7 +8,6 @@
 #include "train/config/config_paths.h"
 #include "train/io/progress.h"
 #include "train/models/factory.h"
-#include "train/models/fine_tuning.h"
 #include "train/runs/code_versions.h"
 
 namespace tapeformer {
@@ -53,29 +52,19 @@ Corpus read_again(const Config& config, const fs::path& file) {
   }
 }
 
-RunSetup resume_from(Config config, const fs::path& file, const Corpus* given) {
+RunSetup resume_from(const Request& request, const fs::path& file, const Corpus* given) {
   CheckpointReader reader(file);
   const CheckpointHeader& saved = reader.header();
   if (!saved.tokenizer) refuse("{} has no tokenizer, so it is not of a run", file.string());
-  follow_moves(config, saved.config);  // for the config.yaml of a run that has moved alone
-  if (!config.init_from.empty())
-    adopt_architecture(saved.config, saved.config.model.context, config);
-  config.data.format_1_tokens = saved.config.data.format_1_tokens;
-  config.data.learnt_before = saved.config.data.learnt_before;
-  config.objective.initial_checksum = saved.config.objective.initial_checksum;
-  config.data.holds_out_end = saved.config.data.holds_out_end;
-  const Corpus corpus = given != nullptr ? *given : read_again(config, file);
-  // A new model's context was fitted to its rows.
-  if (has_rows(corpus) && !config.origins.contains("model.context"))
-    config.model.context = saved.config.model.context;
-  if (!config.model.reads_text() && !config.model.encoder_context)
-    config.model.encoder_context = saved.config.model.encoder_context;
-  task_kind(config).choose_head(config, corpus);
-  compare_with_saved(config, saved, corpus.fingerprint(), file);
+  const Resolved resolved = resolve_to_resume(request, saved, [&](const Config& config) {
+    return given != nullptr ? *given : read_again(config, file);
+  });
+  const Config& config = resolved.config;
+  compare_with_saved(config, saved, resolved.corpus.fingerprint(), file);
   RunState state = saved.state;
   if (config.train.batch_size != saved.config.train.batch_size)
     state.earlier_batch_sizes.emplace(state.step, saved.config.train.batch_size);
-  RunSetup run = declare_run(config, corpus, *saved.tokenizer, state);
+  RunSetup run = declare_run(resolved, state);
   if (run.config.train.steps < saved.state.step) {
     config.refuse_keys({"train.steps"},
                        fmt::format("train.steps is {}, but {} is at step {} already",
@@ -122,7 +111,7 @@ void check_nothing_is_lost_by_starting_over(const RunFolder& folder) {
 
 }  // namespace
 
-RunSetup resume_run(const Config& config, const RunFolder& folder, const Corpus* corpus) {
+RunSetup resume_run(const Request& config, const RunFolder& folder, const Corpus* corpus) {
   check_same_code(config, folder.path());
   std::vector<std::string> damage;
   for (const fs::path& file : {folder.last(), folder.previous()}) {

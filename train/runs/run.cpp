@@ -14,7 +14,6 @@
 #include "train/runs/code_versions.h"
 #include "train/runs/evaluator.h"
 #include "train/runs/resuming.h"
-#include "train/runs/step_count.h"
 #include "train/runs/summariser.h"
 
 namespace tapeformer {
@@ -36,7 +35,6 @@ class Loop {
 
   RunResult run() {
     if (state_.step == 0) state_.tokens = 0;
-    continue_epoch(run_);
     count_undeclared_flops(*run_.model);
     if (folder_ != nullptr) start_folder();
     const bool diverged = !take_steps();
@@ -207,7 +205,7 @@ void check_apart_from_data(const std::filesystem::path& folder, const DataConfig
 }
 
 // A new folder is made only once the config and the data are known to be good.
-RunSetup open_run(const Config& config, const RunOptions& options,
+RunSetup open_run(const Request& config, const RunOptions& options,
                   std::optional<RunFolder>& folder) {
   std::filesystem::path path = options.folder;
   if (path.empty() && options.resume) path = RunFolder::latest(options.name).value_or("");
@@ -226,14 +224,19 @@ RunSetup open_run(const Config& config, const RunOptions& options,
 
 }  // namespace
 
-RunResult train(const Config& config, const RunOptions& options) {
+RunResult train(const Request& request, const RunOptions& options) {
   const Stopwatch since_start;
-  const Silence silence(!options.ranks.leads());
-  const UseCompute in_use(choose_compute(config).in_f32());
+  const Ranks& ranks = options.ranks;
+  const Silence silence(!ranks.leads());
+  if (!ranks.leads()) {
+    RunSetup run = join_run(ranks);
+    const UseCompute in_use(choose_compute(run.config).in_f32());
+    return Loop(std::move(run), nullptr, options, since_start).run();
+  }
+  const UseCompute in_use(choose_compute(request).in_f32());
   std::optional<RunFolder> folder;
-  RunSetup run = options.ranks.leads() ? open_run(config, options, folder) : RunSetup();
-  share_run(run, options.ranks);
-  return Loop(std::move(run), folder ? &*folder : nullptr, options, since_start).run();
+  RunSetup run = share_run(open_run(request, options, folder), ranks);
+  return Loop(std::move(run), &*folder, options, since_start).run();
 }
 
 }  // namespace tapeformer

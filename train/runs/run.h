@@ -37,6 +37,6 @@ struct RunOptions {
 
 // Trains until the last step, a stop, or a loss or gradient that is not finite. A stop that comes
 // before the first step could be taken throws Stopped.
-RunResult train(const Config& config, const RunOptions& options);
+RunResult train(const Request& request, const RunOptions& options);
 
 }  // namespace tapeformer

@@ -4,9 +4,7 @@
 
 #include "core/backend.h"
 #include "core/check.h"
-#include "train/config/config_file.h"
-#include "train/config/config_keys.h"
-#include "train/data/row_source.h"
+#include "train/data/epoch_order.h"
 #include "train/engine/cost.h"
 #include "train/engine/ignored_keys.h"
 #include "train/io/progress.h"
@@ -14,13 +12,9 @@
 #include "train/models/factory.h"
 #include "train/models/fine_tuning.h"
 #include "train/runs/block_checks.h"
-#include "train/runs/step_count.h"
-#include "train/tasks/fitted_context.h"
 
 namespace tapeformer {
 namespace {
-
-namespace fs = std::filesystem;
 
 // Rows are often far shorter than the context.
 void check_memory_for_rows(Config config, const Dataset& data, DType precision) {
@@ -28,16 +22,6 @@ void check_memory_for_rows(Config config, const Dataset& data, DType precision) 
   for (int64_t i = 0; i < data.size(); ++i)
     config.model.context = std::max(config.model.context, data.length(i));
   check_memory(config, *make_model(config), precision);
-}
-
-// The files that lie beside a tokenizer.json which data.tokenizer names.
-ModelMetadata tokenizer_metadata(const Config& config) {
-  const fs::path path = config.data.tokenizer;
-  if (!path.is_absolute()) return {};
-  if (fs::is_directory(path)) return read_metadata(path, tokenizer_files());
-  return path == tokenizer_file_in(path.parent_path())
-             ? read_metadata(path.parent_path(), tokenizer_files())
-             : ModelMetadata();
 }
 
 }  // namespace
@@ -48,57 +32,37 @@ CheckpointHeader RunSetup::header() const {
   return header;
 }
 
-RunSetup declare_run(const Config& config, const Corpus& corpus, const Tokenizer& tokenizer,
-                     const RunState& state) {
-  RunSetup run{config, nullptr, state};
-  run.state.data_fingerprint = corpus.fingerprint();
-  if (config.model.vocab_size.value_or(tokenizer.size()) != tokenizer.size()) {
-    note(fmt::format("model.vocab_size becomes {}, the size of the tokenizer", tokenizer.size()));
-  }
-  run.config.model.vocab_size = tokenizer.size();
-  run.model = make_model(run.config);
+RunSetup declare_run(const Resolved& resolved, const RunState& state) {
+  const Corpus& corpus = resolved.corpus;
+  Config config = resolved.config;
+  std::unique_ptr<Transformer> model = make_model(config);
   const DType precision = choose_compute(config).precision;
   const bool of_rows = has_rows(corpus);
-  if (!of_rows) check_memory(run.config, *run.model, precision);
-  run.task = make_task(run.config, tokenizer);
-  run.training = run.task->dataset(corpus.training);
-  run.validation =
-      run.task->dataset(corpus.validation, of_rows ? Need::kAnyTarget : Need::kFullWindow);
+  if (!of_rows) check_memory(config, *model, precision);
+  const std::shared_ptr<const Task> task = make_task(config, resolved.tokenizer);
+  std::unique_ptr<Dataset> training = task->dataset(corpus.training);
+  std::unique_ptr<Dataset> validation =
+      task->dataset(corpus.validation, of_rows ? Need::kAnyTarget : Need::kFullWindow);
+  if (of_rows) check_memory_for_rows(config, *training, precision);
+  TrainConfig& train = config.train;
+  if (task_kind(config).draws_in_epochs || train.epochs) training = in_epochs(std::move(training));
+  if (EpochOrder* order = training->epoch_order()) {
+    order->continue_after(config.seed, state.earlier_batch_sizes);
+    if (train.epochs) train.steps = order->last_step_of(*train.epochs, train.batch_size);
+    if (resolved.evaluates_each_epoch) train.eval_every = order->steps_per_epoch(train.batch_size);
+  }
+  RunSetup run{config,          task, state, {}, std::move(training), std::move(validation),
+               std::move(model)};
+  run.state.data_fingerprint = corpus.fingerprint();
   run.validation_split = corpus.validation;
-  run.config.data.learnt =
-      of_rows ? RowSource::learnt_with(corpus.training, config.data) : config.data.learnt_before;
-  if (of_rows) check_memory_for_rows(run.config, *run.training, precision);
-  if (task_kind(config).draws_in_epochs || config.train.epochs) train_in_epochs(run);
   return run;
 }
 
-RunPlan plan_run(const Config& config, const Corpus* corpus) {
-  Config own = config;
-  std::optional<StoredModel> source;
-  if (!config.init_from.empty()) {
-    source.emplace(open_to_fine_tune(config));
-    adopt_architecture(*source, own);
-  }
-  const Corpus data = corpus != nullptr ? *corpus : read_corpus(own);
-  task_kind(own).choose_head(own, data);
-  const ModelMetadata beside = source ? ModelMetadata() : tokenizer_metadata(own);
-  const Tokenizer plain =
-      source ? source->text_tokenizer() : with_declared_roles(plain_tokenizer(own, data), beside);
-  Tokenizer tokenizer = with_tokens_for(own, plain);
-  const bool joins_two_texts = own.data.roles.contains("pair") && !own.model.labels.empty();
-  if (joins_two_texts && !source && tokenizer.framed({}, {}).ids.empty()) {
-    tokenizer = tokenizer.with_special_tokens({SpecialTokens::kSeparator});
-    tokenizer = tokenizer.closed_with(*tokenizer.find_added(SpecialTokens::kSeparator));
-  }
-  fit_context(own, data, tokenizer);
-  return {own, data, tokenizer, std::move(source), beside};
-}
-
-RunSetup set_up_run(const Config& config, const Corpus* corpus) {
-  const RunPlan plan = plan_run(config, corpus);
-  RunSetup run = declare_run(plan.config, plan.corpus, plan.tokenizer);
-  run.model->parameters().initialize(config.seed);
-  run.metadata = plan.source ? take_weights(*plan.source, *run.model) : plan.metadata;
+RunSetup set_up_run(const Request& request, const Corpus* corpus) {
+  const Resolved resolved = resolve(request, corpus);
+  RunSetup run = declare_run(resolved);
+  run.model->parameters().initialize(run.config.seed);
+  run.metadata = resolved.source ? take_weights(*resolved.source, *run.model) : resolved.metadata;
   if (const Ids ends = run.task->prompting().end_tokens();
       !std::ranges::is_permutation(ends, run.task->special().ends))
     run.metadata.declare_ends(ends);
@@ -110,48 +74,31 @@ RunSetup set_up_run(const Config& config, const Corpus* corpus) {
   return run;
 }
 
-void share_run(RunSetup& run, const Ranks& ranks) {
-  if (ranks.count == 1) return;
-  ranks.wait_for_all();  // the leader may be tokenizing, and needs the cores
-  std::array<std::string, 9> parts;
-  if (ranks.leads()) {
-    parts = {to_yaml(run.config),
-             run.task->tokenizer().json(),
-             bytes_of_number(run.state.data_fingerprint),
-             Json(run.task->tokenizer().roles()).dump(),
-             run.task->tokenizer().chat_template(),
-             Json(run.state.earlier_batch_sizes).dump(),
-             run.task->tokenizer().default_prompt(),
-             Json(run.config.data.roles).dump(),
-             Json(run.config.data.learnt_before).dump()};
-  }
-  for (std::string& part : parts) ranks.broadcast(part);
-  const bool format_1_tokens = ranks.largest(run.config.data.format_1_tokens ? 1 : 0) != 0;
-  const bool holds_out_end = ranks.largest(run.config.data.holds_out_end ? 1 : 0) != 0;
-  if (!ranks.leads()) {
-    Config config;
-    apply_settings(parse_settings(parts[0], "rank 0's config", {}), config);
-    config.data.format_1_tokens = format_1_tokens;
-    config.data.holds_out_end = holds_out_end;
-    Json::parse(parts[7]).get_to(config.data.roles);
-    Json::parse(parts[8]).get_to(config.data.learnt_before);
-    const Corpus corpus = read_corpus(config);
-    if (bytes_of_number(corpus.fingerprint()) != parts[2]) {
-      refuse("the text in data.path on rank {} is not the same as on rank 0", ranks.index);
-    }
-    run = declare_run(
-        config, corpus,
-        Tokenizer(parts[1], "rank 0's tokenizer", format_1_tokens)
-            .with_roles(Json::parse(parts[3]), parts[4])
-            .with_default_prompt(parts[6]),
-        {.earlier_batch_sizes = Json::parse(parts[5]).get<std::map<int64_t, int64_t>>()});
-    run.model->parameters().allocate();
-    run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
-  }
+RunSetup share_run(RunSetup run, const Ranks& ranks) {
+  if (ranks.count == 1) return run;
+  ranks.wait_for_all();
+  CheckpointHeader header = run.header();
+  header.metadata.unused_tensors = header.metadata.later_positions = {};
+  std::string bytes = pack_header(header);
+  ranks.broadcast(bytes);
   run.trainer->join(ranks);
-  run.state.step = run.trainer->optimizer().steps();
-  run.state.best_step = ranks.largest(static_cast<int>(run.state.best_step));
-  run.state.evaluation_due = ranks.largest(run.state.evaluation_due ? 1 : 0) != 0;
+  return run;
+}
+
+RunSetup join_run(const Ranks& ranks) {
+  ranks.wait_for_all();  // the leader may be tokenizing, and needs the cores
+  std::string bytes;
+  ranks.broadcast(bytes);
+  const CheckpointHeader header = unpack_header(bytes, "rank 0's run");
+  const UseCompute in_use(choose_compute(header.config).in_f32());
+  const Corpus corpus = read_corpus(header.config);
+  if (corpus.fingerprint() != header.state.data_fingerprint)
+    refuse("the text in data.path on rank {} is not the same as on rank 0", ranks.index);
+  RunSetup run = declare_run({header.config, corpus, *header.tokenizer}, header.state);
+  run.model->parameters().allocate();
+  run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
+  run.trainer->join(ranks);
+  return run;
 }
 
 }  // namespace tapeformer

@@ -23,7 +23,7 @@ class BlankInfilling : public SpanTask {
 
   // Each span adds a [MASK] and a start token. No span is empty, which raises their mean length.
   int64_t window() const override {
-    const int64_t context = config_.model.context;
+    const int64_t context = example_length();
     const double per_token = key<double>("mask_rate") * (1 - std::exp(-key<double>("mean_span"))) /
                              key<double>("mean_span");
     const int64_t spans = share_of(context, per_token / (1 + 2 * per_token)) + 1;
@@ -40,7 +40,7 @@ class BlankInfilling : public SpanTask {
     // The spans must fit the context, and leave a clean token between each two.
     const auto room = [&] { return size - hidden - std::ssize(lengths); };
     while (hidden < std::max<int64_t>(1, share_of(size, key<double>("mask_rate"))) && room() > 0 &&
-           size + 2 * (std::ssize(lengths) + 1) <= config_.model.context) {
+           size + 2 * (std::ssize(lengths) + 1) <= example_length()) {
       lengths.push_back(
           std::min({positive_poisson(key<double>("mean_span"), random), kLongestSpan, room()}));
       hidden += lengths.back();

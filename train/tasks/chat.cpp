@@ -54,7 +54,7 @@ class Chat : public StandardTask {
     int64_t too_long = 0, unanswered = 0;
     for_rows(split, [&](const Row& row, int64_t number) {
       std::vector<Example> parts =
-          examples_of_dialogue(format, dialogue_of(row), config_.model.context, special_.end);
+          examples_of_dialogue(format, dialogue_of(row), example_length(), special_.end);
       unanswered += parts.empty() ? 1 : 0;
       too_long += std::ranges::any_of(parts, &Example::truncated) ? 1 : 0;
       for (Example& part : parts) examples.emplace_back(std::move(part)).row = number;

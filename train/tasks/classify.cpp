@@ -117,7 +117,7 @@ class Classify : public RowTask {
     const Tokenizer::Encode encode = tokenizer_.encoder();
     std::vector<Example> examples;
     for_rows(rows, [&](const Row& row, int64_t /*number*/) {
-      examples.push_back(input_of_row(row, encode));
+      examples.push_back(input_of_row(config_.row_limit(), row, encode));
     });
     std::vector<OrderedJson> results(rows.size());
     for_outputs(model, examples, [&](size_t index, std::span<const float> logits) {
@@ -168,9 +168,9 @@ class Classify : public RowTask {
     return {{"label", labels()[greedy(logits)]}, {"scores", std::move(scores)}};
   }
 
-  Example input_of_row(const Row& row, const Tokenizer::Encode& encode) const {
+  Example input_of_row(int64_t limit, const Row& row, const Tokenizer::Encode& encode) const {
     Example example = input_of(
-        encode(row.text("text")),
+        limit, encode(row.text("text")),
         row.values.contains("pair") ? std::optional(encode(row.text("pair"))) : std::nullopt);
     // A published decoder's classifier reads the last token that is not its padding.
     const auto padding = tokenizer_.roles().find("classifier_pad");
@@ -211,7 +211,7 @@ class Classify : public RowTask {
         marks.insert(label);
         return;
       }
-      Example& example = examples.emplace_back(input_of_row(row, encode));
+      Example& example = examples.emplace_back(input_of_row(example_length(), row, encode));
       example.row = number;
       if (gives_score()) {
         example.values["score"] = {score_of(label)};
@@ -263,7 +263,7 @@ void refuse_a_label_for_each_row(const Config& config, const Corpus& corpus) {
       list_of_names(source.roles().at("label")), with_commas(classes), counted(rows, "row"));
 }
 
-void choose_classifier_head(Config& config, const Corpus& corpus) {
+void choose_classifier_head(Request& config, const Corpus& corpus) {
   ModelConfig& model = config.model;
   RowSource::of(corpus.training);  // which refuses any other data
   adopt_roles(config, corpus);
@@ -289,8 +289,7 @@ void choose_classifier_head(Config& config, const Corpus& corpus) {
       refuse("every row has the label \"{}\", and a classifier needs at least two",
              model.labels[0]);
   }
-  if (model.pooling == Pooling::kNone ||
-      !(was_classifier || config.origins.contains("model.pooling")))
+  if (model.pooling == Pooling::kNone || !(was_classifier || config.sets("model.pooling")))
     model.pooling = model.family == Family::kEncoder ? Pooling::kFirst : Pooling::kLast;
   model.normalize = false;
   const bool is_binary = config.objective.loss == LabelLoss::kBinary;

@@ -183,7 +183,7 @@ class Contrastive : public RowTask {
 
  private:
   Example input_of_text(const std::string& text, const Tokenizer::Encode& encode) const {
-    return input_of(encode(tokenizer_.default_prompt() + text));
+    return input_of(example_length(), encode(tokenizer_.default_prompt() + text));
   }
 
   // [rows, slots, width], each of length 1. All the texts go through the model as one batch.
@@ -301,7 +301,7 @@ std::shared_ptr<Source> open_partners(const Paths& /*paths*/, const Paths& files
       RowRules{.ignored_in_copies = {"label", "negative"}});
 }
 
-void choose_embedder_head(Config& config, const Corpus& corpus) {
+void choose_embedder_head(Request& config, const Corpus& corpus) {
   config.data.roles = corpus.training.source->roles();
   for_rows(corpus.training, [&](const Row& row, int64_t /*number*/) {
     if (!row.values.contains("label")) return;
@@ -312,9 +312,8 @@ void choose_embedder_head(Config& config, const Corpus& corpus) {
         list_of_names(config.data.roles.at("label")));
   });
   ModelConfig& model = config.model;
-  if (!model.is_embedder() && !config.origins.contains("model.normalize")) model.normalize = true;
-  if (model.pooling == Pooling::kNone ||
-      !(model.is_embedder() || config.origins.contains("model.pooling")))
+  if (!model.is_embedder() && !config.sets("model.normalize")) model.normalize = true;
+  if (model.pooling == Pooling::kNone || !(model.is_embedder() || config.sets("model.pooling")))
     model.pooling = model.family == Family::kEncoder ? Pooling::kMean : Pooling::kLast;
   model.labels.clear();
 }

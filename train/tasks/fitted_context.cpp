@@ -10,9 +10,6 @@ namespace tapeformer {
 
 void fit_context(Config& config, const Corpus& corpus, const Tokenizer& tokenizer) {
   constexpr int64_t kLongestFitted = 1 << 14;
-  if (!has_rows(corpus)) return;
-  if (config.model.input() == InputKind::kAudio) fit_audio_window(config, corpus);
-  if (!config.init_from.empty() || config.origins.contains("model.context")) return;
   Config roomy = config;
   roomy.model.context = 2 * kLongestFitted;
   const std::shared_ptr<const Task> task = make_task(roomy, tokenizer);

@@ -136,7 +136,7 @@ void register_task(TaskKind kind) {
   registry.current.push_back(&registry.all.emplace_back(std::move(kind)));
 }
 
-void use_vocabulary_head(Config& config, const Corpus& corpus) {
+void use_vocabulary_head(Request& config, const Corpus& corpus) {
   config.data.roles = corpus.training.source->roles();
   config.model.labels.clear();
   config.model.pooling = Pooling::kNone;

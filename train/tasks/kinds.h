@@ -60,7 +60,7 @@ inline void mark_if_truncated(OrderedJson& result, bool truncated) {
 constexpr const char* kChatLayoutText = "### user assistant system\n";
 
 // The default of TaskKind::choose_head.
-void use_vocabulary_head(Config& config, const Corpus& corpus);
+void use_vocabulary_head(Request& config, const Corpus& corpus);
 
 // The newest that was registered under this name, or null.
 const TaskKind* find_task_kind(const std::string& name);

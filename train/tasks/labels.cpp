@@ -35,8 +35,8 @@ bool is_written_as_list(const std::string& label) {
          (label.size() == 2 || label.find_first_of("\"',0123456789") != std::string::npos);
 }
 
-bool has_classes_given(const Config& config) {
-  return config.origins.contains("model.labels") && !config.model.labels.empty();
+bool has_classes_given(const Request& config) {
+  return config.sets("model.labels") && !config.model.labels.empty();
 }
 
 }  // namespace
@@ -86,7 +86,7 @@ bool LabelColumn::is_named(std::initializer_list<std::string_view> words) const 
   return std::ranges::find_first_of(own, words) != own.end();
 }
 
-bool LabelColumn::holds_scores(const Config& config) const {
+bool LabelColumn::holds_scores(const Request& config) const {
   if (config.objective.loss != LabelLoss::kAuto)
     return config.objective.loss != LabelLoss::kCrossEntropy;
   if (has_classes_given(config)) return config.model.labels.size() == 1;
@@ -227,7 +227,7 @@ void LabelColumn::refuse_combinations(const Names& classes) const {
   }
 }
 
-void LabelColumn::choose_classes(Config& config, bool has_such_a_head) const {
+void LabelColumn::choose_classes(Request& config, bool has_such_a_head) const {
   Names& labels = config.model.labels;
   if (has_classes_given(config)) {
     config.data.roles.erase(kClassNameRole);

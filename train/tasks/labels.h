@@ -28,11 +28,11 @@ class LabelColumn {
 
   // Whether the model should learn one score, and not classes. Throws an InputError if only the
   // user can tell.
-  bool holds_scores(const Config& config) const;
+  bool holds_scores(const Request& config) const;
 
   // Sets model.labels, unless the user has. A model that `has_such_a_head` keeps its classes and
   // gains any new ones, unless the data has none of its own.
-  void choose_classes(Config& config, bool has_such_a_head) const;
+  void choose_classes(Request& config, bool has_such_a_head) const;
 
  private:
   struct Spelling {

@@ -13,7 +13,7 @@ class Masked : public TextTask {
  public:
   using TextTask::TextTask;
 
-  int64_t window() const override { return config_.model.context - std::ssize(framed({})); }
+  int64_t window() const override { return example_length() - std::ssize(framed({})); }
 
   // Of the chosen tokens, 80% become [MASK], 10% a random token, and 10% stay.
   Example from_text(const Ids& text, Random random) const override {

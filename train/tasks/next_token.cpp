@@ -10,11 +10,11 @@ class NextToken : public TextTask {
   using TextTask::TextTask;
 
   // The last token of a window is only a target, and the first of the next window.
-  int64_t window() const override { return config_.model.context + 1; }
+  int64_t window() const override { return example_length() + 1; }
   Example from_text(const Ids& text, Random /*random*/) const override { return shifted(text, 1); }
 
  private:
-  int64_t stride() const override { return config_.model.context; }
+  int64_t stride() const override { return example_length(); }
   bool has_short_windows() const override { return false; }
 };
 

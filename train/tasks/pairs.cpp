@@ -56,12 +56,11 @@ class Pairs : public StandardTask {
   // As much of a pair as fits. In one stack, the source leaves half of the context to its target.
   Example cropped(Ids source, const Ids& target) const {
     const Prompt frame = prompt({});
-    const int64_t room = has_two_stacks()
-                             ? config_.model.source_context() - std::ssize(frame.source)
-                             : config_.model.context / 2 - std::ssize(frame.tokens);
+    const int64_t room = has_two_stacks() ? config_.source_length() - std::ssize(frame.source)
+                                          : example_length() / 2 - std::ssize(frame.tokens);
     source.resize(std::clamp<int64_t>(room, 0, std::ssize(source)));
     Example example = from_pair(source, target);
-    example.tokens.resize(std::min(std::ssize(example.tokens), config_.model.context));
+    example.tokens.resize(std::min(std::ssize(example.tokens), example_length()));
     example.targets.resize(example.tokens.size());
     example.truncated = true;
     return example;
@@ -76,8 +75,8 @@ class Pairs : public StandardTask {
     for_rows(split, [&](const Row& row, int64_t number) {
       const Ids source = encode(row.text("source")), target = encode(row.text("target"));
       Example example = from_pair(source, target);
-      if (std::ssize(example.tokens) > config_.model.context ||
-          std::ssize(example.source) > config_.model.source_context()) {
+      if (std::ssize(example.tokens) > example_length() ||
+          std::ssize(example.source) > config_.source_length()) {
         ++too_long;
         if (need == Need::kFullWindow) return;
         example = cropped(source, target);
@@ -87,7 +86,7 @@ class Pairs : public StandardTask {
     const int64_t pairs = split.end - split.begin;
     const std::string account =
         fmt::format("{} of the {} in {} do not fit model.context ({})", with_commas(too_long),
-                    counted(pairs, "pair"), split.name, config_.model.context);
+                    counted(pairs, "pair"), split.name, example_length());
     if (need == Need::kFullWindow && too_long > pairs / 4)
       refuse("{}. Raise it, leave it unset for a new model, or split those pairs", account);
     if (too_long > 0)

@@ -9,13 +9,13 @@ class Prefix : public TextTask {
  public:
   using TextTask::TextTask;
 
-  int64_t window() const override { return config_.model.context + 1; }
+  int64_t window() const override { return example_length() + 1; }
   Example from_text(const Ids& text, Random random) const override {
     return shifted(text, 1 + random.below(std::ssize(text) - 1));
   }
 
  private:
-  int64_t stride() const override { return config_.model.context; }
+  int64_t stride() const override { return example_length(); }
   bool has_short_windows() const override { return false; }
 };
 

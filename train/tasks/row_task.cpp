@@ -40,10 +40,9 @@ void RowTask::finalize_metrics(Score& score) const {
   }
 }
 
-Example RowTask::input_of(Ids first, std::optional<Ids> second) const {
+Example RowTask::input_of(int64_t limit, Ids first, std::optional<Ids> second) const {
   const int64_t frame = std::ssize(second ? tokenizer_.framed({}, {}).ids : tokenizer_.framed({}));
-  Example example{.truncated = tokenizer_.crop(first, second ? &*second : nullptr,
-                                               config_.model.context - frame)};
+  Example example{.truncated = tokenizer_.crop(first, second ? &*second : nullptr, limit - frame)};
   example.tokens = second ? tokenizer_.framed(first, *second).ids : tokenizer_.framed(first);
   if (second) example.types = tokenizer_.framed(first, *second).types;
   if (example.tokens.empty()) example.tokens = prompt({}).tokens;

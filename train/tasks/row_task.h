@@ -27,8 +27,8 @@ class RowTask : public StandardTask {
 
  protected:
   // A text, or a pair if `second` is given, in its frame and with no target. Where that is longer
-  // than the context, the longer text loses its end, and the example is `truncated`.
-  Example input_of(Ids first, std::optional<Ids> second = {}) const;
+  // than `limit`, the longer text loses its end, and the example is `truncated`.
+  Example input_of(int64_t limit, Ids first, std::optional<Ids> second = {}) const;
   static void note_truncated(std::span<const Example> examples, const Split& split);
   // The index of the largest logit. A tie is no hit, so it goes against `wanted`.
   static int32_t likeliest_label(std::span<const float> logits, int32_t wanted);

@@ -19,7 +19,7 @@ class SpanCorruption : public SpanTask {
     const auto fits = [&](int64_t tokens) {
       const auto [noise, spans] = sizes_for(tokens);
       return std::max(tokens - noise, noise) + spans + 1 <=
-             std::min(config_.model.context, config_.model.source_context());
+             std::min(example_length(), config_.source_length());
     };
     int64_t tokens = 2;
     while (fits(tokens + 1)) ++tokens;

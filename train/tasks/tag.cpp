@@ -187,7 +187,7 @@ class Tag : public RowTask {
         indices.push_back(static_cast<int32_t>(words.size()));
         words.push_back(sentence.between(begin, end));
       }
-      add_examples(encode, words, indices, number, examples);
+      add_examples(config_.row_limit(), encode, words, indices, number, examples);
     });
     std::vector<Words> tags;
     std::vector<std::vector<float>> shares;
@@ -226,16 +226,16 @@ class Tag : public RowTask {
   const Words& labels() const { return config_.model.labels; }
 
   // A sentence that is longer than the context is cut between two words, into several examples.
-  void add_examples(const Tokenizer::Encode& encode, const Words& words, const Ids& targets,
-                    int64_t row, std::vector<Example>& examples) const {
+  void add_examples(int64_t limit, const Tokenizer::Encode& encode, const Words& words,
+                    const Ids& targets, int64_t row, std::vector<Example>& examples) const {
     const int64_t before = std::ssize(tokenizer_.tables().before);
-    const size_t room = config_.model.context - tokenizer_.framed({}).size();
+    const size_t room = limit - tokenizer_.framed({}).size();
     // A BPE's token holds the space before its word. The other kinds add their own, or have none.
     const bool needs_space = tokenizer_.tables().kind != TokenizerTables::kForeign &&
                              !tokenizer_.tables().add_prefix_space;
     Ids ids, own;
     const auto close = [&] {
-      Example& example = examples.emplace_back(input_of(std::exchange(ids, {})));
+      Example& example = examples.emplace_back(input_of(limit, std::exchange(ids, {})));
       std::ranges::copy(std::exchange(own, {}), example.targets.begin() + before);
       example.row = row;
     };
@@ -265,7 +265,7 @@ class Tag : public RowTask {
       }
       if (targets.size() != words.size())
         refuse("there are {} words, but {} tags", words.size(), targets.size());
-      add_examples(encode, words, targets, number, examples);
+      add_examples(example_length(), encode, words, targets, number, examples);
     });
     return dataset_of_rows(split, std::move(examples));
   }
@@ -282,7 +282,7 @@ std::shared_ptr<Source> open_tagged(const Paths& /*paths*/, const Paths& files,
                                      RowRules{.ignored_in_copies = {"tags"}, .more_text = " "});
 }
 
-void choose_tagger_head(Config& config, const Corpus& corpus) {
+void choose_tagger_head(Request& config, const Corpus& corpus) {
   adopt_roles(config, corpus);
   LabelColumn column("tags");
   const LabelIndex known(config);

@@ -65,6 +65,8 @@ const Task& Task::base() const {
   return *base_;
 }
 
+int64_t Task::example_length() const { return setup_->config.example_length(); }
+
 const ModelConfig& Task::model_config() const { return setup_->config.model; }
 const Tokenizer& Task::tokenizer() const { return setup_->tokenizer; }
 const SpecialTokens& Task::special() const { return setup_->special; }
@@ -134,10 +136,9 @@ std::unique_ptr<Dataset> Task::rows_of(
     const std::function<std::optional<Example>(const RowFields&)>& example) const {
   check(!setup_->kind->columns.empty(), "objective.kind: {} must name its columns to read rows",
         setup_->kind->name);
-  const ModelConfig& model = model_config();
   const auto is_too_long = [&](const Example& sequence) {
-    return std::ssize(sequence.tokens) > model.context ||
-           std::ssize(sequence.source) > model.source_context();
+    return std::ssize(sequence.tokens) > example_length() ||
+           std::ssize(sequence.source) > setup_->config.source_length();
   };
   std::vector<Example> examples;
   int64_t too_long = 0, skipped = 0;
@@ -160,7 +161,7 @@ std::unique_ptr<Dataset> Task::rows_of(
     note(fmt::format("the objective skipped {} of {}", counted(skipped, "row"), split.name));
   if (too_long > 0) {
     note(fmt::format("left out {} of {} that did not fit model.context ({})",
-                     counted(too_long, "row"), split.name, model.context));
+                     counted(too_long, "row"), split.name, example_length()));
   }
   return dataset_of_rows(split, std::move(examples));
 }

@@ -23,6 +23,7 @@ namespace tapeformer {
 struct Config;
 struct Corpus;
 struct DataConfig;
+struct Request;
 struct SpecialTokens;
 struct Split;  // the training data, the validation data, or a file to score
 struct TaskKind;
@@ -117,6 +118,8 @@ class Task : public std::enable_shared_from_this<Task> {
   // ---- What it was made from
 
   const ModelConfig& model_config() const;
+  // The most tokens in an example. It is model.context, unless the model was fine-tuned on fewer.
+  int64_t example_length() const;
   // The value of objective.NAME, which is one of your keys or a built-in one, such as "z_loss". T
   // is as for OwnKeys::get. A key that is set, and that nothing reads, is refused.
   template <typename T>
@@ -191,7 +194,7 @@ struct TaskKind {
   bool span_positions = false;  // what model.span_positions must be
   // Fills in what the data decides: data.roles, and the keys of the head, such as model.labels. By
   // default the head is the vocabulary's.
-  void (*choose_head)(Config&, const Corpus&) = nullptr;
+  void (*choose_head)(Request&, const Corpus&) = nullptr;
   bool draws_in_epochs = false;        // even where train.epochs is not set
   InputKind input = InputKind::kText;  // what its model must read
   int64_t scored_together = 0;  // the size of an evaluation's batches, if that changes its score

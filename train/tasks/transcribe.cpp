@@ -143,7 +143,7 @@ class Transcribe : public RowTask {
     const SpeechTokens tokens(tokenizer_);
     const Ids prefix = tokens.prefix(tokens.language(key<std::string>("language")), false);
     const bool is_training = need == Need::kFullWindow;
-    if (is_training && !tokens.languages.empty() && !config_.origins.contains("objective.language"))
+    if (is_training && !tokens.languages.empty())
       note(fmt::format("the language of {} is taken as {} (objective.language)", split.name,
                        config_.objective.language));
     std::vector<Example> examples;
@@ -154,7 +154,7 @@ class Transcribe : public RowTask {
       clip->transcript = tidy_transcript(row.text("transcript"));
       Example example =
           shifted(joined({prefix, encode_transcript(clip->transcript, tokens), {tokens.end}}), 1);
-      if (!clip->fits() || std::ssize(example.tokens) > config_.model.context) {
+      if (!clip->fits() || std::ssize(example.tokens) > example_length()) {
         too_long.push_back(fmt::format("{} ({})", row.text("audio"), row.place));
         example = {.tokens = {tokens.start}, .targets = {kNoTarget}, .truncated = true};
       }
@@ -167,7 +167,7 @@ class Transcribe : public RowTask {
         fmt::format("{} has {} of over {} seconds, or of over {} tokens (model.context): {}",
                     split.name, counted(std::ssize(too_long), "clip"),
                     static_cast<double>(window_samples(config_.model)) / kSampleRate,
-                    config_.model.context, first_few(too_long));
+                    example_length(), first_few(too_long));
     if (is_training) {
       refuse("{}. Cut each into shorter clips with their own words, or remove its row{}", problem,
              config_.init_from.empty()

@@ -110,7 +110,7 @@ Ids SpeechTokens::prefix(std::optional<int32_t> language, bool timestamps) const
 
 std::optional<std::string> known_language(const Config& config) {
   const bool was_trained = !config.data.path.empty() || !config.data.roles.empty();
-  if (!was_trained && !config.origins.contains("objective.language")) return std::nullopt;
+  if (!was_trained && !config.objective.language_is_declared) return std::nullopt;
   return config.objective.language;
 }
 

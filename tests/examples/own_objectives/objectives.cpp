@@ -21,7 +21,7 @@ class MyNextToken : public Task {
       return Example{.tokens = {ids.begin(), ids.end() - 1},
                      .targets = {ids.begin() + 1, ids.end()}};
     };
-    const int64_t context = model_config().context;
+    const int64_t context = example_length();
     return windows_of(split, need, {.length = context + 1, .stride = context, .example = shifted});
   }
 

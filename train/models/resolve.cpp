@@ -1,0 +1,156 @@
+#include "train/models/resolve.h"
+
+#include <fmt/ranges.h>
+
+#include "core/check.h"
+#include "train/config/config_paths.h"
+#include "train/config/own_key_table.h"
+#include "train/data/row_source.h"
+#include "train/io/progress.h"
+#include "train/tasks/fitted_context.h"
+
+namespace tapeformer {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The files that lie beside a tokenizer.json which data.tokenizer names.
+ModelMetadata tokenizer_metadata(const Config& config) {
+  const fs::path path = config.data.tokenizer;
+  if (!path.is_absolute()) return {};
+  if (fs::is_directory(path)) return read_metadata(path, tokenizer_files());
+  return path == tokenizer_file_in(path.parent_path())
+             ? read_metadata(path.parent_path(), tokenizer_files())
+             : ModelMetadata();
+}
+
+// A new model of rows gets a context that fits them.
+void fit_to_rows(Request& request, const Corpus& corpus, const Tokenizer& tokenizer) {
+  if (!has_rows(corpus) || !request.init_from.empty()) return;
+  if (request.model.input() == InputKind::kAudio) fit_audio_window(request, corpus);
+  if (!request.sets("model.context")) fit_context(request, corpus, tokenizer);
+}
+
+Resolved completed(Request request, const Corpus& corpus, const Tokenizer& tokenizer) {
+  if (request.model.vocab_size.value_or(tokenizer.size()) != tokenizer.size())
+    note(fmt::format("model.vocab_size becomes {}, the size of the tokenizer", tokenizer.size()));
+  request.model.vocab_size = tokenizer.size();
+  DataConfig& data = request.data;
+  data.learnt =
+      has_rows(corpus) ? RowSource::learnt_with(corpus.training, data) : data.learnt_before;
+  const Config& config = request;
+  return {config, corpus, tokenizer, config.train.epochs && !request.sets("train.eval_every")};
+}
+
+}  // namespace
+
+Resolved resolve(Request request, const Corpus* corpus) {
+  std::optional<StoredModel> source;
+  if (!request.init_from.empty()) {
+    source = open_to_fine_tune(request);
+    adopt_architecture(source->config, request);
+  }
+  const Corpus data = corpus != nullptr ? *corpus : read_corpus(request);
+  task_kind(request).choose_head(request, data);
+  const ModelMetadata beside = source ? ModelMetadata() : tokenizer_metadata(request);
+  Tokenizer tokenizer = with_tokens_for(
+      request, source ? source->text_tokenizer()
+                      : with_declared_roles(plain_tokenizer(request, data), beside));
+  const bool joins_two_texts = request.data.roles.contains("pair") && !request.model.labels.empty();
+  if (joins_two_texts && !source && tokenizer.framed({}, {}).ids.empty()) {
+    tokenizer = tokenizer.with_special_tokens({SpecialTokens::kSeparator});
+    tokenizer = tokenizer.closed_with(*tokenizer.find_added(SpecialTokens::kSeparator));
+  }
+  fit_to_rows(request, data, tokenizer);
+  Resolved resolved = completed(std::move(request), data, tokenizer);
+  resolved.source = std::move(source);
+  resolved.metadata = beside;
+  return resolved;
+}
+
+Resolved resolve_to_resume(Request request, const CheckpointHeader& saved,
+                           const std::function<Corpus(const Config&)>& read) {
+  const Config& before = saved.config;
+  follow_moves(request, before);  // for the config.yaml of a run that has moved alone
+  if (!request.init_from.empty()) adopt_architecture(before, request);
+  request.data.format_1_tokens = before.data.format_1_tokens;
+  request.data.learnt_before = before.data.learnt_before;
+  request.data.holds_out_end = before.data.holds_out_end;
+  request.objective.initial_checksum = before.objective.initial_checksum;
+  const Corpus corpus = read(request);
+  // What was fitted to the rows stays.
+  if (has_rows(corpus) && !request.sets("model.context"))
+    request.model.context = before.model.context;
+  if (request.model.input() == InputKind::kAudio && !request.model.encoder_context)
+    request.model.encoder_context = before.model.encoder_context;
+  task_kind(request).choose_head(request, corpus);
+  return completed(std::move(request), corpus, *saved.tokenizer);
+}
+
+Config resolve_shape(Request request) {
+  if (!request.init_from.empty()) adopt_architecture(open_to_fine_tune(request).config, request);
+  const TaskKind& kind = task_kind(request);
+  const bool needs_labels = kind.choose_head != use_vocabulary_head && !request.data.path.empty();
+  if (request.model.vocab_size && !needs_labels) return request;
+  if (request.data.path.empty()) refuse("set data.path, or model.vocab_size");
+  const Corpus corpus = read_corpus(request);
+  kind.choose_head(request, corpus);
+  if (request.model.vocab_size) return request;
+  const Tokenizer tokenizer = make_tokenizer(request, corpus);
+  request.model.vocab_size = tokenizer.size();
+  fit_to_rows(request, corpus, tokenizer);
+  return request;
+}
+
+void adopt_architecture(const Config& source, Request& request) {
+  const Request asked = request;
+  request.model = source.model;
+  request.model.dropout = asked.model.dropout;
+  if (asked.sets("model.block") && asked.model.block != source.model.block) {
+    request.model.block = asked.model.block;
+    request.model.keys = asked.model.keys;
+  }
+  if (asked.sets("model.labels")) request.model.labels = asked.model.labels;
+  if (asked.sets("model.pooling")) request.model.pooling = asked.model.pooling;
+  if (asked.sets("model.normalize")) request.model.normalize = asked.model.normalize;
+  request.data.tokenizer = source.data.tokenizer;
+  request.data.learnt_before = source.data.learnt;
+  request.data.vocab_size = source.data.vocab_size;
+  if (!asked.sets("objective.language")) request.objective.language = source.objective.language;
+  const bool lacks_objective = !source.objective.base.empty() && task_kind(source).base.empty();
+  if (!request.objective.kind && lacks_objective) {
+    request.refuse_keys({"init_from"},
+                        fmt::format("the model of init_from was trained with objective.kind: {}, "
+                                    "which is not registered. Register it, or set objective.kind, "
+                                    "such as to {}",
+                                    source.objective.kind.value_or(""), source.objective.base));
+  }
+  if (!request.objective.kind) {
+    request.objective.kind = source.objective.kind;
+    request.objective.keys = source.objective.keys;
+  }
+  bind_own_keys(request);
+  if (request.objective.kind == source.objective.kind) {
+    request.data.roles = source.data.roles;
+    if (!request.data.pair_field && source.data.pair_field == "none")
+      request.data.pair_field = "none";
+  }
+  request.model.context =
+      asked.sets("model.context") ? asked.model.context : source.example_length();
+  if (request.model.context > source.model.context) {
+    asked.refuse_keys({"model.context"},
+                      fmt::format("model.context can be at most {}, as in the model of init_from",
+                                  source.model.context));
+  }
+  std::vector<std::string> overruled;
+  for (const Difference& difference : differences(asked, request)) {
+    request.origins.erase(difference.key);
+    if (request.given.erase(difference.key) > 0) overruled.push_back(difference.key);
+  }
+  if (!overruled.empty()) {
+    note(fmt::format("init_from overrules {}", fmt::join(overruled, ", ")));
+  }
+  request.validate();
+}
+
+}  // namespace tapeformer
