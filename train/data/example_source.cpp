@@ -39,6 +39,13 @@ ExampleSource::ExampleSource(std::vector<Example> examples, int64_t least_vocabu
       stats_.fingerprint = checksum(bytes_of(std::span(ids)),
                                     checksum(bytes_of_number(ids.size()), stats_.fingerprint));
     }
+    for (const auto& [name, values] : example.values)
+      stats_.fingerprint =
+          checksum(bytes_of(std::span(values)), checksum(name, stats_.fingerprint));
+    for (const Example& other : example.others) {
+      const Ids ids = joined({other.tokens, other.targets, other.source});
+      stats_.fingerprint = checksum(bytes_of(std::span(ids)), stats_.fingerprint);
+    }
     for (const int64_t id : joined({example.tokens, example.targets, example.source})) {
       if (least_vocabulary == 0 && id < kLargestVocabulary)
         stats_.id_bound = std::max(stats_.id_bound, id + 1);
@@ -56,7 +63,9 @@ Tokenizer ExampleSource::learn_bpe(int64_t /*end*/, int64_t /*size*/) const {
 std::unique_ptr<Dataset> ExampleSource::dataset(const std::string& name,
                                                 const ModelConfig& model) const {
   for (size_t i = 0; i < examples_.size(); ++i) {
-    const std::string fault = fault_of(examples_[i], model, *model.vocab_size);
+    std::string fault = fault_of(examples_[i], model, *model.vocab_size);
+    for (const Example& other : examples_[i].others)
+      fault = fault.empty() ? fault_of(other, model, *model.vocab_size) : fault;
     if (!fault.empty()) refuse("{}[{}]: {}", name, i, fault);
   }
   return list_dataset(examples_);

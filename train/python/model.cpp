@@ -25,6 +25,8 @@ auto use_model(const Model& model, nb::handle display, const Work& work) {
   std::optional<decltype(work())> result;
   PythonListener(display).run([&] {
     const UseCompute in_use(model.compute());
+    std::optional<NoTape> as_a_constant;  // only the run's model learns
+    if (is_inside_objective()) as_a_constant.emplace();
     result = work();
   });
   return *std::move(result);

@@ -61,6 +61,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_ops(module);
   bind_layers(module);
   bind_model(module);
+  bind_objectives(module);
   bind_runs(module);
   bind_preview(module);
   bind_libraries(module);

@@ -7,17 +7,23 @@ print(run.model.generate("Once upon a time"))
 from pathlib import Path as _Path
 
 from . import _core, nn, ops
+from ._batches import Batch, Example
 from ._blocks import block
 from ._core import Error, InputError, Tape, Var
 from ._model import Model, export, load
+from ._objectives import Chunk, Objective, objective
 from ._preview import preview
 from ._runs import Probe, Report, Run, Sweep, probe, report, sweep, train
 from ._weights import Optimizer
 
 __all__ = [
+    "Batch",
+    "Chunk",
     "Error",
+    "Example",
     "InputError",
     "Model",
+    "Objective",
     "Optimizer",
     "Probe",
     "Report",
@@ -30,6 +36,7 @@ __all__ = [
     "export",
     "load",
     "nn",
+    "objective",
     "ops",
     "preview",
     "probe",

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from . import _core
+from ._batches import Batch
 from ._display import display
 from ._rows import Data, path_of, records_of
 from ._settings import PathLike, Settings, flattened, parsed
@@ -94,9 +95,33 @@ class Model(Weights):
         with self._lock, display() as shown:
             return self._model.forward(_batch(input), second, hooks, sites, shown)
 
-    def __call__(self, input: Input, *, decoder_ids: ArrayLike | None = None, hooks: Hooks | None = None) -> _core.Var:
-        """The logits as a Var, for a loss under a Tape."""
-        return self._forward(input, decoder_ids, hooks, [])[0]
+    def _on_batch(self, batch: Batch, of_targets: bool) -> _core.Var:
+        with self._lock:
+            return _core.run_on_batch(self._model, batch._batch, of_targets)
+
+    def __call__(
+        self, input: Input | Batch, *, decoder_ids: ArrayLike | None = None, hooks: Hooks | None = None
+    ) -> _core.Var:
+        """The logits as a Var, for a loss under a Tape or in an objective."""
+        if not isinstance(input, Batch):
+            return self._forward(input, decoder_ids, hooks, [])[0]
+        if decoder_ids is not None or hooks is not None:
+            raise _core.InputError("a Batch goes with no decoder_ids and no hooks. Pass its tokens in its place")
+        return self._on_batch(input, False)
+
+    def log_probs(self, batch: Batch) -> _core.Var:
+        """[batch, length]: the log-probability of each of the batch's targets, and 0 where there is none.
+
+        The logits are computed a chunk at a time, so a large vocabulary takes little memory.
+        """
+        if not isinstance(batch, Batch):
+            raise TypeError(f"log_probs takes a tapeformer.Batch, and not a {type(batch).__name__}")
+        return self._on_batch(batch, True)
+
+    @property
+    def initial(self) -> Model:
+        """For the model that an objective's `loss` is given: that model as it was before step 1, as a constant."""
+        raise _core.InputError("only the model that is given inside an objective's `loss` has an initial one")
 
     def logits(self, input: Input, *, decoder_ids: ArrayLike | None = None, hooks: Hooks | None = None) -> Array:
         """[batch, length, vocabulary]. A classifier gives [batch, labels], and a tagger [batch, length, labels].
