@@ -10,9 +10,10 @@ import pytest
 import tapeformer
 import torch
 from conftest import ROOT
-from package import own_folders, train  # noqa: F401
+from package import own_folders  # noqa: F401
 from readers import error, onnx_logits
 from tapeformer import Tape, Var, nn, ops
+from test_python_blocks import LATENT_ATTENTION
 
 F = torch.nn.functional
 ALLOWED = np.array([[1, 0, 1], [0, 0, 0], [1, 1, 0]], bool)  # the second query sees no key
@@ -109,9 +110,10 @@ def test_the_code_in_the_docs_runs():
 # ---- ONNX. Each function below is the update of a block, and x is [batch, length, 32].
 
 NAMES = (f"exported_{i}" for i in itertools.count())
+SMALL = {"layers": 1, "heads": 2, "width": 32, "context": 32, "vocab_size": 20}
 
 
-def model_with(update, text_file):
+def model_with(update, **keys):
     name = next(NAMES)
 
     @tapeformer.block(name)
@@ -122,8 +124,7 @@ def model_with(update, text_file):
         def forward(self, x):
             return x + update(self.norm(x))
 
-    settings = {"model.block": name, "model.layers": 1, "model.family": "encoder"}
-    return train(text_file, {**settings, "train.steps": 1, "train.threads": 1}).model
+    return tapeformer.Model({"model": {**SMALL, "block": name, **keys}, "train.threads": 1})
 
 
 @ops.custom(onnx=lambda graph, x, slope: graph.node("LeakyRelu", graph.node("Mul", x, 2.0), alpha=slope))
@@ -160,14 +161,38 @@ def masked_attention(x):
     return (within + biased + ops.concat([narrow, narrow])).reshape(batch, length, -1)
 
 
-@pytest.mark.parametrize("update", [pointwise, along_the_length, masked_attention])
-def test_onnx_runtime_gives_a_blocks_logits_at_any_size(update, text_file):
-    model = model_with(update, text_file)
+def by_the_models_masks(x):
+    scores = ops.where(nn.attention_mask(), x @ x.transpose() / 8, -1e9)
+    return ops.softmax(scores) @ x + ops.cumsum(x * nn.token_mask(), 1) / (1 + Var(nn.token_positions())[..., None])
+
+
+def expect_the_same_logits_at_any_size(model):
     file = tapeformer.export(model, "onnx", "m.onnx", quiet=True)
     onnx.checker.check_model(file, full_check=True)
     for shape in [(1, 1), (2, 7), (4, 19), (5, 32)]:
         ids = np.random.default_rng(1).integers(0, 20, shape)
-        assert error(onnx_logits(file, input_ids=ids, attention_mask=np.ones_like(ids)), model.logits(ids)) < 1e-4
+        assert error(onnx_logits(file, input_ids=ids), model.logits(ids)) < 1e-4
+
+
+@pytest.mark.parametrize("update", [pointwise, along_the_length, masked_attention, by_the_models_masks])
+def test_onnx_runtime_gives_a_blocks_logits_at_any_size(update):
+    expect_the_same_logits_at_any_size(model_with(update))
+
+
+def test_the_latent_attention_of_the_docs_exports():
+    exec(LATENT_ATTENTION.partition("grid =")[0].replace('"mla"', '"exported_mla"'), {})
+    keys = {**SMALL, "block": "exported_mla", "positions": "rope", "init": "xavier", "kv_rank": 6}
+    expect_the_same_logits_at_any_size(tapeformer.Model({"model": keys, "train.threads": 1}))
+
+
+@pytest.mark.parametrize("update", [masked_attention, by_the_models_masks])
+def test_an_exported_encoders_block_does_not_see_padding(update):
+    model = model_with(update, family="encoder")
+    ids = np.random.default_rng(1).integers(0, 20, (2, 11))
+    mask = (np.arange(11) < np.array([[11], [6]])).astype(int)
+    padded = onnx_logits(tapeformer.export(model, "onnx", "m.onnx", quiet=True), input_ids=ids, attention_mask=mask)
+    assert error(padded[:1], model.logits(ids[:1])) < 1e-4
+    assert error(padded[1:, :6], model.logits(ids[1:, :6])) < 1e-4
 
 
 @ops.custom
@@ -186,14 +211,14 @@ def exp(x):
         (exp, "the op exp has no ONNX form"),
     ],
 )
-def test_a_block_that_onnx_cannot_hold_is_refused_by_name(update, cause, text_file):
-    model = model_with(update, text_file)
+def test_a_block_that_onnx_cannot_hold_is_refused_by_name(update, cause):
+    model = model_with(update)
     with pytest.raises(tapeformer.InputError, match=rf"the block exported_\d+: {cause}"):
         tapeformer.export(model, "onnx", "m.onnx", quiet=True)
     assert not list(Path().glob("m.*"))
 
 
-def test_an_onnx_form_cannot_use_a_missing_value_or_keep_its_graph(text_file):
+def test_an_onnx_form_cannot_use_a_missing_value_or_keep_its_graph():
     kept = []
 
     @ops.custom(onnx=lambda graph, x: kept.append(graph) or "nowhere")
@@ -201,6 +226,6 @@ def test_an_onnx_form_cannot_use_a_missing_value_or_keep_its_graph(text_file):
         return x, lambda gradient: gradient
 
     with pytest.raises(tapeformer.InputError, match="op copy must return a value of the graph"):
-        tapeformer.export(model_with(copy, text_file), "onnx", "m.onnx", quiet=True)
+        tapeformer.export(model_with(copy), "onnx", "m.onnx", quiet=True)
     with pytest.raises(tapeformer.Error, match="only while"):
         kept[0].node("Relu", 1.0)

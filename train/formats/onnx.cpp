@@ -30,32 +30,38 @@ Sequences declare_inputs(OnnxGraph& graph, OnnxTracer& tracer, const ModelConfig
                          const Shape& shape, const std::string& prefix, bool padded) {
   using Value = OnnxGraph::Value;
   Random random = Random(shape[0]).fork(prefix);
-  const auto stand_in = [&](const Shape& sizes, int64_t first, int64_t end, const Value& value) {
+  const auto drawn = [&](const Shape& sizes, int64_t first, int64_t end) {
     std::vector<int32_t> values(sizes.elements());
-    for (int32_t& each : values) each = static_cast<int32_t>(first + random.below(end - first));
-    return tracer.bind(Tensor::from_ints(sizes, values), value);
+    for (int32_t& value : values) value = static_cast<int32_t>(first + random.below(end - first));
+    return Tensor::from_ints(sizes, values);
+  };
+  const auto stand_in = [&](int64_t end, const Value& value) {
+    return tracer.bind(drawn(shape, 0, end), value);
   };
   const int64_t length = shape[1];
-  const auto shorter_lengths = [&](const Value& value) {
-    return stand_in({shape[0]}, 1, std::max<int64_t>(2, length), value);
+  // These leave some padding, and are 2 or more where they can be, so that a mask shows its shape.
+  const auto shorter_lengths = [&] {
+    const int64_t end = std::max<int64_t>(2, length);
+    return drawn({shape[0]}, std::min<int64_t>(2, end - 1), end);
   };
   const OnnxGraph::Axes axes = {"batch", prefix + "length"};
   const Value ids = graph.input(prefix + "input_ids", axes);
-  Sequences sequences{.ids = stand_in(shape, 0, *config.vocab_size, ids)};
+  Sequences sequences{.ids = stand_in(*config.vocab_size, ids)};
   tracer.add_dynamic_axes(sequences.ids);
   if (padded)
-    sequences.lengths = shorter_lengths(tracer.lengths_of(graph.input("attention_mask", axes)));
+    sequences.lengths = tracer.bind_padding(shorter_lengths(), graph.input("attention_mask", axes));
   if (config.family == Family::kPrefix)
-    sequences.prefix_lengths = shorter_lengths(graph.input("prefix_length", {"batch"}));
+    sequences.prefix_lengths =
+        tracer.bind(shorter_lengths(), graph.input("prefix_length", {"batch"}));
   if (config.token_types > 1 && config.has_pooler())
-    sequences.types = stand_in(shape, 0, 2, graph.input("token_type_ids", axes));
+    sequences.types = stand_in(2, graph.input("token_type_ids", axes));
   if (config.span_positions) {
     const Value both = graph.input("position_ids", {"batch", int64_t{2}, "length"});
     const auto table = [&](int64_t index) {
       return graph.node("Gather", {both, graph.integer(index)}, {{"axis", int64_t{1}}});
     };
-    sequences.positions = stand_in(shape, 0, length, table(0));
-    sequences.span_positions = stand_in(shape, 0, length, table(1));
+    sequences.positions = stand_in(length, table(0));
+    sequences.span_positions = stand_in(length, table(1));
   }
   return sequences;
 }

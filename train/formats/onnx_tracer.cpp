@@ -24,25 +24,52 @@ auto identity_of(const Tensor& tensor) {
       tensor.dtype());
 }
 
-// What a constant of dynamic shape may hold. From 0 up, it counts along that axis, as numpy.arange
-// does.
-enum Pattern { kCausalBuckets = -3, kTwoSidedBuckets, kOneValue };
+// A constant of dynamic shape that a graph can make at any size.
+struct ConstantPattern {
+  enum Kind {
+    kBuckets,  // of a relative bias, in a causal stack or not
+    kCount,    // up from the first value along `axis`, as numpy.arange gives, or else that value
+    kMask,     // 1, but 0 for padding along `axis`, and above the diagonal if causal
+  };
+  Kind kind;
+  int axis = -1;  // -1 for none
+  bool causal = false;
 
-bool has_pattern(const std::vector<float>& values, const Shape& shape, int pattern) {
-  if (pattern < kOneValue) {
-    if (shape.rank() != 1) return false;
-    const Tensor buckets = relative_buckets(shape[0] / 2, pattern == kTwoSidedBuckets);
-    return std::ranges::equal(buckets.ints(), values, {},
-                              [](int32_t id) { return static_cast<float>(id); });
+  // `lengths` has the number of tokens in each row of the batch, if that is padded.
+  bool fits(const std::vector<float>& values, const Shape& shape, const Tensor& lengths) const {
+    if (kind == kBuckets) {
+      return std::ranges::equal(relative_buckets(shape[0] / 2, !causal).ints(), values, {},
+                                [](int32_t id) { return static_cast<float>(id); });
+    }
+    const bool padded = kind == kMask && axis > 0;
+    if (padded && (!lengths || lengths.elements() != shape[0])) return false;
+    const std::span<const int32_t> ends = padded ? lengths.ints() : std::span<const int32_t>();
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      const auto place = [&](int along) {
+        return i /
+               std::accumulate(shape.begin() + along + 1, shape.end(), int64_t{1},
+                               std::multiplies()) %
+               shape[along];
+      };
+      const bool hidden = (padded && place(axis) >= ends[place(0)]) ||
+                          (causal && place(shape.rank() - 1) > place(shape.rank() - 2));
+      const float counted = values[0] + static_cast<float>(axis < 0 ? 0 : place(axis));
+      if (values[i] != (kind == kCount ? counted : hidden ? 0 : 1)) return false;
+    }
+    return !values.empty();
   }
-  if (pattern >= shape.rank() || values.empty()) return false;
-  const int64_t inner =
-      std::accumulate(shape.begin() + pattern + 1, shape.end(), int64_t{1}, std::multiplies());
-  for (int64_t i = 0; i < std::ssize(values); ++i) {
-    const int64_t step = pattern == kOneValue ? 0 : i / inner % shape[pattern];
-    if (values[i] != values[0] + static_cast<float>(step)) return false;
-  }
-  return true;
+};
+
+std::vector<ConstantPattern> patterns_for(const Tensor& tensor) {
+  using enum ConstantPattern::Kind;
+  const int rank = tensor.shape().rank();
+  std::vector<ConstantPattern> all;
+  if (rank == 1 && tensor.dtype() == DType::kI32) all = {{kBuckets, -1, true}, {kBuckets}};
+  for (int axis = -1; axis < rank; ++axis) all.push_back({kCount, axis});
+  if (rank > 1) all.push_back({kMask, -1, true});
+  for (int axis = 1; axis < rank; ++axis)
+    all.insert(all.end(), {{kMask, axis}, {kMask, axis, true}});
+  return all;
 }
 
 }  // namespace
@@ -68,10 +95,10 @@ void OnnxTracer::add_dynamic_axes(const Tensor& ids) {
     dynamic_axes_.push_back({sizes[i], value_of(ids), i});
 }
 
-OnnxTracer::Value OnnxTracer::lengths_of(const Value& mask) {
-  Value lengths =
-      graph_.node("ReduceSum", {mask, graph_.integers({1})}, {{"keepdims", int64_t{0}}});
-  masks_[lengths] = mask;
+Tensor OnnxTracer::bind_padding(const Tensor& lengths, const Value& mask) {
+  padding_mask_ = mask;
+  lengths_ = bind(
+      lengths, graph_.node("ReduceSum", {mask, graph_.integers({1})}, {{"keepdims", int64_t{0}}}));
   return lengths;
 }
 
@@ -168,25 +195,46 @@ OnnxTracer::Value OnnxTracer::slice_bound(Size bound, Size whole) {
 OnnxTracer::Value OnnxTracer::constant_of(const Tensor& tensor) {
   const Shape& shape = tensor.shape();
   const std::vector<Size> sizes = sizes_of(shape);
-  const bool integral = tensor.dtype() == DType::kI32;
+  if (std::ranges::all_of(sizes, &Size::is_fixed)) {
+    sizes_of(
+        Integers{0});  // the first pass cannot tell what is fixed, so every constant has an entry
+    return graph_.constant(tensor);
+  }
   const std::vector<float> values = cast(Var(tensor), DType::kF32).value().to_vector();
+  const auto fits = [&](const ConstantPattern& pattern) {
+    return pattern.fits(values, shape, lengths_);
+  };
   // A short tensor can fit several patterns, so the long one decides.
-  int pattern = kCausalBuckets;
-  while (pattern < shape.rank() && !has_pattern(values, shape, pattern)) ++pattern;
-  pattern = static_cast<int>(sizes_of(Integers{pattern})[0].in_long);
-  if (std::ranges::all_of(sizes, &Size::is_fixed)) return graph_.constant(tensor);
-  if (!has_pattern(values, shape, pattern) || (pattern < kOneValue && !integral))
+  const std::vector<ConstantPattern> patterns = patterns_for(tensor);
+  const int64_t index =
+      sizes_of(Integers{std::ranges::find_if(patterns, fits) - patterns.begin()})[0].in_long;
+  if (index >= std::ssize(patterns) || !fits(patterns[index]))
     refuse_changing_graph(trace_.steps.back().op);
-  // The long input reaches as far as a relative bias's buckets change, and attention clips to that.
-  if (pattern < kOneValue)
-    return graph_.constant(relative_buckets(sizes[0].in_long / 2, pattern == kTwoSidedBuckets));
+  const auto [kind, axis, causal] = patterns[index];
+  // The long input reaches as far as the buckets change, and attention clips distances to that.
+  if (kind == ConstantPattern::kBuckets)
+    return graph_.constant(relative_buckets(sizes[0].in_long / 2, !causal));
 
-  Value filling = integral ? graph_.integer(tensor.ints()[0]) : graph_.number(values[0]);
-  if (pattern >= 0) {
-    Integers along(shape.rank() - pattern, 1);
-    along[0] = -1;
-    const Value count = lower_.reshaped(lower_.count_to(scalar_size(sizes[pattern])), along);
-    filling = lower_.add(integral ? count : lower_.as(OnnxGraph::kFloat, count), filling);
+  const auto spread = [&](const Value& x, int along, int64_t rows) {
+    Integers sizes_there(shape.rank(), 1);
+    sizes_there[0] = rows;
+    sizes_there[along] = -1;
+    return lower_.reshaped(x, sizes_there);
+  };
+  const auto places = [&](int along) {
+    return spread(lower_.count_to(scalar_size(sizes[along])), along, 1);
+  };
+  const int64_t type = tensor.dtype() == DType::kI32 ? OnnxGraph::kInt64 : OnnxGraph::kFloat;
+  Value filling =
+      type == OnnxGraph::kInt64 ? graph_.integer(tensor.ints()[0]) : graph_.number(values[0]);
+  if (axis >= 0) {
+    filling = kind == ConstantPattern::kCount ? lower_.add(lower_.as(type, places(axis)), filling)
+                                              : lower_.as(type, spread(padding_mask_, axis, 0));
+  }
+  if (causal) {
+    const Value below =
+        graph_.node("LessOrEqual", {places(shape.rank() - 1), places(shape.rank() - 2)});
+    filling = lower_.times(filling, lower_.as(type, below));
   }
   Values scalars;
   for (const Size size : sizes) scalars.push_back(scalar_size(size));
@@ -374,7 +422,7 @@ OnnxTracer::Value OnnxTracer::positions_from(int64_t first, const Value& x) {
 OnnxTracer::Value OnnxTracer::mask_of(const Tensor& lengths, const Value& keys) {
   if (!lengths) return "";
   const Value value = value_of(lengths);
-  if (masks_.contains(value)) return masks_[value];
+  if (value == value_of(lengths_)) return padding_mask_;
   return lower_.as(OnnxGraph::kInt64, graph_.node("Less", {keys, lower_.reshaped(value, {-1, 1})}));
 }
 

@@ -39,8 +39,8 @@ class OnnxTracer : public Recorder {
   Tensor bind(const Tensor& tensor, const Value& value);
   // Makes the axes of a bound tensor the dynamic sizes that others may follow.
   void add_dynamic_axes(const Tensor& ids);
-  // The length of each row of an attention mask. Attention and pooling use the mask itself.
-  Value lengths_of(const Value& mask);
+  // Binds the i32 [batch] lengths of a padded batch, which the graph has as a [batch, length] mask.
+  Tensor bind_padding(const Tensor& lengths, const Value& mask);
 
   // The trace, whose last step gives `result`. Throws an InputError if an op could not be added.
   Trace finish(const Var& result);
@@ -92,7 +92,8 @@ class OnnxTracer : public Recorder {
   Trace trace_;
   std::exception_ptr refusal_;
   std::vector<Axis> dynamic_axes_;
-  std::map<Value, Value> masks_;  // by their lengths
+  Tensor lengths_;
+  Value padding_mask_;
   // By address, shape and type. The tensors are kept, so that no address comes twice.
   std::map<std::tuple<const void*, Integers, DType>, std::pair<Tensor, Value>> known_;
 };
