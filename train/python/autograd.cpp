@@ -221,14 +221,17 @@ void bind_var(nb::module_& module) {
           },
           "values"_a, "requires_grad"_a = false,
           "Copies the values. With requires_grad, each backward pass adds to its grad.")
-      .def_prop_ro("shape",
-                   [](const Var& x) {
-                     const nb::object sizes =
-                         nb::cast(std::vector(x.shape().begin(), x.shape().end()));
-                     return nb::typed<nb::tuple, int, nb::ellipsis>(nb::tuple(sizes));
-                   })
-      .def_prop_ro("ndim", [](const Var& x) { return x.shape().rank(); })
-      .def_prop_ro("requires_grad", &Var::needs_gradient)
+      .def_prop_ro(
+          "shape",
+          [](const Var& x) {
+            const nb::object sizes = nb::cast(std::vector(x.shape().begin(), x.shape().end()));
+            return nb::typed<nb::tuple, int, nb::ellipsis>(nb::tuple(sizes));
+          },
+          "The size of each axis.")
+      .def_prop_ro(
+          "ndim", [](const Var& x) { return x.shape().rank(); }, "The number of axes.")
+      .def_prop_ro("requires_grad", &Var::needs_gradient,
+                   "Whether a backward pass would compute its gradient.")
       .def_prop_ro(
           "grad",
           [](const Var& x) {
