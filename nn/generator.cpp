@@ -62,6 +62,9 @@ void Generator::extend_prompt(std::span<const int32_t> tokens, int64_t row) {
 
 // The cache follows at the next `read`, so it is copied at most once for each token.
 void Generator::select_rows(std::span<const int32_t> rows) {
+  int32_t next = 0;
+  const auto stays = [&](int32_t row) { return row == next++; };
+  if (rows.size() == rows_.size() && std::ranges::all_of(rows, stays)) return;
   std::vector<Row> selected;
   selected.reserve(rows.size());
   for (const int32_t row : rows) selected.push_back(rows_.at(row));
