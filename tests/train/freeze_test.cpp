@@ -75,7 +75,7 @@ TEST_F(Frozen, BackwardStopsWhereNothingBelowLearns) {
 }
 
 TEST_F(Frozen, TheyKeepTheirBitsThroughARunThatResumes) {
-  const Config frozen =
+  const Request frozen =
       config({"train.freeze=[decoder.blocks.0, '*.bias']", "optimizer.name=muon"});
   train(frozen, {at("whole")});
   train(frozen, {.folder = at("a"), .stop_after = 7});

@@ -91,7 +91,7 @@ class RandomConfig : public FolderTest, public ::testing::WithParamInterface<int
   }
 
   Strings settings;
-  Config config;
+  Request config;
 };
 
 Tensor columns_of(const Tensor& ids, int64_t begin, int64_t end) {
