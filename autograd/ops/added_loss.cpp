@@ -26,8 +26,11 @@ void add_weighted_loss(const Var& loss, float weight) {
 
 void add_loss(const Var& loss, float weight) {
   check(loss && loss.shape().elements() == 1, "add_loss: needs one value, not {}", loss.shape());
-  if (loss_receiver != nullptr) return (*loss_receiver)(loss, weight);
-  add_weighted_loss(loss, weight);
+  if (loss_receiver != nullptr) {
+    (*loss_receiver)(loss, weight);
+  } else {
+    add_weighted_loss(loss, weight);
+  }
 }
 
 }  // namespace tapeformer

@@ -198,6 +198,17 @@ def test_a_block_that_sees_padding_is_refused(book, family):
     assert short(book, right, family=family).summary["status"] == "completed"
 
 
+def test_keys_that_are_not_tokens_have_no_mask_and_no_padding(book):
+    def recall(_, x):
+        memories = np.ones((x.shape[0], 1, 1, 1)) * np.random.default_rng(0).normal(size=(40, 1, 32))
+        return ops.attention(x[:, :, None], memories, memories, keys_are_tokens=False)[:, :, 0]
+
+    for family in ("decoder", "encoder"):
+        model = short(book, mixer(recall), family=family).model
+        (pattern,) = model.activations([1, 2, 3], "*.0.attention.pattern").values()
+        assert pattern.shape == (1, 1, 3, 40) and pattern.min() > 0
+
+
 @pytest.mark.parametrize("family", ["decoder", "encoder"])
 def test_the_masks_and_the_positions_export_to_onnx(book, family):
     def mix(_, x):

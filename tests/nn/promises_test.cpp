@@ -64,5 +64,21 @@ TEST(Promises, ARecurrentBlockIsPaddedOnTheLeftOnlyIfThatChangesNothing) {
   }
 }
 
+// These models have no weights, so only a narrow copy can have been run.
+TEST(Promises, ALargeModelsFirstTokenWaitsForNoPassOverItsWeights) {
+  for (const Family family : {Family::kDecoder, Family::kEncoderDecoder}) {
+    const Transformer model({.family = family,
+                             .layers = 12,
+                             .heads = 12,
+                             .kv_heads = 4,
+                             .width = 768,
+                             .context = 1024,
+                             .vocab_size = 50'000,
+                             .positions = Positions::kRope});
+    EXPECT_TRUE(model.can_use_cache());
+    EXPECT_TRUE(model.can_pad_left());
+  }
+}
+
 }  // namespace
 }  // namespace tapeformer

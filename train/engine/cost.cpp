@@ -1,7 +1,9 @@
 #include "train/engine/cost.h"
 
 #include <algorithm>
+#include <any>
 #include <cmath>
+#include <exception>
 
 #include "autograd/tape.h"
 #include "core/backend.h"
@@ -59,10 +61,12 @@ class ProductCounter : public Recorder {
   ProductCounter(const ModelConfig& model, int64_t length) : model_(model), length_(length) {}
 
   void record(const Op& op, const std::vector<Var>& outputs) override {
+    if (op.inputs.size() < 2) return;  // a custom op may have any name
     if (op.name == "linear" || op.name == "matmul")
-      total_ += real(outputs[0].shape().elements() * op.inputs[0].shape()[-1]);
-    if (op.name != "attention") return;
-    const AttentionMask& mask = std::any_cast<const AttentionOptions&>(op.attributes).mask;
+      total_ += real(outputs[0].shape().elements() * op.inputs[0].value().columns());
+    const auto* options = std::any_cast<AttentionOptions>(&op.attributes);
+    if (options == nullptr) return;
+    const AttentionMask& mask = options->mask;
     // Rows shorter than the input are chunks of it, which do not grow with the context.
     const int64_t context = mask.causal ? model_.context : model_.source_context();
     const int64_t growth = op.inputs[0].shape()[1] == length_ ? context - length_ : 0;

@@ -56,14 +56,17 @@ class StreamTracer : public Recorder {
     const bool adds = op.name == "add" || op.name == "add_norm";
     const bool scales = op.name == "multiply", normalises = op.name == "norm";
     if (paths_.empty() || !(adds || scales || normalises || op.name == "cast")) return;
+    if (op.inputs.size() < (adds || scales ? 2U : 1U)) return;  // a custom op may have any name
     const Path* from = path_to(op.inputs[0]);
     Var other = op.inputs.back();
     if (adds || scales) {
       other = op.inputs[1];
       // A branch may start with a norm of the stream, so the stream is the one with fewer norms.
       const Path* second = path_to(other);
-      if (second != nullptr && (from == nullptr || second->norms < from->norms))
-        from = second, other = op.inputs[0];
+      if (second != nullptr && (from == nullptr || second->norms < from->norms)) {
+        from = second;
+        other = op.inputs[0];
+      }
     }
     if (from == nullptr || (scales && other.shape().elements() > 1)) return;
     Path path = *from;

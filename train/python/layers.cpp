@@ -161,11 +161,15 @@ void bind_streams(nb::module_& module) {
 // In a block, attention takes the model's mask, and has its hook sites under the module `at`.
 Var attend_in_pass(const Module* at, const Operand& queries, const Operand& keys,
                    const Operand& values, std::optional<bool> causal, std::optional<float> scale,
-                   int64_t window, nb::handle mask) {
+                   int64_t window, nb::handle mask, bool keys_are_tokens) {
   const Var q = var_of(queries), k = var_of(keys), v = var_of(values), more = mask_of(mask);
   const nb::gil_scoped_release unlocked;
-  if (const RunningPass* running = RunningPass::innermost(); running != nullptr && at != nullptr)
-    return attend(*at, q, k, v, running->pass, {causal, scale, window, more});
+  if (const RunningPass* running = RunningPass::innermost(); running != nullptr && at != nullptr) {
+    if (keys_are_tokens) return attend(*at, q, k, v, running->pass, {causal, scale, window, more});
+    Pass unmasked = running->pass;
+    unmasked.mask = {};
+    return attend(*at, q, k, v, unmasked, {causal, scale, window, more});
+  }
   return attention(q, k, v,
                    {scale.value_or(1 / std::sqrt(static_cast<float>(q.value().columns()))),
                     {.causal = causal.value_or(false), .window = window},
@@ -411,7 +415,7 @@ void bind_layers(nb::module_& module) {
   bind_streams(module);
   bind_scope(module);
   module.def("attention_in_pass", attend_in_pass, "at"_a.none(), "queries"_a, "keys"_a, "values"_a,
-             "causal"_a.none(), "scale"_a.none(), "window"_a, "mask"_a.none());
+             "causal"_a.none(), "scale"_a.none(), "window"_a, "mask"_a.none(), "keys_are_tokens"_a);
   module.def("token_positions", read_from_pass<token_positions>)
       .def("token_mask", read_from_pass<token_mask>)
       .def("attention_mask", read_from_pass<attention_mask>);
