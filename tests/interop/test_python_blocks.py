@@ -181,8 +181,11 @@ def test_a_block_that_sees_the_future_is_refused_and_loses_no_steps(book):
             short(book, mixer(lambda _, x: later(x)), "at-once", family=family)
     assert not Path("at-once").exists()
     with pytest.raises(tapeformer.InputError, match="'mixer' sees the future"):
-        short(book, mixer(lambda layer, x: x + layer.gate * later(x)), "gated", steps=12)
+        short(book, mixer(lambda layer, x: x + 1000 * layer.gate * later(x)), "gated", steps=12)
     assert tapeformer.Run("gated").summary["steps"] == 4 and Path("gated/last.ckpt").exists()
+    with pytest.raises(tapeformer.InputError, match="'mixer' sees the future"):
+        train(book, {"model.block": "mixer"}, "stopped", stop_after=3)
+    assert tapeformer.Run("stopped").summary["steps"] == 3 and "outcome" not in tapeformer.Run("stopped").summary
 
 
 @pytest.mark.parametrize("family", ["encoder", "encoder_decoder"])

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "train/engine/cost.h"
+#include "train/runs/block_checks.h"
 
 namespace tapeformer {
 namespace {
@@ -54,7 +55,10 @@ void Summariser::score(const Evaluator& evaluator, Saver& saver) {
   if (!completes || best_is_apart) write();  // in case what follows is cut short
   if (examples == 0) return;
 
-  if (!completes && !diverged) last = evaluator.for_the_summary(examples, stops_so_far);
+  if (!completes && !diverged) {
+    check_promises(run_);
+    last = evaluator.for_the_summary(examples, stops_so_far);
+  }
   std::optional<Evaluation> used = last;
   if (best_is_apart && (diverged || used)) {
     saver.load_best();
