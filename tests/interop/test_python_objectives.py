@@ -279,6 +279,20 @@ def test_a_key_that_nothing_reads_is_refused():
         assert train({"objective.kind": kind, "objective.z_loss": 0.25}, kind).summary["status"] == "completed"
 
 
+def test_a_run_resumes_only_on_its_base_and_without_the_class_is_scored_by_that():
+    rows = [{"source": row["prompt"], "target": row["chosen"]} for row in PAIRS]
+    settings = {"objective.kind": "moved", "data.tokenizer": "byte", "model.context": 64}
+    cls = register("moved", "pairs", columns=("source", "target"), example=lambda self, row: self.answer("a", "b"))
+    train(settings, "run", rows, stop_after=2)
+    tapeformer.objective("moved", base="chat")(cls)
+    with pytest.raises(InputError, match="base was pairs and is now chat"):
+        train(settings, "run", rows, resume=True)
+    Path("rows.jsonl").write_text(json.dumps(rows[0]))
+    command = [sys.executable, "-m", "tapeformer", "eval", "run", "--data", "rows.jsonl"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "moved is not registered, so its base, pairs, scores the model" in done.stderr
+
+
 ROWS = {"columns": ("text",), "example": lambda self, row: Example([1, 2], [2, 3])}
 MISTAKES = {
     "Keep one": {"loss": cross_entropy, "token_loss": cross_entropy},

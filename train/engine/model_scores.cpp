@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "train/data/toys.h"
 #include "train/engine/evaluation.h"
+#include "train/io/progress.h"
 
 namespace tapeformer {
 namespace {
@@ -40,6 +41,10 @@ OrderedJson evaluate_model(const Model& model, const Paths& files) {
   config.data = source.input;
   const UseCompute in_use(model.compute());
   const std::shared_ptr<const Task> task = make_task(config, source.text_tokenizer());
+  if (!config.objective.base.empty() && task->setup().kind->base.empty()) {
+    note(fmt::format("objective.kind: {} is not registered, so its base, {}, scores the model",
+                     config.objective.kind.value_or(""), config.objective.base));
+  }
   const std::unique_ptr<Dataset> data = task->dataset(
       files.empty() ? validation_split(source) : open_data(files, config), Need::kAnyTarget);
   const Score score = evaluate(model.transformer(), *task, *data);

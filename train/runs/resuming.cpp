@@ -27,6 +27,10 @@ void compare_with_saved(Config config, const CheckpointHeader& saved, uint32_t d
     obstacles.push_back(
         fmt::format("{} was {} and is now {}", change.key, change.before, change.after));
   }
+  const std::string &base = task_kind(config).base, &base_before = before.objective.base;
+  if (!base_before.empty() && base != base_before && config.objective.kind == before.objective.kind)
+    obstacles.push_back(
+        fmt::format("the objective's base was {} and is now {}", base_before, base));
   // The labels come from the data, unless the config sets them.
   const bool data_may_be_why = obstacles.empty() || before.model.labels != config.model.labels;
   if (data_may_be_why && data_fingerprint != saved.state.data_fingerprint) {

@@ -21,6 +21,10 @@ void check_memory_for_rows(Config config, const Dataset& data, DType precision) 
   config.model.context = task_kind(config).shortest_context;
   for (int64_t i = 0; i < data.size(); ++i)
     config.model.context = std::max(config.model.context, data.length(i));
+  // A loss of your own makes a pass over each of a row's examples, and the tape holds them all.
+  const int64_t passes = task_kind(config).columns.empty() ? 1 : 1 + std::ssize(data.at(0).others);
+  config.train.micro_batch_size = passes * config.train.micro_batch();
+  config.train.batch_size *= passes;
   check_memory(config, *make_model(config), precision);
 }
 
