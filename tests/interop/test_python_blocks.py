@@ -136,7 +136,7 @@ def test_latent_attention_sweeps_its_own_keys_and_generates_through_its_cache(bo
     smaller += '{"train.steps": 4, "model.layers": 1, "train.batch_size": 2}, **options)\n'
     assert len(python(smaller + LATENT_ATTENTION)) >= 50
     cells = [tapeformer.Run(file.parent) for file in sorted(Path("runs/mla").rglob("summary.json"))]
-    grid = {(cell.config["model.norm_placement"], int(cell.config["model.kv_rank"])) for cell in cells}
+    grid = {(cell.config["model.norm_placement"], cell.config["model.kv_rank"]) for cell in cells}
     assert grid == {("pre", 16), ("pre", 32), ("post", 16), ("post", 32)}
     assert len({cell.summary["val_loss"] for cell in cells}) == 4
     assert all(cell.diagnostics[0]["attention_entropy"][0] > 0 for cell in cells)

@@ -61,6 +61,9 @@ TEST_F(OwnKeysTest, AreWrittenBackAndFixed) {
 
 TEST_F(OwnKeysTest, StayInAStoredConfigWhoseOwnerIsMissing) {
   const Config stored = stored_config("objective: {kind: gone, share: 0.25}", "a checkpoint");
+  EXPECT_EQ(stored.objective.keys, (OwnKeys{{"share", 0.25}}));
+  EXPECT_EQ(stored_config("model: {block: gone, a: 4, b: true, c: '007'}", "x").model.keys,
+            (OwnKeys{{"a", 4}, {"b", true}, {"c", std::string("007")}}));
   declare_keys(KeyOwner::kObjective, "gone", {{"share", 1.0}});
   EXPECT_EQ(stored_config(to_yaml(stored), "its copy").objective.keys.get<double>("share"), 0.25);
 }

@@ -45,6 +45,21 @@ Codec<double> codec_like(double /*value*/) { return number(-INFINITY, INFINITY);
 Codec<std::string> codec_like(const std::string& /*value*/) { return text(); }
 Codec<std::filesystem::path> codec_like(const std::filesystem::path& /*value*/) { return path(); }
 
+// For a key whose owner is missing: the first type that would write its value back as it stands.
+OwnKey::Value type_of(const RawValue& raw) {
+  const auto suits = [&](const auto& type) {
+    try {
+      return codec_like(type).write(codec_like(type).read(raw)) == raw.items.at(0);
+    } catch (const InputError&) {
+      return false;
+    }
+  };
+  if (suits(false)) return false;
+  if (suits(int64_t{0})) return int64_t{0};
+  if (suits(0.0)) return 0.0;
+  return std::string();
+}
+
 // `null` brings the default back.
 Key table_row(KeyOwner owner, OwnKeys& values, const OwnKey& key) {
   const auto row = [&]<typename T>(const T& type) {
@@ -148,7 +163,7 @@ bool restore_own_key(const Setting& setting, Config& config) {
     const std::string name = setting.key.substr(prefix_of(owner).size());
     if (!is_own_key_name(name)) return false;
     const OwnKey key = declaration(owner, chosen(config, owner), setting.key)
-                           .value_or(OwnKey{name, std::string(), true});
+                           .value_or(OwnKey{name, type_of(setting.value), true});
     apply_setting(setting, table_row(owner, values_of(config, owner), key), config);
     return true;
   }

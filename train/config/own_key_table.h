@@ -26,7 +26,7 @@ void drop_keys_of_replaced(const Owners& before, Config& config);
 // their defaults.
 void bind_own_keys(Config& config);
 
-// Takes one value of a stored config. If its owner is not registered, it is kept as text, to be
+// Takes one value of a stored config. If its owner is not registered, it is kept as it is, to be
 // stored again. False if it can be no block's or objective's key.
 bool restore_own_key(const Setting& setting, Config& config);
 
