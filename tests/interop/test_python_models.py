@@ -5,7 +5,7 @@ import pytest
 import tapeformer
 import torch
 import transformers
-from package import own_folders, train  # noqa: F401
+from package import own_folders, python, train  # noqa: F401
 from readers import error, load_transformers
 from tapeformer import Tape, Var, nn, ops
 from test_import import save_random
@@ -173,3 +173,20 @@ def test_a_loop_of_ones_own_takes_pytorchs_steps():
         theirs.zero_grad()
     for name, array in net.parameters().items():
         np.testing.assert_allclose(array, w[name].detach().numpy(), 1e-3, 1e-5)
+
+
+def test_a_model_lends_its_precision_only_inside_in_use(monkeypatch):
+    code = """
+import numpy, tapeformer
+model = tapeformer.Model({"model.vocab_size": 8, "model.layers": 1, "train.precision": "bf16"})
+x = numpy.random.default_rng(1).normal(size=(64, 64)).astype("float32")
+def is_exact():
+    return abs(tapeformer.ops.linear(x, x).numpy() - x @ x.T).max() < 1e-3
+model.logits([1, 2])
+before = is_exact()
+with model.in_use():
+    inside = is_exact()
+print(before, inside, is_exact())
+"""
+    monkeypatch.setenv("TAPEFORMER_EMULATE_BF16", "1")
+    assert python(code).split() == ["True", "False", "True"]

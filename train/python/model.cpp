@@ -194,7 +194,13 @@ Hooks hooks_of(nb::handle functions) {
 
 void bind_model(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
+  struct InUse {
+    std::unique_ptr<UseCompute> scope;
+  };
+  nb::class_<InUse>(module, "InUse").def("close", [](InUse& in_use) { in_use.scope.reset(); });
   nb::class_<Model>(module, "Model")
+      .def("use",
+           [](const Model& model) { return InUse{std::make_unique<UseCompute>(model.compute())}; })
       .def_static("load",
                   [](const Path& path, const Strings& overrides, nb::handle display) {
                     std::optional<Model> model;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import queue
 import threading
@@ -74,6 +75,15 @@ class Model(Weights):
     def config(self) -> dict[str, Any]:
         """Every setting, by its dotted key."""
         return parsed(self._model.yaml())
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Inside `with model.in_use():`, your own ops and optimizer have the model's device, threads and precision.
+
+        The model's methods always have those, and change nothing for any other model.
+        """
+        with contextlib.closing(self._model.use()):
+            yield
 
     def __repr__(self) -> str:
         keys = ("family", "layers", "heads", "width", "context", "vocab_size")
