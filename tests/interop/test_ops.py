@@ -38,6 +38,22 @@ def same(function):
 
 # x and y are [2, 3, 2, 4].
 AGAINST_PYTORCH = [
+    same(lambda x, y: (2 - x) * y / (3 + y**2) - 1 / (x * x + 1)),
+    same(lambda x, y: -x[1, ..., None, 1:] * y[0, 0, 0, -1]),
+    same(lambda x, y: (x * x + 1) ** 0.5 + (y * y + 1) ** -2 + y[:, -1].sum()),
+    same(lambda x, y: x.reshape(6, -1).transpose(0, 1) @ y.reshape((6, 8))),
+    same(lambda x, y: x.mean(axis=1, keepdims=True) * y.sum(0)),
+    (lambda x, y: ops.softmax(x) * ops.log(ops.sigmoid(y)), lambda x, y: x.softmax(-1) * y.sigmoid().log()),
+    (lambda x, y: ops.gelu(x) + ops.relu(y) * ops.tanh(x), lambda x, y: F.gelu(x) + y.relu() * x.tanh()),
+    (lambda x, y: ops.swiglu(ops.concat([x, y])), lambda x, y: F.silu(x) * y),
+    (lambda x, y: ops.norm(x, y[0, 0, 0]), lambda x, y: F.layer_norm(x, [4], y[0, 0, 0])),
+    (lambda x, y: ops.norm(x, rms=True) + y, lambda x, y: F.rms_norm(x, [4], eps=1e-5) + y),
+    (lambda x, y: ops.linear(x, y[0, 0], y[1, 0, :, 0]), lambda x, y: F.linear(x, y[0, 0], y[1, 0, :, 0])),
+    (lambda x, y: ops.embedding(x[0, 0], [1, 1, 0]) * y[0, 0, 0], lambda x, y: x[0, 0][[1, 1, 0]] * y[0, 0, 0]),
+    (
+        lambda x, y: ops.attention(x, y, 2 * y, causal=True),
+        lambda x, y: attend(x, y, 2 * y, torch.ones(3, 3, dtype=bool).tril()),
+    ),
     (lambda x, y: ops.silu(x) * ops.sqrt(ops.softplus(y)), lambda x, y: F.silu(x) * F.softplus(y).sqrt()),
     (lambda x, y: ops.log_softmax(x) * ops.log_sigmoid(y), lambda x, y: x.log_softmax(-1) * F.logsigmoid(y)),
     (lambda x, y: ops.cumsum(x) * ops.cumsum(y, 1), lambda x, y: x.cumsum(-1) * y.cumsum(1)),

@@ -95,49 +95,6 @@ def test_a_ragged_batch_generation_from_ids_and_changed_weights(gpt2):
         assert error(logits, expected) < 1e-5
 
 
-def attend(q, k):
-    q, k = q.transpose(1, 2), k.transpose(1, 2)
-    return F.scaled_dot_product_attention(q, k, 2 * k, is_causal=True).transpose(1, 2)
-
-
-def same(function):
-    return function, function
-
-
-EXPRESSIONS = [
-    same(lambda x, y: (2 - x) * y / (3 + y**2) - 1 / (x * x + 1)),
-    same(lambda x, y: -x[1, ..., None, 1:] * y[0, 0, 0, -1]),
-    same(lambda x, y: (x * x + 1) ** 0.5 + (y * y + 1) ** -2 + y[:, -1].sum()),
-    same(lambda x, y: x.reshape(6, -1).transpose(0, 1) @ y.reshape((6, 8))),
-    same(lambda x, y: x.mean(axis=1, keepdims=True) * y.sum(0)),
-    (lambda x, y: ops.softmax(x) * ops.log(ops.sigmoid(y)), lambda x, y: x.softmax(-1) * y.sigmoid().log()),
-    (lambda x, y: ops.gelu(x) + ops.relu(y) * ops.tanh(x), lambda x, y: F.gelu(x) + y.relu() * x.tanh()),
-    (lambda x, y: ops.swiglu(ops.concat([x, y])), lambda x, y: F.silu(x) * y),
-    (lambda x, y: ops.norm(x, y[0, 0, 0]), lambda x, y: F.layer_norm(x, [4], y[0, 0, 0])),
-    (lambda x, y: ops.norm(x, rms=True) + y, lambda x, y: F.rms_norm(x, [4], eps=1e-5) + y),
-    (lambda x, y: ops.linear(x, y[0, 0], y[1, 0, :, 0]), lambda x, y: F.linear(x, y[0, 0], y[1, 0, :, 0])),
-    (lambda x, y: ops.embedding(x[0, 0], [1, 1, 0]) * y[0, 0, 0], lambda x, y: x[0, 0][[1, 1, 0]] * y[0, 0, 0]),
-    (lambda x, y: ops.attention(x, y, 2 * y, causal=True), attend),
-]
-
-
-@pytest.mark.parametrize(("ours", "theirs"), EXPRESSIONS)
-def test_expressions_have_pytorchs_values_and_gradients(ours, theirs):
-    arrays = np.random.default_rng(1).normal(size=(2, 2, 3, 2, 4))
-    leaves = [Var(array, requires_grad=True) for array in arrays]
-    tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
-    expected = theirs(*tensors)
-    upstream = np.random.default_rng(2).normal(size=expected.shape)
-    expected.backward(torch.tensor(upstream))
-    with Tape() as tape:
-        result = ours(*leaves)
-        tape.backward(result, upstream)
-    assert result.shape == expected.shape
-    np.testing.assert_allclose(result, expected.detach().numpy(), 1e-4, 1e-5)
-    for leaf, tensor in zip(leaves, tensors, strict=True):
-        np.testing.assert_allclose(leaf.grad, tensor.grad.numpy(), 1e-4, 1e-5)
-
-
 def test_the_gradient_check_tells_a_right_custom_op_from_a_wrong_one():
     @ops.custom
     def scaled_sine(x, y, slip):
