@@ -7,6 +7,7 @@
 #include "train/data/batch.h"
 #include "train/data/records.h"
 #include "train/engine/model_scores.h"
+#include "train/engine/zero_shot.h"
 #include "train/models/conversation.h"
 #include "train/models/export.h"
 #include "train/models/prediction.h"
@@ -101,6 +102,19 @@ void run_predictor(const Model& model, Predictor::Options options, nb::handle ro
     is_file ? predictor.run(file, model.stored().input, write)
             : predictor.run(parse_ordered_json(with_null_for_non_finite(json), "rows"), write);
     return true;
+  });
+}
+
+// `rows` are as for run_predictor. The scores come as JSON.
+std::string evaluate_task(const Model& model, nb::handle rows, nb::handle display) {
+  const bool is_file = !nb::isinstance<nb::bytes>(rows);
+  const Path file = is_file ? nb::cast<Path>(rows) : Path();
+  const std::string json = is_file ? "" : nb::borrow<nb::bytes>(rows).c_str();
+  return use_model(model, display, [&] {
+    const std::vector<ZeroShotRow> task =
+        is_file ? read_zero_shot_rows(file, model.stored().input)
+                : zero_shot_rows_of(parse_ordered_json(with_null_for_non_finite(json), "rows"));
+    return evaluate_zero_shot(model, task).dump();
   });
 }
 
@@ -232,6 +246,7 @@ void bind_model(nb::module_& module) {
            [](const Model& model, const Paths& files, nb::handle display) {
              return use_model(model, display, [&] { return evaluate_model(model, files).dump(); });
            })
+      .def("evaluate_task", evaluate_task)
       .def("embed", embed)
       .def("translate", translate)
       .def("fill",

@@ -260,13 +260,26 @@ class Model(Weights):
             self._model.predict(records_of(rows), tokens, lambda line: results.append(json.loads(line)), shown)
         return results
 
-    def evaluate(self, data: Data | None = None, target: PathLike | None = None) -> dict[str, float]:
+    def evaluate(
+        self, data: Data | None = None, target: PathLike | None = None, *, task: Rows | None = None
+    ) -> dict[str, float]:
         """The scores that `tapeformer eval` prints, on a file or on rows, or else on the run's validation split.
 
         `target` is the file that is aligned with `data`, for pairs.
+
+        `task`, in place of `data`, is a zero-shot task for a decoder, as a path or as rows. Its rows have `context`
+        and `continuation`; or `context`, `choices` and `gold`; or `sentence_good` and `sentence_bad`. They are scored
+        as lm-evaluation-harness does. The result has `rows` and `accuracy`, with `perplexity` for continuations and
+        `accuracy_normalised` for choices.
         """
         if data is None and target is not None:
             raise _core.InputError("target goes with data")
+        if task is not None:
+            if data is not None:
+                raise _core.InputError("give either task or data")
+            rows = records_of(Path(task) if isinstance(task, str) else task)
+            with self._lock, display() as shown:
+                return dict(json.loads(self._model.evaluate_task(rows, shown)))
         files = [] if data is None else [path_of(data, {"data.text_field": self.config["data.text_field"]})]
         with self._lock, display() as shown:
             return dict(json.loads(self._model.evaluate(files if target is None else [*files, target], shown)))
