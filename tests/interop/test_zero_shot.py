@@ -4,7 +4,6 @@ import json
 import math
 import random
 import site
-import subprocess
 import sys
 from pathlib import Path
 
@@ -26,9 +25,10 @@ CHOICE = {"context": "the cat", "choices": ["sat", "ran"], "gold": 0}
 
 def trained(tokenizer="bpe", steps=2, **model):
     """It has a context of 32 tokens."""
-    book = write_rows("book.jsonl", [{"text": text + "\n"} for text in sentences(200)])
+    book = write_rows("book.jsonl", [{"text": text + "\n"} for text in sentences(60, longest=30)])
     data = {"tokenizer": tokenizer} | ({"vocab_size": 290} if tokenizer == "bpe" else {})
-    run = train(book, {"data": data, "model": model, "train": {"steps": steps, "threads": 1}})
+    settings = {"train": {"steps": steps, "eval_every": steps, "threads": 1}, "schedule.warmup_steps": 0}
+    run = train(book, settings | {"data": data, "model": model, "optimizer.lr": 0.01})
     return tapeformer.load(run.folder, {"train.threads": 1}, quiet=True)
 
 
@@ -259,11 +259,11 @@ def test_each_row_scores_as_in_lm_evaluation_harness(tmp_path, monkeypatch):
     conftest.run(sys.executable, "-m", "venv", "--without-pip", "env")
     (next(Path("env/lib").glob("*/site-packages")) / "ours.pth").write_text("\n".join(site.getsitepackages()))
     conftest.run("env/bin/python", "-m", "pip", "install", "--no-compile", "lm-eval==0.4.13")
-    model = shaken(trained())
+    model = trained(steps=100)
     exported(model)
     choices = choice_rows(200)
     continuations = [{"context": row["context"], "continuation": row["choices"][0]} for row in choices[:60]]
-    for context in sentences(200):  # some that the model gets right
+    for context in sentences(30):  # some that the model gets right
         written = model.generate(context, 2, temperature=0)
         if written.startswith(" ") and written[1:].isalpha():
             continuations.append({"context": context, "continuation": written[1:]})
@@ -272,7 +272,7 @@ def test_each_row_scores_as_in_lm_evaluation_harness(tmp_path, monkeypatch):
         write_rows(name + ".jsonl", rows)
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    subprocess.run(["env/bin/python", "-c", HARNESS, "theirs.json"], check=True)
+    conftest.run("env/bin/python", "-c", HARNESS, "theirs.json")
     theirs = json.loads(Path("theirs.json").read_text())
 
     assert_same_choices(model, choices, [[score for score, _ in row] for row in theirs["rows"]["choices"]])

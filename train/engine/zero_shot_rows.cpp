@@ -36,8 +36,9 @@ std::optional<std::string> take_python_escape(std::string_view& text) {
   const size_t digits = kind == 'x' ? 2 : kind == 'u' ? 4 : kind == 'U' ? 8 : 0;
   if (digits == 0 || digits > text.size()) return std::nullopt;
   uint32_t code = 0;
-  const char* end = std::from_chars(text.data(), text.data() + digits, code, 16).ptr;
-  if (end != text.data() + digits || code > 0x10FFFF || (code >= 0xD800 && code < 0xE000))
+  const std::string hex(text.substr(0, digits));
+  const char* end = std::from_chars(hex.data(), hex.data() + digits, code, 16).ptr;
+  if (end != hex.data() + digits || code > 0x10FFFF || (code >= 0xD800 && code < 0xE000))
     return std::nullopt;
   text.remove_prefix(digits);
   return to_utf8(code);
@@ -160,6 +161,7 @@ Fields zero_shot_fields_in(const DataFile& file, const DataConfig& config) {
 
 std::vector<ZeroShotRow> read_zero_shot_rows(const std::filesystem::path& path,
                                              const DataConfig& config) {
+  if (path.empty()) refuse("the path of a task cannot be empty");
   const FileListing listing({path}, config, DataKind::kRows);
   std::vector<ZeroShotRow> rows;
   for (const DataFile& file : identify_rows(listing.files, config)) {
