@@ -96,6 +96,8 @@ struct TrainConfig {
   bool eval_at_start = false;
   int64_t keep_every = 0;
   std::optional<int64_t> micro_batch_tokens;
+  std::vector<std::string> sample_prompts;
+  std::optional<int64_t> sample_tokens;
 
   int64_t micro_batch() const {
     return std::min(batch_size, micro_batch_size.value_or(batch_size));

@@ -249,6 +249,10 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
   key.free("train.eval_at_start", c.eval_at_start, boolean(), "Also evaluate before the first step, and log that as step 0, which can then be the [best](runs.md#scores).");
   key.fixed("train.eval_windows", c.eval_windows, count(),
       "How many fixed windows, or pairs, an evaluation during the run scores.");
+  key.free("train.sample_prompts", c.sample_prompts, list(text(), 0),
+      "Prompts that the model continues, or answers, at each evaluation; see [samples](runs.md#samples). Unset: a model of running text writes from an empty prompt, where that costs little.");
+  key.free("train.sample_tokens", c.sample_tokens, integer(0, 100'000),
+      "The most tokens in each sample; 0 turns samples off. Unset: 64, or `model.context` if that is less.");
   key.free("train.checkpoint_every", c.checkpoint_every, count(0),
       "Steps between saves; 0 saves only when the run stops. Unset: at each evaluation, and with `epochs` or `eval_every: 0` also every 250 steps.");
   key.free("train.keep_every", c.keep_every, count(0),

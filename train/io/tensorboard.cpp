@@ -7,6 +7,7 @@
 
 #include "events.pb.h"
 #include "train/io/files.h"
+#include "train/io/text.h"
 
 namespace tapeformer {
 namespace {
@@ -59,10 +60,24 @@ void EventFile::write(int64_t step,
                       const std::vector<std::pair<std::string, double>>& scalars) const {
   events::Event event = event_at(step);
   for (const auto& [tag, value] : scalars) {
-    events::Scalar* scalar = event.mutable_summary()->add_value();
+    events::Value* scalar = event.mutable_summary()->add_value();
     scalar->set_tag(tag);
     scalar->set_simple_value(static_cast<float>(value));
   }
+  append_to_file(path_, event_record(event.SerializeAsString()));
+}
+
+// TensorBoard reads a text as Markdown, where an indented line is code.
+void EventFile::write_text(int64_t step, const std::string& tag, std::string_view text) const {
+  constexpr int kStringType = 7;
+  std::string markdown;
+  for (const std::string& line : split_lines(text)) markdown += "    " + printable(line) + "\n";
+  events::Event event = event_at(step);
+  events::Value* value = event.mutable_summary()->add_value();
+  value->set_tag(tag);
+  value->mutable_metadata()->mutable_plugin()->set_name("text");
+  value->mutable_tensor()->set_dtype(kStringType);
+  value->mutable_tensor()->set_string_val(markdown);
   append_to_file(path_, event_record(event.SerializeAsString()));
 }
 

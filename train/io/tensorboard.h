@@ -6,7 +6,7 @@
 
 namespace tapeformer {
 
-// Writes scalars where `tensorboard --logdir` finds them.
+// Writes scalars and texts where `tensorboard --logdir` finds them.
 class EventFile {
  public:
   // Each start gets a new file, since a reader loses all that follows a record cut off by a crash.
@@ -14,6 +14,8 @@ class EventFile {
   EventFile(const std::filesystem::path& folder, int64_t first_step);
 
   void write(int64_t step, const std::vector<std::pair<std::string, double>>& scalars) const;
+  // It is shown as it is, and never as Markdown or HTML.
+  void write_text(int64_t step, const std::string& tag, std::string_view text) const;
 
  private:
   std::filesystem::path path_;

@@ -193,4 +193,32 @@ std::string valid_utf8(std::string_view bytes) {
   return text + stream.finish();
 }
 
+std::string printable(std::string_view bytes) {
+  const std::string text = valid_utf8(bytes);
+  std::string result;
+  for (std::string_view rest = text; !rest.empty();) {
+    const char32_t code = take_character(rest);
+    const bool is_control = code < 0x20 || (code >= 0x7F && code < 0xA0);
+    // Unicode's own line breaks, and its overrides of the direction of writing.
+    const bool moves_text = (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
+    if (code == '\n' || code == '\t') {
+      result += code == '\n' ? "\\n" : "\\t";
+    } else if (is_control || moves_text) {
+      result += fmt::format("\\u{:04x}", static_cast<uint32_t>(code));
+    } else {
+      result += to_utf8(code);
+    }
+  }
+  return result;
+}
+
+std::string printable_in_quotes(std::string_view bytes) {
+  std::string inner;
+  for (const char byte : bytes) {
+    if (byte == '"' || byte == '\\') inner += '\\';
+    inner += byte;
+  }
+  return '"' + printable(inner) + '"';
+}
+
 }  // namespace tapeformer

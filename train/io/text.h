@@ -76,4 +76,10 @@ class Utf8Stream {
 };
 std::string valid_utf8(std::string_view bytes);
 
+// Valid text in which no character can act on a terminal or reorder a line. Those that could are
+// written as in JSON: \n, \t, \u001b.
+std::string printable(std::string_view bytes);
+// The same between double quotes, with any of its own quotes and backslashes escaped.
+std::string printable_in_quotes(std::string_view bytes);
+
 }  // namespace tapeformer

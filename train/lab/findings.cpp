@@ -57,7 +57,7 @@ Sentences about_one_run(const RunRecord& run) {
     return {fmt::format(
         "After {} of {} steps the run's validation loss is {}. It is unjudged, since its objective "
         "gives no baseline_loss to compare that with.{}",
-        summary.steps, run.config.train.steps, format_loss(run.last_val_loss()), symptoms(run))};
+        summary.steps, run.config.train.steps, run.describe_loss(run.last_val_loss()), symptoms(run))};
   }
   const FinalScores last = summary.at_last_step();
   const double guessing = summary.baseline_loss.value_or(NAN);
@@ -66,14 +66,14 @@ Sentences about_one_run(const RunRecord& run) {
       "to the input scores {}.{}",
       run.outcome() == RunOutcome::kUnfinished ? "is unfinished, and so far it has " : "",
       name_of(verdict_of(summary)), summary.steps, run.config.train.steps,
-      format_loss(run.last_val_loss()), format_loss(guessing), symptoms(run))};
+      run.describe_loss(run.last_val_loss()), format_loss(guessing), symptoms(run))};
   if (verdict_of(summary) == RunOutcome::kOverfit)
     sentences.back() +=
         fmt::format(" Its training loss is {}.", format_loss(last.train_metrics.at("loss")));
   if (summary.last) {
     sentences.push_back(
         fmt::format("The run's model is best.ckpt, of step {}, whose validation loss is {}.",
-                    summary.best_step.value_or(0), format_loss(run.val_loss())));
+                    summary.best_step.value_or(0), run.describe_loss(run.val_loss())));
   }
   if (const std::string name = run.shown_metric(); summary.train_metrics.contains(name)) {
     sentences.push_back(fmt::format(

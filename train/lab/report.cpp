@@ -7,11 +7,13 @@
 
 #include "core/check.h"
 #include "train/config/config_keys.h"
+#include "train/engine/evaluation.h"
 #include "train/io/text.h"
 #include "train/lab/curves.h"
 #include "train/lab/diagnostic_maps.h"
 #include "train/lab/plot/figures.h"
 #include "train/lab/review.h"
+#include "train/lab/sample_tables.h"
 #include "train/lab/scaling.h"
 
 namespace tapeformer {
@@ -48,6 +50,7 @@ class Report {
     if (runs_.size() > 1) add_outcomes();
     Scaling(study_).add_to(page_);
     add_learning();
+    add_samples(page_, study_);
     add_losses();
     if (runs_.size() == 1 && !runs_[0]->review.is_null()) add_review(page_, runs_[0]->review);
     add_diagnostics(page_, study_);
@@ -207,6 +210,9 @@ class Report {
     for (LineChart& chart : losses) chart.y_scale = scale;
     if (!metrics[0].series[1].points.empty()) add_figures("metric", metrics);
     add_figures("loss", losses);
+    const Curve bits = metric_curve(&Metrics::val_metrics, kBitsPerByte);
+    if (study_.unit == kNats && !bits(*runs_[0]).empty())
+      add_figures("bits_per_byte", panels("Validation loss for each byte", kBitsPerByteUnit, bits));
     if (folds) page_.end_fold();
   }
 

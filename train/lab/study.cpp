@@ -24,6 +24,7 @@ RunRecord RunRecord::read(const std::filesystem::path& folder) {
   run.metrics = read_metrics(folder);
   run.diagnostics = read_diagnostics(folder);
   run.review = read_review(folder);
+  run.samples = read_samples(folder);
   return run;
 }
 
@@ -39,6 +40,12 @@ double RunRecord::last_val_loss() const {
 double RunRecord::bits_per_byte_factor() const {
   if (!summary || !summary->val_metrics.contains(kBitsPerByte)) return NAN;
   return summary->val_metrics.at(kBitsPerByte) / summary->val_loss.value_or(NAN);
+}
+
+std::string RunRecord::describe_loss(double loss) const {
+  const double bits = loss / loss_factor * bits_per_byte_factor();
+  if (loss_factor != 1 || !std::isfinite(bits)) return format_loss(loss);
+  return fmt::format("{} ({} bits per byte)", format_loss(loss), format_loss(bits));
 }
 
 double RunRecord::first_loss() const {
@@ -197,13 +204,27 @@ Table Study::table() const {
   std::string heading = unit == kBitsPerByteUnit ? "val_bits_per_byte" : "val_loss";
   if (std::ranges::any_of(arms, [](const Arm& arm) { return arm.loss().deviation > 0; }))
     heading += " ± s.d.";
-  table[0].insert(table[0].end(), {heading, "outcomes"});
+  const auto bits_of = [](const Arm& arm) {
+    std::vector<double> bits;
+    for (const RunRecord& run : arm.runs) {
+      if (const double own = run.val_loss() * run.bits_per_byte_factor(); std::isfinite(own))
+        bits.push_back(own);
+    }
+    return bits;
+  };
+  const auto has_bits = [&](const Arm& arm) { return !bits_of(arm).empty(); };
+  const bool adds_bits = unit == kNats && std::ranges::any_of(arms, has_bits);
+  table[0].push_back(heading);
+  if (adds_bits) table[0].emplace_back("val_bits_per_byte");
+  table[0].emplace_back("outcomes");
   for (const Arm& arm : arms) {
     std::vector<std::string>& row = table.emplace_back(arm.values);
     const Spread loss = arm.loss();
     row.push_back(std::isfinite(loss.mean) ? format_loss(loss.mean) : "none");
     if (loss.deviation > 0)
       row.back() += " ± " + fmt::format("{:.{}f}", loss.deviation, loss.mean < 0.1 ? 5 : 3);
+    if (adds_bits)
+      row.push_back(has_bits(arm) ? format_loss(spread_of(bits_of(arm)).mean) : "none");
     std::vector<std::string> counts;
     for (int i = 0; i <= static_cast<int>(RunOutcome::kUnfinished); ++i) {
       const auto outcome = static_cast<RunOutcome>(i);

@@ -22,6 +22,8 @@ struct RunRecord {
   double last_val_loss() const;
   // Turns the run's loss for each token into bits for each byte. NaN if the run does not say.
   double bits_per_byte_factor() const;
+  // A validation loss of this run's, such as "1.470 (2.121 bits per byte)".
+  std::string describe_loss(double loss) const;
 
   std::string name;
   Config config;
@@ -32,6 +34,7 @@ struct RunRecord {
   std::vector<std::string> values;  // along the study's axes
   Json review;
   double loss_factor = 1;  // turns a loss in its files into the unit of the study
+  std::vector<TextSample> samples;
 
   // Of the first batch, and so of the model as it started.
   double first_loss() const;

@@ -179,7 +179,7 @@ class Sweep {
     failed_[index] = status != 0 && stop_requests() == 0;
     const RunRecord run = record(index);
     std::string detail =
-        std::isfinite(run.val_loss()) ? ", val_loss " + format_loss(run.val_loss()) : "";
+        std::isfinite(run.val_loss()) ? ", val_loss " + run.describe_loss(run.val_loss()) : "";
     if (run.failed && WIFSIGNALED(status)) {
       detail = fmt::format(": {}", strsignal(WTERMSIG(status)));
     } else if (run.failed && fs::exists(folder_of(index) / "log.txt")) {

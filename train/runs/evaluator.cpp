@@ -31,6 +31,7 @@ Metrics Evaluation::added_to(Metrics line) const {
   line.val_metrics = values_of(validation);
   line.main_metric = main_metric;
   line.train_metrics = training;
+  line.samples = samples;
   return line;
 }
 
@@ -41,8 +42,10 @@ void Evaluator::evaluate_the_start() {
   const bool chooses = train.eval_every > 0 && train.eval_every < train.steps;
   const bool competes = chooses && !run_.config.init_from.empty() && options_.stop_after > 0;
   if (!train.eval_at_start && !competes) return;
-  const std::optional<Evaluation> result = on_fixed_windows();
+  if (train.eval_at_start) sampler_.generate();
+  std::optional<Evaluation> result = on_fixed_windows();
   if (!result) return;
+  result->samples = sampler_.log();
   if (train.eval_at_start && folder_ != nullptr) folder_->log_score(result->added_to({}));
   note("before training:  " + describe_score(result->added_to({})));
   if (saver_.beats_best(result->selection_score())) saver_.save_start(result->selection_score());
@@ -56,6 +59,7 @@ std::optional<Evaluation> Evaluator::evaluate_now() {
   RunState& state = run_.state;
   const int64_t all = run_.validation->size();
   const bool one_serves = state.step == train.steps && train.eval_windows >= all;
+  sampler_.generate();
   const Stopwatch watch;
   std::optional<Evaluation> result = one_serves ? for_the_summary(all) : on_fixed_windows();
   if (!result) return std::nullopt;
@@ -72,6 +76,7 @@ std::optional<Evaluation> Evaluator::evaluate_now() {
   }
   state.evaluation_due = false;
   if (!std::isfinite(result->validation.loss.value())) return result;
+  result->samples = sampler_.log();
   latest_selection_score_ = score;
   if (ends) final_ = result;
   if (is_best) {

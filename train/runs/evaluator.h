@@ -1,6 +1,7 @@
 #pragma once
 
 #include "train/runs/run.h"
+#include "train/runs/sampler.h"
 #include "train/runs/saver.h"
 
 namespace tapeformer {
@@ -10,6 +11,7 @@ struct Evaluation {
   Score validation;
   TaskMetrics training;     // "loss" too. On a sample of the training rows; empty for running text
   std::string main_metric;  // if the task has one
+  std::vector<TextSample> samples;
 
   // What chooses best.ckpt, where lower is better: the main metric as an error, or else the loss.
   double selection_score() const;
@@ -22,7 +24,7 @@ struct Evaluation {
 class Evaluator {
  public:
   Evaluator(RunSetup& run, RunFolder* folder, const RunOptions& options, Saver& saver)
-      : run_(run), folder_(folder), options_(options), saver_(saver) {}
+      : run_(run), folder_(folder), options_(options), saver_(saver), sampler_(run, folder, options.ranks.count) {}
 
   // Before step 1, where train.eval_at_start or fine-tuning calls for it.
   void evaluate_the_start();
@@ -52,6 +54,7 @@ class Evaluator {
   RunFolder* folder_;
   const RunOptions& options_;
   Saver& saver_;
+  Sampler sampler_;
   std::optional<Evaluation> final_;
   double latest_selection_score_ = 0;  // on the fixed windows
 };

@@ -60,9 +60,6 @@ OrderedJson label_counts(const Names& labels, const Dataset& training, const Dat
   return result;
 }
 
-// In quotes, so that no text of the user's can act on a terminal.
-std::string as_shown(const OrderedJson& text) { return text.dump(); }
-
 }  // namespace
 
 OrderedJson preview_run(const Request& request, int64_t examples) {
@@ -86,7 +83,7 @@ std::string format_preview(const OrderedJson& preview) {
   std::string text;
   if (!preview["columns"].empty()) text += "Columns\n";
   for (const auto& column : preview["columns"].items()) {
-    text += fmt::format("  {:<24} {}\n", as_shown(column.key()),
+    text += fmt::format("  {:<24} {}\n", printable_in_quotes(column.key()),
                         column.value().is_null() ? "unused" : column.value().get<std::string>());
   }
   text += fmt::format("Rows\n  {} for training and {} for validation, in a context of {} tokens\n",
@@ -96,11 +93,11 @@ std::string format_preview(const OrderedJson& preview) {
   size_t shown = 0;
   for (const auto& label : preview["labels"].items()) {
     if (shown++ < kMostLabels)
-      text += fmt::format("  {:<24} {}\n", as_shown(label.key()), with_commas(label.value()));
+      text += fmt::format("  {:<24} {}\n", printable_in_quotes(label.key()), with_commas(label.value()));
   }
   if (shown > kMostLabels) text += fmt::format("  and {} more\n", shown - kMostLabels);
   if (!preview["examples"].empty()) text += "Examples, with what is scored between ⟦ and ⟧\n";
-  for (const OrderedJson& example : preview["examples"]) text += "  " + as_shown(example) + "\n";
+  for (const OrderedJson& example : preview["examples"]) text += "  " + printable_in_quotes(example.get<std::string>()) + "\n";
   return text;
 }
 

@@ -1,15 +1,24 @@
 #include "train/runs/progress_printer.h"
-#include "train/runs/verdict.h"
 
 #include <fmt/format.h>
 
 #include <cmath>
 
+#include "train/engine/evaluation.h"
+#include "train/runs/verdict.h"
+
 namespace tapeformer {
 namespace {
 
+std::string describe_loss(const FinalScores& scores) {
+  std::string text = fmt::format("val_loss {:.4f}", scores.val_loss.value_or(NAN));
+  if (scores.val_metrics.contains(kBitsPerByte))
+    text += fmt::format(" ({:.4f} bits per byte)", scores.val_metrics.at(kBitsPerByte));
+  return text;
+}
+
 std::string describe_result(const Summary& summary) {
-  std::string text = fmt::format("val_loss {:.4f}", *summary.val_loss);
+  std::string text = describe_loss({summary.val_loss, summary.val_metrics});
   if (summary.scored_share < 1)
     text += fmt::format(" on {:.2g}% of the split", 100 * summary.scored_share);
   text += fmt::format(", where guessing scores {:.4f}", summary.baseline_loss.value_or(NAN));
@@ -20,8 +29,8 @@ std::string describe_result(const Summary& summary) {
                         summary.val_metrics.at(summary.main_metric));
   if (summary.best_step) text += fmt::format("; best.ckpt is of step {}", *summary.best_step);
   if (!summary.last) return text;
-  return fmt::format("{}, and has those scores. The last step has val_loss {:.4f}{}", text,
-                     summary.last->val_loss.value_or(NAN), verdict);
+  return fmt::format("{}, and has those scores. The last step has {}{}", text,
+                     describe_loss(*summary.last), verdict);
 }
 
 }  // namespace

@@ -165,7 +165,11 @@ class Loop {
     if (!was_cut_short && !evaluator_.is_run_over()) return true;
     const std::optional<Evaluation> result = evaluate();
     if (!result) return true;
-    if (was_cut_short && folder_ != nullptr) folder_->log_score(result->added_to({state_.step}));
+    if (was_cut_short && folder_ != nullptr) {
+      const Metrics line = result->added_to({state_.step});
+      folder_->log_score(line);
+      note(fmt::format("step {}  {}", state_.step, describe_score(line)));
+    }
     return std::isfinite(result->validation.loss.value()) && (!was_cut_short || saver_.save_last());
   }
 
@@ -215,6 +219,7 @@ RunSetup open_run(const Request& config, const RunOptions& options,
                                           : set_up_run(config, options.corpus);
   const Example first = run.training->at(0);
   refuse_unread_keys(*run.task, *run.model, batch_for(*run.task, *run.model, {&first, 1}, nullptr));
+  check_sample_prompts(run);
   if (!folder) {
     folder.emplace(path.empty() ? RunFolder::fresh(options.name) : path, false);
     if (options.resume) note("there is no checkpoint to resume from, so this starts at step 0");

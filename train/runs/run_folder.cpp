@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "train/engine/evaluation.h"
 #include "train/io/json.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
@@ -71,6 +72,12 @@ std::vector<std::pair<std::string, Json>> read_log(const fs::path& file) {
     if (member(record, "step").is_number_integer()) records.emplace_back(line, std::move(record));
   }
   return records;
+}
+
+// A user may well give a file of their own that name.
+bool holds_our_samples(const fs::path& folder) {
+  const std::string start = start_of_file(folder / "samples.jsonl", 64);
+  return start.starts_with(R"({"step":)") && start.find(R"(,"prompt":")") != std::string::npos;
 }
 
 int64_t highest_run_number(const std::string& name) {
@@ -154,6 +161,16 @@ std::vector<Diagnostics> read_diagnostics(const fs::path& folder) {
   return all;
 }
 
+std::vector<TextSample> read_samples(const fs::path& folder) {
+  std::vector<TextSample> all;
+  if (!holds_our_samples(folder)) return all;
+  for (const auto& [line, record] : read_log(folder / "samples.jsonl")) {
+    if (member(record, "prompt").is_string() && member(record, "text").is_string())
+      all.push_back({record.at("step"), record.at("prompt"), record.at("text")});
+  }
+  return all;
+}
+
 Json read_review(const fs::path& folder) {
   const Json review = Json::parse(start_of_file(folder / "review.json", 64 << 20), nullptr, false);
   return review.is_object() ? review : Json();
@@ -161,10 +178,17 @@ Json read_review(const fs::path& folder) {
 
 std::string describe_score(const Metrics& metrics) {
   std::string text = fmt::format("val_loss {:.3f}", metrics.val_loss.value_or(NAN));
+  if (metrics.val_metrics.contains(kBitsPerByte) && metrics.main_metric != kBitsPerByte)
+    text += fmt::format("  val_{} {:.3f}", kBitsPerByte, metrics.val_metrics.at(kBitsPerByte));
   const std::string name = metrics.main_metric.empty() ? "exact_match" : metrics.main_metric;
   for (const auto& [split, values] :
        {std::pair("val", metrics.val_metrics), {"train", metrics.train_metrics}}) {
     if (values.contains(name)) text += fmt::format("  {}_{} {:.3f}", split, name, values.at(name));
+  }
+  for (const TextSample& sample : metrics.samples) {
+    text += fmt::format("\n  sample: {}{}",
+                        sample.prompt.empty() ? "" : printable_in_quotes(sample.prompt) + " → ",
+                        printable_in_quotes(sample.text));
   }
   return text;
 }
@@ -262,7 +286,9 @@ std::optional<fs::path> RunFolder::latest(const std::string& name) {
 }
 
 void RunFolder::start(const std::string& config_yaml, int64_t step) {
-  for (const char* name : {"metrics.jsonl", "diagnostics.jsonl"}) {
+  std::vector<const char*> logs = {"metrics.jsonl", "diagnostics.jsonl"};
+  if (holds_our_samples(path_)) logs.push_back("samples.jsonl");
+  for (const char* name : logs) {
     std::string kept;
     for (const auto& [line, record] : read_log(path_ / name)) {
       if (step > 0 && record.at("step") <= step) kept += line + "\n";
@@ -271,6 +297,8 @@ void RunFolder::start(const std::string& config_yaml, int64_t step) {
   }
   const std::vector<Metrics> logged = read_metrics(path_);
   if (!logged.empty() && !logged.back().val_loss) open_line_ = logged.back().step;
+  if (const auto samples = read_samples(path_); !samples.empty())
+    sampled_step_ = samples.back().step;
   write_file(config(), config_yaml);   // after metrics.jsonl, which marks a run's folder
   fs::remove(path_ / "summary.json");  // it is about an earlier stop
   if (step == 0) fs::remove(start_weights());
@@ -327,6 +355,22 @@ void RunFolder::log(const Diagnostics& diagnostics) const {
   if (!diagnostics.expert_load.empty()) line["expert_load"] = diagnostics.expert_load;
   append_to_file(path_ / "diagnostics.jsonl", line.dump() + "\n");
   events_->write(diagnostics.step, scalars);
+}
+
+void RunFolder::log(const std::vector<TextSample>& samples) {
+  const fs::path file = path_ / "samples.jsonl";
+  if (!start_of_file(file, 1).empty() && !holds_our_samples(path_))
+    refuse("{} is not a run's own file. Move it away", file.string());
+  std::string lines;
+  for (const auto& [step, prompt, text] : samples)
+    lines += OrderedJson{{"step", step}, {"prompt", prompt}, {"text", text}}.dump() + "\n";
+  append_to_file(file, lines);
+  sampled_step_ = samples.front().step;
+  for (size_t i = 0; i < samples.size(); ++i) {
+    const std::string& prompt = samples[i].prompt;
+    events_->write_text(sampled_step_, fmt::format("samples/{}", i + 1),
+                        (prompt.empty() ? "" : prompt + " → ") + samples[i].text);
+  }
 }
 
 void RunFolder::write_summary(const Summary& summary) const {

@@ -14,6 +14,12 @@ namespace tapeformer {
 // A task's own measures by name, such as "accuracy". In the files their names start with val_.
 using TaskMetrics = std::map<std::string, double>;
 
+// One line of samples.jsonl: what the model wrote after a prompt.
+struct TextSample {
+  int64_t step = 0;
+  std::string prompt, text;
+};
+
 // One line of metrics.jsonl. A value that is not finite is stored as null, and read as NaN.
 struct Metrics {
   int64_t step = 0;
@@ -23,9 +29,10 @@ struct Metrics {
   std::string main_metric;    // the one of those to show, if any. It is not stored here
   TaskMetrics train_metrics;  // "loss" too. On a sample of the training rows, if the data is rows
   TaskMetrics step_metrics;   // those that the loss gave for this step
+  std::vector<TextSample> samples;  // of this step. They have a file of their own
 };
 
-// Such as "val_loss 0.412  val_accuracy 0.913".
+// Such as "val_loss 0.412  val_accuracy 0.913", and a line more for each sample.
 std::string describe_score(const Metrics& metrics);
 
 // By their names in that file, without the step.
@@ -68,6 +75,7 @@ struct Summary {
 
 std::vector<Metrics> read_metrics(const std::filesystem::path& folder);
 std::vector<Diagnostics> read_diagnostics(const std::filesystem::path& folder);
+std::vector<TextSample> read_samples(const std::filesystem::path& folder);
 Json read_review(const std::filesystem::path& folder);  // null if there is none
 std::optional<Summary> read_summary(const std::filesystem::path& folder);
 
@@ -111,6 +119,9 @@ class RunFolder {
   // Adds an evaluation to the line of its step, which is the last one. Step 0 has no other line.
   void log_score(const Metrics& metrics) const;
   void log(const Diagnostics& diagnostics) const;
+  // Those of one step. Throws an InputError if samples.jsonl is somebody else's file.
+  void log(const std::vector<TextSample>& samples);
+  bool has_samples_of(int64_t step) const { return step <= sampled_step_; }
   // Predicting::error_report of the best model so far, unless that is null.
   void write_review(int64_t step, Json review) const;
   void write_summary(const Summary& summary) const;
@@ -120,6 +131,7 @@ class RunFolder {
   FolderLock lock_;
   std::optional<EventFile> events_;
   int64_t open_line_ = -1;  // the step of the last line of metrics.jsonl, if that has no score
+  int64_t sampled_step_ = -1;  // that of the last line of samples.jsonl
 };
 
 }  // namespace tapeformer

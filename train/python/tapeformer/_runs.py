@@ -41,6 +41,11 @@ class Run:
         return self._lines("metrics.jsonl")
 
     @property
+    def samples(self) -> list[dict[str, Any]]:
+        """What the model wrote at its evaluations: a dict of `step`, `prompt` and `text` for each sample."""
+        return self._lines("samples.jsonl")
+
+    @property
     def diagnostics(self) -> list[dict[str, Any]]:
         """The measures of each layer, at the steps that `diagnostics.every` asks for."""
         return self._lines("diagnostics.jsonl")
