@@ -206,14 +206,14 @@ TEST_F(Folders, CopiesOfADocumentStayOnOneSideAlsoFromTheCache) {
   write("b.jsonl", rows);
   ASSERT_EQ(shell("gzip b.jsonl").status, 0);
   for (const char* time : {"fresh", "from the cache"}) {
-    const Sides found = sides("[a.jsonl, b.jsonl.gz]");
+    const Sides found = sides("[a.jsonl, b.jsonl.gz], deduplicate: false");
     EXPECT_THAT(found.validation, SizeIs(40)) << time;
     const std::set<std::string> trained_on(found.training.begin(), found.training.end());
     EXPECT_THAT(trained_on, SizeIs(90)) << time;
     for (const std::string& text : found.validation)
       EXPECT_FALSE(trained_on.contains(text)) << time;
   }
-  EXPECT_THAT(sides("[a.jsonl, b.jsonl.gz], validation_fraction: 0.2").validation, SizeIs(80));
+  EXPECT_THAT(sides("[a.jsonl, b.jsonl.gz], validation_fraction: 0.2").validation, SizeIs(20));
 }
 
 TEST_F(Folders, SeveralTextFieldsAreJoinedByLineBreaks) {
@@ -232,7 +232,7 @@ TEST_F(Folders, SeveralTextFieldsAreJoinedByLineBreaks) {
 TEST_F(Folders, AStoredRunThatHeldOutTheEndKeepsItUnlessThatPartsCopies) {
   const auto fingerprints = [&](const Strings& texts) {
     write("a.jsonl", rows_of(texts));
-    Config config = settings("a.jsonl");
+    Config config = settings("a.jsonl, deduplicate: false");
     const Notes notes;
     const uint32_t drawn = read_corpus(config).fingerprint();
     config.data.holds_out_end = true;

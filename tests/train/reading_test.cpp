@@ -22,6 +22,7 @@ class Reading : public FolderTest {
   Config settings(const std::string& data) const {
     Request config = load_config(write(".c.yaml", "data: {path: " + data + "}"));
     config.data.holds_out_end = holds_out_end;
+    config.data.deduplicate = !holds_out_end;
     return config;
   }
   Split open(const std::string& data) const {

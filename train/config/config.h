@@ -23,6 +23,7 @@ using Roles = std::map<std::string, std::vector<std::string>>;
 struct DataConfig {
   Paths path;
   std::vector<std::string> include, exclude;  // patterns for the files in a folder
+  bool deduplicate = true;
   std::string format = "auto";
   std::string encoding = "utf-8";
   std::string tokenizer = "char";  // or "byte", "word", "bpe" or a path

@@ -361,6 +361,7 @@ Config stored_config(const std::string& yaml, const std::string& name) {
 
 Config stored_config(const Settings& settings) {
   Config config;
+  config.data.deduplicate = false;  // a run from before this key kept its duplicates
   const std::vector<Key> keys = built_in_keys_of(config);
   Settings built_in, own;
   for (const Setting& setting : settings) {

@@ -165,6 +165,8 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.free("data.include", c.include, list(text(), 0),
       "Patterns, such as `*.md`, for the files of a [folder](data.md#folders) to read. Unset: all that hold data.");
   key.free("data.exclude", c.exclude, list(text(), 0), "Patterns for the files and subfolders of a folder to leave out.");
+  key.fixed("data.deduplicate", c.deduplicate, boolean(),
+      "In running text, leave out each [document that repeats an earlier one](data.md#duplicates) exactly.");
   key.free("data.format", c.format, name_among({"auto", "text", "json", "jsonl", "csv", "tsv", "tsv_unquoted", "ids16", "ids32", "ids64"}),
       "How to read the files. `auto` goes by their names, and `text` is the raw file.");
   key.free("data.encoding", c.encoding, text(), "Any name that `iconv -l` lists.");

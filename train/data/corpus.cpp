@@ -72,12 +72,19 @@ Config unsplit(Config config) {
   return config;
 }
 
+// Data that is only scored is taken as it is given.
+Config as_given(const Config& config) {
+  Config plain = unsplit(config);
+  plain.data.deduplicate = false;
+  return plain;
+}
+
 }  // namespace
 
 Split open_data(const Paths& paths, const Config& config, const OpenSource& open) {
   std::string account = "data: ";
   Split all =
-      open_and_account(paths, list_data(paths, config, open), unsplit(config), open, account);
+      open_and_account(paths, list_data(paths, config, open), as_given(config), open, account);
   note(account);
   return all;
 }
@@ -116,8 +123,8 @@ Corpus read_corpus(const Config& config, const OpenSource& open) {
       !data.validation_path.empty() &&
       (training.files.empty() ? data.validation_path != data.path : separate(training, validation));
   if (has_own_validation) {
-    Config whole = unsplit(config);
-    corpus.training = open_and_account(data.path, training, whole, open, account);
+    corpus.training = open_and_account(data.path, training, unsplit(config), open, account);
+    Config whole = as_given(config);
     whole.data.roles = corpus.training.source->roles();
     account += ". Validation: ";
     corpus.validation = open_and_account(data.validation_path, validation, whole, open, account,

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <set>
+#include <tuple>
 
 #include "core/random.h"
 
@@ -20,9 +21,10 @@ std::pair<int64_t, uint32_t> identity_of(const Document& document) {
   return {document.size, document.checksum};
 }
 
-// For each document, the index of the first one with the same text.
-std::vector<size_t> originals_of(const Documents& documents) {
-  const auto identity = [&](size_t index) { return identity_of(documents[index]); };
+// For each document, the index of the first one with the same `key`.
+template <typename Key>
+std::vector<size_t> originals_of(const Documents& documents, const Key& key) {
+  const auto identity = [&](size_t index) { return key(documents[index]); };
   std::vector<size_t> sorted(documents.size()), originals(documents.size());
   std::iota(sorted.begin(), sorted.end(), 0);
   std::ranges::stable_sort(sorted, {}, identity);
@@ -75,7 +77,28 @@ Ranges ends_of_documents(const Documents& documents, const Length& length) {
   return ranges;
 }
 
+// All of `ranges` that is in none of `holes`.
+Ranges without(const Ranges& ranges, const Ranges& holes) {
+  Ranges left;
+  auto hole = holes.begin();
+  for (auto [begin, end] : ranges) {
+    for (; hole != holes.end() && hole->begin < end; ++hole) {
+      if (begin < hole->begin) left.push_back({begin, hole->begin});
+      begin = std::max(begin, hole->end);
+      if (hole->end > end) break;  // it may reach into the next range
+    }
+    if (begin < end) left.push_back({begin, end});
+  }
+  return left;
+}
+
 }  // namespace
+
+int64_t units_in(const Ranges& ranges) {
+  int64_t units = 0;
+  for (const auto [begin, end] : ranges) units += end - begin;
+  return units;
+}
 
 std::vector<int32_t> sources_of(const Paths& paths, const DataFiles& files) {
   std::vector<int32_t> sources(files.size());
@@ -90,7 +113,7 @@ std::vector<int32_t> sources_of(const Paths& paths, const DataFiles& files) {
 }
 
 Ranges choose_held_out(const Documents& documents, double fraction) {
-  const std::vector<size_t> originals = originals_of(documents);
+  const std::vector<size_t> originals = originals_of(documents, identity_of);
   std::map<int32_t, std::vector<size_t>> sources;
   for (size_t i = 0; i < documents.size(); ++i) {
     if (originals[i] == i) sources[documents[i].source].push_back(i);
@@ -99,6 +122,14 @@ Ranges choose_held_out(const Documents& documents, double fraction) {
   for (const auto& [source, members] : sources)
     hold_out_of_source(documents, members, fraction, held);
   return ends_of_documents(documents, [&](size_t i) { return held[originals[i]]; });
+}
+
+Ranges find_duplicates(const Documents& documents) {
+  const std::vector<size_t> originals = originals_of(documents, [](const Document& document) {
+    return std::tuple(document.size, document.checksum, document.hash);
+  });
+  return ends_of_documents(documents,
+                           [&](size_t i) { return originals[i] == i ? 0 : documents[i].size; });
 }
 
 Ranges find_copies(const Documents& documents, const Documents& others) {
@@ -117,22 +148,30 @@ bool has_copies_across(const Documents& documents, const Ranges& ranges) {
   return !find_copies({cut, documents.end()}, {documents.begin(), cut}).empty();
 }
 
-Holdout::Holdout(int64_t size, Ranges held_out) : held_out_(std::move(held_out)) {
-  int64_t begin = 0;
-  const auto keep_up_to = [&](int64_t end) {
-    if (begin < end) kept_.push_back({begin, end});
-    kept_size_ += end - begin;
-  };
-  for (const Range& range : held_out_) {
-    keep_up_to(range.begin);
-    begin = range.end;
+Holdout::Holdout(int64_t text_size, const Ranges& held_out, Ranges dropped)
+    : kept_(without(without({{0, text_size}}, held_out), dropped)),
+      held_out_(without(held_out, dropped)),
+      dropped_(std::move(dropped)),
+      kept_size_(units_in(kept_)),
+      size_(kept_size_ + units_in(held_out_)) {}
+
+Ranges Holdout::places_of(Range units) const {
+  const bool are_kept = units.end <= kept_size_;
+  Ranges places;
+  int64_t first = are_kept ? 0 : kept_size_;  // the unit at which the next range begins
+  for (const auto [begin, end] : are_kept ? kept_ : held_out_) {
+    const Range part{std::max(begin, begin + units.begin - first),
+                     std::min(end, begin + units.end - first)};
+    if (part.begin < part.end) places.push_back(part);
+    first += end - begin;
   }
-  keep_up_to(size);
+  return places;
 }
 
 uint32_t Holdout::fingerprint(uint32_t of_text) const {
+  const uint32_t of_rest = checksum(bytes_of(std::span(dropped_)), of_text);
   const bool keeps_order = held_out_.empty() || held_out_.front().begin == kept_size_;
-  return keeps_order ? of_text : checksum(bytes_of(std::span(held_out_)), of_text);
+  return keeps_order ? of_rest : checksum(bytes_of(std::span(held_out_)), of_rest);
 }
 
 }  // namespace tapeformer

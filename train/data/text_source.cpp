@@ -26,6 +26,12 @@ size_t bytes_in(std::string_view text, int64_t count) {
   return size;
 }
 
+// Fowler, Noll and Vo's hash. Like a checksum, it goes on from that of the text before.
+uint32_t fnv_hash(std::string_view text, uint32_t hash) {
+  for (const char byte : text) hash = (hash ^ static_cast<uint8_t>(byte)) * 16'777'619U;
+  return hash;
+}
+
 // One pass over some ranges of the characters, of which a document has at most one. It shows its
 // progress.
 class TextPass {
@@ -168,7 +174,22 @@ class TextSource : public RunningText {
     const std::string unused = entry.substr(line_end + 1);
     description_ = describe(files) + (unused.empty() ? "" : " (unused: " + unused + ")") + ", " +
                    stats_.counts.text(stats_.units);
-    set_aside(config.validation_fraction > 0 ? held_out() : Ranges());
+    text_size_ = stats_.units;
+
+    std::optional<Documents> listed;  // it takes a pass, which the cache may save
+    const ListDocuments all = [&]() -> const Documents& {
+      if (!listed) listed = documents();
+      return *listed;
+    };
+    Ranges duplicates;
+    if (config.deduplicate)
+      duplicates = cached_ranges("duplicates", [&] { return find_duplicates(all()); });
+    if (!duplicates.empty()) {
+      description_ += fmt::format("; left out {} of {} (data.deduplicate)",
+                                  counted(std::ssize(duplicates), "duplicate document"),
+                                  counted(units_in(duplicates), "character"));
+    }
+    set_aside(config.validation_fraction > 0 ? held_out(all) : Ranges(), std::move(duplicates));
   }
 
   int64_t validation_start(const DataConfig& /*config*/) const override {
@@ -210,7 +231,7 @@ class TextSource : public RunningText {
                    [&](const DataCache::Write& write) {
                      const char* activity =
                          split.begin == 0 ? "tokenizing" : "tokenizing the validation split";
-                     tokenize({files_, config_, activity, holdout_.part_ending_at(split.end)},
+                     tokenize({files_, config_, activity, holdout_.places_of({split.begin, split.end})},
                               tokenizer, between, write);
                    });
     Tokens tokens;
@@ -219,6 +240,8 @@ class TextSource : public RunningText {
   }
 
  private:
+  using ListDocuments = std::function<const Documents&()>;
+
   // Two lines: the statistics as JSON, and the names of the unused columns.
   std::string gather_stats() const {
     CorpusStats stats;
@@ -240,7 +263,7 @@ class TextSource : public RunningText {
 
   Documents documents() const {
     // Such a file may be very large, and its statistics say all that is needed.
-    if (files_.size() == 1 && !files_[0].holds_rows()) return {{stats_.units, stats_.fingerprint}};
+    if (files_.size() == 1 && !files_[0].holds_rows()) return {{text_size_, stats_.fingerprint}};
     Documents documents;
     TextPass pass(files_, config_, "listing the documents");
     size_t file = 0;
@@ -253,18 +276,19 @@ class TextSource : public RunningText {
       }
       documents.back().size += pass.position() - first;
       documents.back().checksum = checksum(piece->text, documents.back().checksum);
+      documents.back().hash = fnv_hash(piece->text, documents.back().hash);
     }
     return documents;
   }
 
   // It is measured in characters, so that every tokenizer gets the same validation text.
-  Ranges held_out() const {
+  Ranges held_out(const ListDocuments& list) const {
     const double fraction = config_.validation_fraction;
     const bool keeps_words = config_.tokenizer == "word";
     const bool wants_end = config_.holds_out_end && files_.size() == 1;
     return cached_ranges(fmt::format("held out {} {} {}", fraction, keeps_words, wants_end), [&] {
-      const Documents all = documents();
-      Ranges ranges = choose_held_out({{stats_.units}}, fraction);
+      const Documents& all = list();
+      Ranges ranges = choose_held_out({{text_size_}}, fraction);
       if (!wants_end || has_copies_across(all, ranges)) ranges = choose_held_out(all, fraction);
       return keeps_words ? with_whole_words(ranges) : ranges;
     });
@@ -296,18 +320,19 @@ class TextSource : public RunningText {
     return ranges;
   }
 
-  void set_aside(Ranges ranges) {
-    holdout_ = Holdout(stats_.units, std::move(ranges));
+  void set_aside(const Ranges& held_out, Ranges dropped = {}) {
+    holdout_ = Holdout(text_size_, held_out, std::move(dropped));
+    stats_.units = holdout_.size();
     stats_.fingerprint = holdout_.fingerprint(stats_.fingerprint);
   }
 
   // All of a small text, or pieces spread evenly over a large one.
   std::vector<std::string> sample(int64_t end) const {
     const double bytes = static_cast<double>(stats_.bytes) * static_cast<double>(end) /
-                         static_cast<double>(stats_.units);
+                         static_cast<double>(text_size_);
     std::vector<std::string> texts;
     double owed = 0;
-    TextPass pass(files_, config_, "sampling for the BPE", holdout_.part_ending_at(end));
+    TextPass pass(files_, config_, "sampling for the BPE", holdout_.places_of({0, end}));
     while (std::optional<Piece> piece = pass.next()) {
       const auto size = static_cast<double>(piece->text.size());
       owed += size * kBpeSampleBytes / bytes;
@@ -322,6 +347,7 @@ class TextSource : public RunningText {
   std::vector<int32_t> sources_;
   DataConfig config_;
   DataCache cache_;
+  int64_t text_size_ = 0;  // in characters, with those that are left out
   Holdout holdout_;
 };
 

@@ -51,7 +51,7 @@ class TokenSource : public RunningText {
     Tokens tokens;
     auto file = files_.begin();
     int64_t first = 0;  // where that file starts
-    for (auto [begin, end] : holdout_.part_ending_at(split.end)) {
+    for (auto [begin, end] : holdout_.places_of({split.begin, split.end})) {
       while (begin < end) {
         while (first + file->size() <= begin) first += file++->size();
         const int64_t reached = std::min(end, first + file->size());

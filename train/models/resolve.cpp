@@ -76,6 +76,7 @@ Resolved resolve_to_resume(Request request, const CheckpointHeader& saved,
   request.data.format_1_tokens = before.data.format_1_tokens;
   request.data.learnt_before = before.data.learnt_before;
   request.data.holds_out_end = before.data.holds_out_end;
+  if (!request.sets("data.deduplicate")) request.data.deduplicate = before.data.deduplicate;
   request.objective.initial_checksum = before.objective.initial_checksum;
   const Corpus corpus = read(request);
   // What was fitted to the rows stays.
