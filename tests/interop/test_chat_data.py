@@ -80,6 +80,13 @@ QUOTED = FUNCTION | {"arguments": json.dumps(ARGUMENTS)}
 TOOL = {"type": "function", "function": DECLARED}
 
 
+def test_a_sample_prompt_is_a_users_message():
+    rows = [{"messages": turns(f"q{n}", "yes")} for n in range(20)]
+    more = {"train.sample_prompts": "q3", "train.steps": 40, "optimizer.lr": 0.01, "train.eval_at_start": False}
+    run = tapeformer.train("tasks/chat", settings_for(PLAIN, **more), data=rows, quiet=True)
+    assert run.samples[-1] == {"step": 40, "prompt": "q3", "text": "yes"}
+
+
 def with_call(**call):
     return [*turns("q"), {"role": "assistant", **call}, {"role": "tool", "content": "ok"}, *turns("", "a")[1:]]
 

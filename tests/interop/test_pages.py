@@ -1,5 +1,6 @@
 """Every kind of page, in a real browser; and the event files, in TensorBoard's own reader."""
 
+import html
 import json
 import shutil
 import subprocess
@@ -9,6 +10,9 @@ import pytest
 from conftest import ROOT, tapeformer
 from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as PluginAccumulator
+from tensorboard.plugins.text.text_plugin import process_event
+from tensorboard.util.tensor_util import make_ndarray
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;"
 TINY = ["model.layers=2", "model.width=16", "train.steps=30", "train.eval_every=10", "diagnostics.every=10"]
@@ -18,7 +22,9 @@ TINY = ["model.layers=2", "model.width=16", "train.steps=30", "train.eval_every=
 def pages(text_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
     config, settings = ROOT / "configs/quickstart.yaml", [f"data.path={text_file}", "data.tokenizer=byte", *TINY]
-    tapeformer("train", config, *settings, "--out", folder / MARKUP)
+    (folder / f"{MARKUP}.txt").write_text(MARKUP * 40)
+    mix = [f"data.path={json.dumps([str(text_file), f'{folder}/{MARKUP}.txt'])}", "data.weights=[2, 1]"]
+    tapeformer("train", config, *settings, *mix, f"train.sample_prompts={MARKUP}", "--out", folder / MARKUP)
     diverging = [ROOT / "build/tapeformer", "train", config, *settings, "optimizer.lr=1e30", "--out", folder / "nan"]
     assert subprocess.run(diverging, capture_output=True).returncode == 3
     tapeformer("report", folder / MARKUP, folder / "nan", "--out", folder / "report.html")
@@ -79,3 +85,23 @@ def test_tensorboard_reads_a_run_resumed_from_an_earlier_step(text_file, tmp_pat
     assert [event.value for event in reader.Scalars("loss")] == pytest.approx([line["loss"] for line in logged])
     assert [event.step for event in reader.Scalars("val_loss")] == [10, 20, 30]
     assert [event.step for event in reader.Scalars("stream_rms/layer_2")] == [1, 10, 20, 30]
+
+
+def test_tensorboard_shows_each_sample_once_and_as_plain_text(text_file, tmp_path):
+    prompt = f"# *a*\n\n```\n{MARKUP}"
+    settings = [f"data.path={text_file}", "data.weights=1", "data.tokenizer=byte", *TINY]
+    train = ["train", ROOT / "configs/quickstart.yaml", *settings, f"train.sample_prompts={prompt}"]
+    tapeformer(*train, "train.checkpoint_every=15", "--out", tmp_path, "--stop-after", 22)
+    (tmp_path / "last.ckpt").unlink()  # so that step 20 is sampled twice
+    tapeformer(*train, "--out", tmp_path, "--resume")
+
+    reader = PluginAccumulator(str(tmp_path))
+    reader.Reload()
+    assert list(reader.PluginTagToContent("text")) == ["samples/1"]
+    assert [event.step for event in reader.Tensors(f"val_loss/{text_file.name}")] == [10, 20, 30]
+    events = reader.Tensors("samples/1")
+    assert [event.step for event in events] == [10, 20, 30]
+    for event in events:
+        shown = process_event(0, event.step, make_ndarray(event.tensor_proto), enable_markdown=True)["text"]
+        inside = shown.removeprefix("<pre><code>").removesuffix("</code></pre>")
+        assert "<" not in inside and html.unescape(inside).startswith(prompt + " → ")

@@ -63,6 +63,22 @@ def test_rows_of_any_kind_train_as_their_file_does(text_file, monkeypatch):
             train(wrong)
 
 
+def test_samples_are_on_the_run_and_an_error_in_one_loses_nothing(text_file):
+    settings = {"train.sample_prompts": ["they", ""], "model.block": "again"}
+    run = train(text_file, settings)
+    assert [(line["step"], line["prompt"]) for line in run.samples[:3]] == [(4, "they"), (4, ""), (8, "they")]
+    assert run.samples[-1]["text"] == tapeformer.load(run.folder / "last.ckpt").generate("", 32)
+
+    @tapeformer.block("never_one_token")
+    class NeverOneToken(Again):
+        def forward(self, x):
+            assert tuple(x.shape[:2]) != (1, 1)
+            return super().forward(x)
+
+    failing = train(text_file, {"train.sample_prompts": "t", "model.block": "never_one_token"})
+    assert failing.samples == [] and weights(failing) == weights(run)
+
+
 def test_callbacks_see_each_step_and_can_stop_the_run(text_file):
     seen = []
     run = train(text_file, callbacks=[seen.append, lambda metrics: np.int64(metrics["step"]) < 5])

@@ -69,6 +69,19 @@ TEST_F(Launched, AnyNumberOfRanksLearnsTheSameAndResumesOnAnother) {
   }
 }
 
+TEST_F(Launched, RanksMixSourcesAndSampleAsOneProcessDoes) {
+  write("more.txt", sample_text(60, 2));
+  const std::string train =
+      "train tiny.yaml 'data.path=[text.txt, more.txt]' 'data.weights=[1, 2]' "
+      "train.sample_prompts=the --out ";
+  succeed("tapeformer " + train + "one");
+  succeed(on(2) + train + "two");
+  EXPECT_NEAR(val_loss("two"), val_loss("one"), 1e-4);
+  EXPECT_NEAR(read_summary(at("two"))->val_metrics.at("loss/more.txt"),
+              read_summary(at("one"))->val_metrics.at("loss/more.txt"), 1e-4);
+  EXPECT_EQ(read_samples(at("two")).size(), 4);
+}
+
 TEST_F(Launched, MoreRanksThanRowsAndEveryKindOfGradient) {
   for (const std::string settings :
        {"train.batch_size=2 model.family=encoder_decoder model.positions=relative "

@@ -23,6 +23,7 @@ using Roles = std::map<std::string, std::vector<std::string>>;
 struct DataConfig {
   Paths path;
   std::vector<std::string> include, exclude;  // patterns for the files in a folder
+  std::vector<double> weights;                // one for each path, or none
   bool deduplicate = true;
   std::string format = "auto";
   std::string encoding = "utf-8";

@@ -162,6 +162,8 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
 void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.free("data.path", c.path, list(path(), 0),
       "Files or folders of text, JSON, CSV, TSV or `.bin` tokens; see [data](data.md). Or a [toy](lab.md#toy-tasks). Required for training.");
+  key.fixed("data.weights", c.weights, list(not_negative(), 0),
+      "Each entry of `path`'s [share of the batches](data.md#mixing-sources), in proportion, as in `[3, 1]`. Unset: by their sizes.");
   key.free("data.include", c.include, list(text(), 0),
       "Patterns, such as `*.md`, for the files of a [folder](data.md#folders) to read. Unset: all that hold data.");
   key.free("data.exclude", c.exclude, list(text(), 0), "Patterns for the files and subfolders of a folder to leave out.");

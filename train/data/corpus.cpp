@@ -1,6 +1,7 @@
 #include "train/data/corpus.h"
 
 #include <algorithm>
+#include <set>
 
 #include "core/check.h"
 #include "train/data/listing.h"
@@ -76,7 +77,73 @@ Config unsplit(Config config) {
 Config as_given(const Config& config) {
   Config plain = unsplit(config);
   plain.data.deduplicate = false;
+  plain.data.weights.clear();
   return plain;
+}
+
+void check_weights(const Config& config, const OpenSource& open) {
+  constexpr size_t kMostWeights = 100;  // each source keeps two files of the cache open
+  const DataConfig& data = config.data;
+  const auto refuse_weights = [&](const std::string& cause) {
+    config.refuse_keys({"data.weights"}, "data.weights " + cause);
+  };
+  if (!is_the(open_running_text, open))
+    refuse_weights("mixes running text, and this objective reads rows. Set it to null");
+  if (data.weights.size() != data.path.size()) {
+    refuse_weights(fmt::format("has {}, but data.path names {}. Give one for each, in order",
+                               counted(std::ssize(data.weights), "number"),
+                               counted(std::ssize(data.path), "source")));
+  }
+  if (data.weights.size() > kMostWeights)
+    refuse_weights(fmt::format("can mix up to {} sources. Put some in one folder", kMostWeights));
+  if (std::ranges::max(data.weights) == 0) refuse_weights("are all 0. Make one of them positive");
+  if (config.train.epochs) {
+    refuse_weights(
+        "gives each source its own number of passes, so train.epochs cannot apply. Set "
+        "train.steps");
+  }
+}
+
+// For logs and messages: the last part of each path, or as many parts as tell them all apart.
+std::vector<std::string> names_of_sources(const Paths& paths) {
+  std::vector<std::string> names(paths.size());
+  Paths rest;
+  for (const fs::path& path : paths)
+    rest.push_back(path.has_filename() ? path : path.parent_path());
+  const auto are_distinct = [&] {
+    return std::set(names.begin(), names.end()).size() == names.size();
+  };
+  do {
+    for (size_t i = 0; i < paths.size(); ++i) {
+      if (!rest[i].has_filename()) continue;
+      names[i] = printable(rest[i].filename().string()) + (names[i].empty() ? "" : "/" + names[i]);
+      rest[i] = rest[i].parent_path();
+    }
+  } while (!are_distinct() && std::ranges::any_of(rest, &fs::path::has_filename));
+  if (are_distinct()) return names;
+  for (size_t i = 0; i < names.size(); ++i) names[i] += fmt::format(" ({})", i + 1);
+  return names;
+}
+
+// `paths` are those that `split` was read from.
+void divide_by_source(Split& split, const char* purpose, const Paths& paths, const Config& config) {
+  const std::vector<double>& weights = config.data.weights;
+  const std::vector<std::string> names = names_of_sources(config.data.path);
+  const std::vector<int64_t> starts =
+      dynamic_cast<const RunningText&>(*split.source).starts_of_paths(split);
+  const double largest = std::ranges::max(weights);  // their plain sum could overflow
+  double total = 0;
+  for (const double weight : weights) total += weight / largest;
+  for (size_t i = 0; i < paths.size(); ++i) {
+    if (starts[i] == starts[i + 1]) {
+      config.refuse_keys(
+          {"data.weights"},
+          fmt::format("data.weights: {} has no text of its own for {}. It is empty, or another "
+                      "source has the same text. Leave it out, or add text",
+                      printable(paths[i].string()), purpose));
+    }
+    split.parts.push_back({names[i], weights[i] / largest / total, starts[i], starts[i + 1]});
+  }
 }
 
 }  // namespace
@@ -95,6 +162,7 @@ uint32_t Corpus::fingerprint() const {
     const std::array<int64_t, 3> facts = {split->source->stats().fingerprint, split->begin,
                                           split->end};
     sum = checksum(bytes_of(std::span<const int64_t>(facts)), sum);
+    for (const Split::Part& part : split->parts) sum = checksum(bytes_of_number(part.end), sum);
   }
   return sum;
 }
@@ -103,6 +171,8 @@ Corpus read_corpus(const Config& config, const OpenSource& open) {
   const DataConfig& data = config.data;
   if (data.path.empty())
     refuse("data.path is not set. Give it as data.path=FILE, or in the config");
+  const bool has_weights = !data.weights.empty();
+  if (has_weights) check_weights(config, open);
   for (const auto& [key, paths] :
        {std::pair("data.path", data.path), {"data.validation_path", data.validation_path}}) {
     for (const fs::path& path : paths) {
@@ -122,9 +192,13 @@ Corpus read_corpus(const Config& config, const OpenSource& open) {
   const bool has_own_validation =
       !data.validation_path.empty() &&
       (training.files.empty() ? data.validation_path != data.path : separate(training, validation));
+  // Validation files belong to the sources if there is an entry for each.
+  const Paths& held_out = has_own_validation ? data.validation_path : data.path;
+  const bool scores_each_source = has_weights && held_out.size() == data.path.size();
   if (has_own_validation) {
     corpus.training = open_and_account(data.path, training, unsplit(config), open, account);
     Config whole = as_given(config);
+    if (scores_each_source) whole.data.weights = data.weights;
     whole.data.roles = corpus.training.source->roles();
     account += ". Validation: ";
     corpus.validation = open_and_account(data.validation_path, validation, whole, open, account,
@@ -147,7 +221,11 @@ Corpus read_corpus(const Config& config, const OpenSource& open) {
                            is_a_check ? "the scores show only what was memorised"
                                       : "data.validation_fraction of it is held out");
   }
+  if (has_weights && !scores_each_source)
+    account += ". It is scored as one text, since it has not one entry for each source";
   note(account);
+  if (has_weights) divide_by_source(corpus.training, "training", data.path, config);
+  if (scores_each_source) divide_by_source(corpus.validation, "validation", held_out, config);
   corpus.training.name.insert(0, "the training split of ");
   corpus.validation.name.insert(0, "the validation split of ");
   return corpus;

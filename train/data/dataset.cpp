@@ -28,6 +28,10 @@ class TextDataset : public Dataset {
 
   // The last window may be short, but has two tokens at least.
   int64_t size() const override { return (tokens_.size() - 2) / windows_.stride + 1; }
+  int64_t tokens() const override { return tokens_.size(); }
+  double passes(double examples) const override {
+    return examples * static_cast<double>(windows_.stride) / static_cast<double>(tokens_.size());
+  }
 
   Example at(int64_t index) const override {
     return drawn(index, Random(0).fork("evaluation").fork(index));
@@ -135,6 +139,7 @@ class Epochs : public Dataset {
   int64_t size() const override { return data_->size(); }
   Example at(int64_t index) const override { return data_->at(index); }
   int64_t length(int64_t index) const override { return data_->length(index); }
+  int64_t tokens() const override { return data_->tokens(); }
 
   std::vector<Example> draw(uint64_t seed, int64_t step, int64_t batch_size) const override {
     const Random random = order_.random(seed, step, batch_size);
@@ -165,6 +170,17 @@ class Epochs : public Dataset {
 };
 
 }  // namespace
+
+int64_t Dataset::tokens() const {
+  int64_t total = 0;
+  for (int64_t i = 0; i < size(); ++i) {
+    const Example example = at(i);
+    total += std::ssize(example.tokens) + std::ssize(example.source);
+    for (const Example& other : example.others)
+      total += std::ssize(other.tokens) + std::ssize(other.source);
+  }
+  return total;
+}
 
 Example Dataset::spread(int64_t index, int64_t most) const {
   const double spacing = static_cast<double>(size()) / static_cast<double>(std::min(most, size()));

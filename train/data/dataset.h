@@ -25,6 +25,9 @@ class Dataset {
   virtual Example drawn(int64_t index, Random /*random*/) const { return at(index); }
   // In tokens. It is 0 for windows of running text, which fill the context.
   virtual int64_t length(int64_t /*index*/) const { return 0; }
+  // How many tokens the split has, and how many times over so many drawn examples cover them.
+  virtual int64_t tokens() const;
+  virtual double passes(double examples) const { return examples / static_cast<double>(size()); }
   // One of up to `most` of them that are spread evenly over the split.
   Example spread(int64_t index, int64_t most) const;
 

@@ -100,16 +100,31 @@ int64_t units_in(const Ranges& ranges) {
   return units;
 }
 
-std::vector<int32_t> sources_of(const Paths& paths, const DataFiles& files) {
+std::vector<int32_t> sources_of(const Paths& paths, const DataFiles& files,
+                                const DataConfig& config) {
+  const bool has_weights = !config.weights.empty();
   std::vector<int32_t> sources(files.size());
-  if (paths.size() > kMostSources) return sources;
+  if (paths.size() > kMostSources && !has_weights) return sources;
   for (size_t i = 0; i < files.size(); ++i) {
     const auto holds_file = [&](const std::filesystem::path& path) {
       return files[i].path == path || files[i].path.native().starts_with((path / "").native());
     };
-    sources[i] = static_cast<int32_t>(std::ranges::find_if(paths, holds_file) - paths.begin());
+    const auto first = paths.begin() + (has_weights && i > 0 ? sources[i - 1] : 0);
+    sources[i] = static_cast<int32_t>(std::find_if(first, paths.end(), holds_file) - paths.begin());
   }
   return sources;
+}
+
+Ranges ranges_of_sources(const Documents& documents, size_t count) {
+  std::vector<int64_t> sizes(count);
+  for (const Document& document : documents) sizes.at(document.source) += document.size;
+  Ranges ranges;
+  int64_t end = 0;
+  for (const int64_t size : sizes) {
+    end += size;
+    ranges.push_back({end - size, end});
+  }
+  return ranges;
 }
 
 Ranges choose_held_out(const Documents& documents, double fraction) {
@@ -166,6 +181,21 @@ Ranges Holdout::places_of(Range units) const {
     first += end - begin;
   }
   return places;
+}
+
+std::vector<int64_t> Holdout::starts_of(const Ranges& stretches, const Split& split) const {
+  const Ranges places = places_of({split.begin, split.end});
+  std::vector<int64_t> starts;
+  auto place = places.begin();
+  int64_t first = split.begin;  // the unit at which that place begins
+  for (const Range& stretch : stretches) {
+    for (; place != places.end() && place->end <= stretch.begin; ++place)
+      first += place->end - place->begin;
+    const bool is_inside = place != places.end() && place->begin < stretch.begin;
+    starts.push_back(first + (is_inside ? stretch.begin - place->begin : 0));
+  }
+  starts.push_back(split.end);
+  return starts;
 }
 
 uint32_t Holdout::fingerprint(uint32_t of_text) const {

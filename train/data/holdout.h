@@ -25,7 +25,12 @@ struct Document {
 using Documents = std::vector<Document>;  // in the order of their text
 
 // For each file, a number that it shares with the other files of its entry in data.path.
-std::vector<int32_t> sources_of(const Paths& paths, const DataFiles& files);
+// Under data.weights that is the entry's index, and never falls from one file to the next.
+std::vector<int32_t> sources_of(const Paths& paths, const DataFiles& files,
+                                const DataConfig& config);
+
+// Under data.weights: where each of `count` sources lies in the text. It may be empty.
+Ranges ranges_of_sources(const Documents& documents, size_t count);
 
 // About `fraction` of each source. A long document gives its end. Of short ones, some are held out
 // whole, from all over the source. Copies of a document are all treated alike.
@@ -51,6 +56,8 @@ class Holdout {
   int64_t kept_size() const { return kept_size_; }
   // Where these units lie in the text. They must all be of one part.
   Ranges places_of(Range units) const;
+  // The unit of `split` at which each of these stretches of the text begins, and then its end.
+  std::vector<int64_t> starts_of(const Ranges& stretches, const Split& split) const;
   // The fingerprint of the units in their new order, given that of the text.
   uint32_t fingerprint(uint32_t of_text) const;
 

@@ -12,6 +12,14 @@ struct Split {
   std::string name;  // for messages, such as "the validation split of input.txt"
   std::shared_ptr<const Source> source;
   int64_t begin = 0, end = 0;
+
+  // Under data.weights, the units that come from one entry of data.path.
+  struct Part {
+    std::string name;
+    double share = 0;
+    int64_t begin = 0, end = 0;
+  };
+  std::vector<Part> parts;
 };
 
 // Data files, seen as a row of units: characters of running text, tokens, or rows.
@@ -60,6 +68,9 @@ class RunningText : public Source {
   // With `between` from each document to the next.
   virtual Tokens tokens(const Split& split, const Tokenizer& tokenizer,
                         const Ids& between) const = 0;
+  // If it was opened with data.weights: the unit of `split` at which each of its paths begins, and
+  // then the end.
+  virtual std::vector<int64_t> starts_of_paths(const Split& split) const = 0;
 };
 
 // `paths` are as the config gives them, and `files` what they stand for. For a source that will not

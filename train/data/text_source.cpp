@@ -164,7 +164,7 @@ class TextSource : public RunningText {
  public:
   TextSource(const Paths& paths, const DataFiles& files, const DataConfig& config)
       : files_(files),
-        sources_(sources_of(paths, files)),
+        sources_(sources_of(paths, files, config)),
         config_(config),
         cache_(paths, files, config) {
     const auto make = [&](const DataCache::Write& write) { write(gather_stats()); };
@@ -181,6 +181,8 @@ class TextSource : public RunningText {
       if (!listed) listed = documents();
       return *listed;
     };
+    if (!config.weights.empty())
+      of_paths_ = cached_ranges("paths", [&] { return ranges_of_sources(all(), paths.size()); });
     Ranges duplicates;
     if (config.deduplicate)
       duplicates = cached_ranges("duplicates", [&] { return find_duplicates(all()); });
@@ -209,6 +211,10 @@ class TextSource : public RunningText {
     stats_.units = holdout_.kept_size();
   }
 
+  std::vector<int64_t> starts_of_paths(const Split& split) const override {
+    return holdout_.starts_of(of_paths_, split);
+  }
+
   Tokenizer learn_bpe(int64_t end, int64_t size) const override {
     const StoredBytes json =
         cache_.get(fmt::format("bpe {} {} {}", stats_.fingerprint, end, size),
@@ -225,15 +231,10 @@ class TextSource : public RunningText {
   }
 
   Tokens tokens(const Split& split, const Tokenizer& tokenizer, const Ids& between) const override {
-    const StoredBytes bytes =
-        cache_.get(fmt::format("tokens {} {} {} {} {}", stats_.fingerprint, split.begin, split.end,
-                               fmt::join(between, ","), tokenizer.json()),
-                   [&](const DataCache::Write& write) {
-                     const char* activity =
-                         split.begin == 0 ? "tokenizing" : "tokenizing the validation split";
-                     tokenize({files_, config_, activity, holdout_.places_of({split.begin, split.end})},
-                              tokenizer, between, write);
-                   });
+    const StoredBytes bytes = cache_.get(
+        fmt::format("tokens {} {} {} {} {}", stats_.fingerprint, split.begin, split.end,
+                    fmt::join(between, ","), tokenizer.json()),
+        [&](const DataCache::Write& write) { tokenize_split(split, tokenizer, between, write); });
     Tokens tokens;
     tokens.append({bytes, Tokens::width_for(tokenizer)});
     return tokens;
@@ -241,6 +242,23 @@ class TextSource : public RunningText {
 
  private:
   using ListDocuments = std::function<const Documents&()>;
+
+  // A split may be one source of many, so the files of those before it are not even read.
+  void tokenize_split(const Split& split, const Tokenizer& tokenizer, const Ids& between,
+                      const DataCache::Write& write) const {
+    Ranges places = holdout_.places_of({split.begin, split.end});
+    DataFiles files = files_;
+    if (!of_paths_.empty() && !places.empty()) {
+      const auto own = std::ranges::upper_bound(of_paths_, places[0].begin, {}, &Range::end);
+      const auto earlier = std::ranges::lower_bound(sources_, own - of_paths_.begin());
+      files.erase(files.begin(), files.begin() + (earlier - sources_.begin()));
+      for (Range& place : places) place = {place.begin - own->begin, place.end - own->begin};
+    }
+    const bool is_held_out = split.end > holdout_.kept_size();
+    tokenize({files, config_, is_held_out ? "tokenizing the validation split" : "tokenizing",
+              std::move(places)},
+             tokenizer, between, write);
+  }
 
   // Two lines: the statistics as JSON, and the names of the unused columns.
   std::string gather_stats() const {
@@ -263,7 +281,8 @@ class TextSource : public RunningText {
 
   Documents documents() const {
     // Such a file may be very large, and its statistics say all that is needed.
-    if (files_.size() == 1 && !files_[0].holds_rows()) return {{text_size_, stats_.fingerprint}};
+    if (files_.size() == 1 && !files_[0].holds_rows())
+      return {{text_size_, stats_.fingerprint, sources_[0]}};
     Documents documents;
     TextPass pass(files_, config_, "listing the documents");
     size_t file = 0;
@@ -286,7 +305,9 @@ class TextSource : public RunningText {
     const double fraction = config_.validation_fraction;
     const bool keeps_words = config_.tokenizer == "word";
     const bool wants_end = config_.holds_out_end && files_.size() == 1;
-    return cached_ranges(fmt::format("held out {} {} {}", fraction, keeps_words, wants_end), [&] {
+    const std::string recipe = fmt::format("held out {} {} {}{}", fraction, keeps_words, wants_end,
+                                           config_.weights.empty() ? "" : " by weights");
+    return cached_ranges(recipe, [&] {
       const Documents& all = list();
       Ranges ranges = choose_held_out({{text_size_}}, fraction);
       if (!wants_end || has_copies_across(all, ranges)) ranges = choose_held_out(all, fraction);
@@ -348,6 +369,7 @@ class TextSource : public RunningText {
   DataConfig config_;
   DataCache cache_;
   int64_t text_size_ = 0;  // in characters, with those that are left out
+  Ranges of_paths_;        // under data.weights, where each lies in the text
   Holdout holdout_;
 };
 

@@ -23,14 +23,18 @@ class TokenSource : public RunningText {
     stats_ = CorpusStats::from_json(cache.get("ids", make).read());
     description_ = fmt::format("{}, {}", describe(files), counted(stats_.units, "token"));
     const double fraction = config.validation_fraction;
-    holdout_ = Holdout(
-        stats_.units,
-        fraction > 0 ? choose_held_out(documents(sources_of(paths, files)), fraction) : Ranges());
+    const Documents all = documents(sources_of(paths, files, config));
+    if (!config.weights.empty()) of_paths_ = ranges_of_sources(all, paths.size());
+    holdout_ = Holdout(stats_.units, fraction > 0 ? choose_held_out(all, fraction) : Ranges());
     stats_.fingerprint = holdout_.fingerprint(stats_.fingerprint);
   }
 
   int64_t validation_start(const DataConfig& /*config*/) const override {
     return holdout_.kept_size();
+  }
+
+  std::vector<int64_t> starts_of_paths(const Split& split) const override {
+    return holdout_.starts_of(of_paths_, split);
   }
 
   Tokenizer learn_bpe(int64_t /*end*/, int64_t /*size*/) const override {
@@ -104,6 +108,7 @@ class TokenSource : public RunningText {
 
   std::string name_;
   std::vector<PackedIds> files_;
+  Ranges of_paths_;  // under data.weights, where each lies in the text
   Holdout holdout_;
 };
 

@@ -7,6 +7,7 @@
 
 #include "autograd/tape.h"
 #include "core/check.h"
+#include "train/data/mixture.h"
 #include "train/engine/initial_model.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
@@ -30,8 +31,8 @@ void sum_over_ranks(Means& metrics, const Ranks& ranks) {
 }
 
 // The batches are sized here, so the score cannot depend on how training cuts its own.
-Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
-               const EvaluationOptions& options) {
+static Score sum_of_batches(const Transformer& model, const Task& task, const Dataset& data,
+                            const EvaluationOptions& options) {
   constexpr size_t kTokensPerBatch = 512;
   const Ranks& ranks = options.ranks;
   const int64_t count = std::min(options.most, data.size());
@@ -70,8 +71,46 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
     score.outcomes.resize(count);
     ranks.sum({&score.outcomes[0].wanted, count * sizeof(RowResult) / sizeof(float)});
   }
-  if (score.bytes > 0)
-    score.metrics[kBitsPerByte] = {score.loss.total / std::numbers::ln2, score.bytes};
+  return score;
+}
+
+static RunningMean bits_per_byte_of(const Score& score) {
+  return {score.loss.total / std::numbers::ln2, score.bytes};
+}
+
+// Each source's sums are scaled as if it had its share of all the targets.
+static Score sum_of_sources(const Transformer& model, const Task& task, const Dataset& data,
+                            EvaluationOptions options) {
+  const std::span<const Mixture::Part> parts = Mixture::parts_of(data);
+  if (options.most < data.size()) options.most = (options.most - 1) / std::ssize(parts) + 1;
+  std::vector<Score> scores;
+  Score sum;
+  for (const Mixture::Part& part : parts)
+    sum.loss.count +=
+        scores.emplace_back(sum_of_batches(model, task, *part.data, options)).loss.count;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Score& own = scores[i];
+    sum.metrics[std::string(kLossOfSource) + parts[i].name] = own.loss;
+    if (own.bytes > 0)
+      sum.metrics[fmt::format("{}/{}", kBitsPerByte, parts[i].name)] = bits_per_byte_of(own);
+    sum.examples += own.examples;
+    sum.loss_of = own.loss_of;
+    if (parts[i].share == 0) continue;
+    const double scale = parts[i].share * sum.loss.count / std::max(1.0, own.loss.count);
+    sum.loss.total += scale * own.loss.total;
+    sum.bytes += scale * own.bytes;
+    for (const auto& [name, mean] : own.metrics)
+      sum.metrics[name] += {scale * mean.total, scale * mean.count};
+    sum.outcomes.insert(sum.outcomes.end(), own.outcomes.begin(), own.outcomes.end());
+  }
+  return sum;
+}
+
+Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
+               const EvaluationOptions& options) {
+  Score score = Mixture::parts_of(data).empty() ? sum_of_batches(model, task, data, options)
+                                                : sum_of_sources(model, task, data, options);
+  if (score.bytes > 0) score.metrics[kBitsPerByte] = bits_per_byte_of(score);
   task.finalize_metrics(score);
   if (!score.main_metric.empty() && !score.metrics.contains(score.main_metric)) {
     refuse("the main metric of objective.kind: {} is '{}', but it gives no metric of that name",

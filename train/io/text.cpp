@@ -200,7 +200,8 @@ std::string printable(std::string_view bytes) {
     const char32_t code = take_character(rest);
     const bool is_control = code < 0x20 || (code >= 0x7F && code < 0xA0);
     // Unicode's own line breaks, and its overrides of the direction of writing.
-    const bool moves_text = (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
+    const bool moves_text =
+        (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
     if (code == '\n' || code == '\t') {
       result += code == '\n' ? "\\n" : "\\t";
     } else if (is_control || moves_text) {

@@ -57,7 +57,8 @@ Sentences about_one_run(const RunRecord& run) {
     return {fmt::format(
         "After {} of {} steps the run's validation loss is {}. It is unjudged, since its objective "
         "gives no baseline_loss to compare that with.{}",
-        summary.steps, run.config.train.steps, run.describe_loss(run.last_val_loss()), symptoms(run))};
+        summary.steps, run.config.train.steps, run.describe_loss(run.last_val_loss()),
+        symptoms(run))};
   }
   const FinalScores last = summary.at_last_step();
   const double guessing = summary.baseline_loss.value_or(NAN);

@@ -50,6 +50,7 @@ class Report {
     if (runs_.size() > 1) add_outcomes();
     Scaling(study_).add_to(page_);
     add_learning();
+    add_sources();
     add_samples(page_, study_);
     add_losses();
     if (runs_.size() == 1 && !runs_[0]->review.is_null()) add_review(page_, runs_[0]->review);
@@ -214,6 +215,30 @@ class Report {
     if (study_.unit == kNats && !bits(*runs_[0]).empty())
       add_figures("bits_per_byte", panels("Validation loss for each byte", kBitsPerByteUnit, bits));
     if (folds) page_.end_fold();
+  }
+
+  void add_sources() {
+    Table table = {{"run", "source", "val_loss", "val_bits_per_byte"}};
+    for (const RunRecord* run : runs_) {
+      for (const auto& [name, loss, bits] :
+           scores_by_source(run->summary.value_or(Summary()).val_metrics))
+        table.push_back({run->name, name, format_loss(loss), format_loss(bits)});
+    }
+    if (table.size() == 1) return;
+    page_.heading("Sources");
+    page_.paragraph(
+        "Each source of data.weights has its own validation text. A run's validation loss is their "
+        "mean, by those weights. The table scores each run's best checkpoint.");
+    if (runs_.size() == 1) {
+      LineChart chart{"Validation loss of each source", "step", study_.loss_label()};
+      for (const SourceScore& source : scores_by_source(runs_[0]->summary->val_metrics)) {
+        const std::string key = std::string(kLossOfSource) + source.name;
+        chart.series.push_back({source.name, metric_curve(&Metrics::val_metrics, key)(*runs_[0])});
+      }
+      if (chart.series[0].points.size() > 1) page_.figure("sources", draw(chart));
+      for (Strings& row : table) row.erase(row.begin());
+    }
+    page_.table(table);
   }
 
   void add_losses() {

@@ -237,16 +237,18 @@ Table Study::table() const {
 }
 
 bool Study::is_comparable() const {
-  std::set<std::tuple<Paths, double, std::string, double, LabelLoss>> tests;
+  std::set<std::tuple<Paths, double, std::string, double, LabelLoss, std::vector<double>>> tests;
   for (const Arm& arm : arms) {
     if (!std::isfinite(arm.loss().mean)) continue;
     const Config& config = arm.runs[0].config;
     const bool is_split = config.data.validation_path.empty();
     const std::string loss_of = arm.runs[0].summary.value_or(Summary()).loss_of;
+    const bool is_weighted =
+        is_split || config.data.validation_path.size() == config.data.weights.size();
     tests.emplace(is_split ? config.data.path : config.data.validation_path,
                   is_split ? config.data.validation_fraction : 0,
                   loss_of.empty() ? built_in_name(config) : loss_of, config.objective.mask_rate,
-                  config.objective.loss);
+                  config.objective.loss, is_weighted ? config.data.weights : std::vector<double>());
   }
   return tests.size() <= 1;
 }

@@ -24,7 +24,11 @@ struct Evaluation {
 class Evaluator {
  public:
   Evaluator(RunSetup& run, RunFolder* folder, const RunOptions& options, Saver& saver)
-      : run_(run), folder_(folder), options_(options), saver_(saver), sampler_(run, folder, options.ranks.count) {}
+      : run_(run),
+        folder_(folder),
+        options_(options),
+        saver_(saver),
+        sampler_(run, folder, options.ranks.count) {}
 
   // Before step 1, where train.eval_at_start or fine-tuning calls for it.
   void evaluate_the_start();

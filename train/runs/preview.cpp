@@ -4,9 +4,12 @@
 #include <set>
 
 #include "train/data/listing.h"
+#include "train/data/mixture.h"
 #include "train/data/row_source.h"
 #include "train/data/toys.h"
 #include "train/io/progress.h"
+#include "train/io/text.h"
+#include "train/runs/data_size.h"
 #include "train/runs/run_setup.h"
 #include "train/tasks/labels.h"
 
@@ -60,6 +63,14 @@ OrderedJson label_counts(const Names& labels, const Dataset& training, const Dat
   return result;
 }
 
+// The sources of a mixture take turns, so that a small one is seen too.
+Example example_to_show(const Dataset& data, int64_t index, int64_t count) {
+  const auto parts = Mixture::parts_of(data);
+  if (parts.empty()) return data.spread(index, count);
+  const Dataset& own = *parts[index % parts.size()].data;
+  return own.spread(index / std::ssize(parts) % own.size(), (count - 1) / std::ssize(parts) + 1);
+}
+
 }  // namespace
 
 OrderedJson preview_run(const Request& request, int64_t examples) {
@@ -73,8 +84,10 @@ OrderedJson preview_run(const Request& request, int64_t examples) {
       {"labels", label_counts(run.config.model.labels, *run.training, *run.validation)},
       {"context", run.config.model.context},
       {"examples", OrderedJson::array()}};
+  preview.update(data_size(run));
   for (int64_t i = 0; i < std::min(examples, run.training->size()); ++i)
-    preview["examples"].push_back(valid_utf8(run.task->show(run.training->spread(i, examples))));
+    preview["examples"].push_back(
+        valid_utf8(run.task->show(example_to_show(*run.training, i, examples))));
   return preview;
 }
 
@@ -89,15 +102,19 @@ std::string format_preview(const OrderedJson& preview) {
   text += fmt::format("Rows\n  {} for training and {} for validation, in a context of {} tokens\n",
                       with_commas(preview["rows"]), with_commas(preview["validation_rows"]),
                       with_commas(preview["context"]));
+  text += "Tokens\n";
+  for (const std::string& line : split_lines(format_data_size(preview))) text += "  " + line + "\n";
   if (!preview["labels"].empty()) text += "Labels\n";
   size_t shown = 0;
   for (const auto& label : preview["labels"].items()) {
     if (shown++ < kMostLabels)
-      text += fmt::format("  {:<24} {}\n", printable_in_quotes(label.key()), with_commas(label.value()));
+      text += fmt::format("  {:<24} {}\n", printable_in_quotes(label.key()),
+                          with_commas(label.value()));
   }
   if (shown > kMostLabels) text += fmt::format("  and {} more\n", shown - kMostLabels);
   if (!preview["examples"].empty()) text += "Examples, with what is scored between ⟦ and ⟧\n";
-  for (const OrderedJson& example : preview["examples"]) text += "  " + printable_in_quotes(example.get<std::string>()) + "\n";
+  for (const OrderedJson& example : preview["examples"])
+    text += "  " + printable_in_quotes(example.get<std::string>()) + "\n";
   return text;
 }
 

@@ -12,6 +12,7 @@ namespace tapeformer {
 //   context                 model.context
 //   examples                up to `examples` texts as the model reads them, with what is scored
 //                           between the marks ⟦ and ⟧
+// It also has all the fields of data_size.
 OrderedJson preview_run(const Request& request, int64_t examples);
 
 // The same for a person to read.

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "train/engine/evaluation.h"
+#include "train/runs/data_size.h"
 #include "train/runs/verdict.h"
 
 namespace tapeformer {
@@ -38,6 +39,7 @@ std::string describe_result(const Summary& summary) {
 void ProgressPrinter::started(const RunSetup& run, const std::filesystem::path& folder) {
   first_step_ = run.state.step;
   steps_ = run.config.train.steps;
+  note(format_data_size(data_size(run)));
   since_start_ = {};
   const int64_t all = run.model->parameters().count();
   const int64_t trainable = run.model->parameters().count_trainable();

@@ -176,6 +176,17 @@ Json read_review(const fs::path& folder) {
   return review.is_object() ? review : Json();
 }
 
+std::vector<SourceScore> scores_by_source(const TaskMetrics& metrics) {
+  std::vector<SourceScore> scores;
+  for (const auto& [key, loss] : metrics) {
+    if (!key.starts_with(kLossOfSource)) continue;
+    const std::string name = key.substr(kLossOfSource.size());
+    const auto bits = metrics.find(fmt::format("{}/{}", kBitsPerByte, name));
+    scores.push_back({name, loss, bits != metrics.end() ? bits->second : NAN});
+  }
+  return scores;
+}
+
 std::string describe_score(const Metrics& metrics) {
   std::string text = fmt::format("val_loss {:.3f}", metrics.val_loss.value_or(NAN));
   if (metrics.val_metrics.contains(kBitsPerByte) && metrics.main_metric != kBitsPerByte)
@@ -184,6 +195,10 @@ std::string describe_score(const Metrics& metrics) {
   for (const auto& [split, values] :
        {std::pair("val", metrics.val_metrics), {"train", metrics.train_metrics}}) {
     if (values.contains(name)) text += fmt::format("  {}_{} {:.3f}", split, name, values.at(name));
+  }
+  for (const auto& [source, loss, bits] : scores_by_source(metrics.val_metrics)) {
+    text += fmt::format("\n  {}: val_loss {:.3f}", source, loss);
+    if (std::isfinite(bits)) text += fmt::format("  val_{} {:.3f}", kBitsPerByte, bits);
   }
   for (const TextSample& sample : metrics.samples) {
     text += fmt::format("\n  sample: {}{}",

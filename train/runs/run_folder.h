@@ -32,7 +32,14 @@ struct Metrics {
   std::vector<TextSample> samples;  // of this step. They have a file of their own
 };
 
-// Such as "val_loss 0.412  val_accuracy 0.913", and a line more for each sample.
+// Under data.weights, what each source scored, in order of name.
+struct SourceScore {
+  std::string name;
+  double loss = 0, bits_per_byte = 0;  // the second may be NaN
+};
+std::vector<SourceScore> scores_by_source(const TaskMetrics& metrics);
+
+// Such as "val_loss 0.412  val_accuracy 0.913", and a line more for each source and each sample.
 std::string describe_score(const Metrics& metrics);
 
 // By their names in that file, without the step.
@@ -130,7 +137,7 @@ class RunFolder {
   std::filesystem::path path_;
   FolderLock lock_;
   std::optional<EventFile> events_;
-  int64_t open_line_ = -1;  // the step of the last line of metrics.jsonl, if that has no score
+  int64_t open_line_ = -1;     // the step of the last line of metrics.jsonl, if that has no score
   int64_t sampled_step_ = -1;  // that of the last line of samples.jsonl
 };
 

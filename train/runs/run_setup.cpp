@@ -45,8 +45,11 @@ RunSetup declare_run(const Resolved& resolved, const RunState& state) {
   if (!of_rows) check_memory(config, *model, precision);
   const std::shared_ptr<const Task> task = make_task(config, resolved.tokenizer);
   std::unique_ptr<Dataset> training = task->dataset(corpus.training);
+  if (!config.data.weights.empty() && corpus.training.parts.empty())
+    config.refuse_keys({"data.weights"}, "data.weights mixes files, and not a program's examples");
+  const bool may_be_short = of_rows || !corpus.validation.parts.empty();
   std::unique_ptr<Dataset> validation =
-      task->dataset(corpus.validation, of_rows ? Need::kAnyTarget : Need::kFullWindow);
+      task->dataset(corpus.validation, may_be_short ? Need::kAnyTarget : Need::kFullWindow);
   if (of_rows) check_memory_for_rows(config, *training, precision);
   TrainConfig& train = config.train;
   if (task_kind(config).draws_in_epochs || train.epochs) training = in_epochs(std::move(training));

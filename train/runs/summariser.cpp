@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "train/data/mixture.h"
 #include "train/engine/cost.h"
 #include "train/runs/block_checks.h"
 
@@ -14,6 +15,20 @@ double recent_loss(std::vector<Metrics> lines, int64_t step) {
   RunningMean loss;
   for (size_t i = lines.size() * 9 / 10; i < lines.size(); ++i) loss += {lines[i].loss, 1};
   return lines.empty() ? NAN : loss.value();
+}
+
+// Under data.weights it is each source's own, weighted as val_loss is.
+std::optional<double> baseline_of(const RunSetup& run, const Score& score) {
+  const auto training = Mixture::parts_of(*run.training);
+  const auto validation = Mixture::parts_of(*run.validation);
+  if (validation.empty()) return run.task->baseline_loss(*run.training, *run.validation, score);
+  double sum = 0;
+  for (size_t i = 0; i < validation.size(); ++i) {
+    const auto own = run.task->baseline_loss(*training[i].data, *validation[i].data, score);
+    if (!own) return std::nullopt;
+    sum += validation[i].share * *own;
+  }
+  return sum;
 }
 
 }  // namespace
@@ -76,12 +91,11 @@ void Summariser::score(const Evaluator& evaluator, Saver& saver) {
   }
   if (folder_ == nullptr) return;
   if (best_is_apart) evaluator.write_error_report(*used, run_.state.best_step);
-  add_scores(*used, last, examples);
+  add_scores(*used, last);
 }
 
 // `used` is of the weights that the run folder stands for. A run that diverged has no `last`.
-void Summariser::add_scores(const Evaluation& used, const std::optional<Evaluation>& last,
-                            int64_t examples) {
+void Summariser::add_scores(const Evaluation& used, const std::optional<Evaluation>& last) {
   const FinalScores scores = scores_of(used, summary_.best_step.value_or(run_.state.step));
   summary_.val_loss = scores.val_loss;
   summary_.val_metrics = scores.val_metrics;
@@ -93,9 +107,8 @@ void Summariser::add_scores(const Evaluation& used, const std::optional<Evaluati
   }
   summary_.main_metric = used.main_metric;
   summary_.scored_share =
-      static_cast<double>(examples) / static_cast<double>(run_.validation->size());
-  summary_.baseline_loss =
-      run_.task->baseline_loss(*run_.training, *run_.validation, used.validation);
+      static_cast<double>(used.validation.examples) / static_cast<double>(run_.validation->size());
+  summary_.baseline_loss = baseline_of(run_, used.validation);
   if (const TaskKind& kind = *run_.task->setup().kind; !kind.base.empty())
     summary_.loss_of = used.validation.loss_of.empty() ? kind.name : used.validation.loss_of;
   summary_.baseline_accuracy = accuracy_of_guessing(run_.config.model, used.validation);

@@ -22,7 +22,7 @@ class Summariser {
 
  private:
   void score(const Evaluator& evaluator, Saver& saver);
-  void add_scores(const Evaluation& used, const std::optional<Evaluation>& last, int64_t examples);
+  void add_scores(const Evaluation& used, const std::optional<Evaluation>& last);
   FinalScores scores_of(const Evaluation& evaluation, int64_t step) const;
 
   const RunSetup& run_;

@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "train/data/example_source.h"
+#include "train/data/mixture.h"
 #include "train/io/progress.h"
 #include "train/tasks/row_task.h"
 
@@ -105,7 +106,14 @@ std::unique_ptr<Dataset> Task::dataset(const Split& split, Need need) const {
   if (with_tokens_for(config, tokenizer()).size() != tokenizer().size())
     refuse("this model's tokenizer lacks the special tokens of objective.kind: {}",
            setup_->kind->name);
-  return examples_of(split, need);
+  if (split.parts.empty()) return examples_of(split, need);
+  std::vector<Mixture::Part> parts;
+  for (const auto& [name, share, begin, end] : split.parts) {
+    const Split own{fmt::format("the part of {} that is from {}", split.name, name), split.source,
+                    begin, end};
+    parts.push_back({name, share, examples_of(own, share > 0 ? need : Need::kAnyTarget)});
+  }
+  return std::make_unique<Mixture>(std::move(parts));
 }
 
 std::unique_ptr<Dataset> Task::examples_of(const Split& split, Need need) const {

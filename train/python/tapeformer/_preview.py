@@ -24,6 +24,8 @@ def preview(
 
     `columns` maps each column to its role, or to None. `rows` and `validation_rows` are counts, and `labels` counts
     each class. `examples` has up to `rows` texts as the model will see them, with what is scored between ⟦ and ⟧.
+    `tokens`, `validation_tokens` and `passes` say how much data there is, and how often the run would read it. Under
+    `data.weights`, `sources` has the same for each source, with its `name` and `share`.
     """
     file, own = (None, flattened(config)) if isinstance(config, Mapping) else (config, [])
     with display(quiet) as shown:
