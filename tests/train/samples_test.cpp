@@ -90,6 +90,7 @@ TEST_F(Samples, UnaskedTheyComeOnlyWhereTheyAreCheapAndAreText) {
     EXPECT_EQ(read_summary(at(folder)).value().status, RunStatus::kCompleted);
     EXPECT_FALSE(fs::exists(at(folder) / "samples.jsonl")) << folder;
   }
+  EXPECT_FALSE(read_summary(at("ids")).value().val_metrics.contains("bits_per_byte"));
 }
 
 TEST_F(Samples, APromptThatCannotServeIsRefusedBeforeTraining) {

@@ -7,6 +7,7 @@
 #include "train/io/progress.h"
 #include "train/io/text.h"
 #include "train/tasks/generation.h"
+#include "train/tokenizers/bare_ids.h"
 
 namespace tapeformer {
 namespace {
@@ -23,12 +24,9 @@ int64_t sample_length(const Config& config) {
 
 // Whether the model learns to continue running text, and has the words for its ids.
 bool continues_text(const RunSetup& run) {
-  const Tokenizer& tokenizer = run.task->tokenizer();
-  const auto last = static_cast<int32_t>(tokenizer.size() - 1);
-  const bool has_only_ids = tokenizer.bytes_of(last) == std::to_string(last);
   const std::string objective = built_in_name(run.config);
   return (objective == "next_token" || objective == "prefix") && run.training->length(0) == 0 &&
-         !has_only_ids;
+         !has_bare_ids(run.task->tokenizer());
 }
 
 // INT64_MAX if there are to be no samples. Those that nobody asked for must be cheap: writing a

@@ -9,6 +9,7 @@
 #include "train/data/mixture.h"
 #include "train/io/progress.h"
 #include "train/tasks/row_task.h"
+#include "train/tokenizers/bare_ids.h"
 
 namespace tapeformer {
 namespace {
@@ -235,13 +236,14 @@ Score Task::score_tokens(const Transformer& model, const Batch& batch, const Tok
   const TokenPredictions predicted = predict_tokens(model, batch, own);
   Score score{.loss = {predicted.nats, static_cast<double>(count_targets(batch.examples))},
               .loss_of = setup_->kind->base};
+  const bool has_text = !has_bare_ids(tokenizer());
   auto guess = predicted.likeliest.begin();
   for (const Example& example : batch.examples) {
     RunningMean right;
     for (const int32_t target : example.targets) {
       if (target == kNoTarget) continue;
       right += {*guess++ == target ? 1.0 : 0.0, 1};
-      if (!tokenizer().is_special(target))
+      if (has_text && !tokenizer().is_special(target))
         score.bytes += static_cast<double>(tokenizer().bytes_of(target).size());
     }
     score.metrics["accuracy"] += right;
