@@ -36,6 +36,7 @@ NumberFormat number_format_for(const Exporter& exporter, const std::string& dtyp
   const auto format = static_cast<NumberFormat>(chosen("--dtype", dtype, names));
   if (std::ranges::count(exporter.number_formats, format) > 0) return format;
   std::vector<std::string> offered;
+  offered.reserve(exporter.number_formats.size());
   for (const NumberFormat each : exporter.number_formats)
     offered.push_back(names[static_cast<size_t>(each)]);
   refuse("--format {} has no --dtype {}. Use {}", exporter.name, dtype, fmt::join(offered, " or "));
