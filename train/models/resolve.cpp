@@ -145,6 +145,7 @@ void adopt_architecture(const Config& source, Request& request) {
   }
   std::vector<std::string> overruled;
   for (const Difference& difference : differences(asked, request)) {
+    if (!owners_of(difference.key).empty()) continue;  // a block's or an objective's own key holds
     request.origins.erase(difference.key);
     if (request.given.erase(difference.key) > 0) overruled.push_back(difference.key);
   }
