@@ -109,9 +109,10 @@ class CodeDigest:
             return self._describe(value.__wrapped__)
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType | numpy.ufunc):
             return value.__name__
+        name = str(getattr(value, "__name__", "")) if callable(value) else ""  # of a compiled function, such as an op
         if self._is_theirs(type(value).__module__) or type(value).__name__ in ("Namespace", "SimpleNamespace"):
-            return self._describe(type(value)), self._entries(self._contents(value, dict(members)), True)
-        return type(value).__name__, str(getattr(value, "__name__", ""))
+            return name, self._describe(type(value)), self._entries(self._contents(value, dict(members)), True)
+        return name, type(value).__name__
 
     def _class(self, cls: type) -> object:
         if not self._is_theirs(cls.__module__):
