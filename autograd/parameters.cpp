@@ -148,7 +148,9 @@ const Tensor& Parameters::gradients(int64_t from) const {
   for (const Parameter& parameter : all_) {
     if (parameter.frozen() || parameter.offset() < from || parameter.var().gradient()) continue;
     check(parameter.spec().sparse,
-          "the parameter {} got no gradient. Use it in the loss, freeze it, or declare it sparse",
+          "the parameter {} got no gradient. Freeze it, or use it in every step: a block must call "
+          "each of its layers, even an idle expert, and read any encoder. In C++, a ParameterSpec "
+          "can be sparse",
           parameter.spec().name);
     kernels().zero(GradientSlot::of(parameter)->destination().tensor);
   }

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <exception>
 #include <functional>
+#include <memory>
+#include <optional>
 #include <vector>
 
 #include "autograd/tape.h"
@@ -162,8 +164,26 @@ bool hides_padding(const Transformer& model, bool in_source, int64_t length, boo
   return holds(trial, seed);
 }
 
+bool keeps_rows_apart(const Transformer& model, int64_t length, uint64_t seed) {
+  const auto trial = [&](Random random, const Hooks* hooks) {
+    const Var ids = random_ids(model, {2, length}, random);
+    const auto alone = [&](int64_t row) {
+      return model.hidden(trial_input(model, slice(ids, 0, row, row + 1), hooks));
+    };
+    return Outputs{concat({alone(0), alone(1)}, 0), model.hidden(trial_input(model, ids))};
+  };
+  return holds(trial, seed);
+}
+
+// A block that reaches this far back without a Cache is still found out.
+constexpr int64_t kLongestCacheTrial = 512;
+
+int64_t cache_trial_length(const Transformer& model) {
+  return std::min(model.config().context, affordable_tokens(model, 5, kLongestCacheTrial));
+}
+
 bool cache_agrees(const Transformer& model) {
-  const int64_t length = std::min(model.config().context, affordable_tokens(model, 5, 48));
+  const int64_t length = cache_trial_length(model);
   const int64_t prompt = std::max(kTrialPrefix, length - 3);
   if (length <= prompt) return true;
   // A prompt, one token and then two. The rows swap on the way, as they may in a beam search.
@@ -215,22 +235,62 @@ bool hides_left_padding(const Transformer& model) try {
   return false;
 }
 
-// Whether the model is large, and `test` passes on a narrow one with random weights.
-bool passes_when_narrow(const Transformer& model, bool (*test)(const Transformer&)) try {
-  constexpr double kLarge = 1e7;  // multiply-adds for each token
-  if (model.cost().multiply_adds < kLarge) return false;
+// A narrow model with the same blocks, and the same random weights each time.
+std::unique_ptr<Transformer> narrow_copy(const Transformer& model) {
   ModelConfig config = miniature(model.config());
   config.layers = model.config().layers;  // since a block may differ from layer to layer
-  config.context = std::min<int64_t>(model.config().context, 16);
+  config.context = std::min(model.config().context, kLongestCacheTrial);
   config.vocab_size = 16;
-  Transformer narrow(config);
-  narrow.parameters().initialize(0);
+  auto narrow = std::make_unique<Transformer>(config);
+  narrow->parameters().initialize(0);
   Random random(0);
-  for (float& weight : narrow.parameters().values().mutable_floats())
+  for (float& weight : narrow->parameters().values().mutable_floats())
     weight += static_cast<float>(0.2 * random.uniform() - 0.1);
-  return test(narrow);
+  return narrow;
+}
+
+// Nothing if the test cannot be made, as where a block's own keys need the true width.
+std::optional<bool> on_narrow_copy(const Transformer& model,
+                                   const std::function<bool(const Transformer&)>& test) try {
+  return test(*narrow_copy(model));
 } catch (const std::exception&) {
-  return false;
+  return std::nullopt;
+}
+
+bool is_large(const Transformer& model) {
+  return model.cost().multiply_adds >= 1e7;  // for each token
+}
+
+int64_t short_length(const Transformer& model) {
+  return std::min<int64_t>(model.config().context, 8);
+}
+
+bool compute_the_same(const Transformer& one, const Transformer& other) {
+  const auto trial = [&](Random random, const Hooks* hooks) {
+    const Var ids = random_ids(one, {1, short_length(one)}, random);
+    return Outputs{one.hidden(trial_input(one, ids, hooks)), other.hidden(trial_input(other, ids))};
+  };
+  return holds(trial, 0);
+}
+
+// Of the gradient that reaches the stack's input.
+bool recomputing_keeps_gradient(const Transformer& model) {
+  const auto trial = [&](Random random, const Hooks* given) {
+    const Var ids = random_ids(model, {1, short_length(model)}, random);
+    const auto gradient = [&](bool recompute, Hooks hooks) {
+      Var leaf;
+      hooks.edit("*coder.input",
+                 [&](const Site&, const Var& x) { return leaf = Var::leaf(x.value()); });
+      ModelInput input = trial_input(model, ids, &hooks);
+      input.recompute = recompute;
+      Tape tape;
+      const Var hidden = model.hidden(input);
+      tape.backward(hidden, random.fork("gradient").normal(hidden.shape()));
+      return Var(leaf.gradient());
+    };
+    return Outputs{gradient(false, given != nullptr ? *given : Hooks()), gradient(true, {})};
+  };
+  return holds(trial, 0);
 }
 
 }  // namespace
@@ -244,6 +304,35 @@ void check_causal(const Transformer& model, uint64_t seed) {
       "the block '{}' sees the future: changing later tokens moves the outputs of earlier ones, so "
       "it can read what it should predict. Mix each token only with those before it, as attention "
       "does under the model's causal mask",
+      model.config().block);
+}
+
+void check_rows_stay_apart(const Transformer& model, uint64_t seed) {
+  const auto test = [&](int64_t length, bool) { return keeps_rows_apart(model, length, seed); };
+  if (at_a_length_that_works(short_length(model), model.config().context, test)) return;
+  refuse(
+      "the block '{}' mixes the rows of a batch: a row's outputs change when another is beside it. "
+      "Look for a sum over axis 0, or a reshape where a transpose was meant",
+      model.config().block);
+}
+
+void check_weights_are_all_its_state(const Transformer& model) {
+  const auto test = [&](const Transformer& one) {
+    return compute_the_same(one, *narrow_copy(model));
+  };
+  if (on_narrow_copy(model, test).value_or(true)) return;
+  refuse(
+      "the block '{}' computes something else each time that it is made, even with the same "
+      "weights, so its checkpoint would not be the model that was trained. Draw any random array "
+      "from a fixed seed, or make it a parameter and name it in train.freeze",
+      model.config().block);
+}
+
+void check_recompute(const Transformer& model) {
+  if (on_narrow_copy(model, recomputing_keeps_gradient).value_or(true)) return;
+  refuse(
+      "the block '{}' gets another gradient under train.recompute, as happens where a layer uses a "
+      "value that an earlier one kept. Set train.recompute to false",
       model.config().block);
 }
 
@@ -264,7 +353,12 @@ void check_padding_is_hidden(const Transformer& model, bool rows_are_padded, uin
 }
 
 void check_cache(const Transformer& model) {
-  if (passes_when_narrow(model, cache_agrees) || cache_agrees(model)) return;
+  // The narrow copy also affords a longer text than the model itself.
+  const bool is_short =
+      cache_trial_length(model) < std::min(model.config().context, kLongestCacheTrial);
+  const std::optional<bool> narrow =
+      is_short || is_large(model) ? on_narrow_copy(model, cache_agrees) : std::nullopt;
+  if (narrow.value_or(true) && ((narrow && is_large(model)) || cache_agrees(model))) return;
   refuse(
       "the block '{}' declares a cache, but its outputs with one differ from those of a full pass. "
       "It gets only the new tokens, so take earlier ones from a Cache, call each Cache and each "
@@ -274,7 +368,8 @@ void check_cache(const Transformer& model) {
 }
 
 bool left_padding_is_hidden(const Transformer& model) {
-  return passes_when_narrow(model, hides_left_padding) || hides_left_padding(model);
+  return (is_large(model) && on_narrow_copy(model, hides_left_padding) == true) ||
+         hides_left_padding(model);
 }
 
 ModelConfig miniature(ModelConfig model) {

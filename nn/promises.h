@@ -13,6 +13,14 @@ namespace tapeformer {
 // In a decoder, and after the prefix of a prefix model, later tokens move no earlier output.
 void check_causal(const Transformer& model, uint64_t seed);
 
+// A row's outputs are the same alone as beside another.
+void check_rows_stay_apart(const Transformer& model, uint64_t seed);
+
+// These two are tested on a narrow model with the same blocks. Making it twice, with the same
+// weights, gives the same outputs. Activation checkpointing gives the same gradient.
+void check_weights_are_all_its_state(const Transformer& model);
+void check_recompute(const Transformer& model);
+
 // A row's outputs are the same alone as with padding after it. A decoder's tokens cannot see what
 // follows them anyway, so it is tested only if `rows_are_padded`.
 void check_padding_is_hidden(const Transformer& model, bool rows_are_padded, uint64_t seed);

@@ -201,6 +201,75 @@ def test_a_block_that_sees_padding_is_refused(book, family):
     assert short(book, right, family=family).summary["status"] == "completed"
 
 
+def test_a_block_that_mixes_rows_is_refused(book):
+    for wrong in (lambda _, x: x + x.mean(0), lambda _, x: x.reshape(x.shape[1], x.shape[0], -1).transpose(0, 1)):
+        with pytest.raises(tapeformer.InputError, match="'mixer' mixes the rows"):
+            short(book, mixer(wrong))
+
+
+def test_a_random_array_that_a_checkpoint_would_lack_is_refused(book):
+    def features(seed):
+        @tapeformer.block("features")
+        class Features(nn.Module):
+            def __init__(self, config):
+                self.ffn = nn.FeedForward(config)
+                self.matrix = np.random.default_rng(seed).normal(size=(config.width, config.width))
+
+            def forward(self, x):
+                return x + self.ffn(x @ self.matrix)
+
+        return "features"
+
+    with pytest.raises(tapeformer.InputError, match="'features' computes something else each time"):
+        short(book, features(None))
+    run = short(book, features(1))
+    assert run.model.evaluate()["loss"] == pytest.approx(run.summary["val_loss"])
+
+
+def test_a_value_that_passes_between_layers_is_refused_only_under_recompute(book):
+    kept = {}
+
+    @tapeformer.block("first_values")
+    class FirstValues(nn.Module):
+        def __init__(self, config):
+            self.ffn, self.is_first = nn.FeedForward(config), config.layer == 0
+
+        def forward(self, x):
+            if self.is_first:
+                kept["x"] = 2 * x
+            return x + self.ffn(x) + kept["x"]
+
+    assert short(book, "first_values").summary["status"] == "completed"
+    with pytest.raises(tapeformer.InputError, match="'first_values' gets another gradient"):
+        train(book, {"model.block": "first_values", "train.recompute": True})
+
+
+def test_a_forgotten_cache_is_found_far_back(book):
+    @tapeformer.block("far", cache=True)
+    class Far(nn.Module):
+        def __init__(self, config):
+            self.ffn = nn.FeedForward(config)
+
+        def forward(self, x):
+            return x + self.ffn(ops.concat([np.zeros((x.shape[0], 200, x.shape[2])), x], 1)[:, : x.shape[1]])
+
+    model = tapeformer.Model({"model": {"block": "far", "context": 256, "width": 256, "vocab_size": 9}})
+    with pytest.raises(tapeformer.InputError, match="'far' declares a cache"):
+        model.generate([1, 2], 2)
+
+
+def test_the_digest_tells_one_op_from_another():
+    digests = [CodeDigest(lambda x, op=op: op(x))() for op in (ops.relu, ops.sigmoid, ops.relu)]
+    assert digests[0] == digests[2] != digests[1]
+
+
+def test_fine_tuning_may_change_a_blocks_own_key(book, capsys):
+    tapeformer.block("scaled", keys={"scale": 1.0})(lambda config: config.scale and nn.Block(config))
+    settings = {"init_from": short(book, "scaled").folder, "model.scale": 5.0, "train.steps": 1}
+    assert tapeformer.train({}, settings, data=book).config["model.scale"] == 5
+    assert "overrules" not in "".join(capsys.readouterr())
+
+
 def test_keys_that_are_not_tokens_have_no_mask_and_no_padding(book):
     def recall(_, x):
         memories = np.ones((x.shape[0], 1, 1, 1)) * np.random.default_rng(0).normal(size=(40, 1, 32))

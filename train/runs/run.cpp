@@ -217,6 +217,7 @@ RunSetup open_run(const Request& config, const RunOptions& options,
   if (std::filesystem::exists(path)) folder.emplace(path, options.resume);
   RunSetup run = folder && options.resume ? resume_run(config, *folder, options.corpus)
                                           : set_up_run(config, options.corpus);
+  check_block_design(run);
   const Example first = run.training->at(0);
   refuse_unread_keys(*run.task, *run.model, batch_for(*run.task, *run.model, {&first, 1}, nullptr));
   check_sample_prompts(run);
