@@ -106,7 +106,7 @@ def test_a_taggers_onnx_tokenizer_puts_a_space_before_each_word():
 def test_a_model_with_qwen2s_block_keeps_its_own_tokenizer(tokenizer):
     text = "the cat,  in 1995.\nAda"
     model = {"norm": "rmsnorm", "positions": "rope", "activation": "swiglu", "bias": False, "qkv_bias": True}
-    run = train([text] * 100, {"model": model, "data.tokenizer": tokenizer})
+    run = train([text] * 100, {"model": model, "data.tokenizer": tokenizer, "data.deduplicate": False})
     given = transformers.AutoTokenizer.from_pretrained(export(run, "hf"))(text, return_tensors="pt")
     assert error(load(WRITER, "hf")(**given).logits.detach().numpy(), run.model.logits(text)) < 1e-4
 

@@ -40,8 +40,9 @@ class Described : public FolderTest {
 };
 
 TEST_F(Described, TrainingAndSamplingPutTheSameTokensAroundATextAndOnlyItsEndStopsIt) {
-  const Request documents = config({"data.path=" + at("docs.jsonl").string(), "train.steps=150",
-                                    "data.validation_path=" + at("v.txt").string()});
+  const Request documents =
+      config({"data.path=" + at("docs.jsonl").string(), "train.steps=150", "data.deduplicate=false",
+              "data.validation_path=" + at("v.txt").string()});
   const RunSetup run = set_up_run(documents);
   const Tokenizer& tokenizer = run.task->tokenizer();
   EXPECT_THAT(tokenizer.decode(run.training->at(0).tokens),

@@ -200,6 +200,10 @@ TEST_F(Sources, DuplicatesChangeNothingUnlessTheyAreKeptAndTextsOfOneChecksumAre
   train(config("path: dirty.jsonl"), {at("dirty")});
   EXPECT_EQ(largest_difference(weights("clean"), weights("dirty")), 0);
 
+  write_rows("same.jsonl", Strings(50, "one text"));
+  EXPECT_THAT(message_of([&] { train(config("path: same.jsonl"), {at("same")}); }),
+              HasSubstr("data.deduplicate drops) has 7 tokens"));
+
   // A run from before the key has none in its files, and resumes with its duplicates.
   train(config("path: dirty.jsonl, deduplicate: false"), {at("kept")});
   EXPECT_GT(largest_difference(weights("clean"), weights("kept")), 0);

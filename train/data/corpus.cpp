@@ -64,6 +64,9 @@ Split open_and_account(const Paths& paths, const FileListing& listing, const Con
         "than model.context ({}). Read {}",
         all.name, config.model.context, read);
   }
+  // So that a message about too little text names this cause.
+  if (source->description().find("(data.deduplicate)") != std::string::npos)
+    all.name += " (without the duplicates that data.deduplicate drops)";
   account += read;
   return all;
 }
