@@ -123,6 +123,7 @@ TEST(Generate, FiltersActInOrderAndARowLeavesTheBatchWhenItStops) {
 TEST(Generate, ManyPromptsRunInBoundedBatchesAndKeepTheirOrder) {
   const auto model = make_model(Family::kDecoder);
   std::vector<Prompt> prompts;
+  prompts.reserve(300);
   for (int32_t i = 0; i < 300; ++i) prompts.push_back({Tokens(1 + i % 3, i % 4)});
   std::vector<int64_t> done;
   const std::vector<Continuation> answers = generate(
