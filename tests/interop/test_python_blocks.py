@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -256,6 +257,15 @@ def test_a_forgotten_cache_is_found_far_back(book):
     model = tapeformer.Model({"model": {"block": "far", "context": 256, "width": 256, "vocab_size": 9}})
     with pytest.raises(tapeformer.InputError, match="'far' declares a cache"):
         model.generate([1, 2], 2)
+
+
+def test_a_block_that_cannot_be_pickled_stops_only_its_own_sweep(book):
+    lock = threading.Lock()
+    tapeformer.block("locked")(lambda config: lock and nn.Block(config))
+    plan = {"base": "quickstart", "set": {"train.steps": 1, "model.layers": 1}, "grid": {"seed": [1]}}
+    with pytest.raises(tapeformer.InputError, match="'locked' cannot go to a sweep's workers"):
+        tapeformer.sweep(plan, {"model.block": "locked"}, data=book, quiet=True)
+    assert tapeformer.sweep(plan, data=book, quiet=True).runs[0].summary["steps"] == 1
 
 
 def test_the_digest_tells_one_op_from_another():

@@ -48,8 +48,11 @@ def declare_versions() -> dict[tuple[str, str], str]:
 
 
 @contextlib.contextmanager
-def worker_command() -> Iterator[list[str]]:
-    """The command of a worker that has all that is registered here. That travels in an open file with no name."""
+def worker_command(settings: object) -> Iterator[list[str]]:
+    """The command of a worker that has all that is registered here. That travels in an open file with no name.
+
+    One that cannot be pickled is an error only if `settings` name it, since the sweep may have no use for it.
+    """
     from .__main__ import own_command
 
     if not _registered:
@@ -57,8 +60,16 @@ def worker_command() -> Iterator[list[str]]:
         return
     import cloudpickle
 
+    sendable = {}
+    for (owner, name), (_, again) in _registered.items():
+        try:
+            cloudpickle.dumps(again)
+            sendable[owner, name] = again
+        except (TypeError, pickle.PicklingError) as error:
+            if repr(name.encode()) in repr(settings):
+                raise _core.InputError(f"the {owner} '{name}' cannot go to a sweep's workers: {error}") from error
     with tempfile.TemporaryFile() as file:
-        cloudpickle.dump(([again for _, again in _registered.values()], declare_versions()), file)
+        cloudpickle.dump((sendable, declare_versions()), file)
         file.flush()
         os.set_inheritable(file.fileno(), True)
         yield [*own_command(f"from tapeformer._registry import receive; receive({file.fileno()}); "), "cell"]
@@ -66,7 +77,6 @@ def worker_command() -> Iterator[list[str]]:
 
 def receive(descriptor: int) -> None:
     registrations, versions = pickle.loads(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
-    for again in registrations:
+    for key, again in registrations.items():
         again()
-    for key, version in versions.items():  # those of the sweep's own process hold
-        _registered[key] = functools.partial(str, version), _registered[key][1]
+        _registered[key] = functools.partial(str, versions[key]), again  # the digest of the sweep's own process holds

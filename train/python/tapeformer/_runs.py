@@ -200,7 +200,7 @@ def sweep(
     file, own = (None, flattened(plan)) if isinstance(plan, Mapping) else (plan, [])
     folder = Path("runs", Path(file or "sweep").stem) if out is None else out
     pairs = _with_data(settings, data, validation)
-    with saving_on_signals(), _registry.worker_command() as worker, display(quiet) as shown:
+    with saving_on_signals(), _registry.worker_command(own + pairs) as worker, display(quiet) as shown:
         return Sweep(folder, _core.sweep(file, own, pairs, folder, worker, shown))
 
 
