@@ -86,7 +86,8 @@ Var transpose(const Var& x, int first_axis = -2, int second_axis = -1);
 Var slice(const Var& x, int axis, int64_t begin, int64_t end);
 Var concat(const std::vector<Var>& parts, int axis);
 
-// [..., m, k] by [..., k, n] with the same leading axes, or by one [k, n]. In f32.
+// [..., m, k] by [..., k, n], in f32. As in NumPy, the leading axes broadcast, and either side may
+// be a vector of [k].
 Var matmul(const Var& a, const Var& b);
 
 // x[..., in] weight[out, in]' + bias[out], in the type that Precision sets.

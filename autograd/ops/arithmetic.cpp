@@ -15,6 +15,40 @@ int64_t aligned_size(const Shape& shape, int axis, int rank) {
   return axis < rank - shape.rank() ? 1 : shape[axis - rank];
 }
 
+Tensor compute(std::string_view name, BinaryOp op, const Tensor& a, const Tensor& b) {
+  const Shape shape = broadcast_shape(name, a.shape(), b.shape());
+  Tensor result = Tensor::empty(shape, a.dtype() == b.dtype() ? a.dtype() : DType::kF32);
+  kernels().binary({op, broadcast(a, shape.rank()), broadcast(b, shape.rank()), {result}});
+  return result;
+}
+
+Tensor times(const Tensor& a, const Tensor& b) {
+  return compute("multiply", BinaryOp::kMultiply, a, b);
+}
+
+Tensor scaled(const Tensor& x, float factor) {
+  Tensor result = empty_like(x);
+  kernels().combine({.a = x, .a_scale = factor, .out = {result}});
+  return result;
+}
+
+Var binary(std::string_view name, BinaryOp op, const Var& a, const Var& b, Backward backward) {
+  check_real(name, a);
+  check_real(name, b);
+  return apply_op({name, {a, b}}, compute(name, op, a.value(), b.value()), std::move(backward));
+}
+
+// A mask or indices as f32, and other values as they are.
+Tensor as_real(std::string_view op, const Var& x) {
+  check_present(op, x);
+  if (x.value().dtype() != DType::kI32) return x.value();
+  Tensor result = Tensor::empty(x.shape());
+  kernels().convert(x.value(), result);
+  return result;
+}
+
+}  // namespace
+
 Shape broadcast_shape(std::string_view op, const Shape& a, const Shape& b) {
   const int rank = std::max(a.rank(), b.rank());
   std::vector<int64_t> sizes;
@@ -41,24 +75,6 @@ kernel::Strided broadcast(const Tensor& tensor, int rank) {
   return view;
 }
 
-Tensor compute(std::string_view name, BinaryOp op, const Tensor& a, const Tensor& b) {
-  const Shape shape = broadcast_shape(name, a.shape(), b.shape());
-  Tensor result = Tensor::empty(shape, a.dtype() == b.dtype() ? a.dtype() : DType::kF32);
-  kernels().binary({op, broadcast(a, shape.rank()), broadcast(b, shape.rank()), {result}});
-  return result;
-}
-
-Tensor times(const Tensor& a, const Tensor& b) {
-  return compute("multiply", BinaryOp::kMultiply, a, b);
-}
-
-Tensor scaled(const Tensor& x, float factor) {
-  Tensor result = empty_like(x);
-  kernels().combine({.a = x, .a_scale = factor, .out = {result}});
-  return result;
-}
-
-// An input that was repeated along an axis gets the sum of the gradient along it.
 Tensor sum_to(Tensor gradient, const Shape& shape) {
   const int rank = gradient.shape().rank();
   for (int axis = 0; axis < rank; ++axis) {
@@ -69,23 +85,6 @@ Tensor sum_to(Tensor gradient, const Shape& shape) {
   }
   return gradient.reshaped(shape);
 }
-
-Var binary(std::string_view name, BinaryOp op, const Var& a, const Var& b, Backward backward) {
-  check_real(name, a);
-  check_real(name, b);
-  return apply_op({name, {a, b}}, compute(name, op, a.value(), b.value()), std::move(backward));
-}
-
-// A mask or indices as f32, and other values as they are.
-Tensor as_real(std::string_view op, const Var& x) {
-  check_present(op, x);
-  if (x.value().dtype() != DType::kI32) return x.value();
-  Tensor result = Tensor::empty(x.shape());
-  kernels().convert(x.value(), result);
-  return result;
-}
-
-}  // namespace
 
 Var operator+(const Var& a, const Var& b) {
   return binary("add", BinaryOp::kAdd, a, b, [a = a.shape(), b = b.shape()](const Gradients& g) {

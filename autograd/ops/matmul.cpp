@@ -3,24 +3,43 @@
 #include "autograd/ops/support.h"
 
 namespace tapeformer {
+namespace {
+
+// In f32, with its matrices repeated to fill the leading axes of `stack`.
+Tensor repeated_matrices(const Tensor& x, const Shape& stack) {
+  const Shape shape = stack.with(-2, x.shape()[-2]).with(-1, x.shape()[-1]);
+  if (shape.elements() == x.elements()) return x.to(DType::kF32).reshaped(shape);
+  Tensor result = Tensor::empty(shape);
+  kernels().copy({shape, broadcast(x.to(DType::kF32), shape.rank()), contiguous(result)});
+  return result;
+}
+
+Var without_axis(const Var& x, int axis) {
+  std::vector<int64_t> sizes(x.shape().begin(), x.shape().end());
+  sizes.erase(sizes.begin() + x.shape().index_of(axis));
+  return reshape(x, Shape(sizes));
+}
+
+}  // namespace
 
 Var matmul(const Var& a, const Var& b) {
   check_real("matmul", a);
   check_real("matmul", b);
-  const Shape& left = a.shape();
-  const Shape& right = b.shape();
-  const bool shared = right.rank() == 2;  // then all of a's leading axes are rows
-  check(left.rank() >= 2 && right.rank() >= 2 && left[-1] == right[-2] &&
-            (shared || left.with(-2, 0).with(-1, 0) == right.with(-2, 0).with(-1, 0)),
-        "matmul: {} by {}. It needs [..., m, k] by [..., k, n] or by [k, n]", left, right);
-  const Tensor x = a.value().to(DType::kF32);
-  const Tensor w = b.value().to(DType::kF32);
+  const Shape left = a.shape(), right = b.shape();
+  check(left.rank() > 0 && right.rank() > 0 && left[-1] == right[right.rank() == 1 ? 0 : -2],
+        "matmul: {} by {}. It needs [..., m, k] by [..., k, n]", left, right);
   const int64_t k = left[-1];
+  if (right.rank() == 1) return without_axis(matmul(a, reshape(b, {k, 1})), -1);
+  if (left.rank() == 1) return without_axis(matmul(reshape(a, {1, k}), b), -2);
+  const Shape stack =
+      broadcast_shape("matmul", left.with(-2, 1).with(-1, 1), right.with(-2, 1).with(-1, 1));
+  const bool shared = right.rank() == 2;  // then all of a's leading axes are rows
+  const Tensor x = repeated_matrices(a.value(), stack);
+  const Tensor w = shared ? b.value().to(DType::kF32) : repeated_matrices(b.value(), stack);
   const int64_t n = right[-1];
-  const int64_t rows = left.with(-1, 1).elements();
-  const int64_t batch = shared ? 1 : left.with(-1, 1).with(-2, 1).elements();
-  const int64_t m = shared ? rows : left[-2];
-  const Tensor y = Tensor::empty(left.with(-1, n));
+  const int64_t batch = shared ? 1 : stack.elements();
+  const int64_t m = shared ? stack.elements() * left[-2] : left[-2];
+  const Tensor y = Tensor::empty(x.shape().with(-1, n));
   kernels().matmul({.a = x, .b = w, .batch = batch, .m = m, .n = n, .k = k, .out = {y}});
   return apply_op({"matmul", {a, b}}, y, [=](const Gradients& g) {
     // Either input may be bf16, which an f32 product cannot write.
@@ -34,7 +53,7 @@ Var matmul(const Var& a, const Var& b) {
                         .k = n,
                         .transpose_b = true,
                         .out = {dx}});
-      g.add(0, dx);
+      g.add(0, sum_to(dx, left));
     }
     if (g.wanted(1)) {
       const Tensor dw = empty_like(w);
@@ -46,7 +65,7 @@ Var matmul(const Var& a, const Var& b) {
                         .k = m,
                         .transpose_a = true,
                         .out = {dw}});
-      g.add(1, dw);
+      g.add(1, sum_to(dw, right));
     }
   });
 }

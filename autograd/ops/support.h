@@ -68,6 +68,14 @@ inline kernel::Sum sum_over(const Tensor& x, int first, int end) {
   return call;
 }
 
+// The shape that both broadcast to, as in NumPy.
+Shape broadcast_shape(std::string_view op, const Shape& a, const Shape& b);
+// A view with `rank` axes, which repeats the tensor along those that it lacks or has at a size
+// of 1.
+kernel::Strided broadcast(const Tensor& tensor, int rank);
+// An input of `shape` that was repeated along an axis gets the sum of the gradient along it.
+Tensor sum_to(Tensor gradient, const Shape& shape);
+
 inline Var scalar(float value) { return Var(Tensor::full({}, value)); }
 
 // The attributes that a Recorder gets with an op, where they are more than one public value.

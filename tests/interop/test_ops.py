@@ -42,6 +42,10 @@ AGAINST_PYTORCH = [
     same(lambda x, y: -x[1, ..., None, 1:] * y[0, 0, 0, -1]),
     same(lambda x, y: (x * x + 1) ** 0.5 + (y * y + 1) ** -2 + y[:, -1].sum()),
     same(lambda x, y: x.reshape(6, -1).transpose(0, 1) @ y.reshape((6, 8))),
+    same(lambda x, y: x[0, :, 0, :3] @ y[:, :, 0] + x[:, None, 0, :1, :3] @ y.transpose(1, 2)[0]),
+    same(lambda x, y: x @ y[0, 0, 0] + (x[0, 0, :, 0] @ y).sum() + x[0, 0, 0] @ y[1, 1, 1]),
+    same(lambda x, y: x[..., :0] @ y[0, :0, 0] + x * y[:, 2:1].sum() + y),
+    (lambda x, y: ops.concat([ops.tanh(x[:, 3:]) * y[:, :1], x * y], 1), lambda x, y: x * y),
     same(lambda x, y: x.mean(axis=1, keepdims=True) * y.sum(0)),
     (lambda x, y: ops.softmax(x) * ops.log(ops.sigmoid(y)), lambda x, y: x.softmax(-1) * y.sigmoid().log()),
     (lambda x, y: ops.gelu(x) + ops.relu(y) * ops.tanh(x), lambda x, y: F.gelu(x) + y.relu() * x.tanh()),
@@ -164,6 +168,24 @@ def along_the_length(x):
     return shifted + running + rows * table + x[:, :8].mean(1, keepdims=True) + x[:, -8:].mean(1, keepdims=True)
 
 
+def with_empty_slices(x):
+    shifted = ops.concat([x[:, :1] * 0, ops.tanh(x[:, :-1])], 1)
+    ends = sum(part.sum(1, keepdims=True) for part in (x[:, :-7], x[:, 7:], x[:, 5:-5], x[:, -7:9]))
+    return shifted + ends / 8
+
+
+def with_a_shared_matrix(x):
+    return np.tril(np.ones((x.shape[1],) * 2)) @ x / 8 + (x @ np.linspace(0, 1, 32))[..., None]
+
+
+def with_memories(x):
+    def recall(count, window):
+        keys = np.random.default_rng(0).normal(size=(count, 1, 32)) + x[:, :1, None] * 0
+        return ops.attention(x[:, :, None], keys, keys, window=window, keys_are_tokens=False)[:, :, 0]
+
+    return recall(8, 0) + recall(40, 0) + recall(7, 3)
+
+
 def masked_attention(x):
     batch, length, _ = x.shape
     heads, places = x.reshape(batch, length, 4, 8), Var(np.arange(length))
@@ -190,7 +212,18 @@ def expect_the_same_logits_at_any_size(model):
         assert error(onnx_logits(file, input_ids=ids), model.logits(ids)) < 1e-4
 
 
-@pytest.mark.parametrize("update", [pointwise, along_the_length, masked_attention, by_the_models_masks])
+@pytest.mark.parametrize(
+    "update",
+    [
+        pointwise,
+        along_the_length,
+        with_empty_slices,
+        with_a_shared_matrix,
+        with_memories,
+        masked_attention,
+        by_the_models_masks,
+    ],
+)
 def test_onnx_runtime_gives_a_blocks_logits_at_any_size(update):
     expect_the_same_logits_at_any_size(model_with(update))
 

@@ -1,5 +1,6 @@
 """Objectives written in Python."""
 
+import csv
 import json
 import math
 import re
@@ -15,10 +16,10 @@ import torch
 import torch_model
 from conftest import ROOT
 from package import TINY, own_folders, python, weights  # noqa: F401
-from tapeformer import Batch, Example, InputError, ops
+from tapeformer import Batch, Example, InputError, Var, nn, ops
 
 SECTION = (ROOT / "docs/extending.md").read_text().split("## Your own objective")[1].split("\n## ")[0]
-DISTILL, DPO = re.findall(r"```python\n(.*?)```", SECTION, re.S)
+DISTILL, DPO, FOCAL = re.findall(r"```python\n(.*?)```", SECTION, re.S)
 TEXT = " ".join(f"Hello {i * i % 97} say yes no" for i in range(400))
 PAIRS = [
     {"prompt": f"say {i * i}", "chosen": "yes" + " yes" * (i % 3), "rejected": "no " * (1 + i % 4)} for i in range(40)
@@ -274,7 +275,7 @@ def test_a_key_that_nothing_reads_is_refused():
         __init__=lambda self, config: setattr(self, "config", config),
         token_loss=lambda self, logits, chunk: cross_entropy(self, logits, chunk) * (1 + self.config.z_loss),
     )
-    register("same")
+    register("same", main_metric="accuracy")
     for kind in ("late", "same"):
         assert train({"objective.kind": kind, "objective.z_loss": 0.25}, kind).summary["status"] == "completed"
 
@@ -293,8 +294,80 @@ def test_a_run_resumes_only_on_its_base_and_without_the_class_is_scored_by_that(
     assert "moved is not registered, so its base, pairs, scores the model" in done.stderr
 
 
+def test_a_loss_that_the_objective_adds_is_the_same_however_the_step_is_cut():
+    def added(self, model, batch):
+        losses = -model.log_probs(batch).mean(-1)
+        ops.add_loss(losses.mean(), 2)
+        return losses
+
+    register("added", loss=added)
+    register("tripled", loss=lambda self, model, batch: -3 * model.log_probs(batch).mean(-1))
+    wanted = train({"objective.kind": "tripled"}, "tripled").metrics[0]
+    for size in (1, 3):
+        line = train({"objective.kind": "added", "train.micro_batch_size": size}, f"cut{size}").metrics[0]
+        assert (line["grad_norm"], line["auxiliary_loss"]) == pytest.approx(
+            (wanted["grad_norm"], 2 * line["loss"]), rel=1e-4
+        )
+
+
+@pytest.mark.parametrize(("name", "yes", "no"), [("a.csv", "True", "False"), ("a.tsv", "TRUE", "false")])
+def test_a_table_gives_numbers_and_bools_and_keeps_what_was_typed(name, yes, no, capfd):
+    header = ("code", "answer", "good", "reward", "mixed")
+    cells = [(f"{i:03}", f"{i}.50", yes if i % 2 else no, f"{i - 3}", "x" if i == 39 else "1") for i in range(40)]
+    with open(name, "w", newline="") as file:
+        lacking = [("098", "1", yes, "NaN", "1"), ("099", "1", yes, "", "1")]
+        csv.writer(file, delimiter="," if name == "a.csv" else "\t").writerows([header, *cells, *lacking])
+    seen = {}
+
+    def example(self, row):
+        typed = cells[int(row["code"])]
+        assert tuple(f"{row[column]}" for column in header) == typed
+        assert self.encode(row["answer"]) == self.encode(typed[1])
+        assert self.answer(row["good"], row["answer"]) == self.answer(typed[2], typed[1])
+        seen[row["code"]] = (row["answer"], bool(row["good"]), row["reward"], row["mixed"])
+        return self.answer(row["code"], row["answer"])
+
+    register("typed", "pairs", columns=header, example=example, loss=lambda s, model, b: -model.log_probs(b).sum(-1))
+    tapeformer.train(TINY, QUICK | {"objective.kind": "typed", "model.context": 64}, "run", data=name)
+    assert seen == {f"{i:03}": (i + 0.5, i % 2 == 1, i - 3, cells[i][4]) for i in range(40)}
+    said = "".join(capfd.readouterr())
+    assert "left out 2 rows with no reward" in said and "(unjudged)" in said and "guessing" not in said
+
+
+def test_a_classifiers_own_loss_keeps_the_bases_metrics():
+    exec(FOCAL, {"__name__": "docs", "tapeformer": tapeformer, "ops": ops})
+    register("plain", "classify", loss=lambda s, model, batch: ops.cross_entropy(model(batch), batch.targets[:, 0]))
+    register("by_token", "classify", token_loss=cross_entropy)
+    rows = [{"text": f"{'ab'[i % 2]} {i}", "label": "ab"[i % 2]} for i in range(60)]
+    base, plain, focal = (
+        train({"objective.kind": kind, "model.family": "encoder"}, kind, rows).summary
+        for kind in ("classify", "plain", "focal")
+    )
+    assert plain["main_metric"] == focal["main_metric"] == "accuracy" and focal["val_loss"] < plain["val_loss"]
+    assert (plain["val_accuracy"], plain["val_loss"]) == pytest.approx((base["val_accuracy"], base["val_loss"]), 1e-4)
+    with pytest.raises(InputError, match="Define `loss`"):
+        train({"objective.kind": "by_token", "model.family": "encoder"}, data=rows)
+
+
+def holding(make):
+    return {"__init__": lambda self, config: setattr(self, "own", make()), "token_loss": cross_entropy}
+
+
+def with_a_late_weight(self, logits, chunk):
+    self.kept = logits
+    return cross_entropy(self, logits * vars(self).setdefault("late", Var([1.0], requires_grad=True)), chunk)
+
+
 ROWS = {"columns": ("text",), "example": lambda self, row: Example([1, 2], [2, 3])}
 MISTAKES = {
+    "Did you mean `token_loss`": {"token_losses": cross_entropy},
+    "Did you mean `main_metric`": {"token_loss": cross_entropy, "main_metrics": "accuracy"},
+    "`compute_loss`, which a run does not call": ROWS | {"compute_loss": cross_entropy},
+    "overrides nothing": {},
+    "self.own of the objective 'wrong' has weights": holding(lambda: Var([1.0], requires_grad=True)),
+    "self.own.0 of the objective 'wrong' has weights": holding(lambda: [nn.Linear(2, 2)]),
+    "self.late of the objective 'wrong' has weights": {"token_loss": with_a_late_weight},
+    "return that from token_loss": {"token_loss": lambda self, x, chunk: ops.add_loss(x.mean()) or x.sum(-1)},
     "Keep one": {"loss": cross_entropy, "token_loss": cross_entropy},
     "both `columns` and `example`": {"columns": ("text",)},
     r"must return a Var of \[\d+\], with one loss for each target": {"token_loss": lambda s, x, c: x.sum()},
@@ -312,7 +385,7 @@ MISTAKES = {
     "only `loss` takes more than one": ROWS | {"example": lambda self, row: (Example([1], [2]),) * 2},
     "only the bases chat and pairs": ROWS | {"example": lambda self, row: self.answer("a", "b")},
     "none to learn from": ROWS | {"example": lambda self, row: None},
-    "encode works only inside": {"__init__": lambda self, config: self.encode("a") and None},
+    "encode works only inside": ROWS | {"__init__": lambda self, config: self.encode("a") and None},
 }
 
 

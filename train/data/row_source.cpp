@@ -92,7 +92,7 @@ void RowSource::add(Row row, size_t file_number, const RowRules& rules) {
   };
   const auto missing = std::find_if(row.values.begin(), row.values.end(), is_missing);
   if (row.values.empty() || missing != row.values.end()) {
-    if (missing != row.values.end()) missing_role_ = missing.key();
+    if (missing != row.values.end()) missing_roles_.insert(missing.key());
     ++stats_.counts.rows_left_out;
     return;
   }
@@ -108,7 +108,10 @@ void RowSource::add(Row row, size_t file_number, const RowRules& rules) {
 void RowSource::finish(const std::string& origin, const DataConfig& config, const RowRules& rules) {
   if (rows_.empty()) {
     refuse("there is no row to read{}: {}",
-           missing_role_.empty() ? "" : " that has a " + missing_role_, valid_utf8(origin));
+           missing_roles_.empty()
+               ? ""
+               : fmt::format(" that has a {}", fmt::join(missing_roles_, " and a ")),
+           valid_utf8(origin));
   }
   Alphabet alphabet;
   alphabet.add(rules.more_text);
@@ -121,8 +124,10 @@ void RowSource::finish(const std::string& origin, const DataConfig& config, cons
   stats_.units = stats_.counts.rows = std::ssize(rows_);
   description_ = origin + ", " + stats_.counts.text(characters);
   if (const size_t place = description_.rfind("with no text");
-      place != std::string::npos && missing_role_ == "label")
-    description_.replace(place, std::strlen("with no text"), "with no text or no label");
+      place != std::string::npos && !missing_roles_.empty()) {
+    description_.replace(place, std::strlen("with no text"),
+                         fmt::format("with no {}", fmt::join(missing_roles_, " or no ")));
+  }
 
   for (RowKind& kind : kinds_)
     kind.is_learnt = std::ranges::binary_search(config.learnt_before, kind.checksum);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "train/data/row_split.h"
 #include "train/data/rows.h"
 #include "train/data/source.h"
@@ -51,7 +53,7 @@ class RowSource : public Source {
   std::vector<Row> rows_;
   std::vector<RowKind> kinds_;  // of each row
   std::map<std::string, std::string> columns_;
-  std::string missing_role_;  // that of the last row that was left out
+  std::set<std::string> missing_roles_;  // for lack of which rows were left out
   int64_t training_rows_ = 0;
 };
 

@@ -3,7 +3,10 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <array>
+#include <cctype>
 #include <cmath>
+#include <map>
 #include <set>
 
 #include "train/data/records.h"
@@ -170,7 +173,56 @@ RowStream stream_lines(const DataFile& file, const DataConfig& config, const Col
   }};
 }
 
+// In lower case, and without the spaces around it.
+std::string bare_cell(std::string_view cell) {
+  cell.remove_prefix(std::min(cell.size(), cell.find_first_not_of(" \t")));
+  std::string bare(cell.substr(0, cell.find_last_not_of(" \t") + 1));
+  for (char& letter : bare) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  return bare;
+}
+
+enum class CellKind { kMissing, kNumber, kBool, kText };
+
+CellKind kind_of_cell(const OrderedJson& value) {
+  constexpr std::array kMarks = {"", "nan", "na", "n/a", "#n/a", "<na>", "null"};
+  const std::string cell = value.is_string() ? bare_cell(value.get<std::string>()) : "";
+  if (std::ranges::count(kMarks, cell) > 0) return CellKind::kMissing;
+  if (cell == "true" || cell == "false") return CellKind::kBool;
+  return number_in_cell(cell) ? CellKind::kNumber : CellKind::kText;
+}
+
 }  // namespace
+
+std::optional<double> number_in_cell(std::string_view cell) {
+  const std::string bare = bare_cell(cell);
+  if (bare == "true" || bare == "false") return bare == "true" ? 1 : 0;
+  const bool is_negative = bare.starts_with('-');
+  const std::string digits = bare.substr(is_negative || bare.starts_with('+') ? 1 : 0);
+  const bool is_padded =
+      digits.starts_with('0') && std::isdigit(static_cast<uint8_t>(digits[1])) != 0;
+  const std::optional<double> size = number_in_text(digits);
+  if (!size || is_padded || digits.starts_with('-')) return std::nullopt;
+  return is_negative ? -*size : *size;
+}
+
+RowStream with_typed_columns(const RowStream& table) {
+  std::vector<Row> rows;
+  std::map<std::string, std::set<CellKind>> kinds;  // by role
+  while (std::optional<Row> row = table.next()) {
+    for (const auto& cell : row->values.items())
+      kinds[cell.key()].insert(kind_of_cell(cell.value()));
+    rows.push_back(*std::move(row));
+  }
+  for (auto& [role, found] : kinds) {
+    found.erase(CellKind::kMissing);
+    if (found.size() != 1 || found.contains(CellKind::kText)) continue;
+    for (Row& row : rows) {
+      if (kind_of_cell(member(row.values, role)) == CellKind::kMissing) row.values[role] = nullptr;
+      row.typed.push_back(role);
+    }
+  }
+  return {table.columns, stream_rows(std::move(rows)).next};
+}
 
 std::string Row::text(const char* role) const {
   const OrderedJson& value = member(values, role);

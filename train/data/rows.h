@@ -14,6 +14,7 @@ struct Row {                     // NOLINT(bugprone-exception-escape): destroyin
   OrderedJson values;            // by role. An optional one that is empty is missing
   std::string place;             // such as "tickets.csv:12"
   std::filesystem::path folder;  // of its file, from which any paths in it start
+  Names typed;                   // the roles whose texts with_typed_columns took for numbers
 
   // A number is taken as its digits, and null as no text.
   std::string text(const char* role) const;
@@ -33,6 +34,13 @@ RowStream stream_rows(const DataFile& file, const DataConfig& config, const Colu
 RowStream stream_rows(OrderedJson records, const Roles& trained, const Columns& columns);
 // Rows that have their roles already.
 RowStream stream_rows(std::vector<Row> rows);
+
+// The number that a table's cell stands for, with 1 and 0 for true and false in any case. Digits
+// after a leading zero, as in 007, are a text.
+std::optional<double> number_in_cell(std::string_view cell);
+// A table holds only texts. This fills in Row::typed for each column that has only numbers or only
+// bools. In such a column, a mark such as NaN or N/A becomes a missing value.
+RowStream with_typed_columns(const RowStream& table);
 
 // The names of a file's columns. In JSON, a field counts wherever it first appears. `sought` are
 // those that tell a table's header from its title.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "autograd/ops/added_loss.h"
 #include "autograd/tape.h"
 #include "core/check.h"
 #include "core/random.h"
@@ -51,11 +52,13 @@ StepResult Trainer::step(std::span<const Example> examples,
   const double divisor = counted > 0 ? counted : 1;
   const auto [first, end, weight] = share_of(step);
   StepResult result;
-  double sequences = 0;
-  for (const Example& example : step.examples) {
-    result.tokens += row_length(example);
-    sequences += 1 + static_cast<double>(example.others.size());
-  }
+  for (const Example& example : step.examples) result.tokens += row_length(example);
+  const auto sequences_in = [](std::span<const Example> rows) {
+    int64_t count = 0;
+    for (const Example& row : rows) count += 1 + std::ssize(row.others);
+    return count;
+  };
+  const auto sequences = static_cast<double>(sequences_in(step.examples));
 
   std::optional<GradientSum> over_ranks;
   if (ranks_.count > 1) over_ranks.emplace(model_.parameters());
@@ -74,6 +77,12 @@ StepResult Trainer::step(std::span<const Example> examples,
     if (over_ranks && next == end) {
       batch.input.gradients_ready = [&](int64_t offset) { over_ranks->ready(offset); };
     }
+    // What the objective or a hook gives to add_loss is weighed as a block's is.
+    const AddedLossScope added([&](const Var& mean, float factor) {
+      const auto count = static_cast<float>(sequences_in(batch.examples));
+      Pass{.auxiliary = &auxiliary}.add_summed_loss("auxiliary_loss",
+                                                    cast(mean, DType::kF32) * (factor * count));
+    });
     Tape tape;
     const Loss::Result part =
         task_->loss(model_, batch).backward(tape, static_cast<float>(weight / divisor));

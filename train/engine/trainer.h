@@ -14,7 +14,7 @@ struct StepResult {
   std::optional<double>
       balance_loss;    // of a mixture of experts: its layers' sum, for the mean sequence
   int64_t tokens = 0;  // that the model read, without padding
-  std::optional<double> auxiliary_loss;   // the weighted sum of what blocks gave to add_loss
+  std::optional<double> auxiliary_loss;   // the weighted sum of what was given to add_loss
   std::map<std::string, double> metrics;  // the means of those that the loss gave
 };
 

@@ -390,15 +390,16 @@ OnnxTracer::Value OnnxTracer::attention_op(const Op& op, const Values& in) {
   }
   if (op.name == "rope") {
     const auto options = std::any_cast<RopeOptions>(op.attributes);
-    const Value positions = options.positions ? value_of(options.positions)
-                                              : positions_from(options.first_position, in[0]);
+    const Value positions =
+        options.positions ? value_of(options.positions)
+                          : positions_from(sizes_of(Integers{options.first_position})[0], in[0]);
     if (op.inputs[0].shape().rank() == 3) return lower_.rope(in[0], positions, options);
     return lower_.reshaped(lower_.rope(lower_.reshaped(in[0], {0, 0, -1}), positions, options),
                            {0, 0, -1, options.heads.size});
   }
   if (op.name == "attention_range") {
     const auto mask = std::any_cast<AttentionMask>(op.attributes);
-    const Lowering::KeyRange range = range_of(mask, in[0], in[1]);
+    const Lowering::KeyRange range = range_of(mask, op, in);
     const Value bias =
         graph_.node("Where", {lower_.seen(range, 4), graph_.number(0), graph_.number(-INFINITY)});
     const Value one = graph_.integer(1);
@@ -408,14 +409,13 @@ OnnxTracer::Value OnnxTracer::attention_op(const Op& op, const Values& in) {
   if (op.name != "attention") return "";
   const auto options = std::any_cast<AttentionOptions>(op.attributes);
   const int64_t reach = sizes_of(Integers{op.inputs[2].value().rows() / 2})[0].in_long;
-  return lower_.attention(
-      {in[0], in[1], in[2], range_of(options.mask, in[0], in[1]), columns(1), reach}, options);
+  return lower_.attention({in[0], in[1], in[2], range_of(options.mask, op, in), columns(1), reach},
+                          options);
 }
 
 // first, first + 1, ... along the second axis of x.
-OnnxTracer::Value OnnxTracer::positions_from(int64_t first, const Value& x) {
-  const Size size = sizes_of(Integers{first})[0];
-  return lower_.add(lower_.places(x), size == Size{0, 0} ? "" : scalar_size(size));
+OnnxTracer::Value OnnxTracer::positions_from(Size first, const Value& x) {
+  return lower_.add(lower_.places(x), first == Size{0, 0} ? "" : scalar_size(first));
 }
 
 // [batch, keys]: 1 for each key within its row's length. `keys` holds their positions.
@@ -426,10 +426,19 @@ OnnxTracer::Value OnnxTracer::mask_of(const Tensor& lengths, const Value& keys) 
   return lower_.as(OnnxGraph::kInt64, graph_.node("Less", {keys, lower_.reshaped(value, {-1, 1})}));
 }
 
-Lowering::KeyRange OnnxTracer::range_of(const AttentionMask& mask, const Value& queries,
-                                        const Value& keys) {
-  const Value places = lower_.places(keys);
-  return {positions_from(mask.first_query, queries),
+// The first two inputs of the op are the queries and the keys.
+Lowering::KeyRange OnnxTracer::range_of(const AttentionMask& mask, const Op& op, const Values& in) {
+  const Value places = lower_.places(in[1]);
+  // In a block, the queries end where the keys do, unless there are fewer keys.
+  const int64_t more_keys = op.inputs[1].shape()[1] - op.inputs[0].shape()[1];
+  const std::vector<Size> first =
+      sizes_of(Integers{mask.first_query, std::max<int64_t>(0, more_keys)});
+  const auto aligned_at_the_end = [&] {
+    const Value more = graph_.node("Sub", {lower_.size(in[1], 1), lower_.size(in[0], 1)});
+    return lower_.add(lower_.places(in[0]), graph_.node("Max", {more, graph_.integer(0)}));
+  };
+  const bool follows_keys = !first[0].is_fixed() && first[0] == first[1];
+  return {follows_keys ? aligned_at_the_end() : positions_from(first[0], in[0]),
           places,
           mask.causal,
           mask.window,

@@ -81,9 +81,9 @@ class OnnxTracer : public Recorder {
   Value reshape_op(const Value& x, const Shape& from, const Shape& to);
   Value slice_bound(Size bound, Size whole);
   Value constant_of(const Tensor& tensor);
-  Value positions_from(int64_t first, const Value& x);
+  Value positions_from(Size first, const Value& x);
   Value mask_of(const Tensor& lengths, const Value& keys);
-  Lowering::KeyRange range_of(const AttentionMask& mask, const Value& queries, const Value& keys);
+  Lowering::KeyRange range_of(const AttentionMask& mask, const Op& op, const Values& in);
 
   OnnxGraph& graph_;
   Lowering lower_;

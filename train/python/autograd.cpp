@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "autograd/ops.h"
+#include "autograd/ops/support.h"
 #include "autograd/tape.h"
 #include "autograd/tape_internals.h"
 #include "core/check.h"
@@ -62,6 +63,14 @@ Var with_axis(const Var& x, int axis, bool present) {
   return reshape(x, Shape(sizes));
 }
 
+// One that ends before it begins, as x[2:-2] does on three values. It is empty, and an export still
+// sees both its bounds.
+Var crossed_slice(const Var& x, const SliceAttributes& range) {
+  return apply_op({"slice", {x}, range},
+                  Tensor::empty(x.shape().with(range.axis, 0), x.value().dtype()),
+                  [](const Gradients& g) { zeroed(g.input(0)); });
+}
+
 // NumPy's basic indexing, without steps.
 Var indexed(Var x, nb::handle index) {
   const nb::tuple items =
@@ -81,10 +90,10 @@ Var indexed(Var x, nb::handle index) {
     } else if (nb::isinstance<nb::slice>(item)) {
       const bool whole = item.attr("start").is_none() && item.attr("stop").is_none();
       const auto [begin, end, step, length] = nb::borrow<nb::slice>(item).compute(x.shape()[axis]);
-      if (step != 1 || length == 0)
-        throw nb::index_error("a slice of a Var has a step of 1, and is not empty");
+      if (step != 1) throw nb::index_error("a slice of a Var has a step of 1");
       // A slice with bounds is an op even where it takes everything, so that an export sees them.
-      if (!whole) x = slice(x, axis, begin, end);
+      if (!whole)
+        x = begin <= end ? slice(x, axis, begin, end) : crossed_slice(x, {axis, begin, end});
       ++axis, --axes_left;
     } else if (!nb::isinstance<nb::bool_>(item) && nb::try_cast(item, place)) {
       const int64_t size = x.shape()[axis];
@@ -109,8 +118,9 @@ Shape shape_for(const Var& x, const nb::args& given) {
   std::vector<int64_t> sizes(asked.begin(), asked.end());
   if (const auto free = std::ranges::find(sizes, -1); free != sizes.end()) {
     *free = 1;
-    *free =
-        std::max<int64_t>(1, x.shape().elements() / std::max<int64_t>(1, Shape(sizes).elements()));
+    const int64_t rest = Shape(sizes).elements();
+    check(rest > 0, "reshape: beside a size of 0, -1 could be any size. Give that size too");
+    *free = (x.shape().elements() + rest - 1) / rest;
   }
   return Shape(sizes);
 }

@@ -27,9 +27,7 @@ Contiguous<T> numbers_of(nb::handle value, std::string_view kinds, const char* d
 
 template <typename T>
 Shape shape_of(const Contiguous<T>& array) {
-  const Shape shape(std::span(array.shape_ptr(), array.ndim()));
-  if (shape.elements() == 0) refuse("an array of the shape {} is empty", shape);
-  return shape;
+  return Shape(std::span(array.shape_ptr(), array.ndim()));
 }
 
 Contiguous<int64_t> whole_numbers_of(nb::handle value) {
@@ -90,6 +88,7 @@ Var mask_of(nb::handle value) {
 Tensor integers_of(nb::handle value) {
   if (nb::isinstance<Var>(value) && holds_integers(value)) return nb::cast<Var>(value).value();
   const auto array = whole_numbers_of(value);
+  if (array.size() == 0) refuse("an array of the shape {} is empty", shape_of(array));
   return Tensor::from_ints(shape_of(array), narrowed(array));
 }
 

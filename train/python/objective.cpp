@@ -212,7 +212,14 @@ class PythonTask : public Task {
   }
 
   Score score(const Transformer& model, const Batch& batch) const override {
-    if (objective_->has_loss) return score_own_loss(model, batch);
+    if (objective_->has_loss) {
+      Score own = score_own_loss(model, batch);
+      if (has_columns()) return own;
+      Score of_base = base().score(model, batch);
+      own.metrics.merge(of_base.metrics);  // a name that both have stays the objective's
+      own.outcomes = std::move(of_base.outcomes);
+      return own;
+    }
     const bool scores_tokens = model_config().predicts_tokens() && model_config().reads_text();
     if (objective_->has_token_loss && scores_tokens)
       return score_tokens(model, batch, own_token_loss());
@@ -220,7 +227,7 @@ class PythonTask : public Task {
   }
 
   void finalize_metrics(Score& score) const override {
-    Task::finalize_metrics(score);
+    if (!objective_->has_loss || !has_columns()) base().finalize_metrics(score);
     const nb::gil_scoped_acquire locked;
     const nb::object name = runner().attr("main_metric");
     if (!name.is_none()) score.main_metric = utf8_of(name);
@@ -248,7 +255,8 @@ class PythonTask : public Task {
       const nb::gil_scoped_acquire locked;
       nb::list row;
       for (const auto& [name, field] : fields)
-        row.append(nb::make_tuple(name, text_of(field.text), field.is_json));
+        row.append(
+            nb::make_tuple(name, text_of(field.text), field.is_json, field.number.has_value()));
       auto examples = nb::cast<std::vector<Example>>(call("example", row));
       if (examples.empty()) return std::nullopt;
       Example first = std::move(examples.front());

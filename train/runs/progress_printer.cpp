@@ -22,7 +22,8 @@ std::string describe_result(const Summary& summary) {
   std::string text = describe_loss({summary.val_loss, summary.val_metrics});
   if (summary.scored_share < 1)
     text += fmt::format(" on {:.2g}% of the split", 100 * summary.scored_share);
-  text += fmt::format(", where guessing scores {:.4f}", summary.baseline_loss.value_or(NAN));
+  if (summary.baseline_loss)
+    text += fmt::format(", where guessing scores {:.4f}", *summary.baseline_loss);
   const std::string verdict = fmt::format(" ({})", name_of(verdict_of(summary)));
   if (!summary.last) text += verdict;
   if (!summary.main_metric.empty())

@@ -74,7 +74,11 @@ TaskKind with_base(const TaskKind& own) {
   kind.open = [columns](const Paths& /*paths*/, const Paths& files, const DataConfig& config) {
     return std::make_shared<RowSource>(
         identify_rows(files, config), config,
-        [&](const DataFile& file) { return stream_rows(file, config, columns); },
+        [&](const DataFile& file) {
+          const RowStream rows = stream_rows(file, config, columns);
+          const bool is_table = file.format == "csv" || file.format.starts_with("tsv");
+          return is_table ? with_typed_columns(rows) : rows;
+        },
         RowRules{.more_text = kChatLayoutText});
   };
   return kind;

@@ -3,6 +3,7 @@
 #include <array>
 #include <numeric>
 
+#include "autograd/ops/added_loss.h"
 #include "core/check.h"
 #include "core/kernels.h"
 #include "nn/own_keys.h"
@@ -24,6 +25,20 @@ ModelInput plain_input(const ModelInput& input) { return {input.tokens, input.so
 
 void add_means(Means& sums, const Means& more) {
   for (const auto& [name, mean] : more) sums[name] += mean;
+}
+
+// A loss that was added for each chunk would count more often the more chunks there are.
+void refuse_added_loss(const Var& /*loss*/, float /*weight*/) {
+  refuse(
+      "add_loss does not work on logits that come a chunk at a time, as in token_loss. Add the "
+      "term to each target's loss, and return that from token_loss");
+}
+
+Var logits_of_chunk(const Transformer& model, const Var& hidden, const Hooks* hooks,
+                    int64_t chunks) {
+  std::optional<AddedLossScope> in_hooks;
+  if (chunks > 1) in_hooks.emplace(refuse_added_loss);
+  return model.head(hidden, hooks);
 }
 
 // A metric is logged under its own name, and under val_ and train_ before that.
@@ -51,8 +66,12 @@ class ScoredPositions {
       : model_(&model), input_(batch.input), all_(std::ssize(batch.targets)) {
     if (!input_.tokens.ids || all_ != input_.tokens.ids.elements())
       refuse("a batch needs one target for each of its tokens");
-    if (model.config().pooling != Pooling::kNone)
-      refuse("this model gives one result for each text, and so has no loss for each token");
+    if (model.config().pooling != Pooling::kNone) {
+      refuse(
+          "this model gives one result for each text, so token_loss and log_probs do not apply. "
+          "Define `loss`, and call the model on the batch. A classifier gives [batch, labels], and "
+          "each row's class is its first target, as in batch.targets[:, 0]");
+    }
     Ids targets;
     for (int32_t place = 0; place < all_; ++place) {
       if (batch.targets[place] == kNoTarget) continue;
@@ -109,9 +128,10 @@ class ScoredPositions {
   Var log_probs() const {
     std::vector<Var> parts = {Var(Tensor::zeros({1}))};  // what a position with no target gets
     for (int64_t i = 0; i < chunks_; ++i) {
-      const auto chunk = [model = model_, hooks = input_.hooks,
+      const auto chunk = [model = model_, hooks = input_.hooks, chunks = chunks_,
                           targets = targets_of(i)](const std::vector<Var>& hidden) {
-        return std::vector{-cross_entropy(model->head(hidden[0], hooks), targets)};
+        return std::vector{
+            -cross_entropy(logits_of_chunk(*model, hidden[0], hooks, chunks), targets)};
       };
       const std::vector<Var> hidden = {part_of(hidden_, i)};
       parts.push_back((chunks_ == 1 ? chunk(hidden) : recompute(chunk, hidden))[0]);
@@ -139,7 +159,7 @@ class ScoredPositions {
     return chunks_ == 1 ? hidden : slice(hidden, 0, start_of(chunk), start_of(chunk + 1));
   }
   Var logits(const Var& hidden, int64_t chunk) const {
-    return model_->head(part_of(hidden, chunk), input_.hooks);
+    return logits_of_chunk(*model_, part_of(hidden, chunk), input_.hooks, chunks_);
   }
 
   Var logits_of_other(const ConstantModel& other, int64_t chunk) const {
@@ -158,6 +178,7 @@ class ScoredPositions {
     const Tensor targets = targets_of(chunk);
     if (places_.empty()) return cross_entropy(logits, targets);
     const auto of_other = [&](const ConstantModel& other) { return logits_of_other(other, chunk); };
+    const AddedLossScope added(refuse_added_loss);
     Var result = loss(logits, {targets, of_other, metrics});
     if (!result || result.shape() != targets.shape()) {
       refuse("token_loss must give one loss for each target, of {}, but gave {}", targets.shape(),

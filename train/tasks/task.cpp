@@ -35,6 +35,17 @@ void check_example(const TaskSetup& setup, const Example& example) {
   std::ranges::for_each(example.others, check_one);
 }
 
+RowFields fields_of(const Row& row) {
+  RowFields fields;
+  for (const auto& [name, value] : row.values.items()) {
+    Field& field = fields[name];
+    field = {value.is_string() ? value.get<std::string>() : value.dump(), !value.is_string()};
+    if (value.is_number() || value.is_boolean() || std::ranges::count(row.typed, name) > 0)
+      field.number = number_in_cell(field.text);
+  }
+  return fields;
+}
+
 // Calls use(batch) on a batch that is a whole step.
 template <typename Use>
 auto as_a_step(const Task& task, const Transformer& model, const Batch& batch, const Use& use) {
@@ -95,7 +106,8 @@ Ids Task::framed(const Ids& text) const {
 
 Example Task::answer(const Field& prompt, const Field& text) const {
   const auto value_of = [](const Field& field) {
-    return field.is_json ? parse_ordered_json(field.text, "answer") : OrderedJson(field.text);
+    return field.is_json && !field.number ? parse_ordered_json(field.text, "answer")
+                                          : OrderedJson(field.text);
   };
   return dynamic_cast<const StandardTask&>(base()).lay_out_answer(value_of(prompt), value_of(text));
 }
@@ -152,11 +164,7 @@ std::unique_ptr<Dataset> Task::rows_of(
   std::vector<Example> examples;
   int64_t too_long = 0, skipped = 0;
   for_rows(split, [&](const Row& row, int64_t number) {
-    RowFields fields;
-    for (const auto& [name, value] : row.values.items())
-      fields[name] = {value.is_string() ? value.get<std::string>() : value.dump(),
-                      !value.is_string()};
-    std::optional<Example> made = example(fields);
+    std::optional<Example> made = example(fields_of(row));
     if (!made) {
       ++skipped;
     } else if (is_too_long(*made) || std::ranges::any_of(made->others, is_too_long)) {

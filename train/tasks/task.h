@@ -32,10 +32,12 @@ class Predicting;
 class Source;
 class Tokenizer;
 
-// One value of a row of data. A number, a list or an object comes as JSON.
+// One value of a row of data.
 struct Field {
-  std::string text;
-  bool is_json = false;
+  std::string text;      // for a cell of CSV or TSV, just as it was typed
+  bool is_json = false;  // whether the text is the JSON of a number, a bool, a list or an object
+  // Of a number or a bool (1 or 0). A cell has it if its whole column holds numbers, or bools.
+  std::optional<double> number;
 };
 using RowFields = std::map<std::string, Field>;  // by column
 

@@ -72,7 +72,10 @@ class Batch:
 
     @functools.cached_property
     def targets(self) -> IdArray:
-        """int32 [batch, length], with -1 where nothing is scored, as on the padding."""
+        """int32 [batch, length], with -1 where nothing is scored, as on the padding.
+
+        On the base "classify", targets[:, 0] is each row's class, as an index into model.labels.
+        """
         return id_array(self._batch.targets(), len(self), -1)
 
     @functools.cached_property

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar, cast
 
 from . import _core, _registry
 from ._batches import Batch, Example, core_examples, id_array
+from ._cells import value_of_cell
 from ._core import Var
 from ._model import Model
+from ._objective_checks import check_class, check_instance, own_members
 
 if TYPE_CHECKING:
     from ._batches import IdArray
@@ -47,12 +49,14 @@ class Chunk:
 class Objective:
     """The base class of an objective of your own. `tapeformer.objective` registers it.
 
-    Define `loss` or `token_loss`, or neither to keep the base's. Either returns its losses, or a pair of them and a
-    dict of metrics. Those are Vars or arrays of the same shape, whose means are logged as NAME and val_NAME.
+    Define `loss` or `token_loss`, or only `example` to keep the base's loss. Either returns its losses, or a pair of
+    them and a dict of metrics: Vars or arrays of the same shape, whose means are logged as NAME and val_NAME.
+    Only the run's model learns, so an objective may hold no weights of its own.
 
     Attributes:
         columns: With these, the data is rows that have them, and `example` lays each out.
-        main_metric: The metric whose highest value chooses best.ckpt. By default the lowest validation loss does.
+        main_metric: The metric whose highest value chooses best.ckpt. By default it is the base's, if that makes
+            the examples and has one. Otherwise the lowest validation loss chooses.
         baseline_loss: What `loss` gives for knowing nothing. Without it, a run's outcome is "unjudged".
     """
 
@@ -67,13 +71,19 @@ class Objective:
         """
 
     def example(self, row: dict[str, Any]) -> Example | Sequence[Example] | None:
-        """Called once for each row. Returns an Example, a tuple of them that stay together, or None to skip it."""
+        """Called once for each row. Returns an Example, a tuple of them that stay together, or None to skip it.
+
+        In CSV and TSV, a column that has only numbers, or only true and false, comes as numbers. `str`, `answer` and
+        `encode` still give such a cell as it was typed.
+        """
         raise NotImplementedError
 
     def loss(self, model: Model, /, *batches: Any) -> Losses:
         """The loss of each row, [batch]. There is a Batch for each of a row's examples.
 
-        A step descends the mean over all its rows, and that mean is also val_loss.
+        A step descends the mean over all its rows, and that mean is also val_loss. Where the base makes the examples,
+        its metrics are logged too. On the base "classify", model(batch) is [batch, labels], and a row's class is
+        batch.targets[:, 0], or its score batch.values["score"].
         """
         raise NotImplementedError
 
@@ -91,16 +101,16 @@ class Objective:
         """
 
         def field(value: object) -> tuple[str, bool]:
-            return (value, False) if isinstance(value, str) else (json.dumps(value), True)
+            return (str(value), False) if isinstance(value, str | numbers.Real) else (json.dumps(value), True)
 
         made = _core.objective_answer(*field(prompt), *field(text))
         return Example(made.tokens, made.targets, source=made.source, prefix=made.prefix)
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text, with no start or end token."""
-        if not isinstance(text, str):
+        if not isinstance(text, str | numbers.Real):
             raise TypeError(f"encode takes a text, and not a {type(text).__name__}")
-        return _core.objective_encode(text)
+        return _core.objective_encode(str(text))
 
 
 class _Keys:
@@ -158,6 +168,8 @@ class _Runner:
     def __init__(self, name: str, cls: type[Objective], values: dict[str, Any]) -> None:
         self.name, self.keys = name, _Keys(values)
         self.instance = cls(self.keys)
+        self.members, self.calls = own_members(cls, Objective), 0
+        check_instance(name, self.instance, self.members, has_run=False)
         self.main_metric, self.baseline_loss = self.instance.main_metric, self.instance.baseline_loss
         self.examples_in_a_row: int | None = None
         if tuple(self.instance.columns) != tuple(cls.columns):
@@ -176,8 +188,12 @@ class _Runner:
     def keys_read(self) -> list[str]:
         return list(self.keys._read)
 
-    def example(self, fields: list[tuple[str, str, bool]]) -> list[_core.Example]:
-        made = self.instance.example({name: json.loads(text) if is_json else text for name, text, is_json in fields})
+    def example(self, fields: list[tuple[str, str, bool, bool]]) -> list[_core.Example]:
+        row = {
+            name: json.loads(text) if is_json else value_of_cell(text) if is_number else text
+            for name, text, is_json, is_number in fields
+        }
+        made = self.instance.example(row)
         if made is None:
             return []
         examples = core_examples(made if isinstance(made, tuple | list) else [made])  # type: ignore[list-item]
@@ -201,6 +217,9 @@ class _Runner:
         return self._checked(self.instance.token_loss(logits, Chunk(chunk)), "token_loss", "target", logits.shape[0])
 
     def _checked(self, result: Any, method: str, unit: str, count: int) -> tuple[Var, _Sums]:
+        self.calls += 1
+        if self.calls.bit_count() == 1:  # ever more rarely, for weights that the loss itself has made
+            check_instance(self.name, self.instance, self.members, has_run=True)
         losses, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not isinstance(losses, Var) or tuple(losses.shape) != (count,) or not isinstance(metrics, Mapping):
             found = f"a Var of {list(losses.shape)}" if isinstance(losses, Var) else f"a {type(losses).__name__}"
@@ -250,6 +269,7 @@ def objective(name: str, *, base: str, keys: Mapping[str, Any] | None = None) ->
     def register(cls: _Class) -> _Class:
         if not (isinstance(cls, type) and issubclass(cls, Objective)):
             raise TypeError(f"the objective '{name}' must be a subclass of tapeformer.Objective")
+        check_class(name, own_members(cls, Objective))
         has_loss, has_token_loss = _defines(cls, "loss"), _defines(cls, "token_loss")
         if has_loss and has_token_loss:
             raise _core.InputError(f"the objective '{name}' defines both `loss` and `token_loss`. Keep one")
