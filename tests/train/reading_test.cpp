@@ -196,7 +196,7 @@ TEST_F(Reading, PairsComeFromAnyRows) {
   ASSERT_EQ(split.end, 2);
   EXPECT_EQ(rows[0].text("source") + ">" + rows[0].text("target"), "one>eins");
   EXPECT_EQ(rows[1].text("source") + ">" + rows[1].text("target"), ">x");
-  EXPECT_THAT(notes.text, HasSubstr("2 rows, 8 characters; left out 2 rows with no text"));
+  EXPECT_THAT(notes.text, HasSubstr("2 rows, 8 characters; left out 2 rows with no target"));
 }
 
 TEST_F(Reading, OtherFormatsAreRefusedByNameUnlessAFrontEndReadsThem) {
