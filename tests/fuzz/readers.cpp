@@ -10,6 +10,7 @@
 #include "train/data/cache.h"
 #include "train/data/conll.h"
 #include "train/data/source.h"
+#include "train/engine/zero_shot_rows.h"
 #include "train/formats/checkpoint.h"
 #include "train/formats/generation_config.h"
 #include "train/formats/hugging_face_settings.h"
@@ -102,6 +103,10 @@ void read_labelled_rows(const std::string& bytes) {
   task_kind(config).choose_head(config, read_corpus(config));
 }
 
+void read_zero_shot_task(const std::string& bytes) {
+  read_zero_shot_rows(saved("task.csv", bytes), DataConfig());
+}
+
 void read_override(const std::string& bytes) {
   Config config;
   apply_settings(parse_overrides({"data.path=" + bytes}), config);
@@ -132,6 +137,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       {"ids", [](const std::string& bytes) { read_data("data.bin", bytes); }},
       {"chat", read_chats},
       {"rows", read_labelled_rows},
+      {"task", read_zero_shot_task},
       {"conll", [](const std::string& bytes) { parse_conll(valid_utf8(bytes), "fuzz"); }},
       {"cache", read_cache}};
   const char* name = std::getenv("READER");

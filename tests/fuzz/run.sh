@@ -4,7 +4,7 @@ set -euo pipefail
 root=$PWD
 seconds=$1
 shift
-readers=(config override checkpoint safetensors tokenizer settings vocabulary packed jsonl csv rows ids conll chat cache)
+readers=(config override checkpoint safetensors tokenizer settings vocabulary packed jsonl csv rows task ids conll chat cache)
 (($#)) || set -- "${readers[@]}"
 for reader in "${readers[@]}"; do mkdir -p "build-fuzz/work/$reader/corpus"; done
 cd build-fuzz/work
@@ -27,6 +27,7 @@ printf '[{"text": "a"},\n null, "b"]' >jsonl/corpus/array
 printf 'Title\r\nid;Text\r\n1;"a\n""b"""\r\n;\r\n2;5" disk' >csv/corpus/semicolons
 printf 'id,query,text,kind\n1,a,b,x\n2,a,c,X.\n3,d,e,-1\n4,a,b,"y,z"\nTotal,,,2' >rows/corpus/classes
 printf 'a b;c d;2.5\ne f;g h;1,5\n' >rows/corpus/scores
+printf '%s\n' 'context,choices,gold' "a,\"['b\\x41', 'c\\u00e9' '\\n']\",1" 'a,"[1, 2]",0' >task/corpus/lists
 printf 'text\tid\n"a" b\t1\n' >csv/corpus/tabs
 { echo one | gzip && echo two | gzip; } >packed/corpus/gzip
 printf '\x28\xb5\x2f\xfd\x20\x03\x19\0\0one' >packed/corpus/zstd
@@ -43,7 +44,7 @@ printf '[10,12,99,"abc",0,2,1,0]' >cache/corpus/survey
 for reader; do
   echo "== $reader"
   memory=600
-  case $reader in packed | jsonl | csv | rows) memory=2200 ;; esac  # zstd's window may be 2 GiB
+  case $reader in packed | jsonl | csv | rows | task) memory=2200 ;; esac  # zstd's window may be 2 GiB
   (cd "$reader" && READER=$reader TMPDIR=$PWD "$root/build-fuzz/tests/fuzz_readers" corpus \
     -max_total_time="$seconds" -timeout=10 -malloc_limit_mb=$memory >log 2>&1) ||
     { tail -n 40 "$reader/log"; exit 1; }
