@@ -156,7 +156,7 @@ void RowSource::split(std::vector<size_t>& order, const DataConfig& config) {
   training_rows_ = stats_.units - held;
   const auto trains = [&](size_t index) { return !is_held[index]; };
   if (std::ranges::is_partitioned(order, trains)) return;
-  std::ranges::stable_partition(order, trains);
+  std::stable_partition(order.begin(), order.end(), trains);
   // The order decides the batches, so a resumed run must find the same.
   stats_.fingerprint = checksum(bytes_of(std::span(order)), stats_.fingerprint);
 }
