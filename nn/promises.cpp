@@ -235,26 +235,39 @@ bool hides_left_padding(const Transformer& model) try {
   return false;
 }
 
-// A narrow model with the same blocks, and the same random weights each time.
-std::unique_ptr<Transformer> narrow_copy(const Transformer& model) {
-  ModelConfig config = miniature(model.config());
-  config.layers = model.config().layers;  // since a block may differ from layer to layer
-  config.context = std::min(model.config().context, kLongestCacheTrial);
+// A model with the same blocks, and the same random weights each time.
+std::unique_ptr<Transformer> stand_in(const Transformer& model, bool is_narrow) {
+  ModelConfig config = model.config();
+  if (is_narrow) {
+    config = miniature(config);
+    config.layers = model.config().layers;  // since a block may differ from layer to layer
+    config.context = std::min(model.config().context, kLongestCacheTrial);
+  }
   config.vocab_size = 16;
-  auto narrow = std::make_unique<Transformer>(config);
-  narrow->parameters().initialize(0);
+  auto copy = std::make_unique<Transformer>(config);
+  copy->parameters().initialize(0);
   Random random(0);
-  for (float& weight : narrow->parameters().values().mutable_floats())
+  for (float& weight : copy->parameters().values().mutable_floats())
     weight += static_cast<float>(0.2 * random.uniform() - 0.1);
-  return narrow;
+  return copy;
 }
 
-// Nothing if the test cannot be made, as where a block's own keys need the true width.
-std::optional<bool> on_narrow_copy(const Transformer& model,
-                                   const std::function<bool(const Transformer&)>& test) try {
-  return test(*narrow_copy(model));
+// Nothing if the test cannot be made, as where a block works only at its true width.
+std::optional<bool> on_stand_in(const Transformer& model, bool is_narrow,
+                                const std::function<bool(const Transformer&)>& test) try {
+  return test(*stand_in(model, is_narrow));
 } catch (const std::exception&) {
   return std::nullopt;
+}
+
+// On a narrow copy if the block allows one, and otherwise at its true size.
+bool holds_on_a_copy(const Transformer& model,
+                     const std::function<bool(const Transformer&, bool is_narrow)>& test) {
+  for (const bool is_narrow : {true, false}) {
+    const auto own = [&](const Transformer& copy) { return test(copy, is_narrow); };
+    if (const std::optional<bool> result = on_stand_in(model, is_narrow, own)) return *result;
+  }
+  return true;
 }
 
 bool is_large(const Transformer& model) {
@@ -317,10 +330,10 @@ void check_rows_stay_apart(const Transformer& model, uint64_t seed) {
 }
 
 void check_weights_are_all_its_state(const Transformer& model) {
-  const auto test = [&](const Transformer& one) {
-    return compute_the_same(one, *narrow_copy(model));
+  const auto test = [&](const Transformer& one, bool is_narrow) {
+    return compute_the_same(one, *stand_in(model, is_narrow));
   };
-  if (on_narrow_copy(model, test).value_or(true)) return;
+  if (holds_on_a_copy(model, test)) return;
   refuse(
       "the block '{}' computes something else each time that it is made, even with the same "
       "weights, so its checkpoint would not be the model that was trained. Draw any random array "
@@ -329,7 +342,8 @@ void check_weights_are_all_its_state(const Transformer& model) {
 }
 
 void check_recompute(const Transformer& model) {
-  if (on_narrow_copy(model, recomputing_keeps_gradient).value_or(true)) return;
+  const auto test = [](const Transformer& copy, bool) { return recomputing_keeps_gradient(copy); };
+  if (holds_on_a_copy(model, test)) return;
   refuse(
       "the block '{}' gets another gradient under train.recompute, as happens where a layer uses a "
       "value that an earlier one kept. Set train.recompute to false",
@@ -357,7 +371,7 @@ void check_cache(const Transformer& model) {
   const bool is_short =
       cache_trial_length(model) < std::min(model.config().context, kLongestCacheTrial);
   const std::optional<bool> narrow =
-      is_short || is_large(model) ? on_narrow_copy(model, cache_agrees) : std::nullopt;
+      is_short || is_large(model) ? on_stand_in(model, true, cache_agrees) : std::nullopt;
   if (narrow.value_or(true) && ((narrow && is_large(model)) || cache_agrees(model))) return;
   refuse(
       "the block '{}' declares a cache, but its outputs with one differ from those of a full pass. "
@@ -368,7 +382,7 @@ void check_cache(const Transformer& model) {
 }
 
 bool left_padding_is_hidden(const Transformer& model) {
-  return (is_large(model) && on_narrow_copy(model, hides_left_padding) == true) ||
+  return (is_large(model) && on_stand_in(model, true, hides_left_padding) == true) ||
          hides_left_padding(model);
 }
 

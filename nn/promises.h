@@ -16,8 +16,8 @@ void check_causal(const Transformer& model, uint64_t seed);
 // A row's outputs are the same alone as beside another.
 void check_rows_stay_apart(const Transformer& model, uint64_t seed);
 
-// These two are tested on a narrow model with the same blocks. Making it twice, with the same
-// weights, gives the same outputs. Activation checkpointing gives the same gradient.
+// These two are tested on a copy, which is narrow if the block allows. Making it twice, with the
+// same weights, gives the same outputs. Activation checkpointing gives the same gradient.
 void check_weights_are_all_its_state(const Transformer& model);
 void check_recompute(const Transformer& model);
 

@@ -214,7 +214,7 @@ def test_a_random_array_that_a_checkpoint_would_lack_is_refused(book):
         class Features(nn.Module):
             def __init__(self, config):
                 self.ffn = nn.FeedForward(config)
-                self.matrix = np.random.default_rng(seed).normal(size=(config.width, config.width))
+                self.matrix = np.random.default_rng(seed).normal(size=(32, 32))  # so no narrow copy works
 
             def forward(self, x):
                 return x + self.ffn(x @ self.matrix)
