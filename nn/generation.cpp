@@ -266,14 +266,4 @@ std::vector<Continuation> generate(const Transformer& model, std::span<const Pro
   return results;
 }
 
-std::vector<std::vector<int32_t>> beam_search(const Transformer& model,
-                                              std::span<const Prompt> prompts,
-                                              const BeamOptions& options) {
-  const GenerationOptions all{
-      .max_tokens = options.max_tokens, .ends = {options.end_token}, .beams = options.beams};
-  std::vector<std::vector<int32_t>> ids;
-  for (Continuation& answer : generate(model, prompts, all)) ids.push_back(std::move(answer.ids));
-  return ids;
-}
-
 }  // namespace tapeformer

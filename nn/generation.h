@@ -153,15 +153,4 @@ std::vector<Continuation> generate(const Transformer& model, std::span<const Pro
 // the generator then holds the whole sequence, so a chat can go on from its cache.
 std::vector<Continuation> generate(Generator& generator, const GenerationOptions& options);
 
-struct BeamOptions {
-  int64_t beams = 4;
-  int32_t end_token = 0;
-  int64_t max_tokens = 0;  // to write for each prompt; the context bounds it too
-};
-
-// The ids that `generate` gives with these options.
-std::vector<std::vector<int32_t>> beam_search(const Transformer& model,
-                                              std::span<const Prompt> prompts,
-                                              const BeamOptions& options);
-
 }  // namespace tapeformer

@@ -19,6 +19,14 @@ std::vector<double> shares_of(const SamplingOptions& options) {
   return shares;
 }
 
+std::vector<Tokens> answers_to(const Transformer& model, std::span<const Prompt> prompts,
+                               const GenerationOptions& options) {
+  std::vector<Tokens> ids;
+  for (Continuation& answer : generate(model, prompts, options))
+    ids.push_back(std::move(answer.ids));
+  return ids;
+}
+
 TEST(Sampling, DrawsFromTheDistributionThatTheOptionsLeave) {
   const auto near = [](const std::vector<double>& expected) {
     return ::testing::Pointwise(::testing::DoubleNear(0.02), expected);
@@ -81,7 +89,7 @@ TEST(BeamSearch, AWideBeamFindsWhatExhaustiveSearchDoes) {
     for (uint64_t seed = 1; seed <= 4; ++seed) {
       const auto model = make_model(family, seed);
       const std::vector<Prompt> prompts = {{{1, 2}, {3, 1, 2}}, {{3, 3}, {2, 2, 0}}};
-      EXPECT_THAT(beam_search(*model, prompts, {64, 0, 3}),
+      EXPECT_THAT(answers_to(*model, prompts, {.max_tokens = 3, .ends = {0}, .beams = 64}),
                   ElementsAre(exhaustive_search(*model, prompts[0]),
                               exhaustive_search(*model, prompts[1])));
     }
@@ -91,11 +99,11 @@ TEST(BeamSearch, AWideBeamFindsWhatExhaustiveSearchDoes) {
 TEST(BeamSearch, ALoopStopsAtTheContextWhateverItsNeighbours) {
   const auto model = make_model(Family::kEncoderDecoder);
   const std::vector<Prompt> prompts = {{{1}, {3, 1}}, {{1}, {2, 0}}, {{1}, {1, 1}}};
-  const BeamOptions never_ends{2, -1, 100};
-  const std::vector<Tokens> together = beam_search(*model, prompts, never_ends);
+  const GenerationOptions never_ends{.max_tokens = 100, .beams = 2};
+  const std::vector<Tokens> together = answers_to(*model, prompts, never_ends);
   for (size_t i = 0; i < prompts.size(); ++i) {
     EXPECT_EQ(together[i].size(), 6U);
-    EXPECT_EQ(together[i], beam_search(*model, std::span(&prompts[i], 1), never_ends)[0]);
+    EXPECT_EQ(together[i], answers_to(*model, std::span(&prompts[i], 1), never_ends)[0]);
   }
 }
 

@@ -195,7 +195,7 @@ TEST_F(Library, ABlockThatMixesTokensItselfGeneratesWhatItsForwardPassSays) {
     generator.append(ids.emplace_back(std::ranges::max_element(last) - last.begin()));
   }
   const std::vector<Prompt> prompts = {{{1, 2}}};
-  EXPECT_EQ(beam_search(model.transformer(), prompts, {1, -1, 6})[0],
+  EXPECT_EQ(generate(model.transformer(), prompts, {.max_tokens = 6})[0].ids,
             std::vector(ids.begin() + 2, ids.end()));
 }
 
