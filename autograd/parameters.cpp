@@ -136,6 +136,7 @@ void Parameters::initialize(uint64_t seed) {
       rest = rest.subspan(elements);
     }
   }
+  if (adjust_) adjust_();
   backend().pool.release_free_blocks();
 }
 

@@ -34,6 +34,8 @@ struct ParameterSpec {
   bool sparse = false;      // a step need not use it; its gradient is then zero, and not an error
   // Under muP, how many times wider this is than the matrix that the learning rate was tuned on.
   float width_ratio = 1;
+  // A step updates only the rows that have a gradient. The others keep their values and moments.
+  bool lazy = false;
 };
 
 // A handle to a declared parameter, usable as a Var once its set is allocated. A default handle is
@@ -86,6 +88,8 @@ class Parameters {
   void allocate();
   // Allocates, and draws each parameter from its Init. The draws depend on the seed and its name.
   void initialize(uint64_t seed);
+  // Has `initialize` end by calling `adjust`, for initial values that depend on each other.
+  void after_initializing(std::function<void()> adjust) { adjust_ = std::move(adjust); }
 
   const Tensor& values() const;
   // The flat gradients since they were last cleared. Throws if a trainable parameter has none.
@@ -105,6 +109,7 @@ class Parameters {
   std::map<std::string, size_t> index_;
   int64_t size_ = 0, frozen_size_ = 0;
   Tensor values_;
+  std::function<void()> adjust_;
   std::shared_ptr<Tensor> gradients_ = std::make_shared<Tensor>();  // allocated on first use
 };
 

@@ -196,6 +196,7 @@ struct CrossEntropy {
 struct Segment {
   int64_t offset = 0, rows = 1, columns = 1;
   float rate = 0, decay = 0;
+  bool lazy = false;  // Adam and SGD skip each row whose gradient is all zeros
 };
 
 // One optimizer update. It changes nothing if the gradient norm is not finite.

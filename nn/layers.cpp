@@ -75,10 +75,13 @@ Var Linear::product(const Var& x, const Var& bias, DType dtype) const {
 }
 
 Embedding::Embedding(const Module& parent, std::string_view name, int64_t rows, int64_t width,
-                     float deviation)
+                     float deviation, bool lazy)
     : Module(parent, name),
-      weight_(declare("weight", {rows, width}, ParameterGroup::kEmbedding,
-                      Init{Init::kNormal, deviation})) {}
+      weight_(declare({.name = "weight",
+                       .shape = {rows, width},
+                       .group = ParameterGroup::kEmbedding,
+                       .parts = {{rows, Init{Init::kNormal, deviation}}},
+                       .lazy = lazy})) {}
 
 LayerNorm::LayerNorm(const Module& parent, std::string_view name, int64_t width,
                      const LayerNormOptions& options)

@@ -54,8 +54,9 @@ class Linear : public Module {
 
 class Embedding : public Module {
  public:
+  // A step updates only those rows of a `lazy` table that it looked up, which suits a large one.
   Embedding(const Module& parent, std::string_view name, int64_t rows, int64_t width,
-            float deviation = 0.02F);
+            float deviation = 0.02F, bool lazy = false);
 
   Var operator()(const Tensor& ids, float scale = 1) const {
     return embedding(weight_, ids, scale);

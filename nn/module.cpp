@@ -39,10 +39,16 @@ const Adapters* Module::adapters() const {
 
 Parameter Module::declare(std::string_view name, const Shape& shape, ParameterGroup group,
                           std::vector<ParameterSpec::Part> parts) const {
-  const auto size = static_cast<double>(shape.elements());
-  const bool multiplies = group == ParameterGroup::kMatrix || group == ParameterGroup::kHead;
+  return declare({std::string(name), shape, group, std::move(parts)});
+}
+
+Parameter Module::declare(ParameterSpec spec) const {
+  const auto size = static_cast<double>(spec.shape.elements());
+  const bool multiplies =
+      spec.group == ParameterGroup::kMatrix || spec.group == ParameterGroup::kHead;
   add_cost({.parameters = size, .multiply_adds = multiplies ? size : 0});
-  return parameters_->declare({path_to(name), shape, group, std::move(parts)});
+  spec.name = path_to(spec.name);
+  return parameters_->declare(std::move(spec));
 }
 
 const Cost& Module::cost() const { return account_->total; }

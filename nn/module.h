@@ -62,6 +62,8 @@ class Module {
                     Init init) const {
     return declare(name, shape, group, {{shape[0], init}});
   }
+  // The same from a whole spec, whose name is taken to be within this module.
+  Parameter declare(ParameterSpec spec) const;
 
   // The cost of this module and all its members. `declare` counts each parameter and its matrix
   // product, and the library's layers count their activations. A constructor adds any more.

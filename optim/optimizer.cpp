@@ -34,7 +34,8 @@ Optimizer::Optimizer(Parameters& parameters, const OptimizerConfig& config)
                             .rate = static_cast<float>(rate_of(spec.group, config)),
                             .decay = spec.group == ParameterGroup::kVector
                                          ? 0
-                                         : static_cast<float>(config.weight_decay)};
+                                         : static_cast<float>(config.weight_decay),
+                            .lazy = spec.lazy};
     // An update by Adam acts on a wider input, so it must be smaller. Muon's has the same spectral
     // norm at any width. Decoupled decay is multiplied by the rate, and must not shrink with it.
     if (!muon) segment.rate /= spec.width_ratio;

@@ -57,15 +57,35 @@ struct Piece {
   float kept, pull;  // weight decay: apart from the gradient, or as an L2 term in it
 };
 
-// Shares out the elements of all segments evenly, in one parallel region.
+// The rows of a lazy segment that have a gradient.
+template <typename Body>
+void for_used_rows(const Update& call, const Segment& segment, const Body& body) {
+  parallel_for(segment.rows, segment.columns, [&](Range range) HWY_ATTR {
+    for (int64_t row = range.begin; row < range.end; ++row) {
+      const int64_t offset = segment.offset + row * segment.columns;
+      const float* gradients = address_of(call.gradients) + offset;
+      Vec total = splat(0);
+      for_chunks(segment.columns,
+                 [&](auto at) HWY_ATTR { total = total + hn::Abs(at.load(gradients)); });
+      if (sum_of(total) > 0) body(Piece(call, segment, offset, segment.columns));
+    }
+  });
+}
+
+// Shares out the elements of all other segments evenly, in one parallel region.
 template <typename Body>
 void for_pieces(const Update& call, const Body& body) {
   int64_t total = 0;
-  for (const Segment& segment : call.segments) total += segment.rows * segment.columns;
+  for (const Segment& segment : call.segments) {
+    if (segment.lazy)
+      for_used_rows(call, segment, body);
+    else
+      total += segment.rows * segment.columns;
+  }
   parallel_for(total, 2, [&](Range range) HWY_ATTR {
     int64_t passed = 0;
     for (const Segment& segment : call.segments) {
-      const int64_t size = segment.rows * segment.columns;
+      const int64_t size = segment.lazy ? 0 : segment.rows * segment.columns;
       const int64_t begin = std::max<int64_t>(0, range.begin - passed);
       const int64_t end = std::min(size, range.end - passed);
       if (begin < end) body(Piece(call, segment, segment.offset + begin, end - begin));

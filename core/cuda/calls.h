@@ -188,6 +188,7 @@ struct Sinkhorn {
 struct Piece {
   int64_t first_item, offset;
   float rate, decay;
+  int64_t lazy_columns;  // the width of a lazy table, and otherwise 0
 };
 
 struct Update {

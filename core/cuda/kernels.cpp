@@ -385,7 +385,8 @@ void update(Update::Rule rule, const kernel::Update& c, const Tensor& directions
   std::vector<Piece> pieces;
   int64_t count = 0;
   for (const kernel::Segment& segment : c.segments) {
-    pieces.push_back({count, segment.offset, segment.rate, segment.decay});
+    pieces.push_back(
+        {count, segment.offset, segment.rate, segment.decay, segment.lazy ? segment.columns : 0});
     count += segment.rows * segment.columns;
   }
   const size_t bytes = pieces.size() * sizeof(Piece);

@@ -111,5 +111,39 @@ TEST_P(KernelTest, Optimizers) {
   }
 }
 
+// Each row follows the published rule in the steps that use it, and rests in the others.
+TEST_P(KernelTest, OptimizersSkipTheUnusedRowsOfALazyTable) {
+  constexpr int64_t kRows = 5, kColumns = 37;
+  for (const OptimizerKind kind : {OptimizerKind::kAdamW, OptimizerKind::kSgd}) {
+    Parameters parameters;
+    const Parameter table = parameters.declare({.name = "table",
+                                                .shape = {kRows, kColumns},
+                                                .group = ParameterGroup::kEmbedding,
+                                                .parts = {{kRows, {Init::kConstant, 1}}},
+                                                .lazy = true});
+    parameters.initialize(1);
+    const OptimizerConfig config{.name = kind, .lr = 0.1, .eps = 1e-4, .clip_norm = 1e9};
+    Optimizer optimizer(parameters, config);
+    std::vector references(kRows, ReferenceOptimizer{config, 1, kColumns, Values(kColumns, 1)});
+    for (int t = 1; t <= 3; ++t) {
+      const std::vector<int32_t> ids = {0, t == 2 ? 1 : 3};
+      std::vector<float> gradient = Random(t).normal({2, kColumns}).to_vector();
+      std::fill_n(gradient.begin(), kColumns - 1, 0);  // one column is enough to count as used
+      Tape tape;
+      tape.backward(embedding(table, Tensor::from_ints({2}, ids)),
+                    Tensor::from_floats({2, kColumns}, gradient));
+      optimizer.step();
+      references[0].step({gradient.begin(), gradient.begin() + kColumns}, t);
+      references[ids[1]].step({gradient.begin() + kColumns, gradient.end()}, t);
+    }
+    std::vector<float> expected;
+    for (const ReferenceOptimizer& row : references)
+      expected.insert(expected.end(), row.weights.begin(), row.weights.end());
+    EXPECT_LT(
+        largest_difference(table.var().value(), Tensor::from_floats({kRows, kColumns}, expected)),
+        1e-5);
+  }
+}
+
 }  // namespace
 }  // namespace tapeformer

@@ -269,6 +269,12 @@ __device__ inline void do_item(const Update& c, int64_t i) {
   }
   const Piece piece = piece_of(c, i);
   const int64_t at = piece.offset + i - piece.first_item;
+  if (piece.lazy_columns > 0 && element(c.gradients, at) == 0) {
+    const int64_t row = at - (i - piece.first_item) % piece.lazy_columns;
+    int64_t zeros = 0;
+    while (zeros < piece.lazy_columns && element(c.gradients, row + zeros) == 0) ++zeros;
+    if (zeros == piece.lazy_columns) return;
+  }
   float& value = element(c.values, at);
   float& first = element(c.first_moments, at);
   const float clip = c.clip_norm > 0 ? fminf(1, c.clip_norm / (norm + 1e-6F)) : 1;
