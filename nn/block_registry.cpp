@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "core/check.h"
+#include "nn/speedrun.h"
 
 namespace tapeformer {
 namespace {
@@ -28,19 +29,29 @@ void add_block(const std::string& name, RegisteredBlock block) {
   std::swap(registry().blocks[name], block);  // the old one is destroyed after the lock is released
 }
 
+bool add_built_in_blocks() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    add_block(ModelConfig().block, {make_block<Block>, {.cache = true, .first_only = true}});
+    add_block("speedrun", {speedrun_block, speedrun_traits()});
+  });
+  return true;
+}
+
+// As the program starts, since a config may name their keys before any model is made.
+[[maybe_unused]] const bool kBuiltInBlocksAreAdded = add_built_in_blocks();
+
 }  // namespace
 
 void register_block(const std::string& name, BlockMaker make, const BlockTraits& traits) {
   check(!name.empty() && name != ModelConfig().block && make,
         "register_block: needs a maker, and a name other than '{}'", name);
+  add_built_in_blocks();
   add_block(name, {std::move(make), traits});
 }
 
 RegisteredBlock find_block(const std::string& name) {
-  static std::once_flag built_in;
-  std::call_once(built_in, [] {
-    add_block(ModelConfig().block, {make_block<Block>, {.cache = true, .first_only = true}});
-  });
+  add_built_in_blocks();
   const std::lock_guard lock(registry().mutex);
   std::vector<std::string> known;
   for (const auto& [registered, block] : registry().blocks) {

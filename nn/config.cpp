@@ -174,6 +174,11 @@ void ModelConfig::validate() const {
        "model.residual other than add");
   need(!base_layers || !normalises_stream(), {"model.base_layers", "model.norm_placement"},
        "model.base_layers has no rule for model.norm_placement: post or deepnorm");
+  need(!induction_init || (family == Family::kDecoder && positions == Positions::kRope &&
+                           layers >= 2 && layout.size >= 8 && width >= 8),
+       {"model.induction_init", "model.family", "model.positions", "model.layers"},
+       "model.induction_init needs a decoder with model.positions: rope, two layers or more, and a "
+       "width and head size of 8 or more. Set it to false");
   check_size(*this);
 }
 

@@ -83,6 +83,7 @@ struct ModelConfig {
   // If set, that encoder reads a spectrogram of so many bins, with two frames for each position.
   int64_t mel_bins = 0;
   OwnKeys keys;  // those that the block declares
+  bool induction_init = false;
 
   // What the first stack reads. A decoder that follows an encoder always reads tokens.
   InputKind input() const { return mel_bins > 0 ? InputKind::kAudio : InputKind::kText; }

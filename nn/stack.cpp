@@ -180,6 +180,7 @@ Stream Stack::run_blocks(const Var& x, const Sequences& sequences, Pass pass) co
   const AddedLossScope losses = weighing_losses(pass, x.shape()[0]);
 
   const bool first_only = pass.first_only;
+  pass.ids = ids_or_count(sequences.ids, {x.shape()[0], x.shape()[1]}, 0, 0);
   Stream stream(pass.hook(*this, Site::kInput, x));
   for (const Layer& layer : layers_) {
     pass.block = layer.module.name();

@@ -64,8 +64,9 @@ Attention::Attention(const Module& parent, std::string_view name, const ModelCon
   }
 }
 
-Var Attention::operator()(const Var& x, const Pass& pass) const {
-  Var mixed = memory_keys_values_ ? attend_to_memory(x, pass) : attend_to_self(x, pass);
+Var Attention::operator()(const Var& x, const Pass& pass, const Var& added_values) const {
+  Var mixed =
+      memory_keys_values_ ? attend_to_memory(x, pass) : attend_to_self(x, pass, added_values);
   if (pass.is_hooked(*this, Site::kHeads)) {
     const Shape by_head = {x.shape()[0], x.shape()[1], heads_.queries, heads_.size};
     if (const Var edited = pass.replacement(*this, Site::kHeads, reshape(mixed, by_head)))
@@ -89,8 +90,13 @@ Var Attention::attend(const Var& queries, const Var& keys_values, const Attentio
   return mixed;
 }
 
-Var Attention::attend_to_self(const Var& x, const Pass& pass) const {
+Var Attention::attend_to_self(const Var& x, const Pass& pass, const Var& added_values) const {
   Var qkv = input_(x);  // [batch, length, Q | K | V]
+  if (added_values) {
+    const DType dtype = qkv.value().dtype();
+    const Shape untouched = qkv.shape().with(2, heads_.query_width() + heads_.key_width());
+    qkv = qkv + concat({Var(Tensor::zeros(untouched, dtype)), cast(added_values, dtype)}, 2);
+  }
   if (query_gain_) qkv = query_key_norm(qkv, heads_, query_gain_, key_gain_, norm_options_);
   if (rope_)
     qkv = rope(qkv, {heads_, rope_->base, pass.mask.first_query, rope_->scaling, pass.positions});

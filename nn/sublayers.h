@@ -40,6 +40,7 @@ struct Pass {
   // i32 [batch, length]: each token's place in its own sequence, in a batch that is padded on the
   // left. Otherwise it is absent, and token i is at mask.first_query + i.
   Tensor positions;
+  Tensor ids;  // i32 [batch, length]: the tokens that the stack reads now. 0 for audio
   Var relative_bias;
   Var memory;  // the encoder's output, for cross-attention
   Tensor memory_lengths;
@@ -79,10 +80,11 @@ class Attention : public Module {
   Attention(const Module& parent, std::string_view name, const ModelConfig& config,
             const BlockOptions& block = {}, Source source = kSelf);
 
-  Var operator()(const Var& x, const Pass& pass) const;
+  // In self-attention, `added_values`, [batch, length, kv_heads * head_size], join the values.
+  Var operator()(const Var& x, const Pass& pass, const Var& added_values = {}) const;
 
  private:
-  Var attend_to_self(const Var& x, const Pass& pass) const;
+  Var attend_to_self(const Var& x, const Pass& pass, const Var& added_values) const;
   Var attend_to_memory(const Var& x, const Pass& pass) const;
   Var attend(const Var& queries, const Var& keys_values, const AttentionOptions& options,
              const Var& relative_bias, const Pass& pass) const;

@@ -2,6 +2,7 @@
 
 #include "autograd/tape.h"
 #include "core/check.h"
+#include "nn/induction.h"
 #include "nn/inputs.h"
 #include "nn/mup.h"
 #include "nn/pooling.h"
@@ -42,6 +43,8 @@ Transformer::Transformer(const ModelConfig& config, const HeadMaker& make_head,
       config.family == Family::kEncoder ? Stack::kEncoder : Stack::kDecoder);
   head_ = make_head(root_, config_, embedding_);
   parameters_.revise(std::bind_front(scale_for_width, config));
+  if (config.induction_init)
+    parameters_.after_initializing([this] { wire_induction_head(config_, parameters_); });
 }
 
 Transformer::~Transformer() = default;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 namespace tapeformer {
 
@@ -22,6 +23,12 @@ struct ScheduleConfig {
 // What the learning rate is multiplied by at `update`, counted from 1, in a run of `steps`.
 // A decay starts from the peak learning rate, and would reach its final fraction one update after
 // the last. So no update has a learning rate of zero.
-double rate_factor(const ScheduleConfig& schedule, int64_t update, int64_t steps);
+// If `steps` changed while the rate was falling, `revisions` has a pair for each change: the update
+// before it, and the steps until then. The rate goes on from where it was, towards the new end.
+double rate_factor(const ScheduleConfig& schedule, int64_t update, int64_t steps,
+                   std::span<const int64_t> revisions = {});
+
+// How many of the first updates of a run of `steps` would have the same rate in any longer run.
+int64_t steps_before_decay(const ScheduleConfig& schedule, int64_t steps);
 
 }  // namespace tapeformer

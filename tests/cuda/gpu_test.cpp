@@ -120,6 +120,8 @@ INSTANTIATE_TEST_SUITE_P(
         GpuCase{"muon",
                 {"optimizer.name=muon", "model.qk_norm=head", "model.activation=swiglu",
                  "model.norm=rmsnorm", "model.norm_placement=sandwich", "model.window=[5,0]"}},
+        GpuCase{"speedrun",
+                {"model.block=speedrun", "model.positions=rope", "model.induction_init=true"}},
         GpuCase{"prefix",
                 {"model.family=prefix", "train.recompute=true", "optimizer.name=sgd",
                  "model.norm_placement=deepnorm"},

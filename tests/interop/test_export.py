@@ -55,6 +55,8 @@ CASES = {
         True,
     ),
     "qwen3": ("llama-tiny model.qk_norm=head model.rope_base=500 model.attention_scale=0.3", "qwen3", True),
+    "pretrain": ("pretrain" + SHRUNK, "qwen3", True),
+    "pretrain-best": ("pretrain-best model.value_embeddings=true model.bigram_rows=3" + SHRUNK, None, False),
     "gemma-tiny": ("gemma-tiny", "gemma3_text", True),
     "gemma global": ("gemma-tiny model.window=0 model.rope_base=300 model.embedding_scale=1", "gemma3_text", True),
     "olmo-tiny": ("olmo-tiny", "olmo2", True),

@@ -357,6 +357,24 @@ def test_a_key_that_a_block_ignores_is_refused_by_name(book):
     short(book, mixer(lambda layer, x: x * layer.config.window), window=64)
 
 
+def test_a_lazy_table_of_a_block_changes_only_in_the_rows_of_its_tokens(book):
+    class Looked(nn.Module):
+        def __init__(self, config):
+            self.table = nn.Embedding(config.vocab_size, config.width, std=1, lazy=True)
+
+        def forward(self, x):
+            return x + self.table(nn.token_ids())
+
+    tapeformer.block("looked", cache=True)(Looked)
+    run = train(book, {"model.block": "looked", "data.tokenizer": "byte", "train.keep_every": 12})
+    before, after = (
+        tapeformer.load(run.folder / f"step-{step}.ckpt").parameters()["decoder.blocks.0.table.weight"]
+        for step in (0, 12)
+    )
+    changed = set(np.flatnonzero((before != after).any(1)))
+    assert set(b"e ") <= changed <= set(Path(book).read_bytes())
+
+
 def test_keys_are_typed_attributes(book):
     seen = {}
 

@@ -37,6 +37,9 @@ CASES = {
     "block attention residuals": "model.residual=attention model.layers=5",
     "experts": "model.experts=4 model.shared_experts=2 train.micro_batch_size=2",
     "one active expert": "model.family=encoder model.experts=3 model.active_experts=1 train.recompute=true",
+    # Without momentum or decay, a lazy table's update is that of any other.
+    "speedrun": LLAMA + "model.block=speedrun model.induction_init=true optimizer.name=sgd optimizer.lr=0.1 "
+    "optimizer.momentum=0 optimizer.weight_decay=0",
     "muon": "optimizer.name=muon optimizer.matrix_lr=0.01 optimizer.embedding_lr=0.01 model.activation=swiglu",
 }
 

@@ -49,8 +49,16 @@ class Model:
         mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=self.c["attention_scale"], enable_gqa=True)
         return self.linear(mixed.transpose(0, 1).flatten(1), f"{name}.out")
 
-    def attend(self, x, name, layer, bias):
-        q, k, v = self.linear(x, f"{name}.qkv").split([n * self.size for n in (self.heads, *[self.kv_heads] * 2)], -1)
+    def shift(self, x, name):
+        if not self.c.get("token_shift"):
+            return x
+        return x + 3 * self.w[f"{name}_shift.mix"] * F.pad(x, (0, 0, 1, -1))
+
+    def attend(self, x, name, layer, bias, ids):
+        packed = self.linear(self.shift(x, name), f"{name}.qkv")
+        q, k, v = packed.split([n * self.size for n in (self.heads, *[self.kv_heads] * 2)], -1)
+        if self.c.get("value_embeddings"):
+            v = v + self.w[name.replace("attention", "values.weight")][ids]
         if self.c["qk_norm"] != "none":
             q, k = self.norm(q, f"{name}.query_norm"), self.norm(k, f"{name}.key_norm")
         if window := by_layer(self.c["window"], layer):
@@ -63,6 +71,15 @@ class Model:
 
     def feed_forward(self, x, name):
         return self.linear(ACTIVATIONS[self.c["activation"]](self.linear(x, f"{name}.up")), f"{name}.down")
+
+    def second_sublayer(self, x, name, ids):
+        y = (self.experts if self.c["experts"] > 1 else self.feed_forward)(self.shift(x, name), name)
+        table = self.w.get(name.replace("ffn", "bigrams.table.weight"))
+        if table is None:
+            return y
+        starts = len(table) - self.c["vocab_size"] + 1
+        rows = [(before + 1) * 2654435761 % starts + token for before, token in zip([-1, *ids], ids, strict=False)]
+        return y + 3 * table[rows]
 
     def experts(self, x, name):
         """Every expert on every token, with a gate of zero where it was not chosen."""
@@ -150,10 +167,10 @@ class Model:
         x = {"mhc": torch.stack([x] * self.c["residual_streams"], 1), "attention": [x]}.get(self.c["residual"], x)
         for layer in range(stack == "encoder" and self.c["encoder_layers"] or self.c["layers"]):
             block = f"{stack}.blocks.{layer}"
-            x = self.sublayer(x, f"{block}.attention", self.attend, layer, bias)
+            x = self.sublayer(x, f"{block}.attention", self.attend, layer, bias, ids)
             if memory is not None:
                 x = self.sublayer(x, f"{block}.cross_attention", self.attend_across, memory)
-            x = self.sublayer(x, f"{block}.ffn", self.experts if self.c["experts"] > 1 else self.feed_forward)
+            x = self.sublayer(x, f"{block}.ffn", self.second_sublayer, ids)
         if self.c["residual"] in ("mhc", "attention"):
             x = self.read(x, stack)
         final_norm = self.c["final_norm"]

@@ -48,7 +48,8 @@ Strings random_settings(Random random) {
       {"objective.z_loss", {"0", "1e-3"}},
       {"optimizer.name", {"adam", "adamw", "muon", "sgd"}},
       {"train.micro_batch_size", {"null", "3"}},
-      {"train.recompute", {"true", "false"}}};
+      {"train.recompute", {"true", "false"}},
+      {"model.block", {"standard", "standard", "speedrun"}}};
   Strings settings;
   for (const auto& [key, values] : choices)
     settings.push_back(key + "=" + values[random.below(std::ssize(values))]);

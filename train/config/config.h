@@ -15,6 +15,8 @@
 
 namespace tapeformer {
 
+enum class BpePattern;
+
 using Paths = std::vector<std::filesystem::path>;
 
 // The columns that fill each role of a row, as in {"text": ["subject", "body"], "label": ["team"]}.
@@ -29,6 +31,7 @@ struct DataConfig {
   std::string encoding = "utf-8";
   std::string tokenizer = "char";  // or "byte", "word", "bpe" or a path
   int64_t vocab_size = 1024;
+  BpePattern bpe_pattern{};
   double validation_fraction = 0.1;
   Paths validation_path;
   std::vector<std::string> text_field;
@@ -100,6 +103,8 @@ struct TrainConfig {
   std::optional<int64_t> micro_batch_tokens;
   std::vector<std::string> sample_prompts;
   std::optional<int64_t> sample_tokens;
+  std::optional<double> minutes;   // if set, a run chooses `steps` so that it takes this long
+  std::vector<int64_t> revisions;  // of `steps` by such a run; see rate_factor
 
   int64_t micro_batch() const {
     return std::min(batch_size, micro_batch_size.value_or(batch_size));

@@ -379,7 +379,11 @@ Config stored_config(const Settings& settings) {
 
 void apply_settings(const Settings& settings, Request& request) {
   apply_settings(settings, static_cast<Config&>(request));
-  for (const Setting& setting : settings) request.given.insert(setting.key);
+  for (const Setting& setting : settings) {
+    request.given.insert(setting.key);
+    // A budget opens the sizes to choice, and null, as in a run's config.yaml, is no budget.
+    if (setting.key == "train.minutes" && setting.value.is_null()) request.given.erase(setting.key);
+  }
 }
 
 Request load_config(const fs::path& file, const std::vector<std::string>& overrides) {

@@ -92,7 +92,7 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
   key.fixed("model.vocab_size", c.vocab_size, integer(1, 1 << 24),
       "For `info`, `bench` and `probe` without data. In training the tokenizer decides.");
   key.fixed("model.block", c.block, text(),
-      "`standard`, or a block that your program registers; see [your own block](extending.md#your-own-block).");
+      "`standard`, [`speedrun`](pretraining.md#what-the-recipes-do), or a block that your program registers; see [your own block](extending.md#your-own-block).");
   key.fixed("model.norm_placement", c.norm_placement, choice<NormPlacement>({"pre", "post", "deepnorm", "sandwich", "output", "none"}),
       "Where the norms stand around each sub-layer; see [families](families.md#norm-placements).");
   key.fixed("model.norm", c.norm, choice<NormKind>({"layernorm", "rmsnorm"}), "The kind of every norm. For a model with none, set `norm_placement`.");
@@ -147,6 +147,8 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
       "The same for depth: the `layers` at which it was tuned.");
   key.fixed("model.zero_init_outputs", c.zero_init_outputs, boolean(),
       "Start each sub-layer's last matrix, and an untied head, at zero.");
+  key.fixed("model.induction_init", c.induction_init, boolean(),
+      "Start with an [induction head](pretraining.md#what-the-recipes-do), so that the model copies from its context from the first steps.");
   key.fixed("model.bias", c.bias, boolean(), "Biases in the blocks' projections and in LayerNorm.");
   key.fixed("model.qkv_bias", c.qkv_bias, boolean(), "Biases on Q, K and V even without `bias`, as in Qwen2.");
   key.fixed("model.labels", c.labels, list(text(), 0),
@@ -176,6 +178,8 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
       "`char` and `word` cover both splits; a word is a run between white space. `bpe` is byte-level, and trained on up to 12 MiB of the training split.");
   key.fixed("data.vocab_size", c.vocab_size, integer(257, 1 << 24),
       "The most tokens that `bpe` makes, special ones included.");
+  key.fixed("data.bpe_pattern", c.bpe_pattern, choice<BpePattern>({"gpt2", "qwen2"}),
+      "How `bpe` cuts text into the words that no merge crosses. Ollama cuts the text of a Qwen3 model as `qwen2` does, whatever its file says.");
   key.fixed("data.validation_fraction", c.validation_fraction, number(0, 1, Ends::kOpenBelow),
       "The share of the data that is held out, from [each text](data.md#the-validation-split) or [each class of rows](rows.md#the-validation-split).");
   key.free("data.validation_path", c.validation_path, list(path(), 0),
@@ -235,9 +239,16 @@ void add_optimizer_keys(KeyList& key, OptimizerConfig& c, ScheduleConfig& schedu
 
 void add_train_keys(KeyList& key, TrainConfig& c) {
   key.free("train.steps", c.steps, count(), "Updates in the run.");
-  key.keys.back().read = [&c, read = key.keys.back().read](const RawValue& raw) { read(raw), c.epochs.reset(); };
+  key.keys.back().read = [&c, read = key.keys.back().read](const RawValue& raw) { read(raw), c.epochs.reset(), c.minutes.reset(), c.revisions.clear(); };
   key.free("train.epochs", c.epochs, number(0, 1e6, Ends::kOpenBelow),
-      "Passes over the data, without replacement, in place of `steps`. Whichever of the two is set last wins.");
+      "Passes over the data, without replacement, in place of `steps`.");
+  key.keys.back().read = [&c, read = key.keys.back().read](const RawValue& raw) { read(raw); if (c.epochs) c.minutes.reset(), c.revisions.clear(); };
+  key.free("train.minutes", c.minutes, number(0, 1e6, Ends::kOpenBelow),
+      "A [time budget](pretraining.md#how-the-sizes-are-chosen) for the whole command, in place of `steps` or `epochs`. Whichever of the three is set last wins. The run chooses the sizes that you leave open.");
+  key.keys.back().read = [&c, read = key.keys.back().read](const RawValue& raw) { read(raw); if (c.minutes) c.epochs.reset(), c.revisions.clear(); };
+  key.free("train.revisions", c.revisions, list(count(), 0),
+      "Written by a run that changed its `steps` to end on time, while the learning rate was falling. Each pair is the step before a change, and the `steps` until then. Setting any of the three keys above clears it.");
+  key.keys.back().read = [&c, read = key.keys.back().read](const RawValue& raw) { read(raw); if (c.revisions.size() % 2 != 0) refuse("expected pairs of numbers"); };
   key.free("train.patience", c.patience, count(0), "Stop after this many evaluations without a gain; 0 never does.");
   key.free("train.batch_size", c.batch_size, integer(1, 1 << 20), "Sequences in each update.");
   key.free("train.micro_batch_size", c.micro_batch_size, integer(1, 1 << 20),

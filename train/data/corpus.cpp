@@ -252,8 +252,8 @@ Tokenizer plain_tokenizer(const Config& config, const Corpus& corpus, int64_t sp
                                    "objective's {} special tokens",
                                    256 + specials, specials));
   }
-  Tokenizer bpe =
-      corpus.training.source->learn_bpe(corpus.training.end, config.data.vocab_size - specials);
+  Tokenizer bpe = corpus.training.source->learn_bpe(
+      corpus.training.end, config.data.vocab_size - specials, config.data.bpe_pattern);
   if (bpe.size() + specials < config.data.vocab_size) {
     note(fmt::format(
         "the BPE has {} of the {} tokens that data.vocab_size asks for, as no more pairs repeat. "

@@ -53,7 +53,8 @@ ExampleSource::ExampleSource(std::vector<Example> examples, int64_t least_vocabu
   }
 }
 
-Tokenizer ExampleSource::learn_bpe(int64_t /*end*/, int64_t /*size*/) const {
+Tokenizer ExampleSource::learn_bpe(int64_t /*end*/, int64_t /*size*/,
+                                   BpePattern /*pattern*/) const {
   refuse(
       "examples hold ids, and no text to learn a BPE from. Set data.tokenizer to the "
       "tokenizer.json "

@@ -14,7 +14,7 @@ class ExampleSource : public Source {
  public:
   ExampleSource(std::vector<Example> examples, int64_t least_vocabulary);
 
-  Tokenizer learn_bpe(int64_t end, int64_t size) const override;
+  Tokenizer learn_bpe(int64_t end, int64_t size, BpePattern pattern) const override;
   // Throws an InputError that names the first example which the model cannot read.
   std::unique_ptr<Dataset> dataset(const std::string& name, const ModelConfig& model) const;
 

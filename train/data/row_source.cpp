@@ -217,11 +217,11 @@ void RowSource::visit_texts(const Tokenizer::VisitText& visit) const {
   for (const Row& row : rows_) for_texts(row.values, [&](const std::string& text) { visit(text); });
 }
 
-Tokenizer RowSource::learn_bpe(int64_t end, int64_t size) const {
+Tokenizer RowSource::learn_bpe(int64_t end, int64_t size, BpePattern pattern) const {
   std::vector<std::string_view> texts;
   for (const Row& row : std::span(rows_).first(end))
     for_texts(row.values, [&](const std::string& text) { texts.emplace_back(text); });
-  return Tokenizer::bpe(train_bpe(texts, size));
+  return Tokenizer::bpe(train_bpe(texts, size, pattern));
 }
 
 }  // namespace tapeformer

@@ -39,7 +39,7 @@ class RowSource : public Source {
   // How many rows are left if copies count once.
   int64_t distinct_rows() const;
 
-  Tokenizer learn_bpe(int64_t end, int64_t size) const override;
+  Tokenizer learn_bpe(int64_t end, int64_t size, BpePattern pattern) const override;
   void visit_texts(const Tokenizer::VisitText& visit) const override;
   int64_t validation_start(const DataConfig& /*config*/) const override { return training_rows_; }
   void leave_out_copies_of(const Source& training) override;

@@ -43,7 +43,7 @@ class Source {
   // The files, their formats, and how much was read and left out.
   const std::string& description() const { return description_; }
   // A BPE of up to `size` tokens, learnt from the units before `end`.
-  virtual Tokenizer learn_bpe(int64_t end, int64_t size) const = 0;
+  virtual Tokenizer learn_bpe(int64_t end, int64_t size, BpePattern pattern) const = 0;
   // Shows `visit` all the text, in pieces that cut no word. Data that is only ids refuses.
   virtual void visit_texts(const Tokenizer::VisitText& visit) const;
   // The columns that were read for each role of a row. Empty for data that has no columns.

@@ -215,13 +215,13 @@ class TextSource : public RunningText {
     return holdout_.starts_of(of_paths_, split);
   }
 
-  Tokenizer learn_bpe(int64_t end, int64_t size) const override {
-    const StoredBytes json =
-        cache_.get(fmt::format("bpe {} {} {}", stats_.fingerprint, end, size),
-                   [&](const DataCache::Write& write) {
-                     const std::vector<std::string> texts = sample(end);
-                     write(Tokenizer::bpe(train_bpe({texts.begin(), texts.end()}, size)).json());
-                   });
+  Tokenizer learn_bpe(int64_t end, int64_t size, BpePattern pattern) const override {
+    const StoredBytes json = cache_.get(
+        fmt::format("bpe {} {} {} {}", stats_.fingerprint, end, size, static_cast<int>(pattern)),
+        [&](const DataCache::Write& write) {
+          const std::vector<std::string> texts = sample(end);
+          write(Tokenizer::bpe(train_bpe({texts.begin(), texts.end()}, size, pattern)).json());
+        });
     return {json.read(), "the token cache"};
   }
 

@@ -37,7 +37,7 @@ class TokenSource : public RunningText {
     return holdout_.starts_of(of_paths_, split);
   }
 
-  Tokenizer learn_bpe(int64_t /*end*/, int64_t /*size*/) const override {
+  Tokenizer learn_bpe(int64_t /*end*/, int64_t /*size*/, BpePattern /*pattern*/) const override {
     refuse(
         "{} holds ids, and no text to learn a BPE from. Set data.tokenizer to the tokenizer.json "
         "that made it, or leave that key out to work from ids",

@@ -93,7 +93,8 @@ StepResult Trainer::step(std::span<const Example> examples,
   if (over_ranks) over_ranks->finish();
 
   if (before_update) before_update();
-  const double factor = rate_factor(config_.schedule, step.number, config_.train.steps);
+  const double factor =
+      rate_factor(config_.schedule, step.number, config_.train.steps, config_.train.revisions);
   const Tensor gradient_norm = optimizer_.step(factor);
 
   result.loss = ranks_.sum(weight * loss.value().item()) / divisor;

@@ -36,6 +36,12 @@ class Trainer {
   // Takes the leader's weights and optimizer state, and shares each step from then on.
   void join(const Ranks& ranks);
 
+  // Takes a revised length of the run, which the learning rate's schedule follows.
+  void set_length(const TrainConfig& train) {
+    config_.train.steps = train.steps;
+    config_.train.revisions = train.revisions;
+  }
+
   Optimizer& optimizer() { return optimizer_; }
   DType precision() const { return precision_; }
 

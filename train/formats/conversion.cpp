@@ -38,6 +38,7 @@ ModelConfig resolved(ModelConfig model) {
 ModelConfig rewritten(ModelConfig model, const ModelConfig& native) {
   model.init = native.init;
   model.zero_init_outputs = native.zero_init_outputs;
+  model.induction_init = native.induction_init;
   model.dropout = native.dropout;
   // These mean nothing without a model.residual or model.experts that is an obstacle itself.
   model.residual_streams = native.residual_streams;

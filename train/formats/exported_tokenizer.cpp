@@ -157,19 +157,16 @@ Json tokenizer_settings(const StoredModel& source, bool keeps_its_type) {
 }
 
 const char* splitting_name(const TokenizerTables& tables) {
-  const auto llama3 = [](std::string_view digits) {
-    return fmt::format(
-        R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
-        digits);
-  };
+  // Llama 3's pattern is Qwen's, with up to three digits together.
+  std::string llama3(kQwen2Pattern);
+  llama3.insert(llama3.find("| ?[^"), "{1,3}");
   using Patterns = std::vector<std::string>;
   if (tables.kind != TokenizerTables::kBytes || tables.add_prefix_space) return nullptr;
-  if (tables.patterns == Patterns{llama3("\\p{N}{1,3}")})
-    return tables.whole_words_first ? "llama-bpe" : "dbrx";
+  if (tables.patterns == Patterns{llama3}) return tables.whole_words_first ? "llama-bpe" : "dbrx";
   if (tables.whole_words_first) return nullptr;
   if (tables.patterns == Patterns{std::string(kGpt2Pattern)}) return "gpt-2";
   if (tables.patterns == Patterns{"\\p{N}", std::string(kGpt2Pattern)}) return "smollm";
-  return tables.patterns == Patterns{llama3("\\p{N}")} ? "qwen2" : nullptr;
+  return tables.patterns == Patterns{std::string(kQwen2Pattern)} ? "qwen2" : nullptr;
 }
 
 bool reads_text_as_qwen2(const Tokenizer& tokenizer) {

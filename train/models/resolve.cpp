@@ -2,11 +2,15 @@
 
 #include <fmt/ranges.h>
 
+#include <cmath>
+
 #include "core/check.h"
 #include "train/config/config_paths.h"
 #include "train/config/own_key_table.h"
 #include "train/data/row_source.h"
 #include "train/io/progress.h"
+#include "train/models/sizing.h"
+#include "train/models/speed.h"
 #include "train/tasks/fitted_context.h"
 
 namespace tapeformer {
@@ -31,6 +35,36 @@ void fit_to_rows(Request& request, const Corpus& corpus, const Tokenizer& tokeni
   if (!request.sets("model.context")) fit_context(request, corpus, tokenizer);
 }
 
+// With no corpus, text is taken as plentiful.
+void fit_to_budget(Request& request, const Corpus* corpus, int ranks) {
+  const std::optional<double> minutes = request.train.minutes;
+  if (minutes && !request.sets("schedule.decay")) request.schedule.decay = Decay::kWsd;
+  if (!has_open_sizes(request)) return;
+  const double bytes = corpus != nullptr ? bytes_of_text(corpus->training) : INFINITY;
+  const double flops =
+      minutes ? 60 * *minutes * ranks * training_speed(request) : flops_of_length(bytes, request);
+  choose_sizes({flops, bytes}, request);
+  note("the sizes for this text and length of run:" + describe_sizes(request));
+}
+
+// A resumed run keeps its sizes. A new budget stretches its steps in proportion.
+void continue_budget(const Config& before, Request& request) {
+  keep_sizes(before, request);
+  if (!request.train.minutes) return;
+  if (!before.train.minutes) {
+    request.refuse_keys(
+        {"train.minutes"},
+        fmt::format("this run has a length in steps, so it cannot resume with train.minutes. Set "
+                    "train.steps={} or more",
+                    before.train.steps));
+  }
+  if (request.train.minutes == before.train.minutes)
+    request.train.revisions = before.train.revisions;
+  request.train.steps =
+      std::llround(std::min(1e9, static_cast<double>(before.train.steps) * *request.train.minutes /
+                                     *before.train.minutes));
+}
+
 Resolved completed(Request request, const Corpus& corpus, const Tokenizer& tokenizer) {
   if (request.model.vocab_size.value_or(tokenizer.size()) != tokenizer.size())
     note(fmt::format("model.vocab_size becomes {}, the size of the tokenizer", tokenizer.size()));
@@ -44,13 +78,15 @@ Resolved completed(Request request, const Corpus& corpus, const Tokenizer& token
 
 }  // namespace
 
-Resolved resolve(Request request, const Corpus* corpus) {
+Resolved resolve(Request request, const Corpus* corpus, int ranks) {
   std::optional<StoredModel> source;
   if (!request.init_from.empty()) {
     source = open_to_fine_tune(request);
     adopt_architecture(source->config, request);
   }
+  if (corpus == nullptr) choose_validation_share(request);
   const Corpus data = corpus != nullptr ? *corpus : read_corpus(request);
+  fit_to_budget(request, &data, ranks);
   task_kind(request).choose_head(request, data);
   const ModelMetadata beside = source ? ModelMetadata() : tokenizer_metadata(request);
   Tokenizer tokenizer = with_tokens_for(
@@ -73,6 +109,7 @@ Resolved resolve_to_resume(Request request, const CheckpointHeader& saved,
   const Config& before = saved.config;
   follow_moves(request, before);  // for the config.yaml of a run that has moved alone
   if (!request.init_from.empty()) adopt_architecture(before, request);
+  continue_budget(before, request);
   request.data.format_1_tokens = before.data.format_1_tokens;
   request.data.learnt_before = before.data.learnt_before;
   request.data.holds_out_end = before.data.holds_out_end;
@@ -92,9 +129,14 @@ Config resolve_shape(Request request) {
   if (!request.init_from.empty()) adopt_architecture(open_to_fine_tune(request).config, request);
   const TaskKind& kind = task_kind(request);
   const bool needs_labels = kind.choose_head != use_vocabulary_head && !request.data.path.empty();
-  if (request.model.vocab_size && !needs_labels) return request;
+  if (request.model.vocab_size && !needs_labels) {
+    fit_to_budget(request, nullptr, 1);
+    return request;
+  }
   if (request.data.path.empty()) refuse("set data.path, or model.vocab_size");
+  choose_validation_share(request);
   const Corpus corpus = read_corpus(request);
+  fit_to_budget(request, &corpus, 1);
   kind.choose_head(request, corpus);
   if (request.model.vocab_size) return request;
   const Tokenizer tokenizer = make_tokenizer(request, corpus);
@@ -107,6 +149,7 @@ void adopt_architecture(const Config& source, Request& request) {
   const Request asked = request;
   request.model = source.model;
   request.model.dropout = asked.model.dropout;
+  request.model.induction_init = false;  // the weights are there already
   if (asked.sets("model.block") && asked.model.block != source.model.block) {
     request.model.block = asked.model.block;
     request.model.keys = asked.model.keys;
@@ -117,6 +160,7 @@ void adopt_architecture(const Config& source, Request& request) {
   request.data.tokenizer = source.data.tokenizer;
   request.data.learnt_before = source.data.learnt;
   request.data.vocab_size = source.data.vocab_size;
+  request.data.bpe_pattern = source.data.bpe_pattern;
   if (!asked.sets("objective.language")) request.objective.language = source.objective.language;
   const bool lacks_objective = !source.objective.base.empty() && task_kind(source).base.empty();
   if (!request.objective.kind && lacks_objective) {

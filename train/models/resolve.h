@@ -1,7 +1,8 @@
 #pragma once
 
 // From what a user asks for to the settings of a run. What they left open is decided here, once: by
-// the model of init_from, by the data, or by the checkpoint that the run resumes from.
+// the model of init_from, by the data, by the time budget, or by the checkpoint that the run
+// resumes from.
 
 #include "train/formats/checkpoint.h"
 #include "train/models/loading.h"
@@ -10,7 +11,7 @@ namespace tapeformer {
 
 struct Resolved {
   // With the architecture, the columns' roles, the labels, the context and the vocabulary's size.
-  // Only the steps of train.epochs are still to be counted, which takes the examples.
+  // Only the steps of train.epochs or train.minutes are still to be counted.
   const Config config;
   Corpus corpus;
   Tokenizer tokenizer;
@@ -19,8 +20,8 @@ struct Resolved {
   ModelMetadata metadata;             // without one, of the tokenizer's own files
 };
 
-// For a new run. `corpus`, if given, takes the place of data.path.
-Resolved resolve(Request request, const Corpus* corpus = nullptr);
+// For a new run. `corpus`, if given, takes the place of data.path. `ranks` will share its steps.
+Resolved resolve(Request request, const Corpus* corpus = nullptr, int ranks = 1);
 
 // For a run that goes on from `saved`. `read` gives the data of a config.
 Resolved resolve_to_resume(Request request, const CheckpointHeader& saved,

@@ -176,12 +176,17 @@ Var attend_in_pass(const Module* at, const Operand& queries, const Operand& keys
                     more});
 }
 
-template <Var (*kRead)(const Pass&, int64_t, int64_t)>
-Var read_from_pass() {
+const RunningPass& running_pass() {
   const RunningPass* running = RunningPass::innermost();
   check(running != nullptr,
-        "the positions and the masks exist only in the forward method of a block");
-  return kRead(running->pass, running->shape[0], running->shape[1]);
+        "the ids, the positions and the masks exist only in the forward method of a block");
+  return *running;
+}
+
+template <Var (*kRead)(const Pass&, int64_t, int64_t)>
+Var read_from_pass() {
+  const RunningPass& running = running_pass();
+  return kRead(running.pass, running.shape[0], running.shape[1]);
 }
 
 // A Scope is a Module, and lasts only while the package declares a block or a network in it.
@@ -197,11 +202,15 @@ void bind_scope(nb::module_& module) {
       .def("child", [](const Module& parent, Name name) { return Module(parent, name); })
       .def("parameter",
            [](const Module& parent, Name name, const std::vector<int64_t>& sizes, Name group,
-              bool drawn, float scale) {
-             return parent.declare(name, Shape(sizes),
-                                   choice_of<ParameterGroup>(
-                                       "group", group, {"matrix", "embedding", "head", "vector"}),
-                                   Init{drawn ? Init::kNormal : Init::kConstant, scale});
+              bool drawn, float scale, bool lazy) {
+             const Shape shape(sizes);
+             return parent.declare(
+                 {.name = name,
+                  .shape = shape,
+                  .group = choice_of<ParameterGroup>("group", group,
+                                                     {"matrix", "embedding", "head", "vector"}),
+                  .parts = {{shape[0], Init{drawn ? Init::kNormal : Init::kConstant, scale}}},
+                  .lazy = lazy});
            })
       .def("linear",
            [](const Module& parent, Name name, int64_t inputs, int64_t outputs, bool bias,
@@ -417,6 +426,7 @@ void bind_layers(nb::module_& module) {
   module.def("attention_in_pass", attend_in_pass, "at"_a.none(), "queries"_a, "keys"_a, "values"_a,
              "causal"_a.none(), "scale"_a.none(), "window"_a, "mask"_a.none(), "keys_are_tokens"_a);
   module.def("token_positions", read_from_pass<token_positions>)
+      .def("token_ids", [] { return Var(running_pass().pass.ids); })
       .def("token_mask", read_from_pass<token_mask>)
       .def("attention_mask", read_from_pass<attention_mask>);
   module.def("register_block", register_python_block).def("note_key_read", note_key_read);

@@ -9,8 +9,9 @@
 #include "train/data/toys.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
+#include "train/models/compute.h"
 #include "train/runs/data_size.h"
-#include "train/runs/run_setup.h"
+#include "train/runs/pacer.h"
 #include "train/tasks/labels.h"
 
 namespace tapeformer {
@@ -74,8 +75,16 @@ Example example_to_show(const Dataset& data, int64_t index, int64_t count) {
 }  // namespace
 
 OrderedJson preview_run(const Request& request, int64_t examples) {
+  const Stopwatch since_start;
   const Resolved plan = resolve(request);
-  const RunSetup run = declare_run(plan);
+  RunSetup run = declare_run(plan);
+  if (run.config.train.minutes) {  // its passes depend on its speed, for which any weights serve
+    const UseCompute in_use(choose_compute(run.config).in_f32());
+    run.model->parameters().initialize(run.config.seed);
+    run.trainer = std::make_unique<Trainer>(run.config, *run.model, run.task);
+    const RunOptions alone;
+    Pacer(run, alone, since_start).estimate_steps();
+  }
   const auto* rows = dynamic_cast<const RowSource*>(plan.corpus.training.source.get());
   OrderedJson preview = {
       {"columns", rows != nullptr ? columns_of_rows(*rows) : columns_of_text(run.config.data)},

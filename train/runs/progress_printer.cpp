@@ -39,7 +39,10 @@ std::string describe_result(const Summary& summary) {
 
 void ProgressPrinter::started(const RunSetup& run, const std::filesystem::path& folder) {
   first_step_ = run.state.step;
-  steps_ = run.config.train.steps;
+  train_ = &run.config.train;
+  if (train_->minutes && first_step_ == 0)
+    note(fmt::format("about {} steps fit in train.minutes; the count will follow the clock",
+                     with_commas(train_->steps)));
   note(format_data_size(data_size(run)));
   since_start_ = {};
   const int64_t all = run.model->parameters().count();
@@ -61,9 +64,9 @@ void ProgressPrinter::stepped(const Metrics& metrics) {
   const double per_step = since_start_.seconds() / static_cast<double>(metrics.step - first_step_);
   const std::string line =
       fmt::format("step {:>{}}/{}  loss {:.3f}  {} tokens/s  {} left", metrics.step,
-                  std::to_string(steps_).size(), steps_, metrics.loss,
+                  std::to_string(train_->steps).size(), train_->steps, metrics.loss,
                   with_commas(std::llround(metrics.tokens_per_s)),
-                  format_duration(per_step * static_cast<double>(steps_ - metrics.step)));
+                  format_duration(per_step * static_cast<double>(train_->steps - metrics.step)));
   if (!metrics.val_loss) return show_status(line);
   note(line + "  " + describe_score(metrics));
 }
@@ -80,7 +83,7 @@ void ProgressPrinter::ended(const RunResult& result) {
   std::string line = fmt::format("{} at step {} after {}", name_of(summary.status), summary.steps,
                                  format_duration(summary.wall_s));
   if (summary.val_loss) line += ": " + describe_result(summary);
-  if (summary.status == RunStatus::kCompleted && summary.steps < steps_)
+  if (summary.status == RunStatus::kCompleted && summary.steps < train_->steps)
     note(fmt::format("stopping early, as train.patience asks: there has been no gain since step {}",
                      summary.best_step.value_or(0)));
   if (summary.best_step == 0 && summary.steps > 0) {

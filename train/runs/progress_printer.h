@@ -16,7 +16,8 @@ class ProgressPrinter : public RunObserver {
 
  private:
   int ranks_;
-  int64_t first_step_ = 0, steps_ = 0;
+  int64_t first_step_ = 0;
+  const TrainConfig* train_ = nullptr;  // the run's own, since a time budget revises its steps
   Stopwatch since_start_;
 };
 

@@ -8,6 +8,7 @@
 #include "train/config/config_paths.h"
 #include "train/io/progress.h"
 #include "train/models/factory.h"
+#include "train/models/sizing.h"
 #include "train/runs/code_versions.h"
 
 namespace tapeformer {
@@ -70,9 +71,10 @@ RunSetup resume_from(const Request& request, const fs::path& file, const Corpus*
     state.earlier_batch_sizes.emplace(state.step, saved.config.train.batch_size);
   RunSetup run = declare_run(resolved, state);
   if (run.config.train.steps < saved.state.step) {
-    config.refuse_keys({"train.steps"},
-                       fmt::format("train.steps is {}, but {} is at step {} already",
-                                   run.config.train.steps, file.string(), saved.state.step));
+    const char* key = config.train.minutes ? "train.minutes" : "train.steps";
+    config.refuse_keys({key}, fmt::format("{}train.steps is {}, but {} is at step {} already",
+                                          config.train.minutes ? "with these train.minutes, " : "",
+                                          run.config.train.steps, file.string(), saved.state.step));
   }
   run.metadata = saved.metadata;
   run.model->parameters().allocate();
@@ -115,7 +117,8 @@ void check_nothing_is_lost_by_starting_over(const RunFolder& folder) {
 
 }  // namespace
 
-RunSetup resume_run(const Request& config, const RunFolder& folder, const Corpus* corpus) {
+RunSetup resume_run(const Request& config, const RunFolder& folder, const Corpus* corpus,
+                    int ranks) {
   check_same_code(config, folder.path());
   std::vector<std::string> damage;
   for (const fs::path& file : {folder.last(), folder.previous()}) {
@@ -136,7 +139,10 @@ RunSetup resume_run(const Request& config, const RunFolder& folder, const Corpus
   if (!damage.empty()) refuse("cannot resume: {}", fmt::join(damage, "; "));
 
   check_nothing_is_lost_by_starting_over(folder);
-  RunSetup run = set_up_run(config, corpus);
+  Request again = config;  // another measurement of speed could choose other sizes
+  if (config.train.minutes && fs::exists(folder.config()))
+    keep_sizes(load_config(folder.config()), again);
+  RunSetup run = set_up_run(again, corpus, ranks);
   if (fs::exists(folder.best())) {
     // The run ended before its first full save. Only that same run may start over in its folder.
     const CheckpointHeader best = CheckpointReader(folder.best()).header();

@@ -13,6 +13,7 @@
 #include "train/runs/block_checks.h"
 #include "train/runs/code_versions.h"
 #include "train/runs/evaluator.h"
+#include "train/runs/pacer.h"
 #include "train/runs/resuming.h"
 #include "train/runs/summariser.h"
 
@@ -31,11 +32,13 @@ class Loop {
         options_(options),
         saver_(run_, folder, options.ranks),
         evaluator_(run_, folder, options, saver_),
-        summariser_(run_, folder, options.ranks, since_start) {}
+        summariser_(run_, folder, options.ranks, since_start),
+        pacer_(run_, options, since_start) {}
 
   RunResult run() {
     if (state_.step == 0) state_.tokens = 0;
     count_undeclared_flops(*run_.model);
+    pacer_.estimate_steps();
     if (folder_ != nullptr) start_folder();
     const bool diverged = !take_steps();
     const Summary& summary = summariser_.finish(diverged, evaluator_, saver_);
@@ -50,12 +53,19 @@ class Loop {
     // This may refuse, so it comes before the logs are cut.
     if (state_.step == 0 && run_.config.lora.rank > 0)
       state_.frozen_checksum = save_frozen_weights(folder_->path(), run_.model->parameters());
-    folder_->start(to_yaml_in(folder_->config(), run_.config), state_.step);
+    folder_->start(config_yaml(), state_.step);
     record_code_versions(run_.config, folder_->path());
     for (RunObserver* observer : options_.observers) observer->started(run_, folder_->path());
     if (state_.step > 0) return;
     state_.initial_logits = logits_now();
     saver_.keep_if_due();
+  }
+
+  // It has the steps in place of a time budget, and so repeats the run on any machine.
+  std::string config_yaml() const {
+    Config config = run_.config;
+    config.train.minutes.reset();
+    return to_yaml_in(folder_->config(), config);
   }
 
   // The methods that return a bool return false if the run has diverged.
@@ -66,6 +76,7 @@ class Loop {
     while (finite && !evaluator_.is_run_over() && state_.step < options_.stop_after &&
            !options_.ranks.any(stop_requests() > 0)) {
       finite = step();
+      if (pacer_.revise_steps() && folder_ != nullptr) write_file(folder_->config(), config_yaml());
     }
     return finite && (saver_.is_saved() || saver_.save_last());
   } catch (...) {
@@ -194,6 +205,7 @@ class Loop {
   Saver saver_;
   Evaluator evaluator_;
   Summariser summariser_;
+  Pacer pacer_;
   double unlogged_seconds_ = 0, unlogged_tokens_ = 0;
   bool all_ranks_fail_ = false;
 };
@@ -215,8 +227,9 @@ RunSetup open_run(const Request& config, const RunOptions& options,
   if (path.empty() && options.resume) path = RunFolder::latest(options.name).value_or("");
   check_apart_from_data(path, config.data);
   if (std::filesystem::exists(path)) folder.emplace(path, options.resume);
-  RunSetup run = folder && options.resume ? resume_run(config, *folder, options.corpus)
-                                          : set_up_run(config, options.corpus);
+  RunSetup run = folder && options.resume
+                     ? resume_run(config, *folder, options.corpus, options.ranks.count)
+                     : set_up_run(config, options.corpus, options.ranks.count);
   check_block_design(run);
   const Example first = run.training->at(0);
   refuse_unread_keys(*run.task, *run.model, batch_for(*run.task, *run.model, {&first, 1}, nullptr));

@@ -65,8 +65,8 @@ RunSetup declare_run(const Resolved& resolved, const RunState& state) {
   return run;
 }
 
-RunSetup set_up_run(const Request& request, const Corpus* corpus) {
-  const Resolved resolved = resolve(request, corpus);
+RunSetup set_up_run(const Request& request, const Corpus* corpus, int ranks) {
+  const Resolved resolved = resolve(request, corpus, ranks);
   RunSetup run = declare_run(resolved);
   run.model->parameters().initialize(run.config.seed);
   run.metadata = resolved.source ? take_weights(*resolved.source, *run.model) : resolved.metadata;

@@ -8,7 +8,7 @@ namespace tapeformer {
 
 // All that a run needs for its next step.
 struct RunSetup {
-  const Config config;
+  Config config;  // constant, but for the length of a run with a time budget
   std::shared_ptr<const Task> task;
   RunState state;
   ModelMetadata metadata;
@@ -25,8 +25,8 @@ struct RunSetup {
 RunSetup declare_run(const Resolved& resolved, const RunState& state = {});
 
 // A run at step 0, with new weights or those of init_from. It writes nothing.
-// `corpus`, if given, takes the place of data.path.
-RunSetup set_up_run(const Request& request, const Corpus* corpus = nullptr);
+// The other arguments are those of `resolve`.
+RunSetup set_up_run(const Request& request, const Corpus* corpus = nullptr, int ranks = 1);
 
 // Makes the ranks one run. The leader calls the first with its own, and the others call the second.
 // They read the data themselves.

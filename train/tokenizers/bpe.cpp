@@ -17,10 +17,9 @@ uint64_t pair_key(int32_t left, int32_t right) {
 // only the words that hold its pair.
 class PairCounts {
  public:
-  explicit PairCounts(const std::vector<std::string_view>& texts) {
+  PairCounts(const std::vector<std::string_view>& texts, const Splitter& splitter) {
     constexpr size_t kLongestWord = 256;  // longer runs are not language, and slow every merge
     std::unordered_map<std::string_view, int64_t> frequencies;
-    const Splitter splitter(kGpt2Pattern);
     for (const std::string_view text : texts) {
       check_for_stop();
       splitter.split(text,
@@ -148,10 +147,11 @@ void Merges::apply(std::vector<int32_t>& symbols) const {
   std::erase(symbols, kGone);
 }
 
-BpeVocabulary train_bpe(const std::vector<std::string_view>& texts, int64_t size) {
-  BpeVocabulary vocabulary;
+BpeVocabulary train_bpe(const std::vector<std::string_view>& texts, int64_t size,
+                        BpePattern pattern) {
+  BpeVocabulary vocabulary{.pattern = pattern};
   for (int byte = 0; byte < 256; ++byte) vocabulary.tokens.emplace_back(1, static_cast<char>(byte));
-  PairCounts counts(texts);
+  PairCounts counts(texts, Splitter(pattern == BpePattern::kGpt2 ? kGpt2Pattern : kQwen2Pattern));
   std::unordered_map<std::string, int32_t> ids;  // two merges can spell one token
   std::pair<int32_t, int32_t> pair;
   while (std::ssize(vocabulary.tokens) < size && counts.take_best(pair)) {

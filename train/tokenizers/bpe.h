@@ -26,12 +26,17 @@ class Merges {
   std::vector<std::pair<int32_t, int32_t>> pairs_;
 };
 
+// How text is cut into the words that no merge crosses. splitter.h has both.
+enum class BpePattern { kGpt2, kQwen2 };
+
 struct BpeVocabulary {
   std::vector<std::string> tokens;  // the 256 bytes, then what the merges make
   std::vector<std::pair<int32_t, int32_t>> merges;
+  BpePattern pattern = BpePattern::kGpt2;
 };
 
 // Merges the most frequent pair, again and again, until there are `size` tokens or no pair repeats.
-BpeVocabulary train_bpe(const std::vector<std::string_view>& texts, int64_t size);
+BpeVocabulary train_bpe(const std::vector<std::string_view>& texts, int64_t size,
+                        BpePattern pattern = BpePattern::kGpt2);
 
 }  // namespace tapeformer

@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "train/io/json.h"
 #include "train/io/text.h"
+#include "train/tokenizers/splitter.h"
 #include "train/tokenizers/tokenizer.h"
 #include "train/tokenizers/vocabulary_json.h"
 
@@ -80,11 +81,18 @@ Tokenizer Tokenizer::bpe(const BpeVocabulary& vocabulary) {
   for (const auto& [left, right] : vocabulary.merges) {
     merges.push_back(spellings[left] + " " + spellings[right]);
   }
+  const bool splits_as_qwen2 = vocabulary.pattern == BpePattern::kQwen2 && !merges.empty();
   const Json byte_level = {{"type", "ByteLevel"},
                            {"add_prefix_space", false},
                            {"trim_offsets", false},
-                           {"use_regex", !merges.empty()}};
-  return build(spellings, {{"type", "BPE"}, {"merges", merges}}, byte_level, byte_level);
+                           {"use_regex", !merges.empty() && !splits_as_qwen2}};
+  const Json split = {{"type", "Split"},
+                      {"pattern", {{"Regex", kQwen2Pattern}}},
+                      {"behavior", "Isolated"},
+                      {"invert", false}};
+  const Json both = {{"type", "Sequence"}, {"pretokenizers", {split, byte_level}}};
+  return build(spellings, {{"type", "BPE"}, {"merges", merges}},
+               splits_as_qwen2 ? both : byte_level, byte_level);
 }
 
 Tokenizer Tokenizer::closed_with(int32_t end) const {

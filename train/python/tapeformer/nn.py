@@ -37,6 +37,7 @@ __all__ = [
     "Rope",
     "Stream",
     "attention_mask",
+    "token_ids",
     "token_mask",
     "token_positions",
 ]
@@ -81,18 +82,26 @@ class Parameter:
 
     Once the module has its weights, the attribute that held this holds their Var. The group is "matrix",
     "embedding", "head" or "vector", which decides the learning rate and the weight decay. By default a parameter
-    with two axes is a matrix, and any other a vector.
+    with two axes is a matrix, and any other a vector. A step updates only those rows of a `lazy` one that have a
+    gradient, unless Muon takes it.
     """
 
     def __init__(
-        self, shape: int | Sequence[int], *, value: float | None = None, std: float = 0.02, group: str | None = None
+        self,
+        shape: int | Sequence[int],
+        *,
+        value: float | None = None,
+        std: float = 0.02,
+        group: str | None = None,
+        lazy: bool = False,
     ) -> None:
+        self._lazy = lazy
         self._shape = [shape] if isinstance(shape, int) else list(shape) or [1]
         self._group = group or ("matrix" if len(self._shape) == 2 else "vector")
         self._drawn, self._scale = (True, std) if value is None else (False, value)
 
     def _declare(self, parent: _core.Scope, name: str) -> _core.Parameter:
-        return parent.parameter(name, self._shape, self._group, self._drawn, self._scale)
+        return parent.parameter(name, self._shape, self._group, self._drawn, self._scale, self._lazy)
 
 
 class Module(Weights):
@@ -296,10 +305,10 @@ class Dropout(_Layer):
 
 
 class Embedding(Module):
-    """A table, from ids [...] to their rows [..., width]."""
+    """A table, from ids [...] to their rows [..., width]. A step updates only the rows that it used of a `lazy` one."""
 
-    def __init__(self, rows: int, width: int, *, std: float = 0.02) -> None:
-        self.weight: Any = Parameter((rows, width), std=std, group="embedding")
+    def __init__(self, rows: int, width: int, *, std: float = 0.02, lazy: bool = False) -> None:
+        self.weight: Any = Parameter((rows, width), std=std, group="embedding", lazy=lazy)
 
     def forward(self, ids: ArrayLike) -> Var:
         return ops.embedding(self.weight, ids)
@@ -402,6 +411,11 @@ class Block(_OnStream):
     def _make(self, parent: _core.Scope, name: str, declare: _Declare, seen: dict[int, Any]) -> None:
         makers = _sublayer_maker(self.attention, declare), _sublayer_maker(self.ffn, declare)
         self._layer = parent.block(name, self._settings, *makers)
+
+
+def token_ids() -> Var:
+    """In a block's forward: integers of [batch, length], the tokens that it reads now, for an Embedding of its own."""
+    return _core.token_ids()
 
 
 def token_positions() -> Var:

@@ -1,0 +1,5 @@
+# As pretrain, with a block that learns more in the same time. It exports only to ONNX.
+#   tapeformer train pretrain-best data.path=notes/ train.minutes=10
+extends: pretrain.yaml
+model:
+  block: speedrun
