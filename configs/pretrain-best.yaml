@@ -3,3 +3,6 @@
 extends: pretrain.yaml
 model:
   block: speedrun
+  window: [32, 0]
+data:
+  bpe_pattern: gpt2

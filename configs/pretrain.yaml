@@ -28,3 +28,5 @@ schedule:
 train:
   minutes: 2
   eval_windows: 32
+diagnostics:
+  every: 100

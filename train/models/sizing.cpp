@@ -58,7 +58,7 @@ class Sizer {
     choose_context();
     choose_shape();
     choose_heads();
-    const double tokens_in_batch = std::min(2048 * std::pow(scale(), 0.2), bytes_ / 100);
+    const double tokens_in_batch = std::min(2800 * std::pow(scale(), 0.2), bytes_ / 100);
     choose("train.batch_size", request_.train.batch_size,
            nearest_multiple(tokens_in_batch / real(model_.context), 2));
     choose("train.eval_every", request_.train.eval_every, nearest_multiple(steps() / 5, 50));
@@ -90,7 +90,8 @@ class Sizer {
 
   // An induction head needs some of RoPE's pairs to stay nearly still over the whole context.
   void choose_context() {
-    const double length = std::min(340 * std::pow(scale(), 0.3), std::sqrt(bytes_) / 3);
+    const double length =
+        std::min(std::max(256.0, 210 * std::pow(scale(), 0.3)), std::sqrt(bytes_) / 3);
     choose("model.context", model_.context, nearest_power_of_2(length, 16, 1024));
     if (model_.positions != Positions::kRope) return;
     choose("model.rope_base", model_.rope_base,
