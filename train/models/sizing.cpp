@@ -76,7 +76,7 @@ class Sizer {
  private:
   template <typename Field, typename Value>
   void choose(const std::string& key, Field& field, Value value) const {
-    if (!request_.sets(key)) field = value;
+    if (!request_.sets(key)) field = std::move(value);
   }
 
   // The budget, where 1 is about a minute on two cores.
