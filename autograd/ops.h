@@ -29,6 +29,7 @@ Var operator-(const Var& x);
 Var exp(const Var& x);
 Var log(const Var& x);
 Var tanh(const Var& x);
+Var soft_cap(const Var& x, float cap);  // cap tanh(x / cap), or x if cap is 0
 Var sigmoid(const Var& x);
 Var sqrt(const Var& x);
 Var silu(const Var& x);  // x sigmoid(x)
@@ -134,6 +135,7 @@ struct GeneralAttentionOptions {
   // Optional, and it broadcasts to [batch, heads, queries, keys]. An i32 mask hides the keys where
   // it is 0. Any other is added to the scores, may have a gradient, and hides those at -infinity.
   Var mask;
+  float cap = 0;  // a soft_cap on the scaled scores, before the mask
 };
 
 // softmax(scale Q K' + mask) V for each head, with

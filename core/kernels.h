@@ -153,7 +153,7 @@ struct Attention {
   Tensor output;                // [batch, queries, query width]
   Tensor log_sums;              // f32 [batch, heads, queries]
 };
-// What diagnostics may ask of the forward pass. All f32.
+// What hooks may ask of the forward pass. All f32, and each needs those before it.
 struct AttentionDetail {
   Tensor largest_scores, entropies;  // [batch, heads, queries]
   Tensor probabilities;              // [batch, heads, queries, keys], zeroed by the caller

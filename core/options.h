@@ -19,7 +19,8 @@ constexpr bool is_gated(Activation kind) {
   return kind == Activation::kSwiGlu || kind == Activation::kGeGlu;
 }
 
-enum class NormKind { kLayerNorm, kRmsNorm };
+// Dynamic Tanh stands in for a norm in a LayerNorm module. The norm ops take only the other two.
+enum class NormKind { kLayerNorm, kRmsNorm, kDynamicTanh };
 
 struct NormOptions {
   NormKind kind = NormKind::kLayerNorm;
@@ -55,6 +56,7 @@ struct AttentionOptions {
   Heads heads;
   float scale = 1;  // of the scores; usually 1 / sqrt(heads.size)
   AttentionMask mask;
+  float cap = 0;  // unless 0, each score s, with its relative bias, becomes cap tanh(s / cap)
 };
 
 // Llama 3's way to a longer context. Frequencies that turn fewer than `low` times within the

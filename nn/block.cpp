@@ -1,5 +1,8 @@
 #include "nn/block.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "autograd/tape.h"
 #include "core/check.h"
 #include "nn/connections.h"
@@ -22,8 +25,25 @@ SublayerFunction make_ffn(const Module& parent, const ModelConfig& config,
   return FeedForward(parent, "ffn", config, options);
 }
 
+// Three placements begin with sub-layers of another.
+NormPlacement placement_of(const ModelConfig& config, const BlockOptions& block, int64_t place) {
+  using enum NormPlacement;
+  switch (config.norm_placement) {
+    case kMix:  // the first quarter of the blocks are Post-Norm
+      return block.layer < std::max<int64_t>(1, block.layers / 4) ? kPost : kPre;
+    case kHybrid:  // attention normalises its own queries, keys and values
+      return place == 0 ? kNone : kHybrid;
+    case kKeel:
+      return block.layer == 0 && place == 0 ? kPre : kKeel;
+    default:
+      return config.norm_placement;
+  }
+}
+
 float stream_weight(const ModelConfig& config, const BlockOptions& block) {
   if (config.residual == ResidualKind::kNone) return 0;
+  if (config.norm_placement == NormPlacement::kKeel && block.layer > 0)
+    return static_cast<float>(block.layers * block.sublayers());
   return config.norm_placement == NormPlacement::kDeepNorm ? block.stream_scale : 1;
 }
 
@@ -75,21 +95,26 @@ Var Stream::normalised(const LayerNorm& norm, DType dtype) {
 Residual::Residual(const Module& parent, std::string_view name, const ModelConfig& config,
                    const BlockOptions& block, int64_t place)
     : Module(parent, name),
-      placement_(config.norm_placement),
+      placement_(placement_of(config, block, place)),
       alpha_(stream_weight(config, block)),
+      input_scale_(1 / std::sqrt(static_cast<float>(block.layer + 1))),
       update_scale_(1 / depth_ratio(config)),
       connection_(make_connection(*this, config, block.layer * block.sublayers() + place,
                                   block.layers * block.sublayers())),
       dropout_(*this, "dropout", config.dropout) {
-  if (placement_ != NormPlacement::kOutput && placement_ != NormPlacement::kNone)
-    norm_.emplace(*this, "norm", config);
-  if (placement_ == NormPlacement::kSandwich || placement_ == NormPlacement::kOutput) {
+  using enum NormPlacement;
+  if (placement_ != kOutput && placement_ != kNone) norm_.emplace(*this, "norm", config);
+  if (placement_ == kSandwich || placement_ == kOutput || placement_ == kKeel)
     output_norm_.emplace(*this, "output_norm", config);
+  if (config.layer_scale) {
+    layer_scale_ = declare("layer_scale", {config.width}, ParameterGroup::kVector,
+                           Init{Init::kConstant, static_cast<float>(*config.layer_scale)});
+    add_cost({.saved_operands = static_cast<double>(config.width)});
   }
 }
 
-// Under mHC or Attention Residuals, the sub-layer reads a mix of the stream and writes its update
-// back.
+// Under hyper-connections or Attention Residuals, the sub-layer reads a mix of the stream and
+// writes its update back.
 Stream Residual::operator()(Stream x, const Branch& branch, const Pass& pass) const {
   if (!connection_) return apply(std::move(x), branch, pass);
   const Connection::Reading reading = connection_->read(std::move(x));
@@ -100,7 +125,8 @@ Stream Residual::apply(Stream x, const Branch& f, const Pass& pass) const {
   const DType operands = Precision::operands();
   const auto drop = [&](const Var& update) {
     x.hook(*this, Site::kResidual, pass);
-    const Var scaled = update_scale_ == 1 ? update : update * update_scale_;
+    Var scaled = update_scale_ == 1 ? update : update * update_scale_;
+    if (layer_scale_) scaled = scaled * layer_scale_;
     return pass.hook(*this, Site::kUpdate, dropout_(scaled, pass.dropout_keys));
   };
   switch (placement_) {
@@ -115,6 +141,15 @@ Stream Residual::apply(Stream x, const Branch& f, const Pass& pass) const {
       return x.plus(drop((*output_norm_)(f(x.value()))), alpha_);
     case NormPlacement::kNone:  // x + F(x)
       return x.plus(drop(f(x.value())), alpha_);
+    case NormPlacement::kScaled:  // x + F(N(x) / sqrt(l))
+      return x.plus(drop(f(x.normalised(*norm_, operands) * input_scale_)), alpha_);
+    case NormPlacement::kHybrid:  // N(x) + F(N(x))
+      x = x.normalised(*norm_);
+      return x.plus(drop(f(x.value())), alpha_);
+    case NormPlacement::kKeel:  // N(alpha x + F(N(x)))
+      return x.plus(drop(f(x.normalised(*norm_, operands))), alpha_).normalised(*output_norm_);
+    case NormPlacement::kMix:  // each of its sub-layers is Pre-Norm or Post-Norm
+      break;
   }
   fail("there is no such norm placement");
 }

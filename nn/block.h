@@ -20,7 +20,8 @@ class Connection;
 class Stream {
  public:
   explicit Stream(Var x) : x_(std::move(x)) {}
-  // Attention Residuals keep earlier parts of the stream apart. The last part is `value()`.
+  // A stream whose last part is `value()`. The earlier parts, of any shape, ride along from block
+  // to block. Attention Residuals keep their sources there.
   explicit Stream(std::vector<Var> parts);
   std::vector<Var> parts();
 
@@ -62,11 +63,13 @@ class Residual : public Module {
  private:
   Stream apply(Stream x, const Branch& f, const Pass& pass) const;
 
-  NormPlacement placement_;
-  float alpha_;  // x's weight in the sum: 1, DeepNorm's alpha, or 0 with no residual connection
+  NormPlacement placement_;  // of this sub-layer, where the model's differs from one to the next
+  float alpha_;  // x's weight in the sum: 1, DeepNorm's or Keel's alpha, or 0 with no residual
+  float input_scale_;   // for LayerNorm Scaling: 1 / sqrt(the block's number)
   float update_scale_;  // F's weight in it: 1, unless model.base_layers is set
   std::shared_ptr<const Connection> connection_;  // absent for the plain stream
   std::optional<LayerNorm> norm_, output_norm_;
+  Parameter layer_scale_;
   Dropout dropout_;
 };
 

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <set>
-
+#include <algorithm>
 #include <cmath>
+#include <set>
 #include <utility>
 
 namespace tapeformer {
@@ -60,6 +60,26 @@ void check_size(const ModelConfig& config) {
                    scores, kLargestCount, depth, describe_head_size(config)));
 }
 
+bool is_among(NormPlacement placement, std::initializer_list<NormPlacement> placements) {
+  return std::ranges::count(placements, placement) > 0;
+}
+
+void check_residual(const ModelConfig& config) {
+  const bool adds = config.residual == ResidualKind::kAdd;
+  need(adds || !is_among(config.norm_placement, {NormPlacement::kDeepNorm, NormPlacement::kKeel}),
+       {"model.residual", "model.norm_placement"},
+       fmt::format("model.norm_placement: {} scales the residual, so it needs model.residual: add",
+                   config.norm_placement == NormPlacement::kKeel ? "keel" : "deepnorm"));
+  need(adds || config.residual == ResidualKind::kNone || !config.normalises_stream(),
+       {"model.residual", "model.norm_placement"},
+       "model.residual: hc, mhc and attention rebuild the stream that model.norm_placement: post, "
+       "mix and hybrid would normalise. Use pre, scaled, sandwich or output");
+  need(config.layer_scale != 0.0 || !config.zero_init_outputs,
+       {"model.layer_scale", "model.zero_init_outputs"},
+       "with model.layer_scale: 0 and model.zero_init_outputs, each keeps the other's gradient at "
+       "zero, so no block would learn. Use one of them");
+}
+
 }  // namespace
 
 Heads ModelConfig::head_layout() const {
@@ -86,8 +106,20 @@ float ModelConfig::score_scale() const {
   return static_cast<float>(attention_scale.value_or(1 / std::sqrt(head_layout().size)));
 }
 
+int64_t ModelConfig::stream_count() const {
+  const bool widens = residual == ResidualKind::kHyperConnections ||
+                      residual == ResidualKind::kPlainHyperConnections;
+  return widens ? residual_streams : 1;
+}
+
 bool ModelConfig::normalises_stream() const {
-  return norm_placement == NormPlacement::kPost || norm_placement == NormPlacement::kDeepNorm;
+  using enum NormPlacement;
+  return is_among(norm_placement, {kPost, kDeepNorm, kMix, kHybrid, kKeel});
+}
+
+bool ModelConfig::has_final_norm() const {
+  using enum NormPlacement;
+  return final_norm.value_or(!is_among(norm_placement, {kPost, kDeepNorm, kKeel, kNone}));
 }
 
 void ModelConfig::validate() const {
@@ -142,14 +174,7 @@ void ModelConfig::validate() const {
     encoder.positions = *std::exchange(encoder.encoder_positions, std::nullopt);
     encoder.validate();
   }
-  need(residual == ResidualKind::kAdd || norm_placement != NormPlacement::kDeepNorm,
-       {"model.residual", "model.norm_placement"},
-       "model.norm_placement: deepnorm scales the residual, so it needs model.residual: add");
-  need(residual == ResidualKind::kAdd || residual == ResidualKind::kNone || !normalises_stream(),
-       {"model.residual", "model.norm_placement"},
-       fmt::format("model.residual: {} rebuilds the stream that model.norm_placement: post would "
-                   "normalise. Use pre, sandwich or output",
-                   residual == ResidualKind::kAttention ? "attention" : "mhc"));
+  check_residual(*this);
   need(residual_streams >= 2 && residual_block_size.value_or(1) >= 1,
        {"model.residual_streams", "model.residual_block_size"},
        "model.residual_streams must be 2 or more, and model.residual_block_size 1 or more");
@@ -173,7 +198,8 @@ void ModelConfig::validate() const {
        "model.base_width and model.base_layers have no rule for model.experts, or for a "
        "model.residual other than add");
   need(!base_layers || !normalises_stream(), {"model.base_layers", "model.norm_placement"},
-       "model.base_layers has no rule for model.norm_placement: post or deepnorm");
+       "model.base_layers has no rule for model.norm_placement: post, deepnorm, mix, hybrid or "
+       "keel");
   need(!induction_init || (family == Family::kDecoder && positions == Positions::kRope &&
                            layers >= 2 && layout.size >= 8 && width >= 8),
        {"model.induction_init", "model.family", "model.positions", "model.layers"},

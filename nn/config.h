@@ -11,14 +11,27 @@
 namespace tapeformer {
 
 enum class Family { kDecoder, kPrefix, kEncoder, kEncoderDecoder };
-enum class NormPlacement { kPre, kPost, kDeepNorm, kSandwich, kOutput, kNone };
+enum class NormPlacement {
+  kPre,
+  kPost,
+  kDeepNorm,
+  kSandwich,
+  kOutput,
+  kNone,
+  kScaled,
+  kMix,
+  kHybrid,
+  kKeel
+};
 enum class Positions { kLearned, kSinusoidal, kRope, kRelative, kNone };
 enum class QueryKeyNorm { kNone, kHead, kFull };
+enum class AttentionGate { kNone, kHead, kElement };
 enum class InitScheme { kGpt2, kNormal, kXavier, kFanIn };
 enum class Pooling { kNone, kFirst, kMean, kLast };
 enum class PoolerActivation { kTanh, kRelu };
 enum class InputKind { kText, kAudio };
-enum class ResidualKind { kAdd, kNone, kHyperConnections, kAttention };
+// kHyperConnections is mHC, whose mixing is constrained.
+enum class ResidualKind { kAdd, kNone, kHyperConnections, kAttention, kPlainHyperConnections };
 
 // The `model` section of a config; docs/config.md explains each field. The defaults give a small
 // GPT-2. An optional field that is not set follows from the others.
@@ -84,6 +97,9 @@ struct ModelConfig {
   int64_t mel_bins = 0;
   OwnKeys keys;  // those that the block declares
   bool induction_init = false;
+  std::optional<double> layer_scale;  // the starting value of a trained scale on each branch
+  AttentionGate attention_gate = AttentionGate::kNone;
+  double attention_cap = 0, logit_cap = 0;  // soft caps; 0 for none
 
   // What the first stack reads. A decoder that follows an encoder always reads tokens.
   InputKind input() const { return mel_bins > 0 ? InputKind::kAudio : InputKind::kText; }
@@ -104,9 +120,14 @@ struct ModelConfig {
     return residual_block_size.value_or((in_stack + 7) / 8);
   }
   int64_t experts_per_token() const { return active_experts.value_or(experts > 1 ? 2 : 1); }
-  bool normalises_stream() const;  // Post-Norm and DeepNorm
-  bool has_final_norm() const {
-    return final_norm.value_or(!normalises_stream() && norm_placement != NormPlacement::kNone);
+  // How many vectors of `width` each token's stream holds, side by side.
+  int64_t stream_count() const;
+  // Whether any sub-layer replaces the stream with its norm, as under Post-Norm.
+  bool normalises_stream() const;
+  bool has_final_norm() const;
+  // HybridNorm normalises queries and keys even if qk_norm does not ask for it.
+  bool normalises_queries() const {
+    return qk_norm != QueryKeyNorm::kNone || norm_placement == NormPlacement::kHybrid;
   }
   bool has_head_transform() const { return head_transform.value_or(family == Family::kEncoder); }
   bool has_head_bias() const { return head_bias.value_or(has_head_transform() && bias); }

@@ -1,5 +1,6 @@
 #pragma once
-// Residual streams that are more than a running sum: mHC and Attention Residuals.
+// Residual streams that are more than a running sum: Hyper-Connections, mHC and Attention
+// Residuals.
 
 #include "nn/block.h"
 

@@ -8,8 +8,9 @@ namespace tapeformer {
 namespace {
 
 // Under muP, the logits are divided by the width ratio.
-Var logits_of(const Linear& output, const Var& x, float m) {
-  return output(m == 1 ? x : x * (1 / m), DType::kF32);
+Head logits_of(const Linear& output, const ModelConfig& config) {
+  return [output, m = width_ratio(config), cap = static_cast<float>(config.logit_cap)](
+             const Var& x) { return soft_cap(output(m == 1 ? x : x * (1 / m), DType::kF32), cap); };
 }
 
 Head label_head(const Module& root, const ModelConfig& config) {
@@ -19,12 +20,12 @@ Head label_head(const Module& root, const ModelConfig& config) {
   std::optional<Linear> pooler;
   if (config.has_pooler()) pooler.emplace(head, "pooler", config.width, config.width, options);
   const Linear output(head, "output", config.width, std::ssize(config.labels), options);
-  return [=, kind = config.pooler, m = width_ratio(config)](Var x) {
+  return [=, kind = config.pooler, logits = logits_of(output, config)](Var x) {
     if (pooler) {
       x = (*pooler)(x, DType::kF32);
       x = kind == PoolerActivation::kTanh ? tanh(x) : activation(Activation::kRelu, x);
     }
-    return logits_of(output, x, m);
+    return logits(x);
   };
 }
 
@@ -55,9 +56,9 @@ Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedd
   if (config.has_head_bias())
     bias = head.declare("bias", {vocabulary}, ParameterGroup::kVector, Init());
 
-  return [=, output = Linear(head, "", weight, bias), kind = ungated(config.activation),
-          m = width_ratio(config)](const Var& x) {
-    return logits_of(output, transform ? (*norm)(activation(kind, (*transform)(x))) : x, m);
+  return [=, logits = logits_of(Linear(head, "", weight, bias), config),
+          kind = ungated(config.activation)](const Var& x) {
+    return logits(transform ? (*norm)(activation(kind, (*transform)(x))) : x);
   };
 }
 

@@ -88,18 +88,28 @@ LayerNorm::LayerNorm(const Module& parent, std::string_view name, int64_t width,
     : Module(parent, name),
       options_(options),
       gain_(declare("weight", {width}, ParameterGroup::kVector, Init{Init::kConstant, 1})) {
-  if (options.bias && options.kind == NormKind::kLayerNorm) {
+  if (options.bias && options.kind != NormKind::kRmsNorm) {
     bias_ = declare("bias", {width}, ParameterGroup::kVector, Init());
+  }
+  if (options.kind == NormKind::kDynamicTanh) {
+    alpha_ = declare("alpha", {1}, ParameterGroup::kVector, Init{Init::kConstant, 0.5F});
+    add_cost({.saved_floats = 2 * static_cast<double>(width)});
   }
   add_cost({.saved_floats = static_cast<double>(width)});
 }
 
 Var LayerNorm::operator()(const Var& x, DType dtype) const {
-  return norm(x, gain_, bias_, {options_.kind, options_.epsilon, 1, dtype});
+  if (!alpha_) return norm(x, gain_, bias_, {options_.kind, options_.epsilon, 1, dtype});
+  const Var y = tanh(x * alpha_) * gain_;
+  return cast(bias_ ? y + bias_ : y, dtype);
 }
 
 SumAndNorm LayerNorm::operator()(const Var& stream, float stream_scale, const Var& branch,
                                  DType dtype) const {
+  if (alpha_) {
+    const Var sum = (stream_scale == 1 ? stream : stream_scale * stream) + branch;
+    return {sum, (*this)(sum, dtype)};
+  }
   return add_norm(stream, branch, gain_, bias_,
                   {options_.kind, options_.epsilon, stream_scale, dtype});
 }

@@ -73,6 +73,7 @@ struct LayerNormOptions {
   bool bias = true;  // RMSNorm never has one
 };
 
+// LayerNorm, RMSNorm, or Dynamic Tanh: gain * tanh(alpha x) + bias, with one trained alpha.
 class LayerNorm : public Module {
  public:
   LayerNorm(const Module& parent, std::string_view name, int64_t width,
@@ -90,7 +91,7 @@ class LayerNorm : public Module {
 
  private:
   LayerNormOptions options_;
-  Parameter gain_, bias_;
+  Parameter gain_, bias_, alpha_;
 };
 
 class Dropout : public Module {

@@ -30,6 +30,23 @@ BlockOptions block_options(const ModelConfig& config, Stack::Role role, int64_t 
   return options;
 }
 
+// Residual leaves the first sub-layer without a norm, so it must bring its own.
+void check_suits_hybrid_norm(const ModelConfig& config, const Stack::Layer& layer) {
+  const auto normalises_values = [](const Parameter& parameter) {
+    return parameter.spec().name.ends_with(".value_norm.weight");
+  };
+  if (config.norm_placement != NormPlacement::kHybrid ||
+      std::ranges::any_of(layer.parameters, normalises_values))
+    return;
+  throw ConfigError(
+      {"model.norm_placement", "model.block"},
+      fmt::format(
+          "model.norm_placement: hybrid needs an attention that normalises its queries, keys "
+          "and values, and the block '{}' has no value_norm. Use the standard Attention, or "
+          "give yours a query_norm, a key_norm and a value_norm",
+          config.block));
+}
+
 // `given`, or else first, first + step, first + 2 step, ... in every row.
 Tensor ids_or_count(const Tensor& given, const Shape& shape, int64_t first, int64_t step) {
   if (given) return given;
@@ -128,6 +145,7 @@ Stack::Stack(const Module& parent, const Parameters& parameters, const ModelConf
     layer.run = block.make(group, name, with_keys, options);
     layer.cost = group.cost();
     layer.parameters.assign(parameters.all().begin() + first, parameters.all().end());
+    check_suits_hybrid_norm(config, layer);
   }
   const int64_t sublayers = layers * options.sublayers();
   exit_ = make_connection(*this, config, sublayers, sublayers, false);

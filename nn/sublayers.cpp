@@ -1,6 +1,6 @@
 #include "nn/sublayers.h"
 
-#include "autograd/ops/attention_detail.h"
+#include "nn/attention_sites.h"
 #include "nn/positions.h"
 
 namespace tapeformer {
@@ -35,8 +35,10 @@ Attention::Attention(const Module& parent, std::string_view name, const ModelCon
     : Module(parent, name),
       heads_(config.head_layout()),
       scale_(config.score_scale()),
+      cap_(static_cast<float>(config.attention_cap)),
       window_(for_layer(config.window, block)),
-      norm_options_{config.norm, static_cast<float>(config.norm_eps)},
+      norm_options_{config.norm == NormKind::kDynamicTanh ? NormKind::kRmsNorm : config.norm,
+                    static_cast<float>(config.norm_eps)},
       input_(*this, source == kSelf ? "qkv" : "query", config.width,
              source == kSelf ? keys_and_values(heads_, block, {{heads_.query_width()}})
                              : Parts{{heads_.query_width()}},
@@ -47,19 +49,27 @@ Attention::Attention(const Module& parent, std::string_view name, const ModelCon
   const auto packed = static_cast<double>(heads_.packed_width());
   add_cost({.multiply_adds = 2 * keys * static_cast<double>(heads_.query_width()),
             .saved_operands = packed});
+  if (config.attention_gate != AttentionGate::kNone) {
+    const bool by_head = config.attention_gate == AttentionGate::kHead;
+    gate_.emplace(*this, "gate", config.width, by_head ? heads_.queries : heads_.query_width(),
+                  LinearOptions{false, config.init});
+    add_cost({.saved_operands = 2 * static_cast<double>(heads_.query_width())});
+  }
   if (source == kMemory) {
     memory_keys_values_.emplace(*this, "key_value", config.width, keys_and_values(heads_, block),
                                 LinearOptions{config.bias, config.init});
     return;
   }
   if (config.positions == Positions::kRope) rope_ = config.rope_options(block.layer);
-  if (config.qk_norm != QueryKeyNorm::kNone) {
+  if (config.normalises_queries()) {
     const auto gain = [&](std::string_view role, int64_t all_heads) {
-      const int64_t width = config.qk_norm == QueryKeyNorm::kHead ? heads_.size : all_heads;
+      const int64_t width = config.qk_norm == QueryKeyNorm::kFull ? all_heads : heads_.size;
       return declare(role, {width}, ParameterGroup::kVector, Init{Init::kConstant, 1});
     };
     query_gain_ = gain("query_norm.weight", heads_.query_width());
     key_gain_ = gain("key_norm.weight", heads_.key_width());
+    if (config.norm_placement == NormPlacement::kHybrid)
+      value_gain_ = gain("value_norm.weight", heads_.size);
     add_cost({.saved_operands = packed});
   }
 }
@@ -67,26 +77,25 @@ Attention::Attention(const Module& parent, std::string_view name, const ModelCon
 Var Attention::operator()(const Var& x, const Pass& pass, const Var& added_values) const {
   Var mixed =
       memory_keys_values_ ? attend_to_memory(x, pass) : attend_to_self(x, pass, added_values);
+  const Shape by_head = {x.shape()[0], x.shape()[1], heads_.queries, heads_.size};
+  if (gate_) {  // Qiu et al. 2025
+    const Var gates = sigmoid((*gate_)(x));
+    const Shape gates_by_head = by_head.with(3, gates.shape()[2] / heads_.queries);
+    mixed = reshape(reshape(mixed, by_head) * reshape(gates, gates_by_head), mixed.shape());
+  }
   if (pass.is_hooked(*this, Site::kHeads)) {
-    const Shape by_head = {x.shape()[0], x.shape()[1], heads_.queries, heads_.size};
     if (const Var edited = pass.replacement(*this, Site::kHeads, reshape(mixed, by_head)))
       mixed = reshape(edited, mixed.shape());
   }
   return pass.hook(*this, Site::kOutput, output_(mixed));
 }
 
-// The fused kernel never stores the attention pattern, so a hook's is computed on the side.
 Var Attention::attend(const Var& queries, const Var& keys_values, const AttentionOptions& options,
                       const Var& relative_bias, const Pass& pass) const {
   Var mixed = attention(queries, keys_values, options, relative_bias);
-  const bool pattern = pass.is_hooked(*this, Site::kPattern);
-  if (pattern || pass.is_hooked(*this, Site::kEntropy) ||
-      pass.is_hooked(*this, Site::kLargestScore)) {
-    const auto detail = attention_detail(queries, keys_values, options, relative_bias, pattern);
-    pass.hook(*this, Site::kPattern, Var(detail.probabilities));
-    pass.hook(*this, Site::kEntropy, Var(detail.entropies));
-    pass.hook(*this, Site::kLargestScore, Var(detail.largest_scores));
-  }
+  hook_attention(*this, pass, [&](DetailLevel level) {
+    return attention_detail(queries, keys_values, options, relative_bias, level);
+  });
   return mixed;
 }
 
@@ -98,14 +107,25 @@ Var Attention::attend_to_self(const Var& x, const Pass& pass, const Var& added_v
     qkv = qkv + concat({Var(Tensor::zeros(untouched, dtype)), cast(added_values, dtype)}, 2);
   }
   if (query_gain_) qkv = query_key_norm(qkv, heads_, query_gain_, key_gain_, norm_options_);
+  if (value_gain_) qkv = with_normalised_values(qkv);
   if (rope_)
     qkv = rope(qkv, {heads_, rope_->base, pass.mask.first_query, rope_->scaling, pass.positions});
   const Var keys_values = pass.cache != nullptr
                               ? Var(pass.cache->append(name(), qkv.value(), 2 * heads_.key_width()))
                               : qkv;
-  AttentionOptions options{heads_, scale_, pass.mask};
+  AttentionOptions options{heads_, scale_, pass.mask, cap_};
   options.mask.window = window_;
   return attend(qkv, keys_values, options, pass.relative_bias, pass);
+}
+
+Var Attention::with_normalised_values(const Var& qkv) const {
+  const Shape& shape = qkv.shape();
+  const int64_t first = heads_.query_width() + heads_.key_width();
+  const Var values = slice(qkv, 2, first, shape[2]);
+  const Var normalised =
+      norm(reshape(values, {shape[0], shape[1], heads_.keys, heads_.size}), value_gain_, {},
+           {norm_options_.kind, norm_options_.epsilon, 1, qkv.value().dtype()});
+  return concat({slice(qkv, 2, 0, first), reshape(normalised, values.shape())}, 2);
 }
 
 // The memory is given on the first cached pass only. After that its projection is in the cache.
@@ -117,8 +137,8 @@ Var Attention::attend_to_memory(const Var& x, const Pass& pass) const {
     if (keys_values) cached = keys_values.value();
     keys_values = Var(cached);
   }
-  return attend(input_(x), keys_values, {heads_, scale_, {.key_lengths = pass.memory_lengths}}, {},
-                pass);
+  return attend(input_(x), keys_values,
+                {heads_, scale_, {.key_lengths = pass.memory_lengths}, cap_}, {}, pass);
 }
 
 FeedForward::FeedForward(const Module& parent, std::string_view name, const ModelConfig& config,

@@ -85,18 +85,20 @@ class Attention : public Module {
 
  private:
   Var attend_to_self(const Var& x, const Pass& pass, const Var& added_values) const;
+  Var with_normalised_values(const Var& qkv) const;
   Var attend_to_memory(const Var& x, const Pass& pass) const;
   Var attend(const Var& queries, const Var& keys_values, const AttentionOptions& options,
              const Var& relative_bias, const Pass& pass) const;
 
   Heads heads_;
-  float scale_;
+  float scale_, cap_;
   int64_t window_;
   std::optional<RopeOptions> rope_;
   NormOptions norm_options_;
   Linear input_;  // Q, K and V; across, only Q
   std::optional<Linear> memory_keys_values_;
-  Parameter query_gain_, key_gain_;
+  Parameter query_gain_, key_gain_, value_gain_;
+  std::optional<Linear> gate_;
   Linear output_;
 };
 

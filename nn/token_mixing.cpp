@@ -6,8 +6,8 @@
 #include <numeric>
 #include <vector>
 
-#include "autograd/ops/attention_detail.h"
 #include "core/check.h"
+#include "nn/attention_sites.h"
 
 namespace tapeformer {
 namespace {
@@ -122,15 +122,11 @@ Var attend(const Module& at, const Var& queries, const Var& keys, const Var& val
         "attention: needs [batch, length, heads, head size], but got {} and {}", q, k);
   const GeneralAttentionOptions general{
       options.scale.value_or(1 / std::sqrt(static_cast<float>(q[3]))),
-      range_for(pass.mask, q, k, options), options.mask};
+      range_for(pass.mask, q, k, options), options.mask, options.cap};
   Var mixed = attention(queries, keys, values, general);
-  const bool pattern = pass.is_hooked(at, Site::kPattern);
-  if (pattern || pass.is_hooked(at, Site::kEntropy) || pass.is_hooked(at, Site::kLargestScore)) {
-    const auto detail = attention_detail(queries, keys, values, general, pattern);
-    pass.hook(at, Site::kPattern, Var(detail.probabilities));
-    pass.hook(at, Site::kEntropy, Var(detail.entropies));
-    pass.hook(at, Site::kLargestScore, Var(detail.largest_scores));
-  }
+  hook_attention(at, pass, [&](DetailLevel level) {
+    return attention_detail(queries, keys, values, general, level);
+  });
   return mixed;
 }
 

@@ -48,6 +48,7 @@ struct AttendOptions {
   std::optional<float> scale;  // of the scores. Unset: 1 / sqrt(head size)
   int64_t window = 0;          // only the keys fewer than this many places away; 0 for all
   Var mask;                    // more to hide, or a bias; see GeneralAttentionOptions
+  float cap = 0;               // a soft cap on the scores; 0 for none
 };
 
 // The attention op on [batch, length, heads, size], under the model's mask. It never attends to

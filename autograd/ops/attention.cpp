@@ -22,6 +22,7 @@ void check_attention(const Var& queries, const Var& keys_values, const Attention
         "with at least {} and {} columns",
         q, kv, heads.query_width(), 2 * heads.key_width());
   check_mask(mask, q[0]);
+  check_cap(options.cap);
   if (!relative_bias) return;
   const int64_t reach = std::max(mask.first_query + q[1], mask.causal ? 0 : kv[1]) - 1;
   const Shape& table = relative_bias.shape();
@@ -70,6 +71,10 @@ void check_mask(const AttentionMask& mask, int64_t batch) {
   }
 }
 
+void check_cap(float cap) {
+  check(cap >= 0 && std::isfinite(cap), "attention: the cap must be positive or 0, not {}", cap);
+}
+
 Var attention(const Var& queries, const Var& keys_values, const AttentionOptions& options,
               const Var& relative_bias) {
   check_attention(queries, keys_values, options, relative_bias);
@@ -92,10 +97,11 @@ Var attention(const Var& queries, const Var& keys_values, const AttentionOptions
 
 kernel::AttentionDetail attention_detail(const Var& queries, const Var& keys_values,
                                          const AttentionOptions& options, const Var& relative_bias,
-                                         bool with_probabilities) {
+                                         DetailLevel level) {
   const Shape rows = {queries.shape()[0], options.heads.queries, queries.shape()[1]};
-  kernel::AttentionDetail detail{Tensor::empty(rows), Tensor::empty(rows)};
-  if (with_probabilities) {
+  kernel::AttentionDetail detail{Tensor::empty(rows)};
+  if (level >= DetailLevel::kEntropies) detail.entropies = Tensor::empty(rows);
+  if (level == DetailLevel::kProbabilities) {
     detail.probabilities = Tensor::zeros({rows[0], rows[1], rows[2], keys_values.shape()[1]});
   }
   const Tensor output = Tensor::empty(queries.shape().with(2, options.heads.query_width()));

@@ -27,6 +27,7 @@ void check_general_attention(const Var& queries, const Var& keys, const Var& val
         q, k, v);
   check_heads("attention", {q[2], k[2], q[3]});
   check_mask(options.range, q[0]);
+  check_cap(options.cap);
   const Shape scores = shape_of_scores(queries, keys);
   const Shape& mask = options.mask.shape();
   for (int axis = -mask.rank(); axis < 0; ++axis) {
@@ -59,7 +60,7 @@ FusedInputs fused_inputs(const Var& queries, const Var& keys, const Var& values,
   const Var wide = missing == 0 ? values : concat({values, slice(keys, 3, 0, missing)}, 3);
   return {packed(queries),
           concat({packed(keys), packed(wide)}, -1),
-          {{queries.shape()[2], keys.shape()[2], size}, options.scale, options.range}};
+          {{queries.shape()[2], keys.shape()[2], size}, options.scale, options.range, options.cap}};
 }
 
 // [batch or 1, 1, queries, keys]: 0 for the keys in each query's range, and -infinity elsewhere.
@@ -115,8 +116,9 @@ struct Weighing {
 };
 
 Weighing weigh(const Var& queries, const Var& keys, const GeneralAttentionOptions& options) {
-  const Var scores = grouped_product(swap_heads_and_length(queries * options.scale),
-                                     transpose(swap_heads_and_length(keys)));
+  const Var scores = soft_cap(grouped_product(swap_heads_and_length(queries * options.scale),
+                                              transpose(swap_heads_and_length(keys))),
+                              options.cap);
   const Var bias = total_bias(queries, keys, options);
   if (!bias) return {scores, softmax(scores)};
   // The softmax of a row that is all -infinity is NaN. So a query that sees no key gets no bias,
@@ -144,18 +146,18 @@ Var attention(const Var& queries, const Var& keys, const Var& values,
 
 kernel::AttentionDetail attention_detail(const Var& queries, const Var& keys, const Var& values,
                                          const GeneralAttentionOptions& options,
-                                         bool with_probabilities) {
+                                         DetailLevel level) {
   check_general_attention(queries, keys, values, options);
   const NoTape no_tape;
   if (suits_fused_kernel(keys, values, options)) {
     const FusedInputs in = fused_inputs(queries, keys, values, options);
-    return attention_detail(in.queries, in.keys_values, in.options, {}, with_probabilities);
+    return attention_detail(in.queries, in.keys_values, in.options, {}, level);
   }
   const auto [scores, p] = weigh(queries, keys, options);
   const Var entropies = -sum(where(p, p * log(p), scalar(0)), -1);
   const Var seen_scores = where(p, scores, scalar(std::numeric_limits<float>::lowest()));
   return {top_k(seen_scores, 1).values.value().reshaped(entropies.shape()), entropies.value(),
-          with_probabilities ? p.value() : Tensor()};
+          level == DetailLevel::kProbabilities ? p.value() : Tensor()};
 }
 
 }  // namespace tapeformer

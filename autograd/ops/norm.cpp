@@ -9,6 +9,7 @@ namespace {
 kernel::Norm plan(std::string_view op, const Tensor& x, int64_t first_column, int64_t width,
                   int64_t groups, const Var& gain, const Var& bias, const NormOptions& options) {
   check(static_cast<bool>(gain), "{}: needs a gain", op);
+  check(options.kind != NormKind::kDynamicTanh, "{}: for Dynamic Tanh, use a LayerNorm module", op);
   check_vector(op, "gain", gain, width);
   check_vector(op, "bias", bias, width);
   return {options,

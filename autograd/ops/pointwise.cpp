@@ -20,6 +20,7 @@ Var unary(std::string_view name, kernel::UnaryOp op, const Var& x) {
 Var exp(const Var& x) { return unary("exp", kernel::UnaryOp::kExp, x); }
 Var log(const Var& x) { return unary("log", kernel::UnaryOp::kLog, x); }
 Var tanh(const Var& x) { return unary("tanh", kernel::UnaryOp::kTanh, x); }
+Var soft_cap(const Var& x, float cap) { return cap == 0 ? x : cap * tanh(x / cap); }
 Var sigmoid(const Var& x) { return unary("sigmoid", kernel::UnaryOp::kSigmoid, x); }
 Var sqrt(const Var& x) { return unary("sqrt", kernel::UnaryOp::kSqrt, x); }
 Var log_sigmoid(const Var& x) { return unary("log_sigmoid", kernel::UnaryOp::kLogSigmoid, x); }

@@ -32,6 +32,7 @@ inline void check_vector(std::string_view op, std::string_view role, const Var& 
 
 void check_heads(std::string_view op, const Heads& heads);
 void check_mask(const AttentionMask& mask, int64_t batch);
+void check_cap(float cap);
 
 inline Tensor empty_like(const Tensor& x) { return Tensor::empty(x.shape(), x.dtype()); }
 

@@ -269,7 +269,7 @@ class HeadWorker {
     return distances_ / 2 + mask_.first_query + tile().first - key;
   }
 
-  // The scores of `count` keys from `first`, with their bias, and -infinity where they are masked.
+  // The scores of `count` keys from `first`, with their bias and cap, and -infinity where masked.
   void score(int64_t first, int64_t count, float* scores) const {
     layout_.keys_by_lanes(k_, first, count, tile().q_lanes, scores, call_.options.scale);
     const int64_t end = first + count;
@@ -278,6 +278,7 @@ class HeadWorker {
         at.add(at.load(bias_ + distance_index(key)), scores + (key - first) * kTile);
       });
     }
+    if (call_.options.cap > 0) cap_scores(scores, count, call_.options.cap);
     // All queries see the keys in between.
     const int64_t common = std::clamp<int64_t>(tile().begins[kTile - 1], first, end);
     const int64_t after = std::clamp<int64_t>(tile().ends[0], common, end);
@@ -290,6 +291,9 @@ class HeadWorker {
     if (detail.entropies) describe_tile(detail);
     score(first_key(), keys, scores_);
     const TileScales scales = weigh_scores<kPairs>(scores_, keys);
+    if (detail.largest_scores)
+      std::copy_n(scales.largest, tile().count,
+                  address_of(detail.largest_scores) + statistic_index());
     if (keys == 0) std::fill_n(tile().result, kTile * layout_.padded, 0.0F);
     for (int64_t done = 0; done < keys; done += kKeyBlock) {
       layout_.mix_keys(scores_ + done * kTile / (kPairs ? 2 : 1), v_, first_key() + done,
@@ -311,18 +315,17 @@ class HeadWorker {
 
   void describe_tile(const kernel::AttentionDetail& detail) const {
     score(first_key(), end_key() - first_key(), scores_);
-    const auto [largest, totals] = weigh_scores<false>(scores_, end_key() - first_key());
+    const TileScales scales = weigh_scores<false>(scores_, end_key() - first_key());
     for (int64_t query = 0; query < tile().count; ++query) {
       const int64_t index = statistic_index() + query;
       float entropy = 0;
       for (int64_t key = tile().begins[query]; key < tile().ends[query]; ++key) {
-        const float weight = scores_[(key - first_key()) * kTile + query] / totals[query];
+        const float weight = scores_[(key - first_key()) * kTile + query] / scales.totals[query];
         if (weight != 0) entropy -= weight * std::log(weight);
         if (detail.probabilities)
           address_of(detail.probabilities)[index * all_keys_ + key] = weight;
       }
       address_of(detail.entropies)[index] = entropy;
-      address_of(detail.largest_scores)[index] = largest[query];
     }
   }
 
@@ -371,7 +374,7 @@ class HeadWorker {
     score(key, count, scores_);
     layout_.keys_by_lanes(v_, key, count, tile().dout_lanes, dscores_);
     differentiate_scores<kPairs>({scores_, dscores_, dscores_across_}, count, tile().log_sums,
-                                 tile().dots);
+                                 tile().dots, call_.options.cap);
     Cursor dscores(dscores_, false);
     dscores.bf16 = kPairs;
     for_chunks(distances_ > 0 ? kTile : 0, [&](auto at) HWY_ATTR {

@@ -59,6 +59,18 @@ HWY_INLINE void mask_scores(float* scores, int64_t first, int64_t end, const int
   });
 }
 
+HWY_NOINLINE inline void cap_scores(float* scores, int64_t keys, float cap) {
+  for_chunks(keys * kTile, [&](auto at) TAPEFORMER_INLINED {
+    at.store(splat(cap) * hyperbolic_tangent(at.load(scores) * splat(1 / cap)), scores);
+  });
+}
+
+// The slope of cap tanh(s / cap), from its result. A masked score, at -infinity, gets 0.
+HWY_INLINE Bundle slope_of_cap(const Bundle& capped, float cap) {
+  return each([](Vec t) TAPEFORMER_INLINED { return hn::Max(splat(0), splat(1) - t * t); },
+              capped * splat(1 / cap));
+}
+
 // A query's probabilities are e^(score - largest) / total.
 struct TileScales {
   float largest[kTile], totals[kTile];
@@ -100,12 +112,14 @@ struct ScoreGradients {
 
 template <bool kPairs>
 HWY_NOINLINE void differentiate_scores(const ScoreGradients out, int64_t keys,
-                                       const float* log_sums, const float* dots) {
+                                       const float* log_sums, const float* dots, float cap) {
   const Bundle shifts = for_both_keys(log_sums);
   for (int64_t key = 0; key < keys; key += 2) {
     const Chunks at{key * kTile};
-    const Bundle probability = weights_of<kPairs>(at.load(out.probabilities), shifts);
-    const Bundle dscore = probability * (at.load(out.along) - for_both_keys(dots));
+    const Bundle scores = at.load(out.probabilities);
+    const Bundle probability = weights_of<kPairs>(scores, shifts);
+    Bundle dscore = probability * (at.load(out.along) - for_both_keys(dots));
+    if (cap > 0) dscore = dscore * slope_of_cap(scores, cap);
     store_along_queries<kPairs>(probability, key, out.probabilities);
     store_along_queries<kPairs>(dscore, key, out.along);
     if (kPairs) store_across_keys<kPairs>(dscore, key, out.across);

@@ -158,13 +158,13 @@ void binary(const kernel::Binary& call) {
 // No model's inner loop uses these, so the C library does them, with all its edge cases.
 float apply_to_one(kernel::UnaryOp op, float x) {
   if (op == kernel::UnaryOp::kLog) return std::log(x);
-  if (op == kernel::UnaryOp::kTanh) return std::tanh(x);
   return std::min(x, 0.0F) - std::log1p(std::exp(-std::abs(x)));  // log_sigmoid
 }
 
 Vec apply(kernel::UnaryOp op, Vec x) {
   if (op == kernel::UnaryOp::kExp) return exponential(x);
   if (op == kernel::UnaryOp::kSigmoid) return sigmoid(x);
+  if (op == kernel::UnaryOp::kTanh) return hyperbolic_tangent(x);
   if (op == kernel::UnaryOp::kSqrt) return hn::Sqrt(x);
   float lanes[kLanes];
   hn::StoreU(x, Floats(), lanes);

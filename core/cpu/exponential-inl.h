@@ -1,4 +1,4 @@
-// The exponential and the sigmoid, of a vector or a bundle. NaN stays NaN in each.
+// The exponential, the sigmoid and tanh, of a vector or a bundle. NaN stays NaN in each.
 
 #if defined(TAPEFORMER_EXPONENTIAL_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TAPEFORMER_EXPONENTIAL_INL_H
@@ -46,6 +46,15 @@ template <typename V>
 HWY_INLINE V sigmoid(V x) {
   const V negated = each([](Vec v) TAPEFORMER_INLINED { return hn::Neg(v); }, x);
   return splat(1) / (splat(1) + exponential(negated));
+}
+
+// 2 sigmoid(2x) - 1 cancels near 0, so there it is the Taylor series.
+HWY_INLINE Vec hyperbolic_tangent(Vec x) {
+  const Vec square = x * x;
+  Vec series = splat(62.0F / 2835);
+  for (const float term : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F})
+    series = hn::MulAdd(series, square, splat(term));
+  return hn::IfThenElse(square < splat(0.09F), x * series, splat(2) * sigmoid(x + x) - splat(1));
 }
 
 // The next two are for results that go into bf16, which rounds them by up to 4e-3. AVX-512 has

@@ -278,7 +278,7 @@ struct Attention {
   int64_t query_columns, key_columns;  // of the tensors, which may hold more than is read
   int64_t first_query, window, distances;
   bool causal;
-  float scale;
+  float scale, cap;
   Array q, kv, bias, prefix_lengths, key_lengths, key_starts, out, log_sums;
   Array largest_scores, entropies, probabilities;
   Array dout, dots, dq, dkv, dbias;

@@ -244,7 +244,7 @@ bool suits_tiles(const Tensor& tensor) {
 }
 
 Attention attention_call(const kernel::Attention& c) {
-  const auto& [heads, scale, mask] = c.options;
+  const auto& [heads, scale, mask, cap] = c.options;
   const int64_t queries = c.queries.shape()[1], stored = c.keys_values.shape()[1];
   return {.pass = Attention::kForward,
           .tiled = heads.size % 8 == 0 && heads.size <= 128 && suits_tiles(c.queries) &&
@@ -263,6 +263,7 @@ Attention attention_call(const kernel::Attention& c) {
           .distances = c.relative_bias ? c.relative_bias.rows() : 0,
           .causal = mask.causal,
           .scale = scale,
+          .cap = cap,
           .q = on_gpu(c.queries),
           .kv = on_gpu(c.keys_values),
           .bias = on_gpu(c.relative_bias),
@@ -275,7 +276,7 @@ Attention attention_call(const kernel::Attention& c) {
 
 void attention(const kernel::Attention& c, const kernel::AttentionDetail& detail) {
   Attention call = attention_call(c);
-  call.tiled &= !detail.entropies;
+  call.tiled &= !detail.largest_scores;
   call.largest_scores = on_gpu(detail.largest_scores);
   call.entropies = on_gpu(detail.entropies);
   call.probabilities = on_gpu(detail.probabilities);

@@ -39,9 +39,11 @@ struct AttentionCase {
         if (!sees(sequence, position, j)) continue;
         const double* key = &kv[(sequence * keys + j + 1) * kv_width - 2 * heads.key_width() +
                                 head / (heads.queries / heads.keys) * heads.size];
+        const double score =
+            options.scale * std::inner_product(query, query + heads.size, key, 0.0) +
+            (biased ? bias[(keys - 1 + position - j) * heads.queries + head] : 0);
         const double weight =
-            std::exp(options.scale * std::inner_product(query, query + heads.size, key, 0.0) +
-                     (biased ? bias[(keys - 1 + position - j) * heads.queries + head] : 0));
+            std::exp(options.cap > 0 ? options.cap * std::tanh(score / options.cap) : score);
         sum += weight;
         for (int64_t i = 0; i < heads.size; ++i) mixed[i] += weight * key[heads.key_width() + i];
       }
@@ -68,6 +70,8 @@ TEST_P(KernelTest, Attention) {
       {203, 203, {{1, 1, 8}, 0.3F, {.causal = true, .key_starts = two(131, 1)}}},  // left-padded
       {37, 37, {{2, 1, 8}, 0.3F, {true, two(21, 9), {}, 0, 0, two(5, 37)}}, true},
       {1, 40, {{2, 1, 6}, 0.3F, {true, {}, {}, 9, 33, two(29, 3)}}, true},
+      {101, 101, {{2, 1, 8}, 0.5F, {.causal = true}, 1.5F}},  // with a soft cap
+      {37, 37, {{1, 1, 5}, 0.5F, {.window = 9}, 0.8F}, true},
       {41, 41, {{1, 1, 3}, 0.5F, {.window = 4}}},
       {5, 103, {{2, 2, 7}, 0.4F, {.key_lengths = two(0, 101)}}},  // across; one sees no key
       {3, 40, {{2, 1, 7}, 0.4F, {.causal = true, .first_query = 33}}, true}};  // from a cache

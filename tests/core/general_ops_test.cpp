@@ -183,8 +183,9 @@ TEST_P(KernelTest, AttentionWithAnyMask) {
 TEST_P(KernelTest, AttentionsDetailIsTheSameWithAndWithoutTheFusedKernel) {
   const Var q = weights({2, 5, 4, 6}), k = weights({2, 5, 2, 6});
   const AttentionMask range{true, Tensor::from_ints({2}, {3, 0}), Tensor::from_ints({2}, {5, 4})};
-  const auto fused = attention_detail(q, k, k, {0.3F, range}, true);
-  const auto general = attention_detail(q, k, k, {0.3F, range, constant_row({0})}, true);
+  const auto fused = attention_detail(q, k, k, {0.3F, range}, DetailLevel::kProbabilities);
+  const auto general =
+      attention_detail(q, k, k, {0.3F, range, constant_row({0})}, DetailLevel::kProbabilities);
   using Detail = kernel::AttentionDetail;
   for (const auto part : {&Detail::largest_scores, &Detail::entropies, &Detail::probabilities}) {
     EXPECT_EQ((general.*part).shape(), (fused.*part).shape());

@@ -40,6 +40,16 @@ CASES = {
     # Without momentum or decay, a lazy table's update is that of any other.
     "speedrun": LLAMA + "model.block=speedrun model.induction_init=true optimizer.name=sgd optimizer.lr=0.1 "
     "optimizer.momentum=0 optimizer.weight_decay=0",
+    "layernorm scaling": "model.norm_placement=scaled model.layers=3 model.attention_gate=head",
+    "mix-ln": "model.norm_placement=mix model.layers=8 model.width=16 model.layer_scale=0.1",
+    "hybridnorm": LLAMA + "model.norm_placement=hybrid model.attention_gate=true train.recompute=true",
+    "keel": TWO_STACKS + "model.norm_placement=keel model.norm=rmsnorm model.attention_gate=element",
+    "dynamic tanh": "model.norm=dyt model.init=fan_in model.qk_norm=head",
+    "rezero": "model.norm_placement=none model.layer_scale=0 model.init=fan_in",
+    "hc": "model.residual=hc model.residual_streams=3 model.norm_placement=scaled model.layers=3",
+    "soft caps": TWO_STACKS + "model.attention_cap=0.7 model.logit_cap=2 model.init=xavier model.positions=relative",
+    "qk-clip": TWO_STACKS + "optimizer.qk_clip=2 model.init=xavier objective.kind=pairs train.micro_batch_size=2",
+    "qk-clip with shared keys": LLAMA + "optimizer.qk_clip=2 model.init=xavier train.recompute=true",
     "muon": "optimizer.name=muon optimizer.matrix_lr=0.01 optimizer.embedding_lr=0.01 model.activation=swiglu",
 }
 
@@ -77,12 +87,33 @@ def optimizers_for(config, weights, model):
     return leaves, [(torch.optim.AdamW if config["name"] == "adamw" else torch.optim.Adam)([matrices, *rest], **adam)]
 
 
+@torch.no_grad()
+def clip_queries_and_keys(leaves, model, limit):
+    """Returns how many heads it clipped."""
+    clipped = 0
+    for name, largest in model.largest_scores.items():
+        for head in (largest > limit).nonzero().flatten().tolist():
+            clipped += 1
+            rows, factor = slice(head * model.size, (head + 1) * model.size), limit / largest[head]
+            for role in ("weight", "bias") if model.c["bias"] else ("weight",):
+                if name.endswith("cross_attention"):
+                    queries, keys = leaves[f"{name}.query.{role}"][0], leaves[f"{name}.key_value.{role}"][0]
+                elif role == "weight":
+                    queries, keys, _ = leaves[f"{name}.qkv.weight"]
+                else:
+                    queries, keys = leaves[f"{name}.qkv.bias"][0].tensor_split([model.heads * model.size])
+                shared = model.kv_heads < model.heads
+                queries[rows] *= factor if shared else factor.sqrt()
+                keys[rows] *= 1 if shared else factor.sqrt()
+    return clipped
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_gradients_and_losses_match(case, text_file, tmp_path, monkeypatch):
     # PyTorch's Muon iterates in bf16. Keeping it in f32 lets it be held to the same tolerance.
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     (tmp_path / "base.yaml").write_text(yaml.safe_dump(BASE))
-    data = f"[{text_file},{text_file}]" if case == "pairs" else text_file
+    data = f"[{text_file},{text_file}]" if "kind=pairs" in CASES[case] else text_file
     run(
         ROOT / "build/tests/training_trace", tmp_path, tmp_path / "base.yaml", f"data.path={data}", *CASES[case].split()
     )
@@ -96,6 +127,7 @@ def test_gradients_and_losses_match(case, text_file, tmp_path, monkeypatch):
     leaves, optimizers = optimizers_for(config["optimizer"], load("start"), model)
     steps = json.loads((tmp_path / "trace.json").read_text())
     assert len(steps) == 20
+    limit, clipped = config["optimizer"]["qk_clip"], 0
     for index, step in enumerate(steps):
         model.w = {name: torch.cat(parts) for name, parts in leaves.items()}
         loss = model.loss(step["batch"], config["objective"])
@@ -110,6 +142,8 @@ def test_gradients_and_losses_match(case, text_file, tmp_path, monkeypatch):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+        clipped += clip_queries_and_keys(leaves, model, limit) if limit else 0
+    assert (clipped > 0) == (limit > 0)
     for name, ours in load("end").items():
         theirs = torch.cat(leaves[name])
         assert (ours - theirs).norm() <= 2e-3 * theirs.norm(), name

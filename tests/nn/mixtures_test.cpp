@@ -32,6 +32,9 @@ TEST(Connections, EachEqualsPreNormAtInit) {
   EXPECT_LT(
       largest_difference(logits_at_init(with_residual(ResidualKind::kHyperConnections)), plain),
       1e-5);
+  EXPECT_LT(largest_difference(logits_at_init(with_residual(ResidualKind::kPlainHyperConnections)),
+                               plain),
+            1e-5);
   ModelConfig config = with_residual(ResidualKind::kAttention);
   for (const int64_t size : {1, 2, 3}) {
     config.residual_block_size = size;

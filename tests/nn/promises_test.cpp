@@ -18,11 +18,11 @@ TEST(Promises, TheStandardBlockKeepsThemInAnyShapeAndHoweverUnstable) {
                        .width = 16,
                        .context = 1 + random.below(20),
                        .vocab_size = 1 + random.below(30),
-                       .norm_placement = static_cast<NormPlacement>(random.below(6)),
+                       .norm_placement = static_cast<NormPlacement>(random.below(10)),
                        .experts = 1 + random.below(3),
                        .positions = static_cast<Positions>(random.below(5)),
                        .window = {random.below(4), 0}};
-    if (!config.normalises_stream()) config.residual = static_cast<ResidualKind>(random.below(4));
+    if (!config.normalises_stream()) config.residual = static_cast<ResidualKind>(random.below(5));
     Transformer model(config);
     model.parameters().initialize(seed);
     const bool is_stable = seed % 8 < 4;

@@ -106,6 +106,7 @@ TEST_F(Lab, TheContributionsAddUpToTheLogit) {
       {"model.final_norm=false", "model.embedding_norm=true"},
       {"model.base_width=8", "model.base_layers=1"},
       {"model.norm_placement=none"},
+      {"model.norm_placement=scaled", "model.layer_scale=0.5", "model.attention_gate=head"},
       {"model.family=encoder_decoder"}};
   for (const Strings& settings : models) {
     fs::remove_all(at("a"));

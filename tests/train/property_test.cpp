@@ -22,10 +22,11 @@ Strings random_settings(Random random) {
       {"model.width", {"12", "20"}},
       {"model.ffn_width", {"null", "19"}},
       {"model.context", {"19", "35"}},
-      {"model.norm_placement", {"pre", "post", "deepnorm", "sandwich", "output"}},
-      {"model.norm", {"layernorm", "rmsnorm"}},
+      {"model.norm_placement",
+       {"pre", "post", "deepnorm", "sandwich", "output", "scaled", "mix", "hybrid", "keel"}},
+      {"model.norm", {"layernorm", "layernorm", "rmsnorm", "rmsnorm", "dyt"}},
       {"model.final_norm", {"null", "true", "false"}},
-      {"model.residual", {"add", "add", "none", "mhc", "attention"}},
+      {"model.residual", {"add", "add", "none", "mhc", "attention", "hc"}},
       {"model.residual_streams", {"2", "3"}},
       {"model.residual_block_size", {"null", "2"}},
       {"model.experts", {"1", "1", "3"}},
@@ -49,7 +50,11 @@ Strings random_settings(Random random) {
       {"optimizer.name", {"adam", "adamw", "muon", "sgd"}},
       {"train.micro_batch_size", {"null", "3"}},
       {"train.recompute", {"true", "false"}},
-      {"model.block", {"standard", "standard", "speedrun"}}};
+      {"model.block", {"standard", "standard", "speedrun"}},
+      {"model.layer_scale", {"null", "null", "0.5"}},
+      {"model.attention_gate", {"none", "none", "head", "element"}},
+      {"model.attention_cap", {"0", "1.5"}},
+      {"model.logit_cap", {"0", "4"}}};
   Strings settings;
   for (const auto& [key, values] : choices)
     settings.push_back(key + "=" + values[random.below(std::ssize(values))]);

@@ -87,7 +87,8 @@ TEST_F(Launched, MoreRanksThanRowsAndEveryKindOfGradient) {
        {"train.batch_size=2 model.family=encoder_decoder model.positions=relative "
         "train.recompute=true",
         "train.batch_size=5 train.micro_batch_size=1 model.tie_embeddings=false model.residual=mhc",
-        "model.experts=3 model.active_experts=1 model.residual=attention"}) {
+        "model.experts=3 model.active_experts=1 model.residual=attention model.init=xavier "
+        "optimizer.qk_clip=0.5"}) {
     const std::string train =
         "train tiny.yaml train.steps=3 model.ffn_width=8200 model.context=4 "
         "data.validation_fraction=0.02 optimizer.name=sgd " +

@@ -183,6 +183,8 @@ TEST_F(Training, TheMemoryEstimateIsNearWhatAStepTakes) {
       {"model.activation=swiglu", "model.qk_norm=head", "model.norm_placement=sandwich"},
       {"model.family=encoder_decoder", "model.norm_placement=post"},
       {"model.residual=mhc"},
+      {"model.residual=hc"},
+      {"model.norm=dyt", "model.layer_scale=0.1", "model.attention_gate=element"},
       {"model.residual=attention"},
       {"model.experts=4"},
       {"model.layers=8", "train.freeze=[embedding, '*.positions', '*.blocks.[0-3]']"}};

@@ -33,6 +33,12 @@ void Config::validate() const {
                 "model.base_width and model.base_layers have no rule for optimizer.name: sgd. Use "
                 "adam, adamw or muon");
   }
+  if (train.qk_clip > 0 && model.normalises_queries()) {
+    refuse_keys(
+        {"optimizer.qk_clip", "model.qk_norm", "model.norm_placement"},
+        "optimizer.qk_clip shrinks queries and keys, which the norms of model.qk_norm or of "
+        "model.norm_placement: hybrid would undo. Use one or the other");
+  }
 }
 
 std::filesystem::path cache_root(const DataConfig& config) {

@@ -105,6 +105,7 @@ struct TrainConfig {
   std::optional<int64_t> sample_tokens;
   std::optional<double> minutes;   // if set, a run chooses `steps` so that it takes this long
   std::vector<int64_t> revisions;  // of `steps` by such a run; see rate_factor
+  double qk_clip = 0;              // the key optimizer.qk_clip, which the trainer applies
 
   int64_t micro_batch() const {
     return std::min(batch_size, micro_batch_size.value_or(batch_size));

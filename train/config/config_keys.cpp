@@ -41,6 +41,18 @@ Codec<std::string> tokenizer_choice() {
           true};
 }
 
+Codec<AttentionGate> gate_choice() {
+  Codec<AttentionGate> codec = choice<AttentionGate>({"none", "head", "element"});
+  codec.read = [by_name = codec.read](const RawValue& raw) {
+    try {
+      return boolean().read(raw) ? AttentionGate::kElement : AttentionGate::kNone;
+    } catch (const InputError&) {
+      return by_name(raw);
+    }
+  };
+  return codec;
+}
+
 class KeyList {
  public:
   // A key that a resumed run may change, and one that it may not.
@@ -65,6 +77,7 @@ class KeyList {
 
 Codec<double> positive() { return number(0, INFINITY, Ends::kOpenBelow); }
 Codec<double> not_negative() { return number(0, INFINITY); }
+Codec<double> cap() { return number(0, 1e9); }
 Codec<double> under_one() { return number(0, 1, Ends::kOpenAbove); }
 Codec<int64_t> count(int64_t least = 1) { return integer(least, 1'000'000'000); }
 
@@ -93,18 +106,21 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
       "For `info`, `bench` and `probe` without data. In training the tokenizer decides.");
   key.fixed("model.block", c.block, text(),
       "`standard`, [`speedrun`](pretraining.md#what-the-recipes-do), or a block that your program registers; see [your own block](extending.md#your-own-block).");
-  key.fixed("model.norm_placement", c.norm_placement, choice<NormPlacement>({"pre", "post", "deepnorm", "sandwich", "output", "none"}),
+  key.fixed("model.norm_placement", c.norm_placement, choice<NormPlacement>({"pre", "post", "deepnorm", "sandwich", "output", "none", "scaled", "mix", "hybrid", "keel"}),
       "Where the norms stand around each sub-layer; see [families](families.md#norm-placements).");
-  key.fixed("model.norm", c.norm, choice<NormKind>({"layernorm", "rmsnorm"}), "The kind of every norm. For a model with none, set `norm_placement`.");
+  key.fixed("model.norm", c.norm, choice<NormKind>({"layernorm", "rmsnorm", "dyt"}),
+      "The kind of every norm. `dyt` is [Dynamic Tanh](families.md#norms-scales-gates-and-caps). For a model with none, set `norm_placement`.");
   key.fixed("model.norm_eps", c.norm_eps, number(1e-30, 1), "Added to the variance in every norm.");
   key.fixed("model.final_norm", c.final_norm, boolean(),
-      "A norm after the last block. Unset: true, except under `post`, `deepnorm` and `none`.");
-  key.fixed("model.residual", c.residual, choice<ResidualKind>({"add", "none", "mhc", "attention"}),
+      "A norm after the last block. Unset: true, except under `post`, `deepnorm`, `keel` and `none`.");
+  key.fixed("model.residual", c.residual, choice<ResidualKind>({"add", "none", "mhc", "attention", "hc"}),
       "How sub-layers read and write the stream; see [families](families.md#residual-streams).");
   key.fixed("model.residual_streams", c.residual_streams, integer(2, 16),
-      "The streams of `mhc`.");
+      "The streams of `hc` and `mhc`.");
   key.fixed("model.residual_block_size", c.residual_block_size, integer(1, 30'000),
       "Under `attention`, the sub-layers that are summed into one source; 1 is the full form. Unset: an eighth of them, rounded up.");
+  key.fixed("model.layer_scale", c.layer_scale, not_negative(),
+      "The starting value of a trained scale on each sub-layer's update: about 0.1 for LayerScale, and 0 for ReZero. Unset: no scale.");
   key.fixed("model.experts", c.experts, integer(1, 1024),
       "FFNs in each block, behind a router; see [families](families.md#experts). 1 is the dense FFN.");
   key.fixed("model.active_experts", c.active_experts, integer(1, 1024),
@@ -129,6 +145,11 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
       "In self-attention, normalise queries and keys by head (Qwen3, Gemma 3) or whole (OLMo 2).");
   key.fixed("model.attention_scale", c.attention_scale, positive(),
       "Multiplies the attention scores. Unset: 1 / sqrt(`head_size`).");
+  key.fixed("model.attention_gate", c.attention_gate, gate_choice(),
+      "A sigmoid gate on attention's result, for each head or each element. `true` is `element`.");
+  key.fixed("model.attention_cap", c.attention_cap, cap(),
+      "A soft cap c on the attention scores, which become c tanh(s / c). Gemma 2 has 50; 0 is none.");
+  key.fixed("model.logit_cap", c.logit_cap, cap(), "The same on the logits. Gemma 2 has 30.");
   key.fixed("model.embedding_scale", c.embedding_scale, positive(), "Multiplies the token embeddings.");
   key.fixed("model.embedding_norm", c.embedding_norm, boolean(),
       "A norm before the first block, as in BERT.");
@@ -211,7 +232,7 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
       "The weight of (log Z)^2, where Z is the softmax's denominator. Training loss only.");
 }
 
-void add_optimizer_keys(KeyList& key, OptimizerConfig& c, ScheduleConfig& schedule) {
+void add_optimizer_keys(KeyList& key, OptimizerConfig& c, ScheduleConfig& schedule, TrainConfig& train) {
   key.fixed("optimizer.name", c.name, choice<OptimizerKind>({"adam", "adamw", "muon", "sgd"}),
       "`muon` takes the blocks' matrices, and leaves the rest to AdamW.");
   key.free("optimizer.lr", c.lr, not_negative(), "The peak learning rate.");
@@ -227,6 +248,8 @@ void add_optimizer_keys(KeyList& key, OptimizerConfig& c, ScheduleConfig& schedu
       "On matrices and tables only. Decoupled in `adamw` and `muon`; an L2 term in `adam` and `sgd`.");
   key.free("optimizer.clip_norm", c.clip_norm, not_negative(),
       "The largest global gradient norm; 0 turns clipping off.");
+  key.free("optimizer.qk_clip", train.qk_clip, not_negative(),
+      "[QK-clip](families.md#norms-scales-gates-and-caps): after each update, shrink the query and key weights of any head whose largest score was above this. Kimi K2 has 100; 0 is off.");
   key.free("schedule.warmup_steps", schedule.warmup_steps, count(0),
       "Update t, counted from 1, uses `lr` t / `warmup_steps`.");
   key.free("schedule.decay", schedule.decay, choice<Decay>({"constant", "cosine", "linear", "inverse_sqrt", "wsd"}),
@@ -310,7 +333,7 @@ std::vector<Key> built_in_keys_of(Config& config) {
   add_model_keys(key, config.model);
   add_data_keys(key, config.data, config.objective);
   add_lora_keys(key, config.lora);
-  add_optimizer_keys(key, config.optimizer, config.schedule);
+  add_optimizer_keys(key, config.optimizer, config.schedule, config.train);
   add_train_keys(key, config.train);
   key.free("diagnostics.every", config.diagnostics.every, count(0),
            "Steps between measurements of each layer; see [the lab](lab.md#diagnostics). 0 turns "

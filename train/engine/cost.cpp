@@ -27,9 +27,7 @@ double saved_bytes(const Config& config, const Transformer& model, double operan
   const auto bytes = [&](const Cost& cost) {
     return operand * cost.saved_operands + 4 * cost.saved_floats;
   };
-  const double streams =
-      shape.residual == ResidualKind::kHyperConnections ? real(shape.residual_streams) : 1;
-  const double stream = 4 * streams * real(shape.width);
+  const double stream = 4 * real(shape.stream_count() * shape.width);
   double total = bytes(model.cost());
   double largest_block = 0;
   for (const Stack* stack : model.stacks()) {

@@ -1,6 +1,7 @@
 #include "train/engine/trainer.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "autograd/ops/added_loss.h"
 #include "autograd/tape.h"
@@ -10,6 +11,7 @@
 #include "train/engine/evaluation.h"
 #include "train/engine/gradient_sum.h"
 #include "train/engine/initial_model.h"
+#include "train/engine/qk_clip.h"
 #include "train/io/progress.h"
 #include "train/models/compute.h"
 
@@ -60,6 +62,8 @@ StepResult Trainer::step(std::span<const Example> examples,
   };
   const auto sequences = static_cast<double>(sequences_in(step.examples));
 
+  std::optional<QkClip> clip;
+  if (config_.train.qk_clip > 0) clip.emplace(model_, config_.train.qk_clip, hooks);
   std::optional<GradientSum> over_ranks;
   if (ranks_.count > 1) over_ranks.emplace(model_.parameters());
   Var loss(Tensor::zeros({}));
@@ -70,7 +74,7 @@ StepResult Trainer::step(std::span<const Example> examples,
       model_.parameters().clear_gradients();
       throw Stopped();
     }
-    Batch batch = next_batch(step, next, end, hooks);
+    Batch batch = next_batch(step, next, end, clip ? clip->hooks() : hooks);
     next += std::ssize(batch.examples);
     batch.input.auxiliary = &auxiliary;
     batch.input.recompute = config_.train.recompute;
@@ -91,6 +95,7 @@ StepResult Trainer::step(std::span<const Example> examples,
       metrics[name] += {weight * mean.total, weight * mean.count};
   }
   if (over_ranks) over_ranks->finish();
+  if (clip) clip->gather(ranks_);
 
   if (before_update) before_update();
   const double factor =
@@ -99,6 +104,7 @@ StepResult Trainer::step(std::span<const Example> examples,
 
   result.loss = ranks_.sum(weight * loss.value().item()) / divisor;
   result.gradient_norm = gradient_norm.item();
+  if (clip && std::isfinite(result.gradient_norm)) clip->shrink_weights();
   result.lr = factor * config_.optimizer.lr;
   sum_over_ranks(metrics, ranks_);
   for (const auto& [name, mean] : metrics) result.metrics[name] = mean.value();

@@ -169,6 +169,8 @@ class Lowering {
               permuted(reshaped(g_.node("Gather", {in.relative_bias, row}), {0, 0, heads.keys, -1}),
                        {2, 3, 0, 1}));
     }
+    if (options.cap > 0)
+      scores = times(g_.node("Tanh", {times(scores, 1 / options.cap)}), options.cap);
     const Value visible = seen(in.range, 5);
     if (!visible.empty()) scores = g_.node("Where", {visible, scores, g_.number(-1e30F)});
     Value weights = g_.node("Softmax", {scores});

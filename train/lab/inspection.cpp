@@ -144,7 +144,9 @@ class Attribution {
     return direction;
   }
 
-  void add_heads(const Trace::Sublayer& sublayer, const Vector& outer) {
+  void add_heads(const Trace::Sublayer& sublayer, Vector outer) {
+    if (const Tensor scale = value(sublayer.name + ".layer_scale"))
+      std::ranges::transform(outer, scale.floats(), outer.begin(), std::multiplies());
     const Tensor weight = value(sublayer.name + ".out.weight");
     const Tensor bias = value(sublayer.name + ".out.bias");
     const Tensor projected = linear(Var(sublayer.mixed), Var(weight), Var(bias)).value();
@@ -170,8 +172,8 @@ class Attribution {
 
 std::string why_no_sum(const ModelConfig& model, const Trace& trace) {
   if (model.normalises_stream()) {
-    return "this placement normalises the stream after every sub-layer, so the stream is not a sum "
-           "of their outputs";
+    return "this placement normalises the stream itself, so the stream is not a sum of the "
+           "sub-layers' outputs";
   }
   if (model.residual != ResidualKind::kAdd)
     return "without plain residual connections, the stream is not a sum";
@@ -181,7 +183,10 @@ std::string why_no_sum(const ModelConfig& model, const Trace& trace) {
   }
   if (l2_norm(rest.value()) > 1e-4 * l2_norm(trace.streams.back().value()))
     return "the block changes the stream other than through Residual sub-layers";
-  return model.has_head_transform() ? "the head has a non-linearity of its own" : "";
+  if (model.norm == NormKind::kDynamicTanh) return "Dynamic Tanh is not linear at any fixed scale";
+  return model.has_head_transform() || model.logit_cap > 0
+             ? "the head has a non-linearity of its own"
+             : "";
 }
 
 std::vector<Inspection::Part> list_parts(const PromptProbe& probe, const Trace& trace,

@@ -148,7 +148,10 @@ StreamLayer residual_layer(const Module& parent, const std::string& name, const 
 
 void bind_streams(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
-  nb::class_<Stream>(module, "Stream").def("value", [](Stream& x) { return x.value(); });
+  nb::class_<Stream>(module, "Stream")
+      .def("value", [](Stream& x) { return x.value(); })
+      .def("parts", &Stream::parts)
+      .def_static("of", [](const std::vector<Var>& parts) { return Stream(parts); });
   nb::class_<StreamLayer>(module, "StreamLayer")
       .def("on_stream", &StreamLayer::operator(), unlocked)
       .def("on_var", released(+[](const StreamLayer* layer, const Var& x) {
@@ -161,19 +164,21 @@ void bind_streams(nb::module_& module) {
 // In a block, attention takes the model's mask, and has its hook sites under the module `at`.
 Var attend_in_pass(const Module* at, const Operand& queries, const Operand& keys,
                    const Operand& values, std::optional<bool> causal, std::optional<float> scale,
-                   int64_t window, nb::handle mask, bool keys_are_tokens) {
+                   int64_t window, nb::handle mask, float cap, bool keys_are_tokens) {
   const Var q = var_of(queries), k = var_of(keys), v = var_of(values), more = mask_of(mask);
   const nb::gil_scoped_release unlocked;
   if (const RunningPass* running = RunningPass::innermost(); running != nullptr && at != nullptr) {
-    if (keys_are_tokens) return attend(*at, q, k, v, running->pass, {causal, scale, window, more});
+    if (keys_are_tokens)
+      return attend(*at, q, k, v, running->pass, {causal, scale, window, more, cap});
     Pass unmasked = running->pass;
     unmasked.mask = {};
-    return attend(*at, q, k, v, unmasked, {causal, scale, window, more});
+    return attend(*at, q, k, v, unmasked, {causal, scale, window, more, cap});
   }
   return attention(q, k, v,
                    {scale.value_or(1 / std::sqrt(static_cast<float>(q.value().columns()))),
                     {.causal = causal.value_or(false), .window = window},
-                    more});
+                    more,
+                    cap});
 }
 
 const RunningPass& running_pass() {
@@ -336,6 +341,8 @@ void bind_parameters(nb::module_& module) {
             Config config;
             apply_settings(settings_of(settings), config);
             if (parameters.trainable_size() == 0) refuse("there is no parameter to optimize");
+            if (config.train.qk_clip > 0)
+              refuse("qk_clip needs the scores of the forward pass, so only a run applies it");
             new (self) Optimizer(parameters, config.optimizer);
           },
           nb::keep_alive<1, 2>())
@@ -366,8 +373,8 @@ struct PythonBlock {
         takes_stream ? nb::cast(x, nb::rv_policy::copy) : nb::cast(x.value(), nb::rv_policy::copy));
     if (nb::isinstance<Stream>(result)) return nb::cast<Stream>(result);
     if (takes_stream) check_takes_plain_stream(config);
-    const bool is_widened = takes_stream && config.residual == ResidualKind::kHyperConnections;
-    const Shape wanted = is_widened ? shape.with(2, config.residual_streams * config.width) : shape;
+    const bool is_widened = takes_stream && config.stream_count() > 1;
+    const Shape wanted = is_widened ? shape.with(2, config.stream_count() * config.width) : shape;
     if (!nb::isinstance<Var>(result) || nb::cast<Var>(result).shape() != wanted)
       refuse("the forward method of the block '{}' must return a Var of {}, like its input", name,
              wanted);
@@ -424,7 +431,8 @@ void bind_layers(nb::module_& module) {
   bind_streams(module);
   bind_scope(module);
   module.def("attention_in_pass", attend_in_pass, "at"_a.none(), "queries"_a, "keys"_a, "values"_a,
-             "causal"_a.none(), "scale"_a.none(), "window"_a, "mask"_a.none(), "keys_are_tokens"_a);
+             "causal"_a.none(), "scale"_a.none(), "window"_a, "mask"_a.none(), "cap"_a,
+             "keys_are_tokens"_a);
   module.def("token_positions", read_from_pass<token_positions>)
       .def("token_ids", [] { return Var(running_pass().pass.ids); })
       .def("token_mask", read_from_pass<token_mask>)

@@ -58,8 +58,14 @@ class Head {
   }
 
   __device__ float score_from(float dot, int64_t query, int64_t key) const {
-    return c.scale * dot +
-           load_or(c.bias, (c.distances / 2 + c.first_query + query - key) * c.heads + head_, 0);
+    const float score =
+        c.scale * dot +
+        load_or(c.bias, (c.distances / 2 + c.first_query + query - key) * c.heads + head_, 0);
+    return c.cap > 0 ? c.cap * tanhf(score / c.cap) : score;
+  }
+  // The slope of the soft cap, from the score that it gave.
+  __device__ float slope_of_cap(float score) const {
+    return c.cap > 0 ? 1 - score * score / (c.cap * c.cap) : 1;
   }
   __device__ float score(int64_t query, int64_t key) const {
     return score_from(dot(c.q, query_at(query), c.kv, key_at(key)), query, key);
@@ -67,8 +73,9 @@ class Head {
   __device__ float probability(int64_t query, int64_t key) const {
     return expf(score(query, key) - element(c.log_sums, statistic_at(query)));
   }
-  // The gradient of the score whose probability is p.
+  // The gradient of the score whose probability is p, before any cap.
   __device__ float slope(float p, int64_t query, int64_t key) const {
+    if (c.cap > 0) p *= slope_of_cap(score(query, key));
     return p * (dot(c.dout, output_at(query), c.kv, value_at(key)) -
                 element(c.dots, statistic_at(query)));
   }

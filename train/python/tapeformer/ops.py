@@ -95,6 +95,7 @@ def attention(
     scale: float | None = None,
     window: int = 0,
     mask: _core.Var | ArrayLike | None = None,
+    cap: float = 0,
     keys_are_tokens: bool = True,
 ) -> _core.Var:
     """softmax(scale Q K' + mask) V in each head, on [batch, length, heads, head size].
@@ -111,12 +112,13 @@ def attention(
         window: A query sees only the keys fewer than this many places away; 0 for all.
         mask: It broadcasts to [batch, heads, queries, keys]. One of bools or integers also hides the keys where it is
             0, and one of floats is added to the scores.
+        cap: Unless it is 0, each scaled score s becomes cap * tanh(s / cap), before the mask.
         keys_are_tokens: In a block, pass False if they are something else, such as learned memories. Neither the
             model's mask nor its padding then applies.
     """
     module = _running.get()
     at = None if module is None else module._scope
-    return _core.attention_in_pass(at, queries, keys, values, causal, scale, window, mask, keys_are_tokens)
+    return _core.attention_in_pass(at, queries, keys, values, causal, scale, window, mask, cap, keys_are_tokens)
 
 
 class OnnxGraph:
