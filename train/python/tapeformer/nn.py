@@ -329,6 +329,18 @@ class Stream:
     def _as_var(self) -> Var:
         return self._stream.value()
 
+    @property
+    def carried(self) -> list[Var]:
+        """What the block before this one passed to `carrying`. It is empty in the first block."""
+        return self._stream.parts()[:-1]
+
+    def carrying(self, values: Sequence[Var]) -> Stream:
+        """This stream, with values of any shape for the next block to read as `carried`. Return it from forward.
+
+        Gradients flow back through them, also with `train.recompute`. `model.residual: attention` carries its own.
+        """
+        return Stream(_core.Stream.of([*values, self._as_var()]))
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
