@@ -41,6 +41,7 @@ double rate_factor(const ScheduleConfig& schedule, int64_t update, int64_t steps
   if (schedule.decay == Decay::kConstant) return 1;
   if (schedule.decay == Decay::kInverseSqrt) return std::sqrt(std::max(1.0, warmup) / now);
   const double progress = progress_of_decay(schedule, update, steps, revisions);
+  if (schedule.decay == Decay::kRamp) return std::pow(schedule.ramp_factor, progress);
   const double left = schedule.decay == Decay::kCosine
                           ? (1 + std::cos(std::numbers::pi * progress)) / 2
                           : 1 - progress;

@@ -11,6 +11,7 @@ enum class Decay {
   kLinear,
   kInverseSqrt,  // sqrt(warm-up / update), as in the 2017 paper; it has no final fraction
   kWsd,          // warm-up, stable, then a linear decay over the last `decay_fraction` of the run
+  kRamp,         // no decay, but a geometric rise to `ramp_factor`, to find where a run fails
 };
 
 struct ScheduleConfig {
@@ -18,6 +19,7 @@ struct ScheduleConfig {
   Decay decay = Decay::kCosine;
   double final_lr_fraction = 0.1;
   double decay_fraction = 0.2;
+  double ramp_factor = 1000;
 };
 
 // What the learning rate is multiplied by at `update`, counted from 1, in a run of `steps`.

@@ -37,7 +37,7 @@ struct Training {
 
 struct TrainingResult {
   std::filesystem::path folder;  // for Model::load, and for every command
-  std::string status;            // "completed", "interrupted" or "diverged"
+  std::string status;            // "completed", "interrupted", "diverged" or "abandoned"
   int64_t steps = 0;
   double val_loss = 0;  // NaN if there is none
 };

@@ -161,8 +161,8 @@ TEST(Study, ClassifiesRunsAndMeasuresSensitivity) {
   };
   const Study study({"model.norm_placement", "optimizer.lr"},
                     {run("1", 2.0), run("2", 3.25), run("3", 9.0), run("4", NAN)});
-  EXPECT_THAT(study.learning_rate_sensitivity(),
-              ElementsAre(std::pair<std::string, double>("post", (0 + 1.25 + 2 + 2) / 4)));
+  ASSERT_THAT(study.learning_rate_sensitivity(), ElementsAre(::testing::Key("post")));
+  EXPECT_EQ(study.learning_rate_sensitivity()[0].second.mean, (0 + 1.25 + 2 + 2) / 4);
   EXPECT_THAT(findings(study),
               ::testing::IsSupersetOf({HasSubstr("Of 4 runs, 1 trained, 2 stalled, 1 diverged."),
                                        HasSubstr("With post, lr 2, training stalled in 1 of 1"),

@@ -6,17 +6,21 @@ namespace {
 
 struct Report {
   Strings folders;
-  std::string out;
+  std::optional<std::string> out, table;
 
   Command describe() {
-    return {"report",
-            "Compare runs on one page",
-            "runs/shakespeare-1 runs/shakespeare-2 --out compare.html",
-            {{"DIR", &folders, "Run folders", true}, {"--out", &out, "The HTML file", true}}};
+    return {
+        "report",
+        "Compare runs on one page, or in a table",
+        "runs/shakespeare-1 runs/shakespeare-2 --out compare.html",
+        {{"DIR", &folders, "The folders of runs or sweeps", true},
+         {"--out", &out, "The HTML file"},
+         {"--table", &table, "A .csv, .md or .tex file, for the means and deviations over seeds"}}};
   }
 
   int run() const {
-    report_page(folders).save(out);
+    if (!out && !table) refuse("report needs --out FILE.html, --table FILE, or both");
+    write_report(folders, out, table);
     return 0;
   }
 };

@@ -36,9 +36,10 @@ struct Sweep {
     note(fmt::format("{}the report is {}",
                      result.stopped ? "stopped; run the same command to continue. So far, " : "",
                      (std::filesystem::path(out) / "report.html").string()));
-    print_unless_closed(format_text_table(result.study.table()));
+    print_unless_closed(format_text_table(result.table()));
     for (const auto& [arm, value] : result.study.learning_rate_sensitivity()) {
-      print_unless_closed(fmt::format("learning-rate sensitivity of {}: {:.3f}\n", arm, value));
+      print_unless_closed(
+          fmt::format("learning-rate sensitivity of {}: {:.3f}\n", arm, value.mean));
     }
     if (result.stopped) return kSignalled + signal;
     return result.failed > 0 ? kFailed : 0;

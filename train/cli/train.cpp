@@ -41,8 +41,9 @@ struct Train {
     const int signal = job.ranks().largest(StopSignals::received());
     if (!job.ranks().leads()) return 0;
     print_unless_closed(result.folder.string() + "\n");
-    if (result.summary.status == RunStatus::kDiverged) return kDiverged;
-    return signal != 0 && result.summary.status != RunStatus::kCompleted ? kSignalled + signal : 0;
+    const RunStatus status = result.summary.status;
+    if (status == RunStatus::kDiverged || status == RunStatus::kAbandoned) return kDiverged;
+    return signal != 0 && status != RunStatus::kCompleted ? kSignalled + signal : 0;
   }
 };
 

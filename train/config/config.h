@@ -106,6 +106,7 @@ struct TrainConfig {
   std::optional<double> minutes;   // if set, a run chooses `steps` so that it takes this long
   std::vector<int64_t> revisions;  // of `steps` by such a run; see rate_factor
   double qk_clip = 0;              // the key optimizer.qk_clip, which the trainer applies
+  std::optional<bool> stop_on_failure;
 
   int64_t micro_batch() const {
     return std::min(batch_size, micro_batch_size.value_or(batch_size));
@@ -139,6 +140,9 @@ struct Config {
   std::map<std::string, std::string> origins;
   // Those of a block's or an objective's own keys. They may come before their owner is chosen.
   Settings own_settings;
+
+  bool is_ramp() const { return schedule.decay == Decay::kRamp; }
+  bool stops_on_failure() const { return train.stop_on_failure.value_or(is_ramp()); }
 
   // The longest example, and the longest source of an encoder-decoder's example.
   int64_t example_length() const { return trained_context.value_or(model.context); }

@@ -252,12 +252,14 @@ void add_optimizer_keys(KeyList& key, OptimizerConfig& c, ScheduleConfig& schedu
       "[QK-clip](families.md#norms-scales-gates-and-caps): after each update, shrink the query and key weights of any head whose largest score was above this. Kimi K2 has 100; 0 is off.");
   key.free("schedule.warmup_steps", schedule.warmup_steps, count(0),
       "Update t, counted from 1, uses `lr` t / `warmup_steps`.");
-  key.free("schedule.decay", schedule.decay, choice<Decay>({"constant", "cosine", "linear", "inverse_sqrt", "wsd"}),
-      "The learning rate after the warm-up. `wsd` stays flat, then falls linearly.");
+  key.free("schedule.decay", schedule.decay, choice<Decay>({"constant", "cosine", "linear", "inverse_sqrt", "wsd", "ramp"}),
+      "The learning rate after the warm-up. `wsd` stays flat, then falls linearly. `ramp` rises, to find [the largest stable rate](lab.md#the-ramp).");
   key.free("schedule.final_lr_fraction", schedule.final_lr_fraction, number(0, 1),
       "The share of the peak learning rate that `cosine`, `linear` and `wsd` end at.");
   key.free("schedule.decay_fraction", schedule.decay_fraction, number(0, 1),
       "The share of the run over which `wsd` falls.");
+  key.free("schedule.ramp_factor", schedule.ramp_factor, number(1, 1e12, Ends::kOpenBelow),
+      "A `ramp` rises geometrically from `lr` to this many times `lr`.");
 }
 
 void add_train_keys(KeyList& key, TrainConfig& c) {
@@ -273,6 +275,8 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
       "Written by a run that changed its `steps` to end on time, while the learning rate was falling. Each pair is the step before a change, and the `steps` until then. Setting any of the three keys above clears it.");
   key.keys.back().read = [&c, read = key.keys.back().read](const RawValue& raw) { read(raw); if (c.revisions.size() % 2 != 0) refuse("expected pairs of numbers"); };
   key.free("train.patience", c.patience, count(0), "Stop after this many evaluations without a gain; 0 never does.");
+  key.free("train.stop_on_failure", c.stop_on_failure, boolean(),
+      "Abandon a run that has [clearly failed](lab.md#stopping-failed-runs). Every step is then logged. Unset: only in a `ramp`.");
   key.free("train.batch_size", c.batch_size, integer(1, 1 << 20), "Sequences in each update.");
   key.free("train.micro_batch_size", c.micro_batch_size, integer(1, 1 << 20),
       "Sequences in memory at once. Unset: the whole batch.");

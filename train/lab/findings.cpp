@@ -6,9 +6,12 @@
 #include <set>
 
 #include "train/config/config_keys.h"
+#include "train/lab/best_rates.h"
 #include "train/lab/plot/svg.h"
+#include "train/lab/ramp.h"
 #include "train/lab/scaling.h"
 #include "train/lab/study.h"
+#include "train/runs/failure_watch.h"
 
 namespace tapeformer {
 namespace {
@@ -16,7 +19,7 @@ namespace {
 using Sentences = std::vector<std::string>;
 
 constexpr std::array kWaysToFail = {RunOutcome::kOverfit, RunOutcome::kStalled,
-                                    RunOutcome::kDiverged};
+                                    RunOutcome::kAbandoned, RunOutcome::kDiverged};
 bool fails(const RunRecord& run) { return std::ranges::count(kWaysToFail, run.outcome()) > 0; }
 bool always_trains(const Arm& arm) {
   return arm.count(RunOutcome::kTrained) == std::ssize(arm.runs);
@@ -51,6 +54,11 @@ Sentences about_one_run(const RunRecord& run) {
   if (run.outcome() == RunOutcome::kDiverged) {
     return {fmt::format("The run diverged at step {}: a value stopped being finite.{}",
                         summary.steps, symptoms(run))};
+  }
+  if (run.outcome() == RunOutcome::kAbandoned && summary.failure) {
+    return {fmt::format("The run was abandoned at step {} of {}: {}.{}", summary.steps,
+                        run.config.train.steps, describe(*summary.failure), symptoms(run)),
+            failure_rule()};
   }
   if (!summary.val_loss) return {fmt::format("The run was interrupted at step {}.", summary.steps)};
   if (verdict_of(summary) == RunOutcome::kUnjudged) {
@@ -93,12 +101,31 @@ Sentences about_one_run(const RunRecord& run) {
 }
 
 std::string tally(const Study& study) {
-  std::vector<RunRecord> runs;
+  Arm all;
   for (const Arm& arm : study.arms) {
     for (const RunRecord& run : arm.runs)
-      runs.push_back({.summary = run.summary, .failed = run.failed});
+      all.runs.push_back({.summary = run.summary, .failed = run.failed});
   }
-  return fmt::format("Of {} runs, {}.", runs.size(), Study({}, runs).table()[1].back());
+  return fmt::format("Of {} runs, {}.", all.runs.size(), all.outcomes());
+}
+
+// Ends a sentence about the first of `ranked`, which has the lowest figure.
+std::string against_the_rest(const std::vector<std::pair<std::string, Estimate>>& ranked) {
+  if (ranked.size() < 2 || ranked[0].second.seeds < 2) return "";
+  Sentences tied;
+  for (size_t i = 1; i < ranked.size(); ++i) {
+    if (!is_clearly_below(ranked[0].second, ranked[i].second)) tied.push_back(ranked[i].first);
+  }
+  if (tied.empty()) return " That is below every other by more than the spread of the seeds.";
+  constexpr size_t kMostNamed = 4;
+  const size_t more = tied.size() - std::min(tied.size(), kMostNamed);
+  tied.resize(tied.size() - more);
+  return fmt::format(" The seeds cannot tell that from {}{}.", fmt::join(tied, "; "),
+                     more > 0 ? fmt::format("; and {} more", more) : "");
+}
+
+void sort_by_mean(std::vector<std::pair<std::string, Estimate>>& entries) {
+  std::ranges::stable_sort(entries, {}, [](const auto& entry) { return entry.second.mean; });
 }
 
 // A run that has overfit may still have the best model of all, in its best.ckpt.
@@ -114,28 +141,19 @@ void add_ranking(const Study& study, Sentences& sentences) {
         "The runs cut their text into different tokens, so every loss here is in bits for each "
         "byte of text, and not in nats for each token.");
   }
-  std::vector<const Arm*> ranked;
+  std::vector<std::pair<std::string, Estimate>> ranked;
   for (const Arm& arm : study.arms) {
-    const auto has_a_score = [](const RunRecord& run) {
-      return run.outcome() < RunOutcome::kDiverged && std::isfinite(run.val_loss());
-    };
-    if (std::ranges::all_of(arm.runs, has_a_score)) ranked.push_back(&arm);
+    if (arm.is_complete()) ranked.emplace_back(study.label(arm), arm.loss());
   }
   if (ranked.empty()) return;
-  std::ranges::stable_sort(ranked, {}, [](const Arm* arm) { return arm->loss().mean; });
-  const Spread best = ranked[0]->loss();
-  sentences.push_back(fmt::format("The lowest validation loss is {}, with {}.",
-                                  format_loss(best.mean), study.label(*ranked[0])));
-  if (ranked.size() == 1) return;
-  const Spread next = ranked[1]->loss();
-  sentences.back() +=
-      fmt::format(" Next is {}, with {}{}.", format_loss(next.mean), study.label(*ranked[1]),
-                  next.mean - best.mean < std::max(best.deviation, next.deviation)
-                      ? "; that gap is within the standard deviation over seeds"
-                      : "");
+  sort_by_mean(ranked);
+  sentences.push_back(fmt::format("The lowest validation loss is {}, with {}.{}",
+                                  ranked[0].second.text(), ranked[0].first,
+                                  against_the_rest(ranked)));
 }
 
-// The nearest arm that differs along the last axis only, and trains in every seed.
+// The nearest arm that differs along the last axis only, trains in every seed, and ends clearly
+// lower.
 std::string remedy(const Study& study, size_t failing) {
   const Arm& arm = study.arms[failing];
   const size_t axis = study.axes.size() - 1;
@@ -144,6 +162,9 @@ std::string remedy(const Study& study, size_t failing) {
       if (index >= study.arms.size()) continue;
       const Arm& other = study.arms[index];
       if (!always_trains(other) || study.label(other, axis) != study.label(arm, axis)) continue;
+      if (!is_clearly_below(other.estimate(&RunRecord::capped_loss),
+                            arm.estimate(&RunRecord::capped_loss)))
+        continue;
       return fmt::format(" With {} instead, it trained in every seed, to {}.",
                          study.label(axis, other.values[axis]), format_loss(other.loss().mean));
     }
@@ -167,7 +188,8 @@ void add_failures(const Study& study, Sentences& sentences) {
     Sentences ways;
     for (const RunOutcome outcome : kWaysToFail) {
       if (arm.count(outcome) > 0)
-        ways.push_back(fmt::format("{} in {}", name_of(outcome), arm.count(outcome)));
+        ways.push_back(fmt::format("{}{} in {}", outcome == RunOutcome::kAbandoned ? "was " : "",
+                                   name_of(outcome), arm.count(outcome)));
     }
     sentences.push_back(fmt::format("With {}, training {} of {} seed(s).{}{}", study.label(arm),
                                     fmt::join(ways, " and "), arm.runs.size(), symptoms(*example),
@@ -178,26 +200,34 @@ void add_failures(const Study& study, Sentences& sentences) {
   }
 }
 
-// For each setting of the other axes.
-void add_best_rates(const Study& study, Sentences& sentences) {
-  const size_t axis = study.rate_axis();
-  if (axis == SIZE_MAX || study.axes.size() < 2) return;
-  std::vector<const Arm*> best;
-  for (const Arm& arm : study.arms) {
-    if (!always_trains(arm)) continue;
-    const auto rival = std::ranges::find(
-        best, study.label(arm, axis), [&](const Arm* other) { return study.label(*other, axis); });
-    if (rival == best.end()) {
-      best.push_back(&arm);
-    } else if (arm.loss().mean < (*rival)->loss().mean) {
-      *rival = &arm;
-    }
-  }
+void add_sensitivities(const Study& study, Sentences& sentences) {
+  std::vector<std::pair<std::string, Estimate>> all = study.learning_rate_sensitivity();
+  if (all.empty()) return;
+  sort_by_mean(all);
   Sentences parts;
-  for (const Arm* arm : best)
-    parts.push_back(fmt::format("{} for {}", arm->values[axis], study.label(*arm, axis)));
-  if (parts.size() > 1)
-    sentences.push_back(fmt::format("The best learning rate is {}.", fmt::join(parts, "; ")));
+  for (const auto& [name, value] : all)
+    parts.push_back(fmt::format("{} for {}", value.text(), name));
+  if (constexpr size_t kMostListed = 8; parts.size() > kMostListed)
+    parts = {parts.front() + ", and up to " + parts.back()};
+  sentences.push_back(
+      fmt::format("Learning-rate sensitivity, the mean loss over all rates less the best, is {}.",
+                  fmt::join(parts, "; ")));
+  if (const std::string rest = against_the_rest(all); !rest.empty())
+    sentences.back() += fmt::format(" The lowest is that of {}.{}", all[0].first, rest);
+}
+
+// How settings were told apart, or why they were not.
+std::string basis_of_claims(const Study& study) {
+  const auto has_seeds = [](const Arm& arm) {
+    return arm.estimate([](const RunRecord&) { return 0.0; }).seeds > 1;
+  };
+  if (std::ranges::none_of(study.arms, has_seeds)) {
+    return "No difference between settings is claimed, since one seed cannot show how much is "
+           "chance. Run each with several, as 'grid.seed=[1, 2, 3]' does in a sweep.";
+  }
+  return spread_rule() + (std::ranges::all_of(study.arms, has_seeds)
+                              ? ""
+                              : " None is claimed for a setting that has only one seed.");
 }
 
 std::string conditions(const Study& study) {
@@ -220,24 +250,19 @@ std::string conditions(const Study& study) {
 
 std::vector<std::string> findings(const Study& study) {
   Sentences sentences;
-  if (study.arms.size() == 1 && study.arms[0].runs.size() == 1) {
+  if (study.is_ramp()) {
+    sentences = ramp_findings(study);
+  } else if (study.arms.size() == 1 && study.arms[0].runs.size() == 1) {
     sentences = about_one_run(study.arms[0].runs[0]);
   } else {
     sentences = {tally(study)};
     add_ranking(study, sentences);
-    add_best_rates(study, sentences);
+    std::ranges::move(BestRates(study).findings(), std::back_inserter(sentences));
     if (const std::string law = Scaling(study).finding(); !law.empty()) sentences.push_back(law);
     add_failures(study, sentences);
+    add_sensitivities(study, sentences);
   }
-  Sentences sensitivities;
-  for (const auto& [name, value] : study.learning_rate_sensitivity()) {
-    sensitivities.push_back(fmt::format("{:.3f} for {}", value, name));
-  }
-  if (!sensitivities.empty()) {
-    sentences.push_back(
-        fmt::format("Learning-rate sensitivity, the mean loss over all rates less the best, is {}.",
-                    fmt::join(sensitivities, "; ")));
-  }
+  if (study.arms.size() > 1) sentences.push_back(basis_of_claims(study));
   sentences.push_back(conditions(study));
   return sentences;
 }

@@ -9,12 +9,17 @@
 #include "train/config/config_keys.h"
 #include "train/engine/evaluation.h"
 #include "train/io/text.h"
+#include "train/lab/best_rates.h"
 #include "train/lab/curves.h"
 #include "train/lab/diagnostic_maps.h"
 #include "train/lab/plot/figures.h"
+#include "train/lab/ramp.h"
+#include "train/lab/results_table.h"
 #include "train/lab/review.h"
 #include "train/lab/sample_tables.h"
 #include "train/lab/scaling.h"
+#include "train/lab/sweep_folder.h"
+#include "train/runs/failure_watch.h"
 
 namespace tapeformer {
 namespace {
@@ -33,6 +38,7 @@ class Report {
   Report(const std::string& title, const Study& study)
       : page_(title),
         study_(study),
+        best_rates_(study),
         last_axis_(study.axes.size() > 1 ? study.axes.size() - 1 : SIZE_MAX) {
     for (const Arm& arm : study.arms) {
       for (const RunRecord& run : arm.runs) runs_.push_back(&run);
@@ -42,11 +48,24 @@ class Report {
   Page build() {
     page_.heading("Findings");
     page_.list(findings(study_));
+    if (study_.is_ramp()) {
+      add_ramp(page_, study_);
+    } else {
+      add_results();
+    }
+    add_diagnostics(page_, study_);
+    add_settings();
+    return page_;
+  }
+
+ private:
+  void add_results() {
     if (runs_.size() > study_.arms.size()) {
       page_.paragraph(
           "In the charts, a line is the mean over seeds, and its band runs from the lowest seed to "
           "the highest.");
     }
+    best_rates_.add_to(page_);
     if (runs_.size() > 1) add_outcomes();
     Scaling(study_).add_to(page_);
     add_learning();
@@ -54,12 +73,8 @@ class Report {
     add_samples(page_, study_);
     add_losses();
     if (runs_.size() == 1 && !runs_[0]->review.is_null()) add_review(page_, runs_[0]->review);
-    add_diagnostics(page_, study_);
-    add_settings();
-    return page_;
   }
 
- private:
   // Where all runs have about the same one, as they do on the same data.
   std::optional<LineChart::Series> frequency_line() const {
     std::vector<double> losses;
@@ -77,6 +92,9 @@ class Report {
         "Each mark is a seed. Each number is the validation {} of the runs' best checkpoints, as a "
         "mean over seeds, and a figure after ± is their sample standard deviation. {}",
         study_.loss_label(), verdict_rule()));
+    if (std::ranges::any_of(runs_,
+                            [](const RunRecord* run) { return run->config.stops_on_failure(); }))
+      page_.paragraph("A run is abandoned once it has clearly failed. " + failure_rule());
     OutcomeGrid grid{"Outcome and validation loss",
                      last_axis_ == SIZE_MAX ? "" : study_.axes.back()};
     for (const Arm& arm : study_.arms) {
@@ -91,7 +109,9 @@ class Report {
       }
     }
     page_.figure("outcomes", draw(grid));
-    if (!study_.axes.empty()) add_loss_along_last_axis();
+    constexpr size_t kMostLines = 8;  // beyond that, the charts of each size serve
+    if (!study_.axes.empty() && (!best_rates_.has_sizes() || grid.rows.size() <= kMostLines))
+      add_loss_along_last_axis();
     page_.table(study_.table());
   }
 
@@ -290,6 +310,7 @@ class Report {
 
   Page page_;
   const Study& study_;
+  const BestRates best_rates_;
   const size_t last_axis_;  // where there are several, it gives the grid's columns and the panels
   std::vector<const RunRecord*> runs_;
 };
@@ -300,16 +321,17 @@ Page report_page(const std::string& title, const Study& study) {
   return Report(title, study).build();
 }
 
-Page report_page(const std::vector<std::string>& folders) {
-  if (folders.empty()) refuse("a report needs at least one run");
-  std::vector<RunRecord> runs;
-  for (const std::string& folder : folders) {
-    runs.push_back(RunRecord::read(folder));
-    runs.back().name = folder;
-  }
-  const std::string title =
-      runs.size() == 1 ? runs[0].name : fmt::format("{} runs compared", runs.size());
-  return report_page(title, Study::of(std::move(runs)));
+Page write_report(const std::vector<std::string>& folders,
+                  const std::optional<std::filesystem::path>& out,
+                  const std::optional<std::filesystem::path>& table) {
+  if (out) Page::check_replaceable(*out);
+  if (table) check_table_file(*table);
+  if (out && out == table) refuse("the page and the table need a file each");
+  const auto [title, study] = read_study(folders);
+  Page page = report_page(title, study);
+  if (out) page.save(*out);
+  if (table) save_table(study, *table);
+  return page;
 }
 
 void ReportWriter::ended(const RunResult& result) {

@@ -12,10 +12,12 @@ namespace tapeformer {
 Scaling::Scaling(const Study& study) : loss_label_(study.loss_label()) {
   if (!study.is_comparable()) return;
   std::vector<PowerLaw::Point> all;
+  std::map<double, Estimate> by_mean;
   for (const Arm& arm : study.arms) {
     if (arm.count(RunOutcome::kTrained) < std::ssize(arm.runs)) continue;
     const RunRecord& run = arm.runs[0];
     if (run.summary->flops.value_or(0) <= 0 || !(arm.loss().mean > 0)) continue;
+    by_mean[arm.loss().mean] = arm.loss();
     by_size_[run.summary->parameters].push_back(
         all.emplace_back(PowerLaw::Point{*run.summary->flops, arm.loss().mean}));
   }
@@ -31,16 +33,22 @@ Scaling::Scaling(const Study& study) : loss_label_(study.loss_label()) {
     if (std::ranges::none_of(all, beats_it)) best_.push_back(point);
   }
   law_ = fit_power_law(best_);
+  first_ = by_mean[best_.front().loss];
+  last_ = by_mean[best_.back().loss];
 }
 
 std::string Scaling::finding() const {
   if (!law_) return "";
+  const bool has_seeds = std::min(first_.seeds, last_.seeds) > 1;
+  if (has_seeds && !is_clearly_below(last_, first_))
+    return "More compute changes the loss by less than the spread of the seeds, so no law is "
+           "given.";
   return fmt::format(
-      "Over the {} best settings for their compute, the loss is {}{} × FLOPs^-{:.4f}. The "
-      "exponent's 95% "
-      "interval is {:.4f} to {:.4f}.",
+      "Over the {} best settings for their compute, the loss fits {}{} × FLOPs^-{:.4f}. The "
+      "exponent's 95% interval is {:.4f} to {:.4f}{}.",
       best_.size(), law_->floor > 0 ? short_number(law_->floor) + " + " : "",
-      short_number(law_->scale), law_->exponent, law_->least_exponent, law_->most_exponent);
+      short_number(law_->scale), law_->exponent, law_->least_exponent, law_->most_exponent,
+      has_seeds ? "" : ", from the scatter of single runs around that fit");
 }
 
 void Scaling::add_to(Page& page) const {

@@ -21,6 +21,7 @@ class Scaling {
   std::vector<PowerLaw::Point>
       best_;  // those that nothing beats with about as much compute, or less
   std::optional<PowerLaw> law_;
+  Estimate first_, last_;  // the losses at the two ends of `best_`
 };
 
 }  // namespace tapeformer

@@ -37,6 +37,11 @@ double RunRecord::last_val_loss() const {
   return summary ? loss_factor * summary->at_last_step().val_loss.value_or(NAN) : NAN;
 }
 
+double RunRecord::capped_loss() const {
+  if (outcome() > RunOutcome::kDiverged || std::isnan(first_loss())) return NAN;
+  return std::fmin(last_val_loss(), first_loss());
+}
+
 double RunRecord::bits_per_byte_factor() const {
   if (!summary || !summary->val_metrics.contains(kBitsPerByte)) return NAN;
   return summary->val_metrics.at(kBitsPerByte) / summary->val_loss.value_or(NAN);
@@ -80,12 +85,26 @@ int64_t Arm::count(RunOutcome outcome) const {
   return std::ranges::count(runs, outcome, &RunRecord::outcome);
 }
 
-Spread Arm::loss() const {
-  std::vector<double> losses;
-  for (const RunRecord& run : runs) {
-    if (std::isfinite(run.val_loss())) losses.push_back(run.val_loss());
+std::string Arm::outcomes() const {
+  std::vector<std::string> counts;
+  for (int i = 0; i <= static_cast<int>(RunOutcome::kUnfinished); ++i) {
+    const auto outcome = static_cast<RunOutcome>(i);
+    if (count(outcome) > 0)
+      counts.push_back(fmt::format("{} {}", count(outcome), name_of(outcome)));
   }
-  return losses.empty() ? Spread{NAN, NAN} : spread_of(losses);
+  return fmt::format("{}", fmt::join(counts, ", "));
+}
+
+bool Arm::is_complete() const {
+  return std::ranges::all_of(runs, [](const RunRecord& run) {
+    return run.outcome() < RunOutcome::kAbandoned && std::isfinite(run.val_loss());
+  });
+}
+
+Estimate Arm::estimate(const std::function<double(const RunRecord&)>& measure) const {
+  ValuesBySeed values;
+  for (const RunRecord& run : runs) values[run.config.seed].push_back(measure(run));
+  return Estimate::of(values);
 }
 
 std::vector<std::string> differing_keys(const std::vector<const RunRecord*>& runs) {
@@ -173,9 +192,11 @@ Study Study::of(std::vector<RunRecord> runs) {
   for (const RunRecord& run : runs) all.push_back(&run);
   const std::vector<std::string> keys = differing_keys(all);
   const bool by_name = keys.size() > kMostAxes;
+  std::map<std::vector<std::string>, std::string> names;  // seeds take that of the first
   for (RunRecord& run : runs) {
+    run.values.clear();
     for (const std::string& key : keys) run.values.push_back(value_of(run.config, key));
-    if (by_name) run.values = {run.name};
+    if (by_name) run.values = {names.emplace(run.values, run.name).first->second};
   }
   return {by_name ? std::vector<std::string>{"run"} : keys, std::move(runs)};
 }
@@ -199,41 +220,49 @@ std::string Study::label(const Arm& arm, size_t without) const {
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
+std::vector<ArmGroup> Study::groups_along(size_t axis, size_t second_axis) const {
+  std::vector<ArmGroup> groups;
+  std::map<std::vector<std::string>, size_t> places;
+  for (const Arm& arm : arms) {
+    std::vector<std::string> parts;
+    for (size_t other = 0; other < axes.size(); ++other) {
+      if (other != axis && other != second_axis) parts.push_back(label(other, arm.values[other]));
+    }
+    const auto [place, is_new] = places.emplace(parts, groups.size());
+    if (is_new) groups.push_back({fmt::format("{}", fmt::join(parts, ", "))});
+    groups[place->second].arms.push_back(&arm);
+  }
+  return groups;
+}
+
 Table Study::table() const {
   Table table = {axes};
   std::string heading = unit == kBitsPerByteUnit ? "val_bits_per_byte" : "val_loss";
   if (std::ranges::any_of(arms, [](const Arm& arm) { return arm.loss().deviation > 0; }))
     heading += " ± s.d.";
   const auto bits_of = [](const Arm& arm) {
-    std::vector<double> bits;
-    for (const RunRecord& run : arm.runs) {
-      if (const double own = run.val_loss() * run.bits_per_byte_factor(); std::isfinite(own))
-        bits.push_back(own);
-    }
-    return bits;
+    return arm.estimate(
+        [](const RunRecord& run) { return run.val_loss() * run.bits_per_byte_factor(); });
   };
-  const auto has_bits = [&](const Arm& arm) { return !bits_of(arm).empty(); };
+  const auto has_bits = [&](const Arm& arm) { return bits_of(arm).seeds > 0; };
   const bool adds_bits = unit == kNats && std::ranges::any_of(arms, has_bits);
   table[0].push_back(heading);
   if (adds_bits) table[0].emplace_back("val_bits_per_byte");
   table[0].emplace_back("outcomes");
   for (const Arm& arm : arms) {
     std::vector<std::string>& row = table.emplace_back(arm.values);
-    const Spread loss = arm.loss();
+    const Estimate loss = arm.loss();
     row.push_back(std::isfinite(loss.mean) ? format_loss(loss.mean) : "none");
     if (loss.deviation > 0)
       row.back() += " ± " + fmt::format("{:.{}f}", loss.deviation, loss.mean < 0.1 ? 5 : 3);
-    if (adds_bits)
-      row.push_back(has_bits(arm) ? format_loss(spread_of(bits_of(arm)).mean) : "none");
-    std::vector<std::string> counts;
-    for (int i = 0; i <= static_cast<int>(RunOutcome::kUnfinished); ++i) {
-      const auto outcome = static_cast<RunOutcome>(i);
-      if (arm.count(outcome) > 0)
-        counts.push_back(fmt::format("{} {}", arm.count(outcome), name_of(outcome)));
-    }
-    row.push_back(fmt::format("{}", fmt::join(counts, ", ")));
+    if (adds_bits) row.push_back(has_bits(arm) ? format_loss(bits_of(arm).mean) : "none");
+    row.push_back(arm.outcomes());
   }
   return table;
+}
+
+bool Study::is_ramp() const {
+  return std::ranges::all_of(arms, [](const Arm& arm) { return arm.runs[0].config.is_ramp(); });
 }
 
 bool Study::is_comparable() const {
@@ -260,28 +289,27 @@ size_t Study::rate_axis() const {
   return axis != axes.end() ? axis - axes.begin() : SIZE_MAX;
 }
 
-// The mean over rates of min(loss, loss at init), less the best of those. A diverged run counts as
-// its loss at init, which is that of its first batch.
-std::vector<std::pair<std::string, double>> Study::learning_rate_sensitivity() const {
-  if (rate_axis() == SIZE_MAX) return {};
-  std::vector<std::string> names;
-  std::map<std::string, std::vector<double>> losses;
-  for (const Arm& arm : arms) {
-    std::vector<double> capped;
-    for (const RunRecord& run : arm.runs) {
-      if (run.outcome() > RunOutcome::kDiverged || std::isnan(run.first_loss())) continue;
-      capped.push_back(std::fmin(run.last_val_loss(), run.first_loss()));
-    }
-    if (capped.empty()) continue;
-    const std::string name = label(arm, rate_axis());
-    if (!losses.contains(name)) names.push_back(name);
-    losses[name].push_back(spread_of(capped).mean);
-  }
-  std::vector<std::pair<std::string, double>> result;
-  for (const std::string& name : names) {
-    const std::vector<double>& by_rate = losses[name];
-    if (by_rate.size() > 1)
-      result.emplace_back(name, spread_of(by_rate).mean - std::ranges::min(by_rate));
+// The mean over rates of the capped loss, less the best of those. A seed's own figure is taken
+// against the rate that is best over all seeds.
+std::vector<std::pair<std::string, Estimate>> Study::learning_rate_sensitivity() const {
+  if (rate_axis() == SIZE_MAX || is_ramp()) return {};
+  const auto mean = [](const Arm* arm) { return arm->estimate(&RunRecord::capped_loss).mean; };
+  std::vector<std::pair<std::string, Estimate>> result;
+  for (auto [name, rates] : groups_along(rate_axis())) {
+    std::erase_if(rates, [&](const Arm* arm) { return std::isnan(mean(arm)); });
+    if (rates.size() < 2) continue;
+    const Arm& best = *std::ranges::min(rates, {}, mean);
+    const Estimate sensitivity = best.estimate([&](const RunRecord& at_best) {
+      std::vector<double> losses;
+      for (const Arm* arm : rates) {
+        const auto same_seed = [&](const RunRecord& run) {
+          return run.config.seed == at_best.config.seed ? run.capped_loss() : NAN;
+        };
+        losses.push_back(arm->estimate(same_seed).mean);
+      }
+      return spread_of(losses).mean - at_best.capped_loss();
+    });
+    if (sensitivity.seeds > 0) result.emplace_back(name.empty() ? "all runs" : name, sensitivity);
   }
   return result;
 }

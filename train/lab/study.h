@@ -3,9 +3,11 @@
 // Runs set side by side: which settings tell them apart, and how each ended.
 
 #include <cmath>
+#include <functional>
 
 #include "train/config/config.h"
 #include "train/engine/measures.h"
+#include "train/lab/estimate.h"
 #include "train/lab/plot/page.h"
 #include "train/runs/run_folder.h"
 #include "train/runs/verdict.h"
@@ -20,6 +22,8 @@ struct RunRecord {
   // run that diverged.
   double val_loss() const;
   double last_val_loss() const;
+  // The last step's, or the loss at init if that is lower or the run diverged.
+  double capped_loss() const;
   // Turns the run's loss for each token into bits for each byte. NaN if the run does not say.
   double bits_per_byte_factor() const;
   // A validation loss of this run's, such as "1.470 (2.121 bits per byte)".
@@ -54,11 +58,23 @@ struct Arm {
   std::vector<RunRecord> runs;
 
   int64_t count(RunOutcome outcome) const;
-  Spread loss() const;  // of the runs that have a finite one
+  // Such as "2 trained, 1 stalled".
+  std::string outcomes() const;
+  // Whether every run came to its last step with a finite loss.
+  bool is_complete() const;
+  // Over the seeds whose measure is finite. Runs that repeat a seed count as one.
+  Estimate estimate(const std::function<double(const RunRecord&)>& measure) const;
+  Estimate loss() const { return estimate(&RunRecord::val_loss); }
 };
 
 constexpr const char* kNats = "nats";
 constexpr const char* kBitsPerByteUnit = "bits per byte";
+
+// Arms that differ only along some axes.
+struct ArmGroup {
+  std::string name;  // from the other axes; empty if there are none
+  std::vector<const Arm*> arms;
+};
 
 struct Study {
   // Groups runs by their `values`. An axis named "seed" is folded into the arms. Along an axis
@@ -70,13 +86,17 @@ struct Study {
   // Such as "post, warmup_steps 0". `without` is the index of an axis to leave out.
   std::string label(const Arm& arm, size_t without = SIZE_MAX) const;
   std::string label(size_t axis, const std::string& value) const;
+  // In the order of `arms`. An index of SIZE_MAX stands for no axis.
+  std::vector<ArmGroup> groups_along(size_t axis, size_t second_axis = SIZE_MAX) const;
   // A row for each arm: its values, mean loss and outcomes.
   Table table() const;
   // The axis of a learning rate, or SIZE_MAX if there is none.
   size_t rate_axis() const;
   // Wortsman et al.'s measure, for each setting of the other axes. Empty without a rate axis.
-  std::vector<std::pair<std::string, double>> learning_rate_sensitivity() const;
+  std::vector<std::pair<std::string, Estimate>> learning_rate_sensitivity() const;
 
+  // Whether every run raises its learning rate, to find where it fails.
+  bool is_ramp() const;
   // Whether the runs share their validation data and objective, without which no loss can be
   // ranked.
   bool is_comparable() const;

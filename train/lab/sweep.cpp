@@ -13,11 +13,14 @@
 #include "core/machine.h"
 #include "train/config/config_keys.h"
 #include "train/config/config_paths.h"
-#include "train/engine/evaluation.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
+#include "train/lab/ramp.h"
 #include "train/lab/report.h"
 #include "train/lab/spawn.h"
+#include "train/lab/sweep_folder.h"
+#include "train/lab/sweep_forecast.h"
+#include "train/lab/sweep_sizes.h"
 #include "train/models/resolve.h"
 #include "train/runs/code_versions.h"
 #include "train/runs/progress_printer.h"
@@ -69,7 +72,7 @@ void check_same_request(const SweepCell& cell, const std::string& stamp, const f
   apply_settings(read_settings(run / kRequest), earlier);
   follow_moves(earlier, cell.config);
   for (const Difference& change : differences(earlier, cell.config)) {
-    if (change.key == "train.threads") continue;
+    if (change.key == "train.threads" || change.key == "train.stop_on_failure") continue;
     refuse("{} was run with {}: {}, and now it is {}. Restore that, or choose another --out",
            run.string(), change.key, change.before, change.after);
   }
@@ -93,10 +96,13 @@ class Sweep {
         failed_(plan.cells.size()) {
     int unfinished = 0;
     for (size_t i = 0; i < plan.cells.size(); ++i) {
-      check_same_request(plan.cells[i], stamps_[i], folder_of(i));
       const RunStatus status = read_summary(folder_of(i)).value_or(Summary()).status;
-      if (status == RunStatus::kInterrupted && unfinished++ % ranks_.count == ranks_.index)
-        waiting_.push_back(i);
+      const bool goes_on =
+          status == RunStatus::kInterrupted ||
+          (status == RunStatus::kAbandoned && !plan.cells[i].config.stops_on_failure());
+      if (!goes_on || unfinished++ % ranks_.count != ranks_.index) continue;
+      waiting_.push_back(i);
+      forecast_.add(i, plan.cells[i].config, threads_of(plan.cells[i]));
     }
     to_run_ = waiting_.size();
     ranks_.wait_for_all();  // no cell may end while another rank is still counting
@@ -180,26 +186,46 @@ class Sweep {
     const RunRecord run = record(index);
     std::string detail =
         std::isfinite(run.val_loss()) ? ", val_loss " + run.describe_loss(run.val_loss()) : "";
+    if (const double rate = largest_stable_rate(run); std::isfinite(rate))
+      detail = fmt::format(", stable up to {}{:.3g}", is_lower_bound(run) ? "at least " : "", rate);
     if (run.failed && WIFSIGNALED(status)) {
       detail = fmt::format(": {}", strsignal(WTERMSIG(status)));
     } else if (run.failed && fs::exists(folder_of(index) / "log.txt")) {
       const std::vector<std::string> log = split_lines(read_file(folder_of(index) / "log.txt"));
       if (!log.empty()) detail = ", with " + log.back();
     }
-    note(fmt::format("[{}/{}] {}: {}{}", ++ended_, to_run_, run.name, name_of(run.outcome()),
-                     detail));
-    expected_seconds_ =
-        watch_.seconds() * static_cast<double>(to_run_) / static_cast<double>(ended_);
+    const bool ran_whole = run.outcome() < RunOutcome::kAbandoned;
+    forecast_.end(index, ran_whole ? std::optional(run.summary->wall_s) : std::nullopt);
+    ++ended_;
+    // Without a terminal, lines that come this often leave no turn for the status.
+    if (const std::string left = time_left(); !run.failed && !left.empty() && ended_ < to_run_)
+      detail += fmt::format("; {} left", left);
+    note(
+        fmt::format("[{}/{}] {}: {}{}", ended_, to_run_, run.name, name_of(run.outcome()), detail));
   }
 
-  void show_progress() const {
-    show_status(fmt::format(
-        "{}/{} cells done, {} running, {} so far{}", ended_, to_run_, running_.size(),
-        format_duration(watch_.seconds()),
-        ended_ > 0
-            ? ", about " + format_duration(std::max(0.0, expected_seconds_ - watch_.seconds())) +
-                  " left"
-            : ""));
+  // Empty until a cell has been timed. Which cells will be abandoned cannot be known.
+  std::string time_left() const {
+    const std::optional<double> seconds = forecast_.seconds_left();
+    if (!seconds || stop_requests() > 0) return "";
+    const bool may_end_early = std::ranges::any_of(
+        plan_.cells, [](const SweepCell& cell) { return cell.config.stops_on_failure(); });
+    return (may_end_early ? "up to " : "about ") + format_duration(*seconds);
+  }
+
+  void show_progress() {
+    if (since_progress_.seconds() < 0.2) return;
+    since_progress_ = {};
+    for (const auto& [process, index] : running_) {
+      if (const std::optional<CellPace> pace = read_pace(folder_of(index)))
+        forecast_.update(index, *pace);
+    }
+    const std::string left = time_left();
+    if (!left.empty() && ended_ == 0 && !std::exchange(has_forecast_, true))
+      note(fmt::format("the sweep will take {}", left));
+    show_status(fmt::format("{}/{} cells done, {} running, {} so far{}", ended_, to_run_,
+                            running_.size(), format_duration(watch_.seconds()),
+                            left.empty() ? "" : ", " + left + " left"));
   }
 
   const SweepPlan& plan_;
@@ -211,11 +237,14 @@ class Sweep {
   std::deque<size_t> waiting_;
   std::map<pid_t, size_t> running_;
   size_t to_run_ = 0, ended_ = 0;
-  Stopwatch watch_;
-  double expected_seconds_ = 0;
+  Stopwatch watch_, since_progress_;
+  Forecast forecast_{available_cores()};
+  bool has_forecast_ = false;
 };
 
 }  // namespace
+
+Table SweepResult::table() const { return study.is_ramp() ? ramp_table(study) : study.table(); }
 
 void run_cell(const fs::path& folder, const std::vector<std::string>& given) {
   prctl(PR_SET_PDEATHSIG, SIGTERM);  // if the sweep is killed, the cell saves and stops
@@ -231,12 +260,14 @@ void run_cell(const fs::path& folder, const std::vector<std::string>& given) {
   config.train.threads = threads_of({.config = config});
   ReportWriter report;
   ProgressPrinter printer;
-  train(config, {.folder = folder, .resume = true, .observers = {&report, &printer}});
+  PaceWriter pace;
+  train(config, {.folder = folder, .resume = true, .observers = {&report, &printer, &pace}});
 }
 
-std::optional<SweepResult> run_sweep(const SweepPlan& plan, const SweepOptions& options) {
+std::optional<SweepResult> run_sweep(SweepPlan plan, const SweepOptions& options) {
   const fs::path& folder = options.folder;
   const Ranks& ranks = options.ranks;
+  if (plan.parameters) give_equal_parameters(plan);
   const std::vector<std::string> stamps = data_stamps(plan);
   std::optional<FolderLock> lock;
   if (ranks.leads()) lock.emplace(folder);
@@ -246,33 +277,24 @@ std::optional<SweepResult> run_sweep(const SweepPlan& plan, const SweepOptions& 
   check_replaceable(folder / "results.csv",
                     table.find("val_loss,outcome,folder") < table.find('\n'), "a table");
   Page::check_replaceable(folder / "report.html");
-  if (ranks.leads())
-    write_file(folder / ".tapeformer-sweep", "");  // so that it is never read as data
+  for (size_t i = 0; i < plan.cells.size(); ++i)
+    check_same_request(plan.cells[i], stamps[i], folder / plan.cells[i].folder);
+  if (ranks.leads()) {
+    std::vector<RunRecord> listed;
+    listed.reserve(plan.cells.size());
+    for (const SweepCell& cell : plan.cells)
+      listed.push_back({.name = cell.folder, .config = cell.config, .values = cell.values});
+    write_cell_list(folder, options.title, plan.axes, listed);
+  }
   Sweep sweep(plan, stamps, options);
   const bool stopped = sweep.run();
   if (!ranks.leads()) return std::nullopt;
 
   std::vector<RunRecord> runs;
-  Table results = {plan.axes};
-  results[0].insert(results[0].end(), {"val_loss", "outcome", "folder", "parameters", "tokens",
-                                       "flops", "seconds", "val_bits_per_byte"});
-  for (size_t i = 0; i < plan.cells.size(); ++i) {
-    const RunRecord& run = runs.emplace_back(sweep.record(i));
-    std::vector<std::string>& row = results.emplace_back(run.values);
-    const auto cell = [](double value) {
-      return std::isfinite(value) ? fmt::format("{}", value) : "";
-    };
-    row.insert(row.end(), {cell(run.val_loss()), name_of(run.outcome()), run.name});
-    if (const std::optional<Summary>& summary = run.summary) {
-      row.insert(row.end(),
-                 {std::to_string(summary->parameters), cell(summary->tokens.value_or(NAN)),
-                  cell(std::round(summary->flops.value_or(NAN))), cell(summary->wall_s)});
-      if (std::isfinite(run.val_loss()) && summary->val_metrics.contains(kBitsPerByte))
-        row.push_back(cell(summary->val_metrics.at(kBitsPerByte)));
-    }
-    row.resize(results[0].size());
-  }
-  write_file(folder / "results.csv", format_csv(results));
+  runs.reserve(plan.cells.size());
+  for (size_t i = 0; i < plan.cells.size(); ++i) runs.push_back(sweep.record(i));
+  write_cell_list(folder, options.title, plan.axes, runs);
+  write_file(folder / "results.csv", results_csv(plan.axes, runs));
   const int64_t failed = std::ranges::count(runs, true, &RunRecord::failed);
   SweepResult result{{plan.axes, std::move(runs)}, failed, stopped};
   const Page page = report_page(options.title, result.study);

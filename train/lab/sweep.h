@@ -6,6 +6,9 @@
 namespace tapeformer {
 
 struct SweepResult {
+  // A row for each arm, to print.
+  Table table() const;
+
   Study study;
   int64_t failed = 0;
   bool stopped = false;
@@ -22,7 +25,7 @@ struct SweepOptions {
 
 // Runs the cells that the folder does not hold finished, each in a process of its own, and writes
 // results.csv, report.html and figures/. Only the leader has a result.
-std::optional<SweepResult> run_sweep(const SweepPlan& plan, const SweepOptions& options);
+std::optional<SweepResult> run_sweep(SweepPlan plan, const SweepOptions& options);
 
 // A worker's job. Each of `given` is a key that the user set, as "key=where it was set".
 void run_cell(const std::filesystem::path& folder, const std::vector<std::string>& given);

@@ -14,10 +14,13 @@ struct SweepCell {
 struct SweepPlan {
   std::vector<std::string> axes;  // "arm" if the file has arms, and then the grid's keys
   std::vector<SweepCell> cells;
+  // If set, each cell's width is still to be chosen, so that it has so many. That takes the data.
+  std::optional<int64_t> parameters;
 };
 
-// Reads `base`, `set`, `arms` and `grid`. An override applies to every run, and so pins an axis of
-// that name to its one value; "grid.key=[...]" replaces or adds an axis.
+// Reads `base`, `set`, `arms`, `grid` and `parameters`. An override applies to every run, and so
+// pins an axis of that name to its one value; "grid.key=[...]" replaces or adds an axis;
+// "arm=[...]" keeps only those arms.
 SweepPlan read_sweep(const std::filesystem::path& file, const std::vector<std::string>& overrides);
 // The same from such a file's settings. `name` stands for them in errors.
 SweepPlan plan_sweep(const std::string& name, const Settings& settings, const Settings& overrides);

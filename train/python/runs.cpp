@@ -80,7 +80,7 @@ std::string sweep_runs(const std::optional<fs::path>& file, nb::handle own, nb::
   options.worker.assign(worker.begin(), worker.end());
   std::string table;
   PythonListener(display).run(
-      [&] { table = format_text_table(run_sweep(plan, options).value().study.table()); });
+      [&] { table = format_text_table(run_sweep(plan, options).value().table()); });
   return table;
 }
 
@@ -98,10 +98,11 @@ void bind_runs(nb::module_& module) {
              "display"_a);
   module.def(
       "report",
-      [](const std::vector<fs::path>& folders) {
-        return report_page(std::vector<std::string>(folders.begin(), folders.end()));
+      [](const std::vector<fs::path>& folders, const std::optional<fs::path>& out,
+         const std::optional<fs::path>& table) {
+        return write_report(std::vector<std::string>(folders.begin(), folders.end()), out, table);
       },
-      nb::call_guard<nb::gil_scoped_release>());
+      "folders"_a, "out"_a.none(), "table"_a.none(), nb::call_guard<nb::gil_scoped_release>());
   module.def(
       "probe",
       [](const std::optional<fs::path>& file, nb::handle settings,

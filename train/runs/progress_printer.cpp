@@ -6,6 +6,7 @@
 
 #include "train/engine/evaluation.h"
 #include "train/runs/data_size.h"
+#include "train/runs/failure_watch.h"
 #include "train/runs/verdict.h"
 
 namespace tapeformer {
@@ -73,6 +74,15 @@ void ProgressPrinter::stepped(const Metrics& metrics) {
 
 void ProgressPrinter::ended(const RunResult& result) {
   const Summary& summary = result.summary;
+  if (summary.largest_stable_lr) {
+    note(fmt::format("the largest stable learning rate is {}{:.3g}",
+                     summary.failure ? "" : "at least ", *summary.largest_stable_lr));
+  }
+  if (summary.status == RunStatus::kAbandoned) {
+    return note(fmt::format(
+        "abandoned at step {}: {}. To go on regardless, resume with train.stop_on_failure=false",
+        summary.steps, describe(summary.failure.value())));
+  }
   if (summary.status == RunStatus::kDiverged) {
     return note(
         fmt::format("diverged at step {}: the loss, a gradient or a weight is not finite. No "

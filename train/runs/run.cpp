@@ -41,6 +41,8 @@ class Loop {
     pacer_.estimate_steps();
     if (folder_ != nullptr) start_folder();
     const bool diverged = !take_steps();
+    if (watch_ && diverged) watch_->add_divergence();
+    if (watch_) summariser_.record(*watch_, !diverged && is_abandoned());
     const Summary& summary = summariser_.finish(diverged, evaluator_, saver_);
     if (folder_ == nullptr) return {{}, summary};
     RunResult result{folder_->path(), summary};
@@ -68,13 +70,27 @@ class Loop {
     return to_yaml_in(folder_->config(), config);
   }
 
-  // The methods that return a bool return false if the run has diverged.
+  // Only the leader's watch is given lines.
+  void start_watching() {
+    if (!run_.config.is_ramp() && !run_.config.stops_on_failure()) return;
+    watch_.emplace(training_baseline(run_, options_.ranks), run_.config.schedule.warmup_steps);
+    if (folder_ == nullptr) return;
+    for (const Metrics& line : read_metrics(folder_->path())) watch_->add(line, settings_.steps);
+  }
+
+  bool is_abandoned() const {
+    return run_.config.stops_on_failure() && !evaluator_.is_run_over() &&
+           options_.ranks.any(watch_->failure().has_value());
+  }
+
+  // The methods below that return a bool return false if the run has diverged.
 
   bool take_steps() try {
+    start_watching();
     if (state_.step == 0) evaluator_.evaluate_the_start();
     bool finite = finish_pending_evaluation();
-    while (finite && !evaluator_.is_run_over() && state_.step < options_.stop_after &&
-           !options_.ranks.any(stop_requests() > 0)) {
+    while (finite && !evaluator_.is_run_over() && !is_abandoned() &&
+           state_.step < options_.stop_after && !options_.ranks.any(stop_requests() > 0)) {
       finite = step();
       if (pacer_.revise_steps() && folder_ != nullptr) write_file(folder_->config(), config_yaml());
     }
@@ -110,9 +126,10 @@ class Loop {
     metrics.step_metrics = result->metrics;
     if (finite) saver_.keep_if_due();
     // The line goes out before a long evaluation can be cut short, and gains its score afterwards.
-    const bool logs =
-        !finite || evaluates || step == 1 || state_.is_at_multiple_of(settings_.log_every);
+    const bool logs = !finite || evaluates || watch_ || step == 1 ||
+                      state_.is_at_multiple_of(settings_.log_every);
     if (logs && folder_ != nullptr) folder_->log(metrics);
+    if (watch_ && folder_ != nullptr) watch_->add(metrics, settings_.steps);
     if (logs) unlogged_seconds_ = unlogged_tokens_ = 0;
     if (diagnostics) {
       diagnostics->output_change = rms_difference(logits_now(), state_.initial_logits);
@@ -206,6 +223,7 @@ class Loop {
   Evaluator evaluator_;
   Summariser summariser_;
   Pacer pacer_;
+  std::optional<FailureWatch> watch_;
   double unlogged_seconds_ = 0, unlogged_tokens_ = 0;
   bool all_ranks_fail_ = false;
 };

@@ -35,8 +35,8 @@ struct RunOptions {
   const Corpus* corpus = nullptr;  // in place of data.path
 };
 
-// Trains until the last step, a stop, or a loss or gradient that is not finite. A stop that comes
-// before the first step could be taken throws Stopped.
+// Trains until the last step, a stop, a failure under train.stop_on_failure, or a loss or gradient
+// that is not finite. A stop that comes before the first step could be taken throws Stopped.
 RunResult train(const Request& request, const RunOptions& options);
 
 }  // namespace tapeformer

@@ -19,7 +19,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kStatusNames = {"completed", "interrupted", "diverged"};
+constexpr std::array kStatusNames = {"completed", "interrupted", "diverged", "abandoned"};
+constexpr std::array kFailureNames = {"plateau", "spike", "not finite"};
 
 std::optional<double> number_in(const Json& object, const char* key) {
   const Json& value = member(object, key);
@@ -109,6 +110,8 @@ bool make_folder(const fs::path& folder) {
 }  // namespace
 
 const char* name_of(RunStatus status) { return kStatusNames.at(static_cast<size_t>(status)); }
+
+const char* name_of(Failure::Kind kind) { return kFailureNames.at(kind); }
 
 Scalars training_scalars(const Metrics& metrics) {
   Scalars scalars = {{"loss", metrics.loss},
@@ -231,6 +234,11 @@ std::optional<Summary> read_summary(const fs::path& folder) {
     if (member(record, "loss_of").is_string()) summary.loss_of = record["loss_of"];
     summary.tokens = number_in(record, "tokens");
     summary.flops = number_in(record, "flops");
+    for (const Failure::Kind kind : {Failure::kPlateau, Failure::kSpike, Failure::kNotFinite}) {
+      if (member(record, "failure") == name_of(kind))
+        summary.failure = {kind, std::llround(number_in(record, "failure_step").value_or(0))};
+    }
+    summary.largest_stable_lr = number_in(record, "largest_stable_lr");
     return summary;
   }
   return std::nullopt;
@@ -407,6 +415,14 @@ void RunFolder::write_summary(const Summary& summary) const {
   if (!summary.loss_of.empty()) record["loss_of"] = summary.loss_of;
   if (summary.best_step) record["best_step"] = *summary.best_step;
   if (summary.scored_share < 1) record["scored_share"] = summary.scored_share;
+  if (summary.failure) {
+    record["failure"] = name_of(summary.failure->kind);
+    record["failure_step"] = summary.failure->step;
+  }
+  if (summary.largest_stable_lr) {
+    record["largest_stable_lr"] = *summary.largest_stable_lr;
+    record["is_lower_bound"] = !summary.failure;
+  }
   write_file(path_ / "summary.json", record.dump(2) + "\n");
 }
 

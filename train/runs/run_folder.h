@@ -47,8 +47,16 @@ using Scalars = std::vector<std::pair<std::string, double>>;
 Scalars training_scalars(const Metrics& metrics);
 Scalars evaluation_scalars(const Metrics& metrics);  // none if the step was not evaluated
 
-enum class RunStatus { kCompleted, kInterrupted, kDiverged };
+enum class RunStatus { kCompleted, kInterrupted, kDiverged, kAbandoned };
 const char* name_of(RunStatus status);
+
+// What a FailureWatch found.
+struct Failure {
+  enum Kind { kPlateau, kSpike, kNotFinite };
+  Kind kind = kPlateau;
+  int64_t step = 0;  // at which it began
+};
+const char* name_of(Failure::Kind kind);
 
 // What one set of weights scores when a run stops.
 struct FinalScores {
@@ -74,6 +82,8 @@ struct Summary {
   std::string main_metric;  // the one that chose best.ckpt, if not the loss
   std::optional<double> tokens, flops;  // of all its steps
   std::string loss_of;  // under an objective with a base: which of the two defines val_loss
+  std::optional<Failure> failure;           // in a ramp, or under train.stop_on_failure
+  std::optional<double> largest_stable_lr;  // of a ramp. With no failure, it is a lower bound
 
   FinalScores at_last_step() const {
     return last.value_or(FinalScores{val_loss, val_metrics, train_metrics});

@@ -4,6 +4,7 @@
 
 #include "train/data/mixture.h"
 #include "train/engine/cost.h"
+#include "train/engine/evaluation.h"
 #include "train/runs/block_checks.h"
 
 namespace tapeformer {
@@ -33,6 +34,17 @@ std::optional<double> baseline_of(const RunSetup& run, const Score& score) {
 
 }  // namespace
 
+std::optional<double> training_baseline(const RunSetup& run, const Ranks& ranks) {
+  constexpr int64_t kExamples = 1024;
+  if (run.config.objective.label_smoothing > 0) return std::nullopt;
+  // Only a score tells which loss validates. Its value does not matter.
+  Score score = evaluate(*run.model, *run.task, *run.validation,
+                         {run.config.train.batch_size, ranks, nullptr, INT32_MAX});
+  if (score.metrics.contains(kObjectiveMetric)) return std::nullopt;
+  score.examples = std::min(kExamples, run.validation->size());
+  return baseline_of(run, score);
+}
+
 Summariser::Summariser(const RunSetup& run, RunFolder* folder, const Ranks& ranks,
                        const Stopwatch& since_start)
     : run_(run), folder_(folder), ranks_(ranks), since_start_(since_start) {
@@ -49,6 +61,12 @@ void Summariser::write() {
     summary_.flops = *summary_.tokens * training_flops_per_token(*run_.model);
   }
   if (folder_ != nullptr) folder_->write_summary(summary_);
+}
+
+void Summariser::record(const FailureWatch& watch, bool abandoned) {
+  if (abandoned) summary_.status = RunStatus::kAbandoned;
+  summary_.failure = watch.failure();
+  if (run_.config.is_ramp()) summary_.largest_stable_lr = watch.largest_stable_rate();
 }
 
 const Summary& Summariser::finish(bool diverged, const Evaluator& evaluator, Saver& saver) {

@@ -2,8 +2,13 @@
 
 #include "train/io/progress.h"
 #include "train/runs/evaluator.h"
+#include "train/runs/failure_watch.h"
 
 namespace tapeformer {
+
+// The loss of knowing nothing, if the run's training losses can be held against it. Under MPI every
+// rank must call it.
+std::optional<double> training_baseline(const RunSetup& run, const Ranks& ranks);
 
 // Makes a run's summary.json. Under MPI every rank makes the same calls.
 class Summariser {
@@ -14,6 +19,9 @@ class Summariser {
 
   // Writes what is known so far, such as the steps and the time.
   void write();
+
+  // Before `finish`, for a run that was watched.
+  void record(const FailureWatch& watch, bool abandoned);
 
   // Scores the last step, and then best.ckpt, whose weights take the place of the model's. So the
   // run must be saved by now. One that has not reached its end scores only a sample, and a further

@@ -6,13 +6,14 @@
 namespace tapeformer {
 
 const char* name_of(RunOutcome outcome) {
-  constexpr std::array kNames = {"trained",  "overfit", "stalled",   "unjudged",
-                                 "diverged", "failed",  "unfinished"};
+  constexpr std::array kNames = {"trained",   "overfit",  "stalled", "unjudged",
+                                 "abandoned", "diverged", "failed",  "unfinished"};
   return kNames.at(static_cast<size_t>(outcome));
 }
 
 RunOutcome verdict_of(const Summary& summary) {
   if (summary.status == RunStatus::kDiverged) return RunOutcome::kDiverged;
+  if (summary.status == RunStatus::kAbandoned) return RunOutcome::kAbandoned;
   if (!summary.baseline_loss && !summary.loss_of.empty()) return RunOutcome::kUnjudged;
   const FinalScores last = summary.at_last_step();
   const auto value = [](const TaskMetrics& metrics, const char* name) {

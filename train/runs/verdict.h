@@ -5,11 +5,20 @@
 
 namespace tapeformer {
 
-enum class RunOutcome { kTrained, kOverfit, kStalled, kUnjudged, kDiverged, kFailed, kUnfinished };
+enum class RunOutcome {
+  kTrained,
+  kOverfit,
+  kStalled,
+  kUnjudged,
+  kAbandoned,
+  kDiverged,
+  kFailed,
+  kUnfinished
+};
 const char* name_of(RunOutcome outcome);
 
 // Trained, overfit, stalled or diverged: what the scores of the run's last step say. With no
-// baseline loss to compare them with, it is unjudged.
+// baseline loss to compare them with, it is unjudged. An abandoned run has no last step to judge.
 RunOutcome verdict_of(const Summary& summary);
 // The rule, in a few sentences for a report.
 std::string verdict_rule();

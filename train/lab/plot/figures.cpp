@@ -133,6 +133,7 @@ void draw_mark(Svg& svg, double x, double y, OutcomeGrid::Mark mark) {
       R"(m-6 5h12l-6-11z" fill="#a8548a")",
       R"(m-5-5h10v10h-10z" fill="#e69f00")",
       R"(m-6 0l6-6 6 6-6 6z" fill="#666")",
+      R"(m-6-5h12l-6 11z" fill="#d55e00")",
       R"(m-4.5-4.5l9 9m0-9l-9 9" stroke="#a02800" stroke-width="2.5")",
       R"(m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0" fill="none" stroke="#666")"};
   svg.add(fmt::format(R"(<path d="M{:.1f} {:.1f}{}/>)", x, y, kShapes[mark]));
@@ -207,6 +208,10 @@ std::string draw(const LineChart& chart) {
       line.points = {{plot.x.low, line.points[0].y}, {plot.x.high, line.points[0].y}};
     add(line, kReferenceStroke, "");
   }
+  for (const LineChart::Point& point : chart.crosses) {
+    if (plot.shows(point))
+      draw_mark(svg, plot.across(point.x), plot.up(point.y), OutcomeGrid::kDiverged);
+  }
   return svg.finish(legend.bottom());
 }
 
@@ -275,9 +280,10 @@ std::string draw(const HeatMap& map) {
 }
 
 std::string draw(const OutcomeGrid& grid) {
-  constexpr std::array kNames = {"trained",  "overfit",  "stalled",
-                                 "unjudged", "diverged", "failed or unfinished"};
-  constexpr std::array kFills = {"#e3f0f8", "#f6e6f0", "#fdf1d6", "#f1f1f1", "#f9dfd6", "#f1f1f1"};
+  constexpr std::array kNames = {
+      "trained", "overfit", "stalled", "unjudged", "abandoned", "diverged", "failed or unfinished"};
+  constexpr std::array kFills = {"#e3f0f8", "#f6e6f0", "#fdf1d6", "#f1f1f1",
+                                 "#fbe6d4", "#f9dfd6", "#f1f1f1"};
   Svg svg(grid.title);
   const double left = 16 + std::min(150.0, std::max(widest(grid.rows), width_of(grid.y_label) / 2));
   const double width = (Svg::kWidth - 8 - left) / real(grid.columns.size());
@@ -324,6 +330,54 @@ std::string draw(const OutcomeGrid& grid) {
     if (!used[mark]) continue;
     const auto [x, middle] = legend.add(kNames[mark]);
     draw_mark(svg, x + 18, middle, static_cast<OutcomeGrid::Mark>(mark));
+  }
+  return svg.finish(legend.bottom());
+}
+
+std::string draw(const DotChart& chart) {
+  constexpr double kRow = 22, kMostForNames = 190;
+  Svg svg(chart.title);
+  std::vector<double> values;
+  std::vector<std::string> names;
+  for (const DotChart::Row& row : chart.rows) {
+    names.push_back(row.name);
+    for (const DotChart::Dot& dot : row.dots)
+      values.insert(values.end(), {dot.value / 1.3, dot.value * 1.3});
+  }
+  Plot plot{16 + std::min(kMostForNames, widest(names)), svg.top(), Svg::kWidth - 24, svg.top(),
+            Scale::fitting(values, true)};
+  std::vector<double> middles;
+  for (const std::string& name : names) {
+    middles.push_back(plot.bottom + kRow / 2);
+    const double next = svg.wrapped_text(8, plot.bottom + 16, name, plot.left - 8);
+    plot.bottom = std::max(plot.bottom + kRow, next - 12);
+  }
+  draw_x_ticks(svg, plot, plot.x.ticks());
+  const auto mark = [&](double x, double y, bool is_arrow) {
+    svg.add(fmt::format(R"(<path d="M{:.1f} {:.1f}{}" opacity=".7"/>)", x, y,
+                        is_arrow ? R"(m0-6v12l10-6z" fill="#009e73)"
+                                 : R"(m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0" fill="#0072b2)"));
+  };
+  bool has_bounds = false;
+  for (size_t i = 0; i < chart.rows.size(); ++i) {
+    const double y = middles[i], mean = chart.rows[i].mean;
+    svg.line(plot.left, y, plot.right, y, kGridColour);
+    for (const DotChart::Dot& dot : chart.rows[i].dots) {
+      if (plot.x.shows(dot.value)) mark(plot.across(dot.value), y, dot.is_lower_bound);
+      has_bounds = has_bounds || dot.is_lower_bound;
+    }
+    if (plot.x.shows(mean)) svg.rectangle(plot.across(mean) - 1, y - 8, 2, 16, "#222");
+  }
+  svg.text((plot.left + plot.right) / 2, plot.bottom + 38, chart.x_label + ", log scale",
+           Svg::kMiddle);
+  Legend legend(svg, plot.bottom + 60);
+  const auto [dot_x, dot_y] = legend.add("a seed");
+  mark(dot_x + 18, dot_y, false);
+  const auto [mean_x, mean_y] = legend.add("their mean");
+  svg.rectangle(mean_x + 17, mean_y - 8, 2, 16, "#222");
+  if (has_bounds) {
+    const auto [x, y] = legend.add("at least");
+    mark(x + 14, y, true);
   }
   return svg.finish(legend.bottom());
 }

@@ -25,6 +25,7 @@ struct LineChart {
   bool logarithmic_y = false;       // only where the values span enough for that
   std::optional<Scale> y_scale;     // to share with other charts; by default it fits the data
   std::optional<Series> reference;  // a dashed grey line; with one point, a level one
+  std::vector<Point> crosses;       // places to point out
 };
 std::string draw(const LineChart& chart);
 
@@ -39,7 +40,7 @@ struct HeatMap {
 std::string draw(const HeatMap& map);
 
 struct OutcomeGrid {
-  enum Mark { kTrained, kOverfit, kStalled, kUnjudged, kDiverged, kOther };
+  enum Mark { kTrained, kOverfit, kStalled, kUnjudged, kAbandoned, kDiverged, kOther };
   struct Cell {
     std::vector<Mark> runs;
     double loss = NAN;
@@ -50,6 +51,23 @@ struct OutcomeGrid {
   std::vector<std::vector<Cell>> cells;  // by row
 };
 std::string draw(const OutcomeGrid& grid);
+
+// A row of dots for each name, on a logarithmic scale.
+struct DotChart {
+  struct Dot {
+    double value;
+    bool is_lower_bound = false;  // drawn as an arrow
+  };
+  struct Row {
+    std::string name;
+    std::vector<Dot> dots;
+    double mean = NAN;
+  };
+
+  std::string title, x_label;
+  std::vector<Row> rows;
+};
+std::string draw(const DotChart& chart);
 
 struct BarChart {
   std::string title, x_label;

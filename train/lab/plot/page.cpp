@@ -47,39 +47,7 @@ for (const button of document.querySelectorAll("figure button")) button.onclick 
 </script></html>
 )";
 
-std::string csv_cell(const std::string& cell) {
-  const bool is_number = cell.find_first_not_of("0123456789.e", 1) == std::string::npos;
-  const bool is_formula =
-      cell.find_first_of("=@\t\r") == 0 || (cell.find_first_of("+-") == 0 && !is_number);
-  if (!is_formula && cell.find_first_of(",\"\n\r") == std::string::npos) return cell;
-  std::string quoted = is_formula ? "\"'" : "\"";
-  for (const char letter : cell) quoted.append(letter == '"' ? 2 : 1, letter);
-  return quoted + '"';
-}
-
 }  // namespace
-
-std::string format_text_table(const Table& table) {
-  std::vector<size_t> widths(table.front().size());
-  for (const auto& row : table) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::string text;
-  for (const auto& row : table) {
-    for (size_t i = 0; i + 1 < row.size(); ++i) text += fmt::format("{:<{}}  ", row[i], widths[i]);
-    text += row.back() + "\n";
-  }
-  return text;
-}
-
-std::string format_csv(const Table& table) {
-  std::string text;
-  for (std::vector<std::string> row : table) {
-    for (std::string& cell : row) cell = csv_cell(cell);
-    text += fmt::format("{}\n", fmt::join(row, ","));
-  }
-  return text;
-}
 
 void Page::heading(const std::string& text) { body_ += "<h2>" + escaped(text) + "</h2>\n"; }
 

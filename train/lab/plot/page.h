@@ -4,13 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "train/lab/plot/tables.h"
+
 namespace tapeformer {
-
-using Table = std::vector<std::vector<std::string>>;  // the first row is the header
-
-std::string format_text_table(const Table& table);
-// A cell that a spreadsheet would run as a formula gets an apostrophe before it.
-std::string format_csv(const Table& table);
 
 // One HTML file that needs no network. Every string given to it is text, and never markup.
 class Page {

@@ -81,21 +81,24 @@ class Sweep:
     def results(self) -> list[dict[str, Any]]:
         """The rows of results.csv: each run's place on the axes, its `val_loss`, `outcome` and `folder`."""
 
-        def value(cell: str) -> object:
+        def value(key: str, cell: str) -> object:
             for kind in (int, float):
                 try:
                     return kind(cell)
                 except ValueError:
                     pass
-            return cell or None
+            return {"true": True, "false": False}.get(cell, cell or None) if key == "is_lower_bound" else cell or None
 
         with open(self.folder / "results.csv", encoding="utf-8", newline="") as file:
-            return [{key: value(cell) for key, cell in row.items()} for row in csv.DictReader(file)]
+            return [{key: value(key, cell) for key, cell in row.items()} for row in csv.DictReader(file)]
 
     @property
     def runs(self) -> list[Run]:
         """In the order of `results`."""
         return [Run(self.folder / row["folder"]) for row in self.results]
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
     def __repr__(self) -> str:
         return self._table
@@ -193,7 +196,7 @@ def sweep(
     """Trains a grid of configs, one on each core, as `tapeformer sweep` does. Calling it again continues it.
 
     Args:
-        plan: A sweep file, or a dict with the same keys: `base`, `set`, `arms` and `grid`.
+        plan: A sweep file, or a dict with the same keys: `base`, `set`, `arms`, `grid` and `parameters`.
         settings: Overrides for every run. {"grid.seed": [1, 2]} sets an axis.
         out: The sweep's folder. By default it is runs/ and the file's name, or runs/sweep.
     """
@@ -230,6 +233,13 @@ def probe(
     return Probe(page, out, json.loads(results))
 
 
-def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None) -> Report:
-    """Compares runs, or their folders, on one page. `out` is an HTML file."""
-    return Report(_core.report([runs] if isinstance(runs, str | os.PathLike) else list(runs)), out)
+def report(
+    runs: PathLike | Iterable[PathLike], out: PathLike | None = None, *, table: PathLike | None = None
+) -> Report:
+    """Compares runs or sweeps, or their folders, on one page.
+
+    Args:
+        out: An HTML file.
+        table: A .csv, .md or .tex file, for each setting's mean, deviation and count of seeds.
+    """
+    return Report(_core.report([runs] if isinstance(runs, str | os.PathLike) else list(runs), out, table), None)

@@ -1,0 +1,178 @@
+// What a report may claim, and the parts of a sweep that plan it and time it.
+
+#include <random>
+
+#include "tests/support.h"
+#include "train/io/text.h"
+#include "train/lab/report.h"
+#include "train/lab/sweep_file.h"
+#include "train/lab/sweep_forecast.h"
+
+namespace tapeformer {
+namespace {
+
+struct MadeUpArm {
+  Strings values;
+  std::vector<double> losses;  // by seed
+};
+
+// An axis model.layers also sets that key.
+Study made_up_study(const Strings& axes, const std::vector<MadeUpArm>& arms) {
+  std::vector<RunRecord> runs;
+  for (const auto& [values, losses] : arms) {
+    for (size_t seed = 0; seed < losses.size(); ++seed) {
+      RunRecord& run =
+          runs.emplace_back(RunRecord{.summary = Summary{.status = RunStatus::kCompleted,
+                                                         .val_loss = losses[seed],
+                                                         .baseline_loss = 3.3},
+                                      .metrics = {{1, 4.0}},
+                                      .values = values});
+      run.config.seed = static_cast<int64_t>(seed);
+      for (size_t axis = 0; axis < axes.size(); ++axis) {
+        if (axes[axis] == "model.layers") run.config.model.layers = std::stoi(values[axis]);
+      }
+    }
+  }
+  return {axes, runs};
+}
+
+std::string said_of(const Study& study) {
+  std::string text;
+  for (const std::string& sentence : findings(study)) text += sentence + "\n";
+  return text;
+}
+
+TEST(Findings, ClaimOnlyWhatExceedsTheSpreadOfTheSeeds) {
+  const auto against = [](const std::vector<double>& losses) {
+    return said_of(made_up_study({"arm"}, {{{"a"}, {2.0, 2.1, 2.2}}, {{"b"}, losses}}));
+  };
+  // Each deviation is 0.1.
+  EXPECT_THAT(against({2.21, 2.31, 2.41}),
+              HasSubstr("is 2.100 ± 0.100, with a. That is below every"));
+  EXPECT_THAT(against({2.19, 2.29, 2.39}), HasSubstr("cannot tell that from b"));
+  EXPECT_THAT(against({2.9}),
+              AllOf(HasSubstr("cannot tell that from b"), HasSubstr("only one seed")));
+}
+
+TEST(Findings, ClaimNothingFromOneSeedHoweverOftenItIsRun) {
+  std::mt19937_64 random(1);
+  std::uniform_real_distribution<double> loss(2, 3.4);
+  for (int trial = 0; trial < 20; ++trial) {
+    std::vector<MadeUpArm> arms;
+    for (const char* layers : {"2", "8"}) {
+      for (const char* rate : {"0.1", "0.2", "0.3"})
+        arms.insert(arms.end(), 2, {{layers, rate}, {loss(random)}});
+    }
+    const std::string said = said_of(made_up_study({"model.layers", "optimizer.lr"}, arms));
+    EXPECT_THAT(said, HasSubstr("No difference between settings is claimed"));
+    for (const char* claim : {"below every", "Depth lowers", "Depth raises", "does worse",
+                              "instead", "The best learning rate"})
+      EXPECT_THAT(said, Not(HasSubstr(claim)));
+  }
+}
+
+TEST(Findings, TakeEachDepthAtItsOwnBestRate) {
+  std::vector<MadeUpArm> arms;
+  const auto add = [&](const char* design, const char* layers,
+                       const std::array<double, 3>& losses) {
+    for (size_t i = 0; i < 3; ++i)
+      arms.push_back(
+          {{design, layers, std::to_string(i + 1)}, {losses[i] - 0.01, losses[i] + 0.01}});
+  };
+  add("gains", "2", {2.5, 2.4, 2.5});
+  add("gains", "8", {2.2, 2.6, 3.3});
+  add("loses", "2", {2.5, 2.4, 2.5});
+  add("loses", "8", {2.7, 2.6, 2.61});
+  add("level", "2", {2.5, 2.4, 2.5});
+  add("level", "8", {2.5, 2.42, 2.5});
+  const Study study = made_up_study({"arm", "model.layers", "optimizer.lr"}, arms);
+  EXPECT_THAT(said_of(study),
+              AllOf(HasSubstr("lowers the loss of gains (-0.200 from 2 to 8 layers)."),
+                    HasSubstr("raises the loss of loses (+0.200"),
+                    HasSubstr("seeds for level (+0.020"), HasSubstr("2 or 3 for loses, layers 8"),
+                    HasSubstr("may do better, for gains, layers 8."),
+                    HasSubstr("worse than the best for gains, layers 8 (by 0.400).")));
+  EXPECT_THAT(report_page("t", study).html(), HasSubstr("Validation loss by depth"));
+}
+
+TEST(Forecast, WeighsCellsByTheirCostUntilTheirLikeHasRun) {
+  Forecast forecast(2);
+  for (size_t cell = 0; cell < 6; ++cell) {
+    Config config;
+    config.seed = static_cast<int64_t>(cell);
+    config.model.layers = cell < 2 ? 1 : 10;
+    forecast.add(cell, config, 1);
+  }
+  EXPECT_FALSE(forecast.seconds_left());
+  forecast.update(0, {.whole = 4, .left = 3});
+  EXPECT_NEAR(forecast.seconds_left().value(), (3 + 4 + 4 * 40) / 2.0, 1e-6);
+  forecast.end(0, 4);
+  forecast.end(1, 4);
+  forecast.end(2, 100);
+  EXPECT_NEAR(forecast.seconds_left().value(), 3 * 100 / 2.0, 1e-6);
+  forecast.end(3, std::nullopt);
+  forecast.end(4, 100);
+  EXPECT_NEAR(forecast.seconds_left().value(), 100, 1e-6);  // one cell cannot use two cores
+}
+
+class Sweeps : public FolderTest {
+ protected:
+  fs::path tiny_ = write_tiny_config();
+};
+
+TEST_F(Sweeps, AnAxisMayBeOfNamedSettingsAndAnOverrideMayPickSome) {
+  const fs::path file =
+      write("s.yaml",
+            "arms: {a: {}, b: {model.bias: false}}\n"
+            "grid: {size: {plain: {}, 0.5 wide: {model: {width: 64, heads: 2}}}}");
+  const SweepPlan plan = read_sweep(file, {"arm=b"});
+  EXPECT_THAT(plan.axes, ElementsAre("arm", "size"));
+  ASSERT_EQ(plan.cells.size(), 2U);
+  EXPECT_THAT(plan.cells[1].values, ElementsAre("b", "0.5 wide"));
+  EXPECT_EQ(plan.cells[1].config.model.width, 64);
+  EXPECT_EQ(plan.cells[0].config.model.width, ModelConfig().width);
+  for (const auto& [override, error] : {std::pair("arm=c", "has no arm 'c'"),
+                                        {"model.heads=1", "would undo"},
+                                        {"grid.other.x.model.bias=true", "would undo"},
+                                        {"grid.modle.layers=[1]", "modle.layers"},
+                                        {"parameters=1000", "model.width is chosen"}}) {
+    const Strings overrides = {override};
+    EXPECT_THAT(message_of([&] { read_sweep(file, overrides); }), HasSubstr(error));
+  }
+}
+
+TEST_F(Sweeps, ParametersTradeWidthForLayers) {
+  write("s.yaml",
+        "base: tiny.yaml\nparameters: 30000\nset: {train.steps: 1}\n"
+        "grid: {model.residual: [add, mhc], model.layers: [1, 5]}\n");
+  const Outcome outcome = shell("tapeformer sweep s.yaml --out s");
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  for (const char* cell : {"add,layers=1", "add,layers=5", "mhc,layers=1", "mhc,layers=5"})
+    EXPECT_NEAR(read_summary(at("s/residual=" + std::string(cell)))->parameters, 30000, 900)
+        << cell;
+  EXPECT_THAT(shell("tapeformer sweep s.yaml --out s").err, HasSubstr("0 of 4 cells"));
+  EXPECT_THAT(shell("tapeformer sweep s.yaml parameters=50 --out t").err,
+              HasSubstr("Ask for more"));
+}
+
+TEST_F(Sweeps, AFolderGivesTheSameReportAgainAndATable) {
+  write("s.yaml",
+        "base: tiny.yaml\narms: {good: {}, bad: {model.heads: 3}}\ngrid: {seed: [1, 2]}\n");
+  shell("tapeformer sweep s.yaml --out s");
+  ASSERT_EQ(shell("tapeformer report s --out again.html --table t.csv").status, 0);
+  const std::string page = read("s/report.html");
+  const size_t settings = page.find("<h2>Settings");
+  EXPECT_TRUE(read("again.html").starts_with(page.substr(0, settings)));
+  EXPECT_THAT(
+      split_lines(read("t.csv")),
+      ElementsAre("arm,val_loss_mean,val_loss_deviation,seeds,outcomes",
+                  ::testing::ContainsRegex("^good,[0-9.]+,[0-9.e-]+,2,"), "bad,,,0,2 failed"));
+  write("s/.tapeformer-sweep", "");  // as an earlier release left it
+  ASSERT_EQ(shell("tapeformer report s --table t.csv").status, 0);
+  EXPECT_THAT(read("t.csv"), ::testing::ContainsRegex("\n[0-9.]+,[0-9.e-]+,2,"));
+  EXPECT_THAT(shell("tapeformer report s --table t.txt").err, HasSubstr(".csv, .md or .tex"));
+  EXPECT_EQ(shell("tapeformer report s").status, 2);
+}
+
+}  // namespace
+}  // namespace tapeformer
