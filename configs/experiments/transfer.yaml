@@ -11,7 +11,7 @@ arms:
   pre: {}
   post: {model.norm_placement: post}
   pre with muP: {model: {base_width: 32, base_layers: 3}}
-  post with muP: {model: {norm_placement: post, base_width: 32, base_layers: 3}}
+  post with muP: {model: {norm_placement: post, base_width: 32}}  # it has no rule for depth
 grid:
   size:  # the heads grow in number, and keep their size
     small: {model: {layers: 3, width: 32, heads: 2}}
