@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <utility>
 
 #include "autograd/ops/added_loss.h"
 #include "autograd/tape.h"
@@ -92,7 +94,23 @@ Stream run_block(const Stack::Layer& layer, Stream x, const Pass& pass) {
   return Stream(recompute(run, x.parts()));
 }
 
+thread_local const BlockOrder* innermost_order = nullptr;
+
 }  // namespace
+
+BlockOrder::BlockOrder(const Stack& stack, std::vector<int64_t> blocks)
+    : stack_(stack), blocks_(std::move(blocks)), outer_(std::exchange(innermost_order, this)) {}
+
+BlockOrder::~BlockOrder() { innermost_order = outer_; }
+
+std::vector<int64_t> BlockOrder::of(const Stack& stack) {
+  for (const BlockOrder* order = innermost_order; order != nullptr; order = order->outer_) {
+    if (&order->stack_ == &stack) return order->blocks_;
+  }
+  std::vector<int64_t> all(stack.layers().size());
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
 
 std::pair<double, double> deepnorm_constants(const ModelConfig& config, Stack::Role role) {
   const auto m = static_cast<double>(config.layers);
@@ -200,10 +218,12 @@ Stream Stack::run_blocks(const Var& x, const Sequences& sequences, Pass pass) co
   const bool first_only = pass.first_only;
   pass.ids = ids_or_count(sequences.ids, {x.shape()[0], x.shape()[1]}, 0, 0);
   Stream stream(pass.hook(*this, Site::kInput, x));
-  for (const Layer& layer : layers_) {
+  const std::vector<int64_t> order = BlockOrder::of(*this);
+  for (const int64_t& index : order) {
+    const Layer& layer = layers_.at(index);
     pass.block = layer.module.name();
-    pass.layer = &layer - layers_.data();
-    pass.first_only = first_only && &layer == &layers_.back();
+    pass.layer = index;
+    pass.first_only = first_only && &index == &order.back();
     if (pass.gradients_ready) {
       on_backward(
           [ready = pass.gradients_ready, offset = layer.module.offset()] { ready(offset); });

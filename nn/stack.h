@@ -46,6 +46,24 @@ class Stack : public Module {
   std::optional<LayerNorm> final_norm_;
 };
 
+// For its scope, `stack` runs only these of its blocks on this thread, and in this order. A block
+// keeps its name, and all else that it took from its number.
+class BlockOrder {
+ public:
+  BlockOrder(const Stack& stack, std::vector<int64_t> blocks);
+  ~BlockOrder();
+  BlockOrder(const BlockOrder&) = delete;
+  BlockOrder& operator=(const BlockOrder&) = delete;
+
+  // The order in force. Outside any such scope, it is 0, 1, 2, ...
+  static std::vector<int64_t> of(const Stack& stack);
+
+ private:
+  const Stack& stack_;
+  std::vector<int64_t> blocks_;
+  const BlockOrder* outer_;
+};
+
 // DeepNorm's (alpha, beta), from Wang et al. 2022.
 std::pair<double, double> deepnorm_constants(const ModelConfig& config, Stack::Role role);
 

@@ -38,6 +38,7 @@ def pages(text_file, tmp_path_factory):
     tapeformer("inspect", *asking, "--against", MARKUP.upper(), "--out", folder / "inspect.html")
     (folder / "markup.txt").write_text(MARKUP * 5)
     tapeformer("neurons", *asking, "--text", folder / "markup.txt", "--out", folder / "neurons.html")
+    tapeformer("layers", folder / MARKUP, "--tokens", 200, "--out", folder / "layers.html")
     return folder
 
 
@@ -51,7 +52,7 @@ def browser():
 @pytest.mark.parametrize(
     "name",
     [f"{name}report.html" for name in (f"{MARKUP}/", "nan/", "", "sweep/")]
-    + [f"{name}.html" for name in ("probe", "widths", "inspect", "neurons")],
+    + [f"{name}.html" for name in ("probe", "widths", "inspect", "neurons", "layers")],
 )
 def test_page_loads_offline_and_fits(pages, browser, name, width):
     page = browser.new_page(viewport={"width": width, "height": 800})

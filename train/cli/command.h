@@ -83,6 +83,7 @@ Command cell_command();  // what a sweep's workers run; --help does not list it
 Command report_command();
 Command inspect_command();
 Command neurons_command();
+Command layers_command();
 Command export_command();
 Command keys_command();
 Command doctor_command();

@@ -61,7 +61,7 @@ int run(int argc, char** argv) {
       tokenize_command(), logits_command(),  bench_command(),      translate_command(),
       fill_command(),     embed_command(),   probe_command(),      sweep_command(),
       report_command(),   inspect_command(), neurons_command(),    export_command(),
-      keys_command(),     doctor_command(),  cell_command()};
+      layers_command(),   keys_command(),    doctor_command(),     cell_command()};
   CLI::App app("Trains small transformers from YAML files.", "tapeformer");
   app.require_subcommand(0, 1);
   app.footer("Example:\n  tapeformer train configs/quickstart.yaml data.path=book.txt");

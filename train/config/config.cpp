@@ -39,6 +39,16 @@ void Config::validate() const {
         "optimizer.qk_clip shrinks queries and keys, which the norms of model.qk_norm or of "
         "model.norm_placement: hybrid would undo. Use one or the other");
   }
+  if (diagnostics.sharpness && diagnostics.every == 0) {
+    refuse_keys({"diagnostics.sharpness", "diagnostics.every"},
+                "diagnostics.sharpness is measured with the other diagnostics, which are off. Set "
+                "diagnostics.every above 0");
+  }
+  if (diagnostics.sharpness && model.experts > 1) {
+    refuse_keys({"diagnostics.sharpness", "model.experts"},
+                "diagnostics.sharpness cannot be measured with model.experts: the gradient jumps "
+                "wherever a token changes its expert. Turn it off");
+  }
 }
 
 std::filesystem::path cache_root(const DataConfig& config) {

@@ -115,6 +115,7 @@ struct TrainConfig {
 
 struct DiagnosticsConfig {
   int64_t every = 50;
+  bool sharpness = false;
 };
 
 // All the settings of a run or a model. config_keys.cpp gives each field its key, range and

@@ -342,6 +342,9 @@ std::vector<Key> built_in_keys_of(Config& config) {
   key.free("diagnostics.every", config.diagnostics.every, count(0),
            "Steps between measurements of each layer; see [the lab](lab.md#diagnostics). 0 turns "
            "them off.");
+  key.free("diagnostics.sharpness", config.diagnostics.sharpness, boolean(),
+           "At those steps, also measure the largest eigenvalue of the loss's Hessian; see "
+           "[sharpness](lab.md#sharpness). Each time takes as long as up to 120 steps.");
   return std::move(key.keys);
 }
 

@@ -104,9 +104,11 @@ double training_flops_per_token(const Transformer& model) {
 
 double training_tensor_bytes(const Config& config, const Transformer& model, DType precision) {
   const ModelConfig& shape = model.config();
-  // Gradients, moments, and the copy that the diagnostics measure an update from.
-  const double copies = (config.optimizer.name == OptimizerKind::kSgd ? 2 : 3) +
-                        (config.diagnostics.every > 0 ? 1 : 0);
+  // Gradients, moments, and the copies that the diagnostics measure an update or sharpness with.
+  const double copies =
+      (config.optimizer.name == OptimizerKind::kSgd ? 2 : 3) + (config.diagnostics.sharpness   ? 5
+                                                                : config.diagnostics.every > 0 ? 1
+                                                                                               : 0);
   const double with_copy = precision == DType::kBF16 ? 6 : 4;  // f32, and bf16 beside it
   const double weights = real(model.parameters().count()) * with_copy +
                          real(model.parameters().count_trainable()) * 4 * copies;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include "autograd/tape.h"
 #include "core/kernels.h"
@@ -107,6 +108,7 @@ class ForwardWatcher {
           std::sqrt(layer.branch.total / layer.joined.total));
       diagnostics.layers[kLargestLogit].push_back(layer.largest_logit);
       diagnostics.layers[kEntropy].push_back(layer.entropy.value());
+      diagnostics.layers[kTokenSimilarity].push_back(layer.similarity.value());
       if (layer.load.empty()) continue;
       std::vector<double>& shares = diagnostics.expert_load.emplace_back();
       for (const Mean& chosen : layer.load)
@@ -118,7 +120,7 @@ class ForwardWatcher {
  private:
   struct Layer {
     Mean output, branch, joined;  // squares: of the block's output, its branches, what they join
-    Mean entropy;
+    Mean entropy, similarity;
     double largest_logit = -INFINITY;
     std::vector<Mean> load;  // by expert: whether a token chose it
   };
@@ -141,6 +143,7 @@ class ForwardWatcher {
   // If a block neither uses a Residual nor adds to the stream, its whole change is one update.
   void leave_block(const Site& site, const Var& x) {
     add_squares(site, x, layer_of(site).output);
+    add_cosines(site, x, layer_of(site).similarity);
     if (!block_input_) return;
     std::vector<StreamTracer::Addition> additions = tracer_.additions(x);
     if (additions.empty()) additions.push_back({block_input_, x - block_input_});
@@ -163,6 +166,27 @@ class ForwardWatcher {
       const Tensor real = x.value().view(row * shape[1] * shape[2],
                                          {real_length(site, x, row, shape[1]), shape[2]});
       mean.add(std::pow(l2_norm(real), 2), static_cast<double>(real.elements()));
+    }
+  }
+
+  // Between any two tokens of a row. For n unit vectors, these add up to |their sum|^2 - n.
+  static void add_cosines(const Site& site, const Var& x, Mean& mean) {
+    const Shape& shape = x.shape();
+    const std::span<const float> values = x.value().floats();
+    const auto square = [](const auto& vector) {
+      return std::transform_reduce(vector.begin(), vector.end(), 0.0, std::plus(),
+                                   [](double value) { return value * value; });
+    };
+    for (int64_t row = 0; row < shape[0]; ++row) {
+      std::vector<double> sum(shape[2]);
+      const int64_t length = real_length(site, x, row, shape[1]);
+      for (int64_t place = 0; place < length; ++place) {
+        const auto token = values.subspan((row * shape[1] + place) * shape[2], shape[2]);
+        const double scale = 1 / std::sqrt(square(token));
+        for (int64_t i = 0; i < shape[2]; ++i) sum[i] += scale * token[i];
+      }
+      const auto n = static_cast<double>(length);
+      mean.add(square(sum) - n, n * (n - 1));
     }
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 
 #include "train/engine/trainer.h"
 
@@ -15,6 +16,7 @@ enum LayerMeasure {
   kLargestLogit,
   kEntropy,
   kWeightNorm,
+  kTokenSimilarity,
   kLayerMeasures,
 };
 
@@ -30,6 +32,7 @@ constexpr std::array<MeasureName, kLayerMeasures> kMeasureNames = {{
     {"max_attention_logit", "Largest attention logit"},
     {"attention_entropy", "Attention entropy (nats)"},
     {"weight_norm", "Weight norm"},
+    {"token_similarity", "Token similarity"},
 }};
 
 // One line of diagnostics.jsonl.
@@ -40,6 +43,7 @@ struct Diagnostics {
   double output_change = 0;
   double total_weight_norm = 0;
   std::vector<std::vector<double>> expert_load;  // by layer: each expert's share of the assignments
+  double sharpness = NAN, adam_sharpness = NAN;  // with diagnostics.sharpness
 };
 
 // Takes a training step while watching its forward pass. The weights get the same bits as without.

@@ -34,7 +34,7 @@ Split validation_split(const StoredModel& source) {
 
 }  // namespace
 
-OrderedJson evaluate_model(const Model& model, const Paths& files) {
+ScoringData scoring_data(const Model& model, const Paths& files) {
   const StoredModel& source = model.stored();
   check_has_head(source);
   Config config = source.config;
@@ -45,8 +45,14 @@ OrderedJson evaluate_model(const Model& model, const Paths& files) {
     note(fmt::format("objective.kind: {} is not registered, so its base, {}, scores the model",
                      config.objective.kind.value_or(""), config.objective.base));
   }
-  const std::unique_ptr<Dataset> data = task->dataset(
-      files.empty() ? validation_split(source) : open_data(files, config), Need::kAnyTarget);
+  return {task, task->dataset(files.empty() ? validation_split(source) : open_data(files, config),
+                              Need::kAnyTarget)};
+}
+
+OrderedJson evaluate_model(const Model& model, const Paths& files) {
+  const Config& config = model.config();
+  const UseCompute in_use(model.compute());
+  const auto [task, data] = scoring_data(model, files);
   const Score score = evaluate(model.transformer(), *task, *data);
 
   OrderedJson result = {{"loss", score.loss.value()}};

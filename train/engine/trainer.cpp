@@ -24,6 +24,12 @@ OptimizerConfig optimizer_settings(const Config& config) {
   return settings;
 }
 
+static int64_t sequences_in(std::span<const Example> rows) {
+  int64_t count = 0;
+  for (const Example& row : rows) count += 1 + std::ssize(row.others);
+  return count;
+}
+
 Trainer::Trainer(const Config& config, Transformer& model, std::shared_ptr<const Task> task)
     : config_(config),
       model_(model),
@@ -55,11 +61,6 @@ StepResult Trainer::step(std::span<const Example> examples,
   const auto [first, end, weight] = share_of(step);
   StepResult result;
   for (const Example& example : step.examples) result.tokens += row_length(example);
-  const auto sequences_in = [](std::span<const Example> rows) {
-    int64_t count = 0;
-    for (const Example& row : rows) count += 1 + std::ssize(row.others);
-    return count;
-  };
   const auto sequences = static_cast<double>(sequences_in(step.examples));
 
   std::optional<QkClip> clip;
@@ -76,20 +77,10 @@ StepResult Trainer::step(std::span<const Example> examples,
     }
     Batch batch = next_batch(step, next, end, clip ? clip->hooks() : hooks);
     next += std::ssize(batch.examples);
-    batch.input.auxiliary = &auxiliary;
-    batch.input.recompute = config_.train.recompute;
     if (over_ranks && next == end) {
       batch.input.gradients_ready = [&](int64_t offset) { over_ranks->ready(offset); };
     }
-    // What the objective or a hook gives to add_loss is weighed as a block's is.
-    const AddedLossScope added([&](const Var& mean, float factor) {
-      const auto count = static_cast<float>(sequences_in(batch.examples));
-      Pass{.auxiliary = &auxiliary}.add_summed_loss("auxiliary_loss",
-                                                    cast(mean, DType::kF32) * (factor * count));
-    });
-    Tape tape;
-    const Loss::Result part =
-        task_->loss(model_, batch).backward(tape, static_cast<float>(weight / divisor));
+    const Loss::Result part = backward(batch, auxiliary, weight / divisor);
     loss = loss + Var(part.sum);
     for (const auto& [name, mean] : part.metrics)
       metrics[name] += {weight * mean.total, weight * mean.count};
@@ -112,6 +103,42 @@ StepResult Trainer::step(std::span<const Example> examples,
   if (const double added = ranks_.sum(auxiliary.totals["auxiliary_loss"]); added != 0)
     result.auxiliary_loss = added;
   return result;
+}
+
+// The forward and the backward pass of one micro-batch, whose summed loss has this weight.
+Loss::Result Trainer::backward(Batch& batch, AuxiliaryLosses& auxiliary, double weight) const {
+  batch.input.auxiliary = &auxiliary;
+  batch.input.recompute = config_.train.recompute;
+  // What the objective or a hook gives to add_loss is weighed as a block's is.
+  const AddedLossScope added([&](const Var& mean, float factor) {
+    const auto count = static_cast<float>(sequences_in(batch.examples));
+    Pass{.auxiliary = &auxiliary}.add_summed_loss("auxiliary_loss",
+                                                  cast(mean, DType::kF32) * (factor * count));
+  });
+  Tape tape;
+  return task_->loss(model_, batch).backward(tape, static_cast<float>(weight));
+}
+
+std::function<void()> Trainer::plain_backward(std::span<const Example> examples,
+                                              const Hooks* hooks) const {
+  const Precision precision(DType::kF32);
+  const auto step = std::make_shared<Step>(
+      Step{optimizer_.steps(), {examples.begin(), examples.begin() + micro_batch_of(examples)}});
+  const auto whole = [this, &step = *step, hooks] {
+    Batch batch = batch_for(*task_, model_, step.examples, hooks);
+    batch.step = &step;
+    return batch;
+  };
+  step->gather = [whole](const PartOfStep& part_of) { return part_of(whole()); };
+  const NoTape no_tape;
+  task_->prepare_step(model_, *step);
+  const double counted = task_->divisor(step->examples);
+  return [this, step, whole, counted] {
+    const Precision in_f32(DType::kF32);
+    AuxiliaryLosses auxiliary{1 / static_cast<float>(sequences_in(step->examples))};
+    Batch batch = whole();
+    backward(batch, auxiliary, counted > 0 ? 1 / counted : 1);
+  };
 }
 
 // A rank without a row runs one at a weight of 0, and so sends zeros when the others send.

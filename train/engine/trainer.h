@@ -33,6 +33,10 @@ class Trainer {
   StepResult step(std::span<const Example> examples,
                   const std::function<void()>& before_update = {}, const Hooks* hooks = nullptr);
 
+  // A function that gives the parameters the gradients of the latest step's loss, on the first
+  // micro-batch of these examples. It computes in f32, without dropout, and on this rank alone.
+  std::function<void()> plain_backward(std::span<const Example> examples, const Hooks* hooks) const;
+
   // Takes the leader's weights and optimizer state, and shares each step from then on.
   void join(const Ranks& ranks);
 
@@ -53,6 +57,7 @@ class Trainer {
     double weight;
   };
 
+  Loss::Result backward(Batch& batch, AuxiliaryLosses& auxiliary, double weight) const;
   Share share_of(const Step& step) const;
   Batch next_batch(const Step& step, int64_t first, int64_t end, const Hooks* hooks) const;
   int64_t micro_batch_of(std::span<const Example> left) const;

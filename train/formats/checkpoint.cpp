@@ -159,6 +159,20 @@ stored::Header message_of(const CheckpointHeader& header) {
   return message;
 }
 
+void pack(const SpikeHistory& history, stored::Header::SpikeHistory& message) {
+  message.mutable_recent()->Add(history.recent.begin(), history.recent.end());
+  message.set_steps(history.steps);
+  message.set_spikes(history.spikes);
+}
+
+SpikeHistory unpack(const stored::Header::SpikeHistory& message, const std::string& name) {
+  if (message.spikes() > message.steps() || message.steps() > INT64_MAX / 2)
+    report_damage(name, "its count of spikes is out of range");
+  return {{message.recent().begin(), message.recent().end()},
+          static_cast<int64_t>(message.steps()),
+          static_cast<int64_t>(message.spikes())};
+}
+
 CheckpointHeader header_of(const stored::Header& message, const std::string& name) {
   CheckpointHeader header;
   header.config = stored_config(message.config_yaml(), name);
@@ -187,6 +201,8 @@ CheckpointHeader header_of(const stored::Header& message, const std::string& nam
   header.state.data_fingerprint = message.data_fingerprint();
   header.state.initial_logits.assign(message.initial_logits().begin(),
                                      message.initial_logits().end());
+  header.state.loss_spikes = unpack(message.loss_spikes(), name);
+  header.state.gradient_spikes = unpack(message.gradient_spikes(), name);
   header.state.evaluation_due = message.evaluation_due();
   if (message.training_context() > 0)
     header.config.trained_context =
@@ -245,6 +261,8 @@ void save_checkpoint(const std::filesystem::path& path, const CheckpointHeader& 
   if (!moments.empty()) {
     message.mutable_initial_logits()->Add(header.state.initial_logits.begin(),
                                           header.state.initial_logits.end());
+    pack(header.state.loss_spikes, *message.mutable_loss_spikes());
+    pack(header.state.gradient_spikes, *message.mutable_gradient_spikes());
   }
   message.set_moments(moments.size());
   write_record(file, message.SerializeAsString());

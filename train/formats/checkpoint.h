@@ -10,6 +10,12 @@ namespace tapeformer {
 
 constexpr std::string_view kCheckpointMagic = "TAPEFORM";
 
+// What the spike score of one value needs of a run's steps; see train/engine/spikes.h.
+struct SpikeHistory {
+  std::vector<float> recent;  // the oldest first
+  int64_t steps = 0, spikes = 0;
+};
+
 // How far a run has come. Randomness is a function of the step, so this is all its state.
 struct RunState {
   int64_t step = 0;
@@ -22,6 +28,7 @@ struct RunState {
   std::optional<int64_t> tokens;  // read in all the steps so far, unless it began with format 1
   // The batch sizes that the run has had before this one, by the last step that had each.
   std::map<int64_t, int64_t> earlier_batch_sizes;
+  SpikeHistory loss_spikes, gradient_spikes;
 
   // Whether something that happens every `interval` steps is due. 0 means never.
   bool is_at_multiple_of(int64_t interval) const { return interval > 0 && step % interval == 0; }

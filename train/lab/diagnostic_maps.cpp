@@ -96,13 +96,16 @@ void add_diagnostics(Page& page, const Study& study) {
     const auto chart = [&](const char* name, const char* title, const char* unit,
                            double Diagnostics::*field) {
       const Points points = over_seeds(*arm, curve_of(&RunRecord::diagnostics, field));
-      if (std::isfinite(points[0].y))
+      if (std::ranges::any_of(points, [](const auto& point) { return std::isfinite(point.y); }))
         page.figure(name, draw(LineChart{title, "step", unit, {{"", points}}}));
     };
     chart("total_weight_norm", "Norm of all the weights", "L2 norm",
           &Diagnostics::total_weight_norm);
     chart("log_z", "log Z of the logits", "log Z", &Diagnostics::log_z);
     chart("output_change", "Change in the logits since init", "RMS", &Diagnostics::output_change);
+    chart("sharpness", "Sharpness", "largest eigenvalue", &Diagnostics::sharpness);
+    chart("adam_sharpness", "Sharpness as Adam meets it", "largest eigenvalue",
+          &Diagnostics::adam_sharpness);
     page.end_fold();
   }
 }

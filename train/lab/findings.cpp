@@ -7,6 +7,7 @@
 
 #include "train/config/config_keys.h"
 #include "train/lab/best_rates.h"
+#include "train/lab/first_fault.h"
 #include "train/lab/plot/svg.h"
 #include "train/lab/ramp.h"
 #include "train/lab/scaling.h"
@@ -25,39 +26,17 @@ bool always_trains(const Arm& arm) {
   return arm.count(RunOutcome::kTrained) == std::ssize(arm.runs);
 }
 
-// What the diagnostics show that goes with failing, by the marks of Wortsman et al. 2023.
-std::string symptoms(const RunRecord& run) {
-  if (run.diagnostics.empty()) return "";
-  double largest_logit = 0;
-  for (const Diagnostics& line : run.diagnostics) {
-    for (const double logit : line.layers[kLargestLogit])
-      largest_logit = std::fmax(largest_logit, logit);
-  }
-  std::string text;
-  if (largest_logit > 1e3) {
-    text += fmt::format(" Attention logits grew to {}, and past about 1,000 they harm training.",
-                        short_number(largest_logit));
-  }
-  const std::vector<double>& gradients = run.diagnostics.back().layers[kGradientNorm];
-  if (gradients.size() > 1 && gradients.front() < 0.01 * gradients.back()) {
-    text += fmt::format(" By step {}, the first layer's gradient was {} of the last's.",
-                        run.diagnostics.back().step,
-                        short_number(gradients.front() / gradients.back()));
-  }
-  return text;
-}
-
 Sentences about_one_run(const RunRecord& run) {
   if (run.failed) return {"The run failed."};
   if (!run.summary) return {"The run has not stopped yet, or was killed."};
   const Summary& summary = *run.summary;
   if (run.outcome() == RunOutcome::kDiverged) {
     return {fmt::format("The run diverged at step {}: a value stopped being finite.{}",
-                        summary.steps, symptoms(run))};
+                        summary.steps, describe_fault(run))};
   }
   if (run.outcome() == RunOutcome::kAbandoned && summary.failure) {
     return {fmt::format("The run was abandoned at step {} of {}: {}.{}", summary.steps,
-                        run.config.train.steps, describe(*summary.failure), symptoms(run)),
+                        run.config.train.steps, describe(*summary.failure), describe_fault(run)),
             failure_rule()};
   }
   if (!summary.val_loss) return {fmt::format("The run was interrupted at step {}.", summary.steps)};
@@ -66,7 +45,7 @@ Sentences about_one_run(const RunRecord& run) {
         "After {} of {} steps the run's validation loss is {}. It is unjudged, since its objective "
         "gives no baseline_loss to compare that with.{}",
         summary.steps, run.config.train.steps, run.describe_loss(run.last_val_loss()),
-        symptoms(run))};
+        describe_fault(run))};
   }
   const FinalScores last = summary.at_last_step();
   const double guessing = summary.baseline_loss.value_or(NAN);
@@ -75,7 +54,7 @@ Sentences about_one_run(const RunRecord& run) {
       "to the input scores {}.{}",
       run.outcome() == RunOutcome::kUnfinished ? "is unfinished, and so far it has " : "",
       name_of(verdict_of(summary)), summary.steps, run.config.train.steps,
-      run.describe_loss(run.last_val_loss()), format_loss(guessing), symptoms(run))};
+      run.describe_loss(run.last_val_loss()), format_loss(guessing), describe_fault(run))};
   if (verdict_of(summary) == RunOutcome::kOverfit)
     sentences.back() +=
         fmt::format(" Its training loss is {}.", format_loss(last.train_metrics.at("loss")));
@@ -192,8 +171,8 @@ void add_failures(const Study& study, Sentences& sentences) {
                                    name_of(outcome), arm.count(outcome)));
     }
     sentences.push_back(fmt::format("With {}, training {} of {} seed(s).{}{}", study.label(arm),
-                                    fmt::join(ways, " and "), arm.runs.size(), symptoms(*example),
-                                    remedy(study, i)));
+                                    fmt::join(ways, " and "), arm.runs.size(),
+                                    describe_fault(*example), remedy(study, i)));
   }
   for (const auto& [row, values] : later) {
     sentences[place[row]] += fmt::format(" Training also failed with {}.", fmt::join(values, "; "));

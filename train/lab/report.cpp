@@ -8,10 +8,12 @@
 #include "core/check.h"
 #include "train/config/config_keys.h"
 #include "train/engine/evaluation.h"
+#include "train/io/progress.h"
 #include "train/io/text.h"
 #include "train/lab/best_rates.h"
 #include "train/lab/curves.h"
 #include "train/lab/diagnostic_maps.h"
+#include "train/lab/first_fault.h"
 #include "train/lab/plot/figures.h"
 #include "train/lab/ramp.h"
 #include "train/lab/results_table.h"
@@ -53,6 +55,7 @@ class Report {
     } else {
       add_results();
     }
+    add_faults_and_spikes(page_, study_);
     add_diagnostics(page_, study_);
     add_settings();
     return page_;
@@ -337,6 +340,7 @@ Page write_report(const std::vector<std::string>& folders,
 void ReportWriter::ended(const RunResult& result) {
   const RunRecord record = RunRecord::read(result.folder);
   report_page("Run: " + record.name, Study::of({record})).save(result.folder / "report.html");
+  if (first_fault(record)) note(describe_fault(record).substr(1));
 }
 
 }  // namespace tapeformer

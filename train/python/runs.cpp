@@ -1,8 +1,10 @@
-// Training, sweeps, probes and reports.
+// Training, sweeps, probes, `layers` and reports.
 
 #include "autograd/tape.h"
 #include "train/config/config_keys.h"
 #include "train/lab/coordinate_check.h"
+#include "train/lab/first_fault.h"
+#include "train/lab/layer_study.h"
 #include "train/lab/probe.h"
 #include "train/lab/report.h"
 #include "train/lab/sweep.h"
@@ -84,11 +86,39 @@ std::string sweep_runs(const std::optional<fs::path>& file, nb::handle own, nb::
   return table;
 }
 
+// Of a model that is loaded, or else of those at some paths. Returns the page and the JSON.
+auto layers_of(const std::variant<const Model*, Paths>& models,
+               const std::vector<std::string>& overrides, const Paths& files,
+               std::optional<int64_t> tokens, int64_t map_tokens, int64_t map_blocks,
+               nb::handle display) {
+  const LayerOptions options{files, tokens.value_or(INT64_MAX), map_tokens, map_blocks};
+  LayerStudy study;
+  PythonListener(display).run([&] {
+    const auto* loaded = std::get_if<const Model*>(&models);
+    study = loaded != nullptr ? study_layers(**loaded, options)
+                              : study_layers(std::get<Paths>(models), overrides, options);
+  });
+  return std::pair(layers_page(study), layers_json(study).dump());
+}
+
+// As JSON, which is null if there is none.
+std::string first_fault_of(const fs::path& folder) {
+  const std::optional<Fault> fault = first_fault(RunRecord::read(folder));
+  if (!fault) return "null";
+  return OrderedJson{{"step", fault->step},
+                     {"layer", fault->layer ? OrderedJson(*fault->layer) : OrderedJson()},
+                     {"measure", fault->measure},
+                     {"value", fault->value},
+                     {"range", fault->range}}
+      .dump();
+}
+
 }  // namespace
 
 void bind_runs(nb::module_& module) {
   nb::class_<Page>(module, "Page")
       .def("html", [](const Page& page) { return text_of(page.html()); })
+      .def_static("check_replaceable", &Page::check_replaceable)
       .def("save", &Page::save);
   module.def("train", train_run, "file"_a.none(), "settings"_a, "out"_a.none(), "resume"_a,
              "stop_after"_a.none(), "on_step"_a.none(), "hooks"_a.none(), "display"_a);
@@ -96,6 +126,9 @@ void bind_runs(nb::module_& module) {
              [](const fs::path& file) { return to_yaml(stored_config(read_settings(file))); });
   module.def("sweep", sweep_runs, "file"_a.none(), "own"_a, "overrides"_a, "out"_a, "worker"_a,
              "display"_a);
+  module.def("first_fault", first_fault_of);
+  module.def("layers", layers_of, "models"_a, "overrides"_a, "files"_a, "tokens"_a.none(),
+             "map_tokens"_a, "map_blocks"_a, "display"_a);
   module.def(
       "report",
       [](const std::vector<fs::path>& folders, const std::optional<fs::path>& out,

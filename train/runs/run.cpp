@@ -8,6 +8,8 @@
 #include "train/config/config_paths.h"
 #include "train/engine/cost.h"
 #include "train/engine/initial_model.h"
+#include "train/engine/sharpness.h"
+#include "train/engine/spikes.h"
 #include "train/io/progress.h"
 #include "train/models/compute.h"
 #include "train/runs/block_checks.h"
@@ -104,16 +106,21 @@ class Loop {
   bool step() {
     const Stopwatch watch;
     const int64_t step = state_.step + 1;
-    const int64_t interval = folder_ != nullptr ? run_.config.diagnostics.every : 0;
+    const int64_t interval = run_.config.diagnostics.every;
+    const bool is_watched = interval > 0 && (step == 1 || step % interval == 0);
     std::optional<Diagnostics> diagnostics;
-    if (interval > 0 && (step == 1 || step % interval == 0)) diagnostics = {step};
+    if (is_watched && folder_ != nullptr) diagnostics = {step};
     const std::optional<StepResult> result = update(step, diagnostics);
     if (!result) return true;
+    if (interval > 0 && !is_watched && !std::isfinite(result->gradient_norm))
+      diagnostics = watch_again(step);
 
     // The weights have changed. The state follows before anything can fail, so it is fit to save.
     bool finite = std::isfinite(result->loss) && std::isfinite(result->gradient_norm);
     state_.step = step;
     if (state_.tokens) *state_.tokens += result->tokens;
+    count_spike(result->loss, state_.loss_spikes);
+    count_spike(result->gradient_norm, state_.gradient_spikes);
     const bool evaluates = state_.evaluation_due =
         finite && (step == settings_.steps || state_.is_at_multiple_of(settings_.eval_every));
 
@@ -133,6 +140,7 @@ class Loop {
     if (logs) unlogged_seconds_ = unlogged_tokens_ = 0;
     if (diagnostics) {
       diagnostics->output_change = rms_difference(logits_now(), state_.initial_logits);
+      if (finite && run_.config.diagnostics.sharpness) add_sharpness(*diagnostics);
       folder_->log(*diagnostics);
     }
     if (const std::optional<Evaluation> result_now = evaluates ? evaluate() : std::nullopt) {
@@ -158,6 +166,25 @@ class Loop {
   } catch (const OutOfDeviceMemory& error) {
     fail("{}. Other programs may hold some; {}", error.what(),
          memory_advice(run_.config, *run_.model, run_.trainer->precision()));
+  }
+
+  // A gradient that is not finite leaves the weights as they were. So the step can be taken once
+  // more, this time with the diagnostics, to see in which layer it goes wrong.
+  std::optional<Diagnostics> watch_again(int64_t step) {
+    std::optional<Diagnostics> diagnostics;
+    if (folder_ != nullptr) diagnostics = {step};
+    run_.trainer->optimizer().set_steps(step - 1);
+    return update(step, diagnostics) ? diagnostics : std::nullopt;
+  }
+
+  void add_sharpness(Diagnostics& diagnostics) const {
+    const std::vector<Example> examples =
+        run_.training->draw(run_.config.seed, diagnostics.step, settings_.batch_size);
+    const std::function<void()> backward = run_.trainer->plain_backward(examples, options_.hooks);
+    const Parameters& parameters = run_.model->parameters();
+    diagnostics.sharpness = sharpness(parameters, backward);
+    diagnostics.adam_sharpness = adam_sharpness(parameters, backward, run_.trainer->optimizer(),
+                                                optimizer_settings(run_.config));
   }
 
   // If one rank cannot read its data, all fail together, so that the leader can save.

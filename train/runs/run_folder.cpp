@@ -158,6 +158,8 @@ std::vector<Diagnostics> read_diagnostics(const fs::path& folder) {
     for (size_t measure = 0; measure < kLayerMeasures; ++measure) {
       entry.layers[measure] = numbers_in(member(record, kMeasureNames[measure].key));
     }
+    entry.sharpness = number_in(record, "sharpness").value_or(NAN);
+    entry.adam_sharpness = number_in(record, "adam_sharpness").value_or(NAN);
     for (const Json& layer : member(record, "expert_load"))
       entry.expert_load.push_back(numbers_in(layer));
   }
@@ -239,6 +241,8 @@ std::optional<Summary> read_summary(const fs::path& folder) {
         summary.failure = {kind, std::llround(number_in(record, "failure_step").value_or(0))};
     }
     summary.largest_stable_lr = number_in(record, "largest_stable_lr");
+    summary.loss_spike_score = number_in(record, "loss_spike_score");
+    summary.grad_norm_spike_score = number_in(record, "grad_norm_spike_score");
     return summary;
   }
   return std::nullopt;
@@ -364,6 +368,10 @@ void RunFolder::log(const Diagnostics& diagnostics) const {
       {"log_z", diagnostics.log_z},
       {"output_change", diagnostics.output_change},
       {"total_weight_norm", diagnostics.total_weight_norm}};
+  for (const auto& [key, value] : {std::pair("sharpness", diagnostics.sharpness),
+                                   {"adam_sharpness", diagnostics.adam_sharpness}}) {
+    if (std::isfinite(value)) scalars.emplace_back(key, value);
+  }
   OrderedJson line = {{"step", diagnostics.step}};
   for (const auto& [key, value] : scalars) line[key] = value;
   for (size_t measure = 0; measure < kLayerMeasures; ++measure) {
@@ -411,6 +419,8 @@ void RunFolder::write_summary(const Summary& summary) const {
     record["outcome"] = name_of(verdict_of(summary));
   if (summary.tokens) record["tokens"] = std::llround(*summary.tokens);
   if (summary.flops) record["flops"] = *summary.flops;
+  record["loss_spike_score"] = summary.loss_spike_score.value_or(NAN);
+  record["grad_norm_spike_score"] = summary.grad_norm_spike_score.value_or(NAN);
   if (!summary.main_metric.empty()) record["main_metric"] = summary.main_metric;
   if (!summary.loss_of.empty()) record["loss_of"] = summary.loss_of;
   if (summary.best_step) record["best_step"] = *summary.best_step;

@@ -84,6 +84,7 @@ struct Summary {
   std::string loss_of;  // under an objective with a base: which of the two defines val_loss
   std::optional<Failure> failure;           // in a ramp, or under train.stop_on_failure
   std::optional<double> largest_stable_lr;  // of a ramp. With no failure, it is a lower bound
+  std::optional<double> loss_spike_score, grad_norm_spike_score;  // percentages of the steps
 
   FinalScores at_last_step() const {
     return last.value_or(FinalScores{val_loss, val_metrics, train_metrics});

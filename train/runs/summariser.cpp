@@ -5,6 +5,7 @@
 #include "train/data/mixture.h"
 #include "train/engine/cost.h"
 #include "train/engine/evaluation.h"
+#include "train/engine/spikes.h"
 #include "train/runs/block_checks.h"
 
 namespace tapeformer {
@@ -56,6 +57,8 @@ void Summariser::write() {
   summary_.steps = run_.state.step;
   summary_.parameters = run_.model->parameters().count();
   summary_.wall_s = earlier_seconds_ + since_start_.seconds();
+  summary_.loss_spike_score = spike_score(run_.state.loss_spikes);
+  summary_.grad_norm_spike_score = spike_score(run_.state.gradient_spikes);
   if (run_.state.tokens) {
     summary_.tokens = static_cast<double>(*run_.state.tokens);
     summary_.flops = *summary_.tokens * training_flops_per_token(*run_.model);

@@ -222,7 +222,8 @@ std::string draw(const HeatMap& map) {
   const double token = map.labels_are_tokens ? 14 * zoom : 0;
   const double left = 36 + zoom * widest(map.rows), bar = 28 + widest(map.scale.ticks());
   const double width = std::max(Svg::kWidth, left + token * real(map.columns.size()) + bar);
-  const double height = std::max(170.0, 1.1 * token * real(map.rows.size()));
+  const double height =
+      std::max(170.0, (map.shows_every_row ? 21 : 1.1 * token) * real(map.rows.size()));
   const std::string type = zoom < 1 ? R"(font-size="7")" : "";
   Svg svg(map.title + (map.scale.logarithmic ? ", log scale" : ""), width);
   const Plot plot{left, svg.top() + 4, width - bar, svg.top() + 4 + height};

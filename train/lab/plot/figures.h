@@ -35,7 +35,8 @@ struct HeatMap {
   std::vector<std::vector<double>> values;  // by row, from the top
   Scale scale;
   bool labels_are_tokens =
-      false;  // show every label, the columns' upright. The figure grows to fit
+      false;                     // show every label, the columns' upright. The figure grows to fit
+  bool shows_every_row = false;  // its label, that is. The figure grows for that too
 };
 std::string draw(const HeatMap& map);
 

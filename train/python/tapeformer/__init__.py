@@ -10,6 +10,7 @@ from . import _core, nn, ops
 from ._batches import Batch, Example
 from ._blocks import block
 from ._core import Error, InputError, Tape, Var
+from ._layers import Layers, layers
 from ._model import Model, export, load
 from ._objectives import Chunk, Objective, objective
 from ._preview import preview
@@ -22,6 +23,7 @@ __all__ = [
     "Error",
     "Example",
     "InputError",
+    "Layers",
     "Model",
     "Objective",
     "Optimizer",
@@ -34,6 +36,7 @@ __all__ = [
     "__version__",
     "block",
     "export",
+    "layers",
     "load",
     "nn",
     "objective",

@@ -32,7 +32,7 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """How it ended: `status`, `steps`, the `val_loss` of its `model`, and more."""
+        """How it ended: `status`, `steps`, the `val_loss` of its `model`, its `loss_spike_score`, and more."""
         return dict(json.loads((self.folder / "summary.json").read_bytes()))
 
     @property
@@ -49,6 +49,14 @@ class Run:
     def diagnostics(self) -> list[dict[str, Any]]:
         """The measures of each layer, at the steps that `diagnostics.every` asks for."""
         return self._lines("diagnostics.jsonl")
+
+    @property
+    def first_fault(self) -> dict[str, Any] | None:
+        """If it stalled or diverged, the first measure to leave its range: `step`, `layer`, `measure`, `value` and
+        `range`. `layer` is None for the head, and `value` is None if it was not finite.
+        """
+        fault = json.loads(_core.first_fault(self.folder))
+        return fault and dict(fault)
 
     @property
     def config(self) -> dict[str, Any]:
