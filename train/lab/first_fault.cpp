@@ -122,7 +122,8 @@ void add_fault_table(Page& page, const Study& study) {
   if (runs == 1 || table.size() == 1) return;
   page.heading("What failed first");
   page.paragraph(
-      "For each run that stalled, diverged or was abandoned, the first measure that left its range. Layers count "
+      "For each run that stalled, diverged or was abandoned, the first measure that left its "
+      "range. Layers count "
       "from 0, and are measured only every diagnostics.every steps, so it may have left sooner.");
   page.table(table);
 }
