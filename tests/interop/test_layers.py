@@ -105,8 +105,7 @@ def test_the_published_gpt2():
     Path("text.txt").write_text(text.strip())
     ids = transformers.AutoTokenizer.from_pretrained(name).encode(text.strip())
     measure = gpt2_measure(transformers.AutoModelForCausalLM.from_pretrained(name).eval(), ids)
-    words = ["--data", "text.txt", "--json", "--out", "page.html", "--map-blocks", 3]
-    ours = json.loads(command("layers", f"hf:{name}", *words))
+    ours = tapeformer.layers(f"hf:{name}", "text.txt", "page.html", map_blocks=3, quiet=True).results
     assert_blocks_match(ours, 12, measure)
     assert_maps_match(ours["maps"][0], 12, measure)
 
