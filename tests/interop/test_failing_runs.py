@@ -174,3 +174,12 @@ def test_the_terminal_and_a_sweep_name_the_fault_of_too_high_a_rate_and_no_other
     words = ["train", fast.folder / "config.yaml", "--out", "again"]
     done = subprocess.run([ROOT / "build/tapeformer", *words], capture_output=True, text=True)
     assert sentence in "".join(done.stderr.splitlines()[-3:])
+
+
+def test_token_similarity_is_the_mean_cosine_within_a_sequence(book):
+    seen = []
+    hooks = {"decoder.blocks.1.output": lambda x: seen.append(x.numpy())}
+    run = train(book, SMALL | {"train.steps": 1, "train.batch_size": 3}, hooks=hooks)
+    units = seen[0] / np.linalg.norm(seen[0], axis=-1, keepdims=True)
+    cosines = (units @ units.transpose(0, 2, 1))[:, ~np.eye(8, dtype=bool)]
+    assert run.diagnostics[0]["token_similarity"][1] == pytest.approx(cosines.mean(), abs=1e-5)
