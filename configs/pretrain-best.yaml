@@ -1,4 +1,4 @@
-# As pretrain, with a block that learns more in the same time. It exports only to ONNX.
+# As pretrain, with a block that learns more in the same time. It does not export to GGUF.
 #   tapeformer train pretrain-best data.path=notes/ train.minutes=10
 extends: pretrain.yaml
 model:

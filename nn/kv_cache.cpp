@@ -38,7 +38,9 @@ Tensor KvCache::extend(const std::string& name, const Tensor& x) {
   const int64_t batch = x.shape()[0], added = x.shape()[1], width = x.elements() / (batch * added);
   const Tensor& stored = append(name, x.reshaped({batch, added, width}), width);
   const int64_t length = length_ + added;
-  return with_room(stored, length, length).reshaped(x.shape().with(1, length));
+  Tensor all = with_room(stored, length, length).reshaped(x.shape().with(1, length));
+  Recorder::notify({"cache", {Var(x)}, CacheAttributes{name, length}}, {Var(all)});
+  return all;
 }
 
 const Tensor& KvCache::append(const std::string& name, const Tensor& x, int64_t width) {
@@ -62,6 +64,7 @@ const Tensor& KvCache::append(const std::string& name, const Tensor& x, int64_t 
   kernels().copy({{batch, added, width},
                   contiguous(x, x.columns() - width),
                   contiguous(stored, length_ * width)});
+  Recorder::notify({"cache", {Var(x)}, CacheAttributes{name, length}}, {Var(stored)});
   return stored;
 }
 

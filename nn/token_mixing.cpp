@@ -6,6 +6,7 @@
 #include <numeric>
 #include <vector>
 
+#include "autograd/ops/support.h"
 #include "core/check.h"
 #include "nn/attention_sites.h"
 
@@ -97,7 +98,9 @@ Var Cache::operator()(const Var& x, const Pass& pass) const {
   const Var kept = where(token_mask(pass, shape[0], shape[1]),
                          reshape(x, {shape[0], shape[1], shape.elements() / (shape[0] * shape[1])}),
                          Var(Tensor::zeros({})));
-  return Var(pass.cache->extend(name(), kept.value().to(x.value().dtype()).reshaped(shape)));
+  Var all(pass.cache->extend(name(), kept.value().to(x.value().dtype()).reshaped(shape)));
+  Recorder::notify({"cache", {x}, CacheAttributes{name(), all.shape()[1], true}}, {all});
+  return all;
 }
 
 Rope::Rope(const ModelConfig& config, const BlockOptions& block) {

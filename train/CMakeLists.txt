@@ -58,6 +58,11 @@ foreach(proto ${protos})
   set_source_files_properties(${generated}/${stem}.pb.cc PROPERTIES COMPILE_OPTIONS -w)
 endforeach()
 
+# The fixed parts of an exported modelling file are Python, which the library holds as a string.
+file(READ formats/modeling/modeling_parts.py modeling_parts)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formats/modeling/modeling_parts.py)
+file(CONFIGURE OUTPUT ${generated}/modeling_parts.inc @ONLY CONTENT "R\"python(@modeling_parts@)python\"")
+
 # The commands do little work themselves, and their parser is slow to optimise.
 set_source_files_properties(cli/program.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 add_executable(tapeformer cli/main.cpp)

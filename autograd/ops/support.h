@@ -80,6 +80,11 @@ Tensor sum_to(Tensor gradient, const Shape& shape);
 inline Var scalar(float value) { return Var(Tensor::full({}, value)); }
 
 // The attributes that a Recorder gets with an op, where they are more than one public value.
+struct CacheAttributes {
+  std::string_view name;
+  int64_t length;              // of all that is stored
+  bool hides_padding = false;  // by storing zeros in its place
+};
 struct EmbeddingAttributes {
   Tensor ids;
   float scale;

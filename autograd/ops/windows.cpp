@@ -35,7 +35,7 @@ Var windows(const Var& x, int64_t width, int64_t stride) {
   const Tensor y = Tensor::zeros({shape[0], (shape[1] + stride - 1) / stride, width * shape[2]},
                                  x.value().dtype());
   for (const kernel::Copy& copy : window_copies(x.value(), y, stride)) kernels().copy(copy);
-  return apply_op({"windows", {x}}, y, [stride](const Gradients& g) {
+  return apply_op({"windows", {x}, std::pair(width, stride)}, y, [stride](const Gradients& g) {
     for (const kernel::Copy& copy : window_copies(zeroed(g.input(0)).tensor, g.output(), stride))
       kernels().copy({copy.shape, copy.to, copy.from, true});
   });

@@ -21,6 +21,8 @@ cp model/model.safetensors safetensors/corpus
 cp model/tokenizer.json tokenizer/corpus
 { printf '{' && for file in model/*.json; do printf '"%s": %s,' "${file#*/}" "$(<"$file")"; done &&
   printf '"added_tokens.json": {"<a>": 264}}'; } >settings/corpus/export
+printf '{"config.json": {"model_type": "tapeformer", "vocab_size": 9, "tapeformer_model": %s}}' \
+  '{"block": "speedrun", "bigram_rows": 2, "window": [4, 0], "norm_placement": "post"}' >settings/corpus/own_type
 printf '{"text": "a\\u00e9", "n": [1, {}]}\r\n\n{"text": "b"}\n' | tee jsonl/corpus/plain |
   gzip >jsonl/corpus/packed
 printf '[{"text": "a"},\n null, "b"]' >jsonl/corpus/array

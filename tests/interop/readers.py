@@ -1,6 +1,7 @@
 """One sequence's logits and ids from the program, and from each outside tool."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -27,10 +28,12 @@ def our_ids(model, scratch, text):
 
 
 def load_transformers(folder, complete=True):
-    config = transformers.AutoConfig.from_pretrained(folder)
+    own = {"trust_remote_code": (Path(folder) / "modeling_tapeformer.py").exists()}
+    config = transformers.AutoConfig.from_pretrained(folder, **own)
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    auto = transformers.AutoModelForMaskedLM if config.model_type == "bert" else auto
-    model, info = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    is_encoder = config.model_type == "bert" or config.architectures == ["TapeformerForMaskedLM"]
+    auto = transformers.AutoModelForMaskedLM if is_encoder else auto
+    model, info = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **own)
     assert not complete or not any(info.values()), info
     return model.eval()
 

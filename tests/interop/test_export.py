@@ -25,7 +25,7 @@ from readers import (
 
 SHRUNK = " model.layers=2 model.width=32 model.heads=4 model.context=64 data.vocab_size=500 "
 POST, DEEP = " model.norm_placement=post ", " model.norm_placement=deepnorm "
-# A config and its overrides, the type that it has in Hugging Face, and whether llama.cpp can run it.
+# A config and its overrides, its stock type in Hugging Face if any, and whether llama.cpp can run it.
 CASES = {
     "quickstart": ("quickstart", "gpt2", True),
     "shakespeare": ("shakespeare", "gpt2", True),
@@ -140,16 +140,14 @@ def subject(request, tmp_path_factory, text_file):
 
 
 def test_transformers_and_import(subject):
-    if not subject.model_type:
-        return subject.expect_refusal("hf")
     assert "hf" in subject.info["export_formats"]
     folder = subject.export("hf")
     model = load_transformers(folder)
-    assert model.config.model_type == subject.model_type
+    assert model.config.model_type == (subject.model_type or "tapeformer")
     subject.expect_close(
         "transformers", subject.logits, transformers_logits(model, subject.ids, subject.decoder_ids), 1e-4
     )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=not subject.model_type)
     assert len(tokenizer) == subject.info["vocab_size"]
     assert tokenizer(subject.text).input_ids == subject.all_ids
     assert tokenizer.decode(subject.all_ids, skip_special_tokens=True) == subject.text

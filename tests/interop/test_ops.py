@@ -1,4 +1,4 @@
-"""The general ops from Python: against PyTorch, and exported to ONNX Runtime."""
+"""The general ops from Python: against PyTorch, and exported to ONNX Runtime and transformers."""
 
 import itertools
 import re
@@ -11,9 +11,8 @@ import tapeformer
 import torch
 from conftest import ROOT
 from package import own_folders  # noqa: F401
-from readers import error, onnx_logits
+from readers import error, load_transformers, onnx_logits
 from tapeformer import Tape, Var, nn, ops
-from test_python_blocks import LATENT_ATTENTION
 
 F = torch.nn.functional
 ALLOWED = np.array([[1, 0, 1], [0, 0, 0], [1, 1, 0]], bool)  # the second query sees no key
@@ -127,7 +126,7 @@ def test_the_code_in_the_docs_runs():
     np.testing.assert_allclose(names["mixed"][:, 3], names["v"][:, 3], 1e-5)  # a document's first token sees itself
 
 
-# ---- ONNX. Each function below is the update of a block, and x is [batch, length, 32].
+# ---- Exports. Each function below is the update of a block, and x is [batch, length, 32].
 
 NAMES = (f"exported_{i}" for i in itertools.count())
 SMALL = {"layers": 1, "heads": 2, "width": 32, "context": 32, "vocab_size": 20}
@@ -165,7 +164,9 @@ def along_the_length(x):
     running = ops.cumsum(x, 1) / (1 + Var(np.arange(length)))[:, None]
     rows = ops.tanh(x.reshape(batch * length, width)).reshape(batch, length, width)
     table = Var(np.linspace(0, 1, 32))[:length, None]
-    return shifted + running + rows * table + x[:, :8].mean(1, keepdims=True) + x[:, -8:].mean(1, keepdims=True)
+    return (
+        shifted / length + running + rows * table + x[:, :8].mean(1, keepdims=True) + x[:, -8:].mean(1, keepdims=True)
+    )
 
 
 def with_empty_slices(x):
@@ -207,9 +208,11 @@ def by_the_models_masks(x):
 def expect_the_same_logits_at_any_size(model):
     file = tapeformer.export(model, "onnx", "m.onnx", quiet=True)
     onnx.checker.check_model(file, full_check=True)
+    loaded = load_transformers(tapeformer.export(model, "hf", "hf", quiet=True))
     for shape in [(1, 1), (2, 7), (4, 19), (5, 32)]:
         ids = np.random.default_rng(1).integers(0, 20, shape)
         assert error(onnx_logits(file, input_ids=ids), model.logits(ids)) < 1e-4
+        assert error(loaded(torch.tensor(ids)).logits.detach().numpy(), model.logits(ids)) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -224,14 +227,8 @@ def expect_the_same_logits_at_any_size(model):
         by_the_models_masks,
     ],
 )
-def test_onnx_runtime_gives_a_blocks_logits_at_any_size(update):
+def test_an_export_gives_a_blocks_logits_at_any_size(update):
     expect_the_same_logits_at_any_size(model_with(update))
-
-
-def test_the_latent_attention_of_the_docs_exports():
-    exec(LATENT_ATTENTION.partition("grid =")[0].replace('"mla"', '"exported_mla"'), {})
-    keys = {**SMALL, "block": "exported_mla", "positions": "rope", "init": "xavier", "kv_rank": 6}
-    expect_the_same_logits_at_any_size(tapeformer.Model({"model": keys, "train.threads": 1}))
 
 
 @pytest.mark.parametrize("update", [masked_attention, by_the_models_masks])
@@ -253,17 +250,19 @@ def exp(x):
     ("update", "cause"),
     [
         (lambda x: x / np.sqrt(1.0 + np.arange(x.shape[1]))[:, None], "at the op divide"),
-        (lambda x: x / x.shape[1], "at the op divide"),
+        (lambda x: x / x.shape[1] ** 0.5, "at the op divide"),
+        (lambda x: x + x[:, : x.shape[1] // 2 + 3].sum(1, keepdims=True), "at the op slice"),
         (lambda x: x * x.numpy().max(), "at the op multiply"),
         (lambda x: ops.tanh(x) if x.shape[1] > 20 else x, "at the op tanh"),
         (lambda x: x[:, x.shape[1] // 2, None], "at the op slice"),
         (exp, "the op exp has no ONNX form"),
     ],
 )
-def test_a_block_that_onnx_cannot_hold_is_refused_by_name(update, cause):
+def test_a_block_that_cannot_be_recorded_is_refused_by_name(update, cause):
     model = model_with(update)
-    with pytest.raises(tapeformer.InputError, match=rf"the block exported_\d+: {cause}"):
-        tapeformer.export(model, "onnx", "m.onnx", quiet=True)
+    for kind in ("onnx", "hf"):
+        with pytest.raises(tapeformer.InputError, match=rf"{kind} cannot hold the block exported_\d+: {cause}"):
+            tapeformer.export(model, kind, f"m.{kind}", quiet=True)
     assert not list(Path().glob("m.*"))
 
 

@@ -137,8 +137,10 @@ TEST_F(Program, NewStreamsAndExpertsWorkInEveryCommand) {
            " && tapeformer sample a && tapeformer inspect a --prompt The --out a.html");
     EXPECT_THAT(output("tapeformer probe tiny.yaml --depths 2 --placements pre --json " + set),
                 Not(HasSubstr("null")));
-    EXPECT_THAT(refusal("tapeformer export a --format hf --out b"),
-                AllOf(HasSubstr(set.substr(0, set.find('='))), HasSubstr("as onnx")));
+    EXPECT_THAT(shell("tapeformer export a --format hf --out b").err,
+                AllOf(HasSubstr(set.substr(0, set.find('='))), HasSubstr("trust_remote_code")));
+    EXPECT_THAT(refusal("tapeformer export a --format gguf --out b.gguf"),
+                AllOf(HasSubstr(set.substr(0, set.find('='))), HasSubstr("as hf or onnx")));
   }
   EXPECT_NEAR(Json::parse(split_lines(read("a/metrics.jsonl"))[0])["balance_loss"], 2 * 0.01, 1e-3);
   const std::vector<double> load = Json::parse(read("a/diagnostics.jsonl"))["expert_load"][1];

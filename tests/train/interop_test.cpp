@@ -95,7 +95,7 @@ TEST(Export, AnyKeyThatAnArchitectureDoesNotKnowRulesItOut) {
                                    {.vocab_size = 9, .residual = ResidualKind::kNone},
                                    {.vocab_size = 9, .window = {8}},
                                    {.vocab_size = 9, .head_bias = true}}) {
-    EXPECT_THAT(export_formats(model, nullptr), ElementsAre("onnx"));
+    EXPECT_THAT(export_formats(model, nullptr), ElementsAre("hf", "onnx"));
   }
 }
 

@@ -8,6 +8,7 @@
 #include "train/formats/generation_config.h"
 #include "train/formats/hugging_face_files.h"
 #include "train/formats/hugging_face_settings.h"
+#include "train/formats/modeling/own_type.h"
 #include "train/formats/peft.h"
 #include "train/formats/safetensors.h"
 #include "train/formats/sentence_transformers.h"
@@ -109,7 +110,7 @@ void choose_objective(const Architecture& architecture, const Json& json,
                       const StoredTensors& tensors, const fs::path& file, Config& config) try {
   ModelConfig& model = config.model;
   if (model.predicts_tokens() && model.family == Family::kEncoder &&
-      lacks_its_head(architecture, model, json, tensors))
+      &architecture != &own_architecture() && lacks_its_head(architecture, model, json, tensors))
     model.pooling = Pooling::kMean;
   if (!model.predicts_tokens())
     config.objective.kind = model.is_embedder()               ? "contrastive"
@@ -172,6 +173,11 @@ StoredModel open_hugging_face(const fs::path& folder, const NamePatterns& vouche
   ModelConfig& config = source.config.model;
   const Architecture& architecture = architecture_of(json, file);
   StoredTensors tensors = list_safetensors(folder);
+  const bool is_own_type = &architecture == &own_architecture();
+  if (is_own_type) {
+    check_modeling_file(folder, json, vouched);
+    std::erase_if(tensors, [](const auto& entry) { return is_modeling_constant(entry.first); });
+  }
   if (adapter) adapter->adapt_tensors(tensors);
   // A model with a head that we lack has no matrix for a head of tokens.
   const bool lacks_head = has_foreign_head(architecture, model_class_in(json));
@@ -199,7 +205,8 @@ StoredModel open_hugging_face(const fs::path& folder, const NamePatterns& vouche
   }
   if (adapter)
     source.stored_vocabulary.reset();  // it is no longer the folder that it was read from
-  if (source.tokenizer) config.vocab_size = source.tokenizer->size();
+  // A block of our own type may compute with the size of the vocabulary.
+  if (source.tokenizer && !is_own_type) config.vocab_size = source.tokenizer->size();
 
   source.read_weights = [&architecture, json, in_order, adapter](Transformer& model) {
     model.parameters().allocate();

@@ -6,6 +6,7 @@
 #include "train/config/config_keys.h"
 #include "train/formats/generation_config.h"
 #include "train/formats/hugging_face_files.h"
+#include "train/formats/modeling/own_type.h"
 #include "train/formats/tokenizer_config.h"
 
 namespace tapeformer {
@@ -82,6 +83,7 @@ void drop_keys_outside(const Json& kept, const std::string& name, ModelMetadata&
 }  // namespace
 
 const Architecture& architecture_of(const Json& json, const std::string& file) {
+  if (member(json, "model_type") == own_architecture().model_type) return own_architecture();
   std::vector<std::string> known;
   for (const Architecture& architecture : architectures()) {
     if (member(json, "model_type") == architecture.model_type) return architecture;

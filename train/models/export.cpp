@@ -69,8 +69,11 @@ std::string command_for_export(const StoredModel& source, const std::string& for
 }
 
 void export_model(StoredModel source, const std::string& format_name, const fs::path& out,
-                  const std::optional<std::string>& dtype) {
+                  const std::optional<std::string>& dtype, bool kv_cache) {
   const Exporter& exporter = exporter_named(format_name);
+  if (kv_cache && !exporter.takes_kv_cache)
+    refuse("--kv-cache is for --format onnx. The readers of {} keep a cache unasked",
+           exporter.name);
   const auto numbers = dtype ? std::optional(number_format_for(exporter, *dtype)) : std::nullopt;
   ModelConfig& config = source.config.model;
   if (!exporter.keeps_unused_weights) check_has_head(source);
@@ -85,7 +88,8 @@ void export_model(StoredModel source, const std::string& format_name, const fs::
   }
   const UseCompute in_use(choose_compute(source.config).in_f32());
   const ExportPlace place(exporter, out, source);
-  const std::string detail = exporter.write({candidate, place.staged(), numbers});
+  const std::string detail =
+      exporter.write({candidate, place.staged(), numbers, place.destination(), kv_cache});
   check_for_stop();
   place.commit();
   note("wrote " + out.string() + detail);

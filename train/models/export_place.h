@@ -18,6 +18,7 @@ class ExportPlace {
 
   // The folder or file to write in place of `out`. It lies beside that, until `commit`.
   std::filesystem::path staged() const;
+  const std::filesystem::path& destination() const { return place_; }
   // Moves what was written to its place, and removes what is left of the earlier export.
   void commit() const;
 

@@ -8,7 +8,8 @@
 #include "train/formats/gguf.h"
 #include "train/formats/hugging_face.h"
 #include "train/formats/hugging_face_files.h"
-#include "train/formats/onnx.h"
+#include "train/formats/modeling/own_type.h"
+#include "train/formats/onnx/onnx_files.h"
 #include "train/formats/peft.h"
 #include "train/formats/peft_export.h"
 #include "train/formats/whisper_cpp.h"
@@ -85,15 +86,29 @@ std::optional<ArchitectureMatch> fit_hf(const Architecture& architecture,
   return match_with_even_heads(architecture, asked);
 }
 
+// Where no stock type fits, the folder gets a modelling file. Whether a block can be written into
+// one shows only when the model runs.
+std::string hf_obstacles(const ExportCandidate& candidate) {
+  const ModelConfig& model = candidate.model;
+  if (model.family != Family::kEncoderDecoder || model.predicts_tokens()) return "";
+  return "An encoder-decoder goes there only with a head of tokens";
+}
+
 std::string export_hf(const ExportJob& job) {
   const ArchitectureMatch found = best_match(fit_hf, job);
   std::unique_ptr<Transformer> model = load_transformer(job.source);
   const Tensor expected = probe_outputs(*model);
-  model = rewrite(*model, found.native);
-  write_hugging_face(job.path, found, *model, job.source, job.asked_format);
+  if (found.obstacles.empty()) {
+    model = rewrite(*model, found.native);
+    write_hugging_face(job.path, found, *model, job.source, job.asked_format);
+  } else {
+    write_own_type(job.path, *model, job.source, job.asked_format);
+  }
   model.reset();  // its memory serves for the copy that is read back
   check_read_back(job.path, job.source, expected, job.format());
-  return type_note(found);
+  if (found.obstacles.empty()) return type_note(found);
+  return fmt::format(", with {}, so load it with trust_remote_code=True. No stock type fits. {}",
+                     kModelingFile, obstacles_of_best_match<fit_hf>(job));
 }
 
 std::optional<ArchitectureMatch> fit_peft(const Architecture& architecture,
@@ -119,7 +134,7 @@ std::string export_peft(const ExportJob& job) {
 }
 
 Paths files_of_folder(const fs::path& folder, const char* weights) {
-  Paths files = {folder / weights};
+  Paths files = {folder / weights, folder / kModelingFile};
   for (const std::string& name : model_files()) files.push_back(folder / name);
   return files;
 }
@@ -235,26 +250,9 @@ std::string onnx_obstacles(const ExportCandidate& candidate) {
   return candidate.model.reads_text() ? "" : "A model of speech has no ONNX export";
 }
 
-fs::path tokenizer_beside(const fs::path& onnx) {
-  return fs::path(onnx).replace_extension(".tokenizer.json");
-}
-
 std::string export_onnx(const ExportJob& job) {
-  write_onnx(job.path, *load_transformer(job.source), job.source, job.format());
-  const std::string tokenizer = standalone_tokenizer(job.source);
-  if (tokenizer.empty()) return "";
-  const fs::path file = tokenizer_beside(job.path);
-  write_file(file, tokenizer);
-  return fmt::format(", and {} beside it", file.filename().string());
-}
-
-Paths onnx_files(const fs::path& out) {
-  return {out, tokenizer_beside(out), fs::path(out) += ".data"};
-}
-
-void check_is_earlier_onnx(const fs::path& out) {
-  for (const fs::path& file : onnx_files(out))
-    check_replaceable(file, is_our_onnx(out), "part of an ONNX export");
+  return write_onnx_files({job.path, job.out, job.format(), job.kv_cache},
+                          *load_transformer(job.source), job.source);
 }
 
 }  // namespace
@@ -266,7 +264,7 @@ const std::vector<Exporter>& exporters() {
        .number_formats = {kF32, kF16, kBF16},
        .is_folder = true,
        .keeps_unused_weights = true,
-       .obstacles = obstacles_of_best_match<fit_hf>,
+       .obstacles = hf_obstacles,
        .write = export_hf,
        .files = [](const fs::path& out) { return files_of_folder(out, "model.safetensors"); },
        .check_is_earlier_export = check_is_earlier_hf},
@@ -280,6 +278,7 @@ const std::vector<Exporter>& exporters() {
        .command = llama_command},
       {.name = "onnx",
        .number_formats = {kF32, kF16, kBF16},
+       .takes_kv_cache = true,
        .obstacles = onnx_obstacles,
        .write = export_onnx,
        .files = onnx_files,

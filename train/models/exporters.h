@@ -23,6 +23,8 @@ struct ExportCandidate {
 struct ExportJob : ExportCandidate {
   std::filesystem::path path;                // the folder or file to write
   std::optional<NumberFormat> asked_format;  // from --dtype
+  std::filesystem::path out;                 // where `path` will be moved to
+  bool kv_cache = false;
 
   NumberFormat format() const { return asked_format.value_or(NumberFormat::kF32); }
 };
@@ -34,6 +36,7 @@ struct Exporter {
   // Whether it can pass on what a published model has and we do not compute: a head that we lack,
   // and the rows that pad the vocabulary.
   bool keeps_unused_weights = false;
+  bool takes_kv_cache = false;  // the option --kv-cache
 
   // A sentence on what keeps the model from this format, or nothing.
   std::string (*obstacles)(const ExportCandidate&);

@@ -265,15 +265,15 @@ void bind_model(nb::module_& module) {
   module.def(
       "export",
       [](const std::variant<const Model*, Path>& model, const std::string& format, const Path& out,
-         const std::optional<std::string>& dtype, nb::handle display) {
+         const std::optional<std::string>& dtype, bool kv_cache, nb::handle display) {
         PythonListener(display).run([&] {
           const auto* loaded = std::get_if<const Model*>(&model);
           export_model(
               loaded != nullptr ? (*loaded)->snapshot() : open_model(std::get<Path>(model)), format,
-              out, dtype);
+              out, dtype, kv_cache);
         });
       },
-      "model"_a, "format"_a, "out"_a, "dtype"_a.none(), "display"_a);
+      "model"_a, "format"_a, "out"_a, "dtype"_a.none(), "kv_cache"_a, "display"_a);
 }
 
 }  // namespace tapeformer::python

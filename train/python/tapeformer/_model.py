@@ -338,7 +338,13 @@ def load(path: PathLike, settings: Settings | None = None, *, quiet: bool = Fals
 
 
 def export(
-    model: Model | PathLike, format: str, out: PathLike, *, dtype: str | None = None, quiet: bool = False
+    model: Model | PathLike,
+    format: str,
+    out: PathLike,
+    *,
+    dtype: str | None = None,
+    kv_cache: bool = False,
+    quiet: bool = False,
 ) -> Path:
     """Writes a Model, or anything that `load` takes, as `tapeformer export` does, and returns `out`.
 
@@ -346,7 +352,8 @@ def export(
         format: "hf" for a transformers folder, "gguf" for llama.cpp, "onnx", "peft" for a run's LoRA adapter, or
             "whisper" for whisper.cpp.
         dtype: "f32", "f16", "bf16" or, for GGUF, "q8_0".
+        kv_cache: For "onnx": a graph that takes and gives a key-value cache, to generate with.
     """
     with display(quiet) as shown:
-        _core.export(model._model if isinstance(model, Model) else model, format, out, dtype, shown)
+        _core.export(model._model if isinstance(model, Model) else model, format, out, dtype, kv_cache, shown)
     return Path(out)

@@ -5,7 +5,7 @@
 
 #include "autograd/ops/support.h"
 #include "nn/config.h"
-#include "train/formats/onnx_graph.h"
+#include "train/formats/onnx/onnx_graph.h"
 
 namespace tapeformer {
 
@@ -50,15 +50,15 @@ class Lowering {
     return add(g_.node("MatMul", {x, permuted(weight, {1, 0})}), bias);
   }
 
+  // Only RMSNorm may lack a gain.
   Value norm(const Value& x, const Value& gain, const Value& bias, const NormOptions& options) {
     if (options.kind == NormKind::kLayerNorm) {
       return add(g_.node("LayerNormalization", {x, gain}, {{"epsilon", options.epsilon}}), bias);
     }
     const Value mean_square = g_.node("ReduceMean", {times(x, x)}, {{"axes", Integers{-1}}});
-    return add(
-        times(g_.node("Div", {x, g_.node("Sqrt", {add(mean_square, g_.number(options.epsilon))})}),
-              gain),
-        bias);
+    const Value unit =
+        g_.node("Div", {x, g_.node("Sqrt", {add(mean_square, g_.number(options.epsilon))})});
+    return add(gain.empty() ? unit : times(unit, gain), bias);
   }
 
   Value activation(Activation kind, const Value& x, int64_t width) {
@@ -105,8 +105,8 @@ class Lowering {
     Value queries, keys;  // their positions
     bool causal;
     int64_t window;
-    Value key_mask;                    // [batch, keys]
-    Value prefix_lengths, key_starts;  // [batch]
+    Value key_mask;                                 // [batch, keys]
+    Value key_starts, key_lengths, prefix_lengths;  // [batch]
   };
 
   // [queries, keys]: how far each query comes after each key.
@@ -136,34 +136,51 @@ class Lowering {
     if (range.window > 0)
       require(g_.node("Less", {g_.node("Abs", {distance(range)}), g_.integer(range.window)}));
     if (!range.key_mask.empty()) require(as(OnnxGraph::kBool, reshaped(range.key_mask, by_row)));
+    if (!range.key_lengths.empty()) require(before(range.key_lengths));
     if (!range.key_starts.empty()) require(g_.node("Not", {before(range.key_starts)}));
     return all;
   }
 
+  struct KeysAndValues {
+    Value keys, values;  // [batch, key heads, length, head size]
+  };
+
+  // From the last columns of x[batch, length, width].
+  KeysAndValues by_head(const Value& x, int64_t width, const Heads& heads) {
+    const auto part = [&](int64_t end) {
+      const Value own = columns(x, end - heads.key_width(), end);
+      return permuted(reshaped(own, {0, 0, heads.keys, heads.size}), {0, 2, 1, 3});
+    };
+    return {part(width - heads.key_width()), part(width)};
+  }
+  // The reverse: [batch, length, keys | values].
+  Value packed(const KeysAndValues& both) {
+    const auto part = [&](const Value& x) {
+      return reshaped(permuted(x, {0, 2, 1, 3}), {0, 0, -1});
+    };
+    return joined({part(both.keys), part(both.values)});
+  }
+
   struct AttentionInputs {
-    Value queries, keys_values, relative_bias;
+    Value queries;
+    KeysAndValues attended;
+    Value relative_bias;
     KeyRange range;
-    int64_t width, reach;  // of keys_values, and of the bias
   };
 
   // The scores are [batch, key heads, queries for each, length, keys].
   Value attention(const AttentionInputs& in, const AttentionOptions& options) {
     const Heads& heads = options.heads;
-    const auto split = [&](const Value& x, int64_t begin, int64_t width, const Integers& order) {
-      return permuted(
-          reshaped(columns(x, begin, begin + width), {0, 0, heads.keys, -1, heads.size}), order);
-    };
-    const Value q = split(in.queries, 0, heads.query_width(), {0, 2, 3, 1, 4});
-    const Value k =
-        split(in.keys_values, in.width - 2 * heads.key_width(), heads.key_width(), {0, 2, 3, 4, 1});
-    const Value v =
-        split(in.keys_values, in.width - heads.key_width(), heads.key_width(), {0, 2, 3, 1, 4});
+    const auto shared = [&](const Value& x) { return g_.node("Unsqueeze", {x, g_.integers({2})}); };
+    const Value q = permuted(
+        reshaped(columns(in.queries, 0, heads.query_width()), {0, 0, heads.keys, -1, heads.size}),
+        {0, 2, 3, 1, 4});
+    const Value k = permuted(shared(in.attended.keys), {0, 1, 2, 4, 3});
+    const Value v = shared(in.attended.values);
     Value scores = g_.node("MatMul", {times(q, options.scale), k});
     if (!in.relative_bias.empty()) {
-      // The table was recorded out to where the buckets stop changing.
-      const Value row =
-          add(g_.node("Clip", {distance(in.range), g_.integer(-in.reach), g_.integer(in.reach)}),
-              g_.integer(in.reach));
+      const Value middle = g_.node("Div", {size(in.relative_bias, 0), g_.integer(2)});
+      const Value row = add(distance(in.range), middle);
       scores =
           add(scores,
               permuted(reshaped(g_.node("Gather", {in.relative_bias, row}), {0, 0, heads.keys, -1}),
@@ -174,8 +191,9 @@ class Lowering {
     const Value visible = seen(in.range, 5);
     if (!visible.empty()) scores = g_.node("Where", {visible, scores, g_.number(-1e30F)});
     Value weights = g_.node("Softmax", {scores});
-    // In these two cases a query may see no key.
-    if (!in.range.key_starts.empty() || in.range.window > 0)
+    // In these cases a query may see no key.
+    if (!in.range.key_starts.empty() || in.range.window > 0 ||
+        (in.range.causal && !in.range.key_mask.empty()))
       weights = g_.node("Where", {visible, weights, g_.number(0)});
     return reshaped(permuted(g_.node("MatMul", {weights, v}), {0, 3, 1, 2, 4}), {0, 0, -1});
   }
@@ -230,11 +248,18 @@ class Lowering {
   Value joined(const std::vector<Value>& parts) {
     return g_.node("Concat", parts, {{"axis", int64_t{-1}}});
   }
+  Value sliced(const Value& x, int64_t axis, int64_t begin, int64_t end) {
+    return g_.node("Slice", {x, g_.integers({begin}), g_.integers({end}), g_.integers({axis})});
+  }
+  Value columns(const Value& x, int64_t begin, int64_t end) { return sliced(x, -1, begin, end); }
+  Value vector_of(const std::vector<Value>& scalars) {
+    std::vector<Value> parts;
+    parts.reserve(scalars.size());
+    for (const Value& scalar : scalars) parts.push_back(reshaped(scalar, {1}));
+    return parts.empty() ? g_.integers({}) : joined(parts);
+  }
 
  private:
-  Value columns(const Value& x, int64_t begin, int64_t end) {
-    return g_.node("Slice", {x, g_.integers({begin}), g_.integers({end}), g_.integers({-1})});
-  }
   Value zeros_like(const Value& x) { return g_.node("ConstantOfShape", {g_.node("Shape", {x})}); }
 
   Value function_of(Activation kind, const Value& x) {

@@ -21,7 +21,7 @@ class OnnxGraph : public OnnxBuilder {
   OnnxGraph(const OnnxGraph&) = delete;
   OnnxGraph& operator=(const OnnxGraph&) = delete;
 
-  Value input(const std::string& name, const Axes& axes);  // int64
+  Value input(const std::string& name, const Axes& axes, int64_t type = kInt64);
   void output(const std::string& name, const Value& value, const Axes& axes);
 
   void add_metadata(const std::string& key, const std::string& value);
@@ -34,7 +34,6 @@ class OnnxGraph : public OnnxBuilder {
   Value constant(const Tensor& values) override;
   std::vector<Value> node_outputs(const std::string& op, const std::vector<Value>& inputs,
                                   const Attributes& attributes, int count) override;
-  bool has(const Value& value) const;
 
   // Where one message could not hold the weights, they go into <path>.data.
   void save(const std::filesystem::path& path);

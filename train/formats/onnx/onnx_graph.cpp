@@ -1,4 +1,4 @@
-#include "train/formats/onnx_graph.h"
+#include "train/formats/onnx/onnx_graph.h"
 
 #include <map>
 #include <optional>
@@ -22,7 +22,6 @@ struct OnnxGraph::State {
                                   const google::protobuf::MessageLite& message) {
     const auto [entry, fresh] =
         names.emplace(kind + message.SerializeAsString(), fmt::format("{}_{}", kind, names.size()));
-    values.insert(entry->second);
     return {entry->second, fresh};
   }
 
@@ -40,7 +39,7 @@ struct OnnxGraph::State {
   NumberFormat format;
   onnx::Model model;
   std::map<std::string, Value> names;
-  std::set<Value> values;
+  std::set<Value> values;  // the inputs and the weights
   std::vector<Weights> weights;
 };
 
@@ -70,9 +69,9 @@ OnnxGraph::OnnxGraph(NumberFormat format) : state_(std::make_unique<State>()) {
 
 OnnxGraph::~OnnxGraph() = default;
 
-OnnxGraph::Value OnnxGraph::input(const std::string& name, const Axes& axes) {
+OnnxGraph::Value OnnxGraph::input(const std::string& name, const Axes& axes, int64_t type) {
   if (state_->values.insert(name).second)
-    describe_port(*state_->model.mutable_graph()->add_input(), name, kInt64, axes);
+    describe_port(*state_->model.mutable_graph()->add_input(), name, type, axes);
   return name;
 }
 
@@ -123,20 +122,13 @@ OnnxGraph::Value OnnxGraph::constant(const Tensor& values) {
   return state_->constant(kInt64, dims, bytes_of(std::span(wide)));
 }
 
-bool OnnxGraph::has(const Value& value) const { return state_->values.contains(value); }
-
 std::vector<OnnxGraph::Value> OnnxGraph::node_outputs(const std::string& op,
                                                       const std::vector<Value>& inputs,
                                                       const Attributes& attributes, int count) {
   constexpr std::array<int32_t, 4> kTypes = {2, 1, 7, 3};  // as the variant
-  if (count < 1) refuse("an ONNX node has one output or more, not {}", count);
   onnx::Node message;
   message.set_op_type(op);
-  for (const Value& input : inputs) {
-    if (!input.empty() && !has(input))
-      refuse("the input {} of a {} node is not in the graph", input, op);
-    message.add_input(input);
-  }
+  for (const Value& input : inputs) message.add_input(input);
   for (const auto& [key, value] : attributes) {
     onnx::Attribute& attribute = *message.add_attribute();
     attribute.set_name(key);
@@ -152,7 +144,6 @@ std::vector<OnnxGraph::Value> OnnxGraph::node_outputs(const std::string& op,
   std::vector<Value> outputs = {name};
   for (int i = 1; i < count; ++i) outputs.push_back(fmt::format("{}_{}", name, i));
   for (const Value& output : outputs) message.add_output(output);
-  state_->values.insert(outputs.begin(), outputs.end());
   if (fresh) *state_->model.mutable_graph()->add_node() = message;
   return outputs;
 }
