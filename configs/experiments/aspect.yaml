@@ -2,7 +2,7 @@
 # deeper one is narrower. The report takes each at its own best learning rate.
 #   tapeformer sweep configs/experiments/aspect.yaml --out runs/aspect
 base: base.yaml
-parameters: 100000
+parameters: 120000
 set:
   model: {heads: 2, norm: rmsnorm, bias: false, positions: rope}
   optimizer.clip_norm: 1.0
@@ -20,6 +20,6 @@ arms:
   full attnres: {model: {residual: attention, residual_block_size: 1}}
   block attnres: {model.residual: attention}
 grid:
-  model.layers: [2, 6, 16]
-  optimizer.lr: [0.003, 0.01, 0.03]
+  model.layers: [3, 6, 12]
+  optimizer.lr: [0.006, 0.012, 0.024]
   seed: [1, 2, 3]

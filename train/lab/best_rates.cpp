@@ -152,10 +152,10 @@ void BestRates::add_transfer(std::vector<std::string>& sentences) const {
                                           [&](const Arm* arm) { return rate_of(arm); });
       if (&size == &first || size.best == nullptr || kept == size.rates.end()) continue;
       const Estimate best = size.best->loss(), loss = (*kept)->loss();
-      if ((*kept)->count(RunOutcome::kUnfinished) + (*kept)->count(RunOutcome::kFailed) > 0)
-        continue;
       if (!could_be_best(*kept)) {
-        costly.push_back(fmt::format("{} ({})", size.name, (*kept)->outcomes()));
+        if (is_clearly_below(size.best->estimate(&RunRecord::capped_loss),
+                             (*kept)->estimate(&RunRecord::capped_loss)))
+          costly.push_back(fmt::format("{} ({})", size.name, (*kept)->outcomes()));
       } else if (is_clearly_below(best, loss)) {
         costly.push_back(fmt::format("{} (by {})", size.name, format_loss(loss.mean - best.mean)));
       } else {
@@ -164,7 +164,8 @@ void BestRates::add_transfer(std::vector<std::string>& sentences) const {
     }
   }
   const std::string rate = "The rate that is best with " + size_of(families_[0].sizes[0]);
-  if (costly.empty() && !carried.empty()) carried = {"every other size"};
+  if (!carried.empty() && carried.size() + families_.size() == settings().size())
+    carried = {"every other size"};
   add_list(sentences, rate + " is within the spread of the best for", carried);
   add_list(sentences, rate + " does worse than the best for", costly);
 }
