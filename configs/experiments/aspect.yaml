@@ -21,5 +21,5 @@ arms:
   block attnres: {model.residual: attention}
 grid:
   model.layers: [3, 6, 12]
-  optimizer.lr: [0.006, 0.012, 0.024]
+  optimizer.lr: [0.003, 0.006, 0.012, 0.024]
   seed: [1, 2, 3]

@@ -137,6 +137,16 @@ def test_a_sweep_takes_a_local_block_and_stores_no_code(text_file):
         run_command(sys.executable, "-m", "tapeformer", "sample", alone.folder)
 
 
+def test_a_ramp_finds_the_limit_of_a_block_of_the_users_at_a_given_size(text_file):
+    ramp = {"schedule": {"decay": "ramp", "ramp_factor": 1e6, "warmup_steps": 0}, "optimizer.lr": 0.003}
+    plan = {"set": TINY, "parameters": 8000, "arms": {"again": {"model.block": "again"}}}
+    sweep = tapeformer.sweep(plan, {**ramp, "train.steps": 300, "train.eval_every": 0}, data=text_file, quiet=True)
+    (row,), (run,) = sweep.results, sweep.runs
+    assert row["parameters"] == pytest.approx(8000, 0.03)
+    assert row["is_lower_bound"] is False
+    assert row["largest_stable_lr"] == run.metrics[row["failure_step"] - 2]["lr"]
+
+
 def test_the_packages_command_sweeps(text_file):
     Path("sweep.yaml").write_text(json.dumps({"set": TINY, "grid": {"seed": [1, 2]}}))
     run_command(sys.executable, "-m", "tapeformer", "sweep", "sweep.yaml", f"data.path={text_file}", "--out", "s")

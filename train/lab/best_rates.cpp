@@ -237,6 +237,10 @@ void BestRates::add_depth_chart(Page& page) const {
       points.push_back(size.best != nullptr ? loss_over_seeds(layers, *size.best)
                                             : LineChart::Point{layers, NAN});
     }
+    // So many bands would hide the lines, and the table has the deviations.
+    if (constexpr size_t kMostBands = 4; families_.size() > kMostBands) {
+      for (LineChart::Point& point : points) point = {point.x, point.y};
+    }
     std::ranges::sort(points, {}, &LineChart::Point::x);
     chart.series.push_back({family.name, points});
   }
