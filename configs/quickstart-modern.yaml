@@ -13,6 +13,8 @@ model:
   init: fan_in
   zero_init_outputs: true
   bias: false
+data:
+  bpe_pattern: qwen2  # with data.tokenizer=bpe. Ollama assumes it of a Qwen3
 optimizer:
   lr: 0.008
   embedding_lr: 0.03

@@ -39,6 +39,7 @@ CASES = {
     "gpt2 untied": ("quickstart model.tie_embeddings=false model.activation=relu2", "gpt2", False),
     "mup": ("quickstart model.base_width=16 model.base_layers=1 model.tie_embeddings=false", "gpt2", True),
     "mup tied": ("llama-tiny model.base_width=32 model.base_layers=1 model.tie_embeddings=true", "llama", True),
+    "layer scales": ("quickstart model.norm_placement=scaled model.layer_scale=0.7", "gpt2", True),
     "attention alone": (
         "quickstart model.ffn_width=0 model.norm_placement=none model.tie_embeddings=false",
         None,
@@ -55,10 +56,22 @@ CASES = {
         True,
     ),
     "qwen3": ("llama-tiny model.qk_norm=head model.rope_base=500 model.attention_scale=0.3", "qwen3", True),
+    "qwen3 windows": ("shakespeare-best model.layers=3 model.context=64 model.window=[0,4,4]", "qwen3", False),
+    "qwen3 experts": (
+        "quickstart-modern model.experts=5 model.active_experts=3 model.layer_scale=2",
+        "qwen3_moe",
+        True,
+    ),
+    "qwen3 one expert": ("quickstart-modern model.experts=3 model.active_experts=1 model.window=5", "qwen3_moe", False),
     "pretrain": ("pretrain" + SHRUNK, "qwen3", True),
     "pretrain-best": ("pretrain-best model.value_embeddings=true model.bigram_rows=3" + SHRUNK, None, False),
     "gemma-tiny": ("gemma-tiny", "gemma3_text", True),
     "gemma global": ("gemma-tiny model.window=0 model.rope_base=300 model.embedding_scale=1", "gemma3_text", True),
+    "gemma any order": (
+        "gemma-tiny model.window=[0,9,9] model.rope_base=[300,20,20] model.layer_scale=1",
+        "gemma3_text",
+        True,
+    ),
     "olmo-tiny": ("olmo-tiny", "olmo2", True),
     "olmo tied": ("olmo-tiny model.tie_embeddings=true model.kv_heads=2", "olmo2", True),
     "bert": ("bert data.vocab_size=500", "bert", False),
@@ -126,7 +139,7 @@ class Subject:
         ]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 2
-        assert re.search(r"but model\.\w+ is .* It can be exported as .*onnx", done.stderr)
+        assert re.search(r"but (model\.\w+ is|its head) .* It can be exported as .*onnx", done.stderr)
         assert not list(self.folder.glob("no*"))
 
     def expect_close(self, tool, ours, theirs, tolerance):
@@ -202,7 +215,9 @@ def test_llama_cpp(subject):
     assert llama_ids(file, subject.folder, subject.text) == subject.all_ids
     prompt = subject.text[:54]  # longer than gemma-tiny's window
     ours = our_logits(subject.model, subject.folder, our_ids(subject.model, subject.folder, prompt))[-1]
-    subject.expect_close("llama.cpp", ours, llama_logits(file, subject.folder, prompt), 5e-3)
+    theirs = llama_logits(file, subject.folder, prompt)
+    subject.expect_close("llama.cpp", ours, theirs[: len(ours)], 5e-3)
+    assert np.allclose(theirs[len(ours) :], ours.mean(), atol=5e-3)  # the tokens that only its readers need
     assert run(*shlex.split(subject.printed), "-t", 1, "--offline").strip()
 
 

@@ -24,7 +24,7 @@ VERSIONS = ["4.51.3", "4.57.1", "current"]
 TEXT, SHORT = "they'll pay the east tree on the shore at the inn, won't they?", "the tea"
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}<|im_start|>"
 ONE_OF_EACH_TYPE = ["quickstart", "quickstart post", "shakespeare deepnorm", "llama biases", "qwen3", "gemma-tiny"]
-ONE_OF_EACH_TYPE += ["olmo-tiny", "bert", "t5", "translate", "transformer-base"]
+ONE_OF_EACH_TYPE += ["qwen3 experts", "olmo-tiny", "bert", "t5", "translate", "transformer-base"]
 
 
 def use(version, scratch, folders, text=TEXT):
@@ -152,7 +152,7 @@ def test_a_fine_tuned_model_keeps_all_that_it_came_with(published, text_file, tm
     for key, value in {
         "eos_token_id": 2,
         "eot_token_id": 0,
-        "context_length": 300,
+        "context_length": 512,  # llama.cpp rounds its context up, and needs a position for each token of it
         "quantization_version": 2,
         "top_k": 7,
         "chat_template": "{% for m in",
@@ -180,7 +180,7 @@ def test_llama_cpp_answers_a_model_of_pairs_through_its_template(answering, tmp_
 def test_llama_cpp_survives_a_character_that_the_model_never_saw(trained, tmp_path):
     folder = trained["quickstart"][0].parent
     file = export(folder / "model.ckpt", tmp_path / "m.gguf", "gguf")
-    assert llama_ids(file, tmp_path, "a~e") == llama_ids(file, tmp_path, "a e")
+    assert llama_ids(file, tmp_path, "a~e") == llama_ids(file, tmp_path, "ae")
 
 
 @pytest.mark.parametrize("fields", [{"dense_act_fn": "gelu"}, {"is_gated_act": True, "dense_act_fn": "silu"}])

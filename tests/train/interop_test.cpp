@@ -47,7 +47,7 @@ TEST_F(Exported, AnUnsupportedSettingIsNamed) {
 
 TEST_F(Exported, AMissingOrMisshapenTensorIsNamedBeforeMemoryIsTaken) {
   EXPECT_THAT(refusal_with_key("n_layer", 3), HasSubstr("lacks the tensor transformer.h.2."));
-  EXPECT_THAT(refusal_with_key("n_embd", 1 << 20), HasSubstr("transformer.wte.weight is [24, 16]"));
+  EXPECT_THAT(refusal_with_key("n_embd", 1 << 20), HasSubstr("wte.weight is [24, 16]"));
 }
 
 TEST_F(Exported, ACutOffFileOrAShardOutsideTheFolderIsRefused) {
@@ -83,7 +83,7 @@ TEST_F(Exported, AFailedExportLeavesNothingAndOnlyAnExportIsReplaced) {
 TEST_F(Exported, TheLlamaCommandStaysWithinThePositions) {
   const Outcome outcome = shell("tapeformer export run --format gguf --out \"it's.gguf\"");
   EXPECT_THAT(outcome.out, HasSubstr(R"(-m 'it'\''s.gguf' -p 'The' -n 13 )"));
-  EXPECT_THAT(outcome.err, HasSubstr("16 learned positions"));
+  EXPECT_THAT(outcome.err, HasSubstr("beside it it's.Modelfile"));
 }
 
 TEST(Export, AnyKeyThatAnArchitectureDoesNotKnowRulesItOut) {

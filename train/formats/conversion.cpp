@@ -1,6 +1,7 @@
 #include "train/formats/conversion.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "nn/mup.h"
 #include "nn/stack.h"
@@ -40,13 +41,16 @@ ModelConfig rewritten(ModelConfig model, const ModelConfig& native) {
   model.zero_init_outputs = native.zero_init_outputs;
   model.induction_init = native.induction_init;
   model.dropout = native.dropout;
-  // These mean nothing without a model.residual or model.experts that is an obstacle itself.
+  // These mean nothing without a model.residual or model.experts that is an obstacle itself. A type
+  // that has experts takes any number of active ones.
   model.residual_streams = native.residual_streams;
   model.residual_block_size = native.residual_block_size;
   model.active_experts = native.active_experts;
   model.attention_scale = native.attention_scale;
   model.embedding_scale = native.embedding_scale;
   model.base_width = model.base_layers = std::nullopt;
+  model.layer_scale.reset();
+  if (model.norm_placement == NormPlacement::kScaled) model.norm_placement = NormPlacement::kPre;
   model.bias |= native.bias;
   model.qkv_bias |= native.qkv_bias;
   if (!model.has_pooler()) model.pooler = native.pooler;
@@ -83,6 +87,16 @@ class Rescaler {
     tensor(name + ".weight", factor, rows);
     tensor(name + ".bias", factor, rows);
   }
+  // Multiplies each of a layer's outputs by a factor of its own.
+  void outputs(const std::string& name, std::span<const float> factors) const {
+    for (const char* part : {".weight", ".bias"}) {
+      const Parameter parameter = parameters_.find(name + part);
+      if (!parameter) continue;
+      const std::span<float> values = parameter.var().value().mutable_floats();
+      const size_t columns = values.size() / factors.size();
+      for (size_t i = 0; i < values.size(); ++i) values[i] *= factors[i / columns];
+    }
+  }
 
  private:
   const Parameters& parameters_;
@@ -109,7 +123,7 @@ void move_attention_scale(const ModelConfig& from, const Transformer& to) {
 // N(alpha x + F(x)) is Post-Norm on the stream alpha x: what writes the stream is multiplied by
 // alpha, and what reads it is divided. Returns the factor that this leaves to the token table.
 double move_alpha(const ModelConfig& from, const Transformer& to) {
-  if (from.norm_placement == to.config().norm_placement) return 1;
+  if (from.norm_placement != NormPlacement::kDeepNorm) return 1;
   const Rescaler scale(to.parameters());
   const std::string& stack = to.last_stack().name();
   const double alpha = deepnorm_constants(from, Stack::kDecoder).first;
@@ -124,18 +138,44 @@ double move_alpha(const ModelConfig& from, const Transformer& to) {
   return from.embedding_norm ? 1 : alpha;
 }
 
-// muP's divisor for depth goes into whatever ends each sub-layer.
-void move_depth_ratio(const ModelConfig& from, const Transformer& to) {
+// LayerNorm Scaling's divisor goes into the norm before it.
+void move_input_scales(const ModelConfig& from, const Transformer& to) {
+  if (from.norm_placement != NormPlacement::kScaled) return;
   const Rescaler scale(to.parameters());
-  const bool ends_in_norm = from.norm_placement == NormPlacement::kSandwich ||
-                            from.norm_placement == NormPlacement::kOutput;
+  for (const Stack* stack : to.stacks()) {
+    for (int64_t layer = 0; layer < std::ssize(stack->layers()); ++layer) {
+      for (const char* norm : {"attention.norm", "cross_attention.norm", "ffn.norm"})
+        scale.layer(block_name(stack->name(), layer) + norm, 1 / std::sqrt(layer + 1));
+    }
+  }
+}
+
+constexpr const char* kLayerScale = ".layer_scale";
+
+// The layers that end a sub-layer such as "ffn", by their names within it.
+std::vector<std::string> last_layers(const ModelConfig& model, std::string_view sublayer) {
+  if (model.norm_placement == NormPlacement::kSandwich ||
+      model.norm_placement == NormPlacement::kOutput)
+    return {".output_norm"};
+  if (sublayer != "ffn") return {".out"};
+  std::vector<std::string> names = {".down"};
+  for (int64_t expert = 0; model.experts > 1 && expert < model.experts; ++expert)
+    names.push_back(fmt::format(".experts.{}.down", expert));
+  return names;
+}
+
+// muP's divisor for depth, and LayerScale's factors, go into whatever ends each sub-layer.
+void move_update_scales(const Transformer& from, const Transformer& to) {
+  const Rescaler scale(to.parameters());
   for (const Stack* stack : to.stacks()) {
     for (const Stack::Layer& layer : stack->layers()) {
-      for (const auto& [part, last] :
-           {std::pair("attention", "out"), {"cross_attention", "out"}, {"ffn", "down"}}) {
-        scale.layer(
-            fmt::format("{}.{}.{}", layer.module.name(), part, ends_in_norm ? "output_norm" : last),
-            1 / double{depth_ratio(from)});
+      for (const char* part : {"attention", "cross_attention", "ffn"}) {
+        const std::string sublayer = layer.module.name() + "." + part;
+        const Parameter factors = from.parameters().find(sublayer + kLayerScale);
+        for (const std::string& last : last_layers(from.config(), part)) {
+          scale.layer(sublayer + last, 1 / double{depth_ratio(from.config())});
+          if (factors) scale.outputs(sublayer + last, factors.var().value().floats());
+        }
       }
     }
   }
@@ -249,6 +289,7 @@ std::unique_ptr<Transformer> rewrite(const Transformer& model, const ModelConfig
   auto result = std::make_unique<Transformer>(native);
   result->parameters().allocate();
   for (const Parameter& parameter : model.parameters().all()) {
+    if (parameter.spec().name.ends_with(kLayerScale)) continue;
     const Parameter copy = result->parameters().find(parameter.spec().name);
     check(copy && copy.spec().shape == parameter.spec().shape,
           "the architecture has no place for {}", parameter.spec().name);
@@ -257,7 +298,8 @@ std::unique_ptr<Transformer> rewrite(const Transformer& model, const ModelConfig
   }
   const ModelConfig& from = model.config();
   move_attention_scale(from, *result);
-  move_depth_ratio(from, *result);
+  move_input_scales(from, *result);
+  move_update_scales(model, *result);
   const double table = move_alpha(from, *result) * static_cast<float>(from.embedding_scale) /
                        static_cast<float>(native.embedding_scale);
   scale_table_and_logits(*result, table, 1 / double{width_ratio(from)});

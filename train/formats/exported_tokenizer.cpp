@@ -66,6 +66,18 @@ bool is_rebuilt_otherwise(const StoredModel& source) {
   return configured(tokenizer, source.metadata, tokenizer.size()).json() != tokenizer.json();
 }
 
+// CTranslate2 loads no model unless these three have names. As in GPT-2's files, the end token
+// stands in for the others. An ordinary character cannot, as transformers would then leave it out
+// of what it decodes. So with no end token, two are empty, which is enough for some types.
+void name_what_ctranslate2_needs(Json& settings, const Tokenizer& tokenizer) {
+  const int32_t end = SpecialTokens(tokenizer).end;
+  const std::string name = end == SpecialTokens::kAbsent ? "" : tokenizer.bytes_of(end);
+  const Ids& before = tokenizer.tables().before;
+  set_unless_given(settings, "bos_token", before.empty() ? name : tokenizer.bytes_of(before[0]));
+  set_unless_given(settings, "eos_token", name);
+  if (!name.empty()) set_unless_given(settings, "unk_token", name);
+}
+
 // For the one class that takes tokenizer.json as it is. Others rebuild it, and lose characters.
 void describe_plain_tokenizer(Json& settings, const StoredModel& source) {
   const ModelConfig& model = source.config.model;
@@ -85,6 +97,9 @@ void describe_plain_tokenizer(Json& settings, const StoredModel& source) {
                                 {"unk_token", named("[UNK]")}}) {
     if (id != SpecialTokens::kAbsent) set_unless_given(settings, key, tokenizer.bytes_of(id));
   }
+  const bool is_own = !source.metadata.files.contains("tokenizer_config.json");
+  if (is_own && model.family != Family::kEncoder && model.predicts_tokens())
+    name_what_ctranslate2_needs(settings, tokenizer);
   // generate() needs a batch padded on the left, which changes nothing where positions are
   // relative.
   if (model.positions == Positions::kRope) set_unless_given(settings, "padding_side", "left");

@@ -10,9 +10,13 @@ namespace tapeformer {
 // null.
 void add_gguf_obstacles(ArchitectureMatch& match, const Tokenizer* tokenizer);
 
+// Both read the same file, unless the model has a window.
+enum class GgufReader { kLlamaCpp, kOllama };
+
 // `model` has the config `match.native`.
 void write_gguf(const std::filesystem::path& path, const ArchitectureMatch& match,
-                const Transformer& model, const StoredModel& source, NumberFormat format);
+                const Transformer& model, const StoredModel& source, NumberFormat format,
+                GgufReader reader = GgufReader::kLlamaCpp);
 
 // Whether a file is one that write_gguf made.
 bool is_our_gguf(const std::filesystem::path& path);

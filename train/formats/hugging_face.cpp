@@ -248,16 +248,19 @@ void write_hugging_face(const fs::path& folder, const ArchitectureMatch& match,
                         const Transformer& model, const StoredModel& source,
                         std::optional<NumberFormat> format) {
   const std::map<std::string, std::string> files = files_beside_weights(match, source, format);
+  std::vector<RawTensor> unused;
+  if (came_as(*match.architecture, source)) unused = source.metadata.unused_tensors;
+  const bool is_bare = match.architecture->is_stored_bare && model.config().predicts_tokens() &&
+                       model.config().tie_embeddings && unused.empty();
   std::vector<LazyTensor> tensors;
   for (const TensorLink& link :
        link_tensors(*match.architecture, model, Json::parse(files.at("config.json")))) {
-    tensors.push_back({link.hugging_face, stored_shape(link),
+    const std::string& name = link.hugging_face;
+    tensors.push_back({name.substr(is_bare ? name.find('.') + 1 : 0), stored_shape(link),
                        [link] { return link.form.write(Var(link.values())).value(); }});
   }
   if (const auto fixed = match.architecture->fixed_tensors)
     std::ranges::move(fixed(model.config()), std::back_inserter(tensors));
-  std::vector<RawTensor> unused;
-  if (came_as(*match.architecture, source)) unused = source.metadata.unused_tensors;
   write_safetensors(folder / "model.safetensors", tensors, format.value_or(NumberFormat::kF32),
                     unused);
   write_files(folder, files);

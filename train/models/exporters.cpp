@@ -9,6 +9,7 @@
 #include "train/formats/hugging_face.h"
 #include "train/formats/hugging_face_files.h"
 #include "train/formats/modeling/own_type.h"
+#include "train/formats/ollama.h"
 #include "train/formats/onnx/onnx_files.h"
 #include "train/formats/peft.h"
 #include "train/formats/peft_export.h"
@@ -62,7 +63,9 @@ ArchitectureMatch match_with_even_heads(const Architecture& architecture,
 }
 
 std::string type_note(const ArchitectureMatch& found) {
-  return fmt::format(", as the model type {}", found.architecture->model_type);
+  const std::string caveat = found.architecture->caveat(found.native);
+  return fmt::format(", as the model type {}{}{}", found.architecture->model_type,
+                     caveat.empty() ? "" : ". Beware that ", caveat);
 }
 
 // ---- Folders for transformers and PEFT
@@ -111,14 +114,22 @@ std::string export_hf(const ExportJob& job) {
                      kModelingFile, obstacles_of_best_match<fit_hf>(job));
 }
 
+std::string hf_caveat(const ExportCandidate& candidate) {
+  const ArchitectureMatch found = best_match(fit_hf, candidate);
+  if (found.obstacles.empty()) return found.architecture->caveat(found.native);
+  return "only with trust_remote_code. " + obstacles_of_best_match<fit_hf>(candidate);
+}
+
 std::optional<ArchitectureMatch> fit_peft(const Architecture& architecture,
                                           const ExportCandidate& candidate) {
   return match_with_even_heads(architecture, candidate.model);
 }
 
 std::string peft_obstacles(const ExportCandidate& candidate) {
-  if (candidate.source.load_with_adapters) return obstacles_of_best_match<fit_peft>(candidate);
-  return "It is for the folder or checkpoint of a run with lora.rank";
+  if (!candidate.source.load_with_adapters && candidate.source.config.lora.rank == 0)
+    return "It is for the folder or checkpoint of a run with lora.rank";
+  if (candidate.model.experts > 1) return "PEFT has no place for an adapter of each expert";
+  return obstacles_of_best_match<fit_peft>(candidate);
 }
 
 std::string export_peft(const ExportJob& job) {
@@ -175,11 +186,16 @@ std::optional<ArchitectureMatch> fit_gguf(const Architecture& architecture,
   return found;
 }
 
+std::string gguf_caveat(const ExportCandidate& candidate) {
+  const std::string why = ollama_obstacle(best_match(fit_gguf, candidate), candidate.tokenizer);
+  return why.empty() ? "" : "Ollama cannot run it: " + why;
+}
+
 std::string export_gguf(const ExportJob& job) {
   const ArchitectureMatch found = best_match(fit_gguf, job);
   const std::unique_ptr<Transformer> model = rewrite(*load_transformer(job.source), found.native);
   write_gguf(job.path, found, *model, job.source, job.format());
-  return type_note(found);
+  return type_note(found) + write_for_ollama(job.path, found, *model, job.source, job.format());
 }
 
 std::string shell_quoted(const std::string& text) {
@@ -202,22 +218,18 @@ std::string example_prompt(const Tokenizer& tokenizer) {
 
 std::string llama_command(const StoredModel& stored, const std::string& file) {
   if (!stored.tokenizer) return "";
-  constexpr int64_t kSmallestLlamaContext = 256;
   const ModelConfig& model = stored.config.model;
   const Tokenizer& tokenizer = stored.text_tokenizer();
   std::string prompt = example_prompt(tokenizer);
+  if (model.is_embedder()) {
+    return fmt::format("llama-embedding -m {} -p {}{}", shell_quoted(file), shell_quoted(prompt),
+                       model.normalize ? "" : " --embd-normalize -1");
+  }
   const Ids ids = task_of(stored)->prompting().prompt(tokenizer.encode(prompt)).tokens;
   if (!task_of(stored)->prompting().answers() && !chat_template_of(stored).empty())
     return "llama-cli -m " + shell_quoted(file);
   if (task_of(stored)->prompting().answers()) prompt += tokenizer.bytes_of(ids.back());
   const int64_t room = model.context - std::ssize(ids);
-  if (model.positions == Positions::kLearned && model.context < kSmallestLlamaContext) {
-    note(
-        fmt::format("warning: this model has {0} learned positions, but llama.cpp rounds its "
-                    "context up to {1} and aborts "
-                    "past position {0}. Keep the prompt's tokens plus -n at or under {0}",
-                    model.context, kSmallestLlamaContext));
-  }
   return fmt::format("llama-completion -m {} -p {} -n {} -no-cnv --no-escape", shell_quoted(file),
                      shell_quoted(prompt), std::clamp<int64_t>(room, 0, 200));
 }
@@ -267,15 +279,16 @@ const std::vector<Exporter>& exporters() {
        .obstacles = hf_obstacles,
        .write = export_hf,
        .files = [](const fs::path& out) { return files_of_folder(out, "model.safetensors"); },
-       .check_is_earlier_export = check_is_earlier_hf},
+       .check_is_earlier_export = check_is_earlier_hf,
+       .caveat = hf_caveat},
       {.name = "gguf",
        .number_formats = {kF32, kF16, kBF16, kQ8},
        .obstacles = obstacles_of_best_match<fit_gguf>,
        .write = export_gguf,
-       .files = just_the_file,
-       .check_is_earlier_export =
-           [](const fs::path& out) { check_replaceable(out, is_our_gguf(out), "a GGUF export"); },
-       .command = llama_command},
+       .files = gguf_files,
+       .check_is_earlier_export = check_is_earlier_gguf,
+       .command = llama_command,
+       .caveat = gguf_caveat},
       {.name = "onnx",
        .number_formats = {kF32, kF16, kBF16},
        .takes_kv_cache = true,
@@ -290,7 +303,8 @@ const std::vector<Exporter>& exporters() {
        .write = export_peft,
        .files =
            [](const fs::path& out) { return files_of_folder(out, "adapter_model.safetensors"); },
-       .check_is_earlier_export = check_is_earlier_peft},
+       .check_is_earlier_export = check_is_earlier_peft,
+       .is_niche = true},
       {.name = "whisper",
        .number_formats = {kF16},
        .obstacles = obstacles_of_best_match<fit_whisper>,
@@ -300,7 +314,8 @@ const std::vector<Exporter>& exporters() {
            [](const fs::path& out) {
              check_replaceable(out, is_our_whisper_cpp(out), "a whisper.cpp export");
            },
-       .command = whisper_command}};
+       .command = whisper_command,
+       .is_niche = true}};
   return table;
 }
 

@@ -48,6 +48,11 @@ struct Exporter {
   void (*check_is_earlier_export)(const std::filesystem::path& out);
   // Optional: a shell command that runs the exported file.
   std::string (*command)(const StoredModel& source, const std::string& file) = nullptr;
+  // Optional, for a model with no obstacles: a sentence on any reader that cannot run the export.
+  std::string (*caveat)(const ExportCandidate&) = nullptr;
+  // Whether it is for only a few models, so that the others need not be told why they cannot use
+  // it.
+  bool is_niche = false;
 };
 
 const std::vector<Exporter>& exporters();

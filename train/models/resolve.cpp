@@ -113,6 +113,9 @@ Resolved resolve_to_resume(Request request, const CheckpointHeader& saved,
   request.data.format_1_tokens = before.data.format_1_tokens;
   request.data.learnt_before = before.data.learnt_before;
   request.data.holds_out_end = before.data.holds_out_end;
+  if (std::exchange(request.data.bpe_pattern, before.data.bpe_pattern) != before.data.bpe_pattern &&
+      before.data.tokenizer == "bpe")
+    note("this run's BPE is trained already, so it keeps its own data.bpe_pattern");
   if (!request.sets("data.deduplicate")) request.data.deduplicate = before.data.deduplicate;
   request.objective.initial_checksum = before.objective.initial_checksum;
   const Corpus corpus = read(request);

@@ -19,6 +19,7 @@ void bind_model(nb::module_& module);
 void bind_objectives(nb::module_& module);
 void bind_runs(nb::module_& module);
 void bind_preview(nb::module_& module);
+void bind_info(nb::module_& module);
 void bind_libraries(nb::module_& module);
 
 // From what _registry.own_keys gives, and back to a bool, an int, a float, a str or a Path.

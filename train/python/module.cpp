@@ -64,6 +64,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_objectives(module);
   bind_runs(module);
   bind_preview(module);
+  bind_info(module);
   bind_libraries(module);
   bind_program(module);
 }

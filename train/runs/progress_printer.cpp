@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "train/engine/evaluation.h"
+#include "train/models/export_outlook.h"
 #include "train/runs/data_size.h"
 #include "train/runs/failure_watch.h"
 #include "train/runs/verdict.h"
@@ -53,6 +54,7 @@ void ProgressPrinter::started(const RunSetup& run, const std::filesystem::path& 
                    name_of(run.trainer->precision()),
                    ranks_ > 1 ? fmt::format("{} ranks of ", ranks_) : "", thread_count(),
                    folder.string()));
+  note(export_outlook({run.config, run.task->tokenizer()}).sentence());
   if (constexpr int64_t kLongToScore = 10'000'000;
       run.validation->size() * std::ssize(run.validation->at(0).tokens) > kLongToScore) {
     note(

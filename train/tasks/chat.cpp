@@ -4,6 +4,7 @@
 
 #include "train/io/progress.h"
 #include "train/tasks/chat_examples.h"
+#include "train/tasks/chat_layout.h"
 #include "train/tasks/row_task.h"
 
 namespace tapeformer {
@@ -13,16 +14,9 @@ class Chat : public StandardTask {
  public:
   using StandardTask::StandardTask;
 
-  // The default needs no new token, so it suits a model whose embedding is frozen.
   std::string chat_template() const override {
-    if (!tokenizer_.chat_template().empty()) return tokenizer_.chat_template();
-    std::string start;
-    for (const int32_t id : tokenizer_.tables().before) start += tokenizer_.bytes_of(id);
-    return "{{ " + Json(start).dump() + R"( }}{% for message in messages %})" +
-           R"({{ '### ' + message['role'] + '\n' + message['content'] }})" +
-           R"({% if message['role'] == 'assistant' %}{{ )" +
-           Json(tokenizer_.bytes_of(special_.end)).dump() +
-           R"( }}{% endif %}{{ '\n' }}{% endfor %}{% if add_generation_prompt %}{{ '### assistant\n' }}{% endif %})";
+    const std::string& given = tokenizer_.chat_template();
+    return given.empty() ? default_chat_template(tokenizer_) : given;
   }
 
   Ids end_tokens() const override { return ChatFormat(*this).end_tokens(); }

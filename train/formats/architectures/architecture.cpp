@@ -14,6 +14,7 @@ const std::vector<Architecture>& architectures() {
     TAPEFORMER_ARCHITECTURE(openai_gpt);
     TAPEFORMER_ARCHITECTURE(llama);
     TAPEFORMER_ARCHITECTURE(qwen3);
+    TAPEFORMER_ARCHITECTURE(qwen3_moe);
     TAPEFORMER_ARCHITECTURE(qwen2);
     TAPEFORMER_ARCHITECTURE(gemma3);
     TAPEFORMER_ARCHITECTURE(olmo2);

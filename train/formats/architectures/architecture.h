@@ -67,11 +67,13 @@ class Listing {
 struct GgufForm {
   const char* name;
   Activation activation;
-  // Whether it takes the head size to be width / heads.
-  bool (*derives_head_size)(const ModelConfig&) = [](const ModelConfig&) { return false; };
-  bool rotates_neighbours =
-      false;                    // RoPE pairs the columns (2i, 2i + 1), and not (i, i + size / 2)
-  bool needs_own_head = false;  // it has no form with tied embeddings
+  bool derives_head_size = false;   // it takes the head size to be width / heads
+  bool rotates_neighbours = false;  // RoPE pairs the columns (2i, 2i + 1), not (i, i + size / 2)
+  bool needs_own_head = false;      // it has no form with tied embeddings
+  bool has_windows = false;
+  // Ollama has code of its own for some types, which splits text in one way whatever the file says.
+  // This is llama.cpp's name for that way.
+  const char* ollama_splitting = nullptr;
 };
 
 struct Architecture {
@@ -90,6 +92,11 @@ struct Architecture {
   // How the names of its other classes start, as "Bert" does BertForSequenceClassification and the
   // bare BertModel. Null if we use only its head of tokens.
   const char* class_stem = nullptr;
+  // Whether a language model with a tied head is stored as a bare model, as the published GPT-2 is.
+  // mlx-lm reads no other form of that type.
+  bool is_stored_bare = false;
+  // Which other readers of its folders would silently compute something else, and why. Or nothing.
+  std::string (*caveat)(const ModelConfig&) = [](const ModelConfig&) { return std::string(); };
 };
 
 // In order of preference, where several can hold one model.
@@ -114,5 +121,7 @@ struct LlamaDefaults {  // transformers', for the keys that a config.json leaves
 };
 void llama_describe_shared(ConfigFields& f, ModelConfig& m, const LlamaDefaults& defaults);
 TensorNames llama_tensors(const ModelConfig& model, const Json& json);
+void qwen2_describe_windows(ConfigFields& f, ModelConfig& m);
+std::string qwen2_caveat(const ModelConfig& m);
 
 }  // namespace tapeformer

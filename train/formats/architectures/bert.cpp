@@ -40,19 +40,23 @@ void bert_describe_shared(ConfigFields& f, ModelConfig& m) {
 }
 
 void bert_list_body(Listing& list, const std::string& prefix, const StoredForm& positions) {
-  list.in("", prefix + "embeddings.").add("embedding", "word_embeddings");
-  list.add("encoder.positions", "position_embeddings", "", TensorName::kWhole, positions);
-  list.add("encoder.types", "token_type_embeddings").add("encoder.embedding_norm", "LayerNorm");
+  list.in("", prefix + "embeddings.").add("embedding", "word_embeddings", "token_embd");
+  list.add("encoder.positions", "position_embeddings", "position_embd", TensorName::kWhole,
+           positions);
+  list.add("encoder.types", "token_type_embeddings", "token_types");
+  list.add("encoder.embedding_norm", "LayerNorm", "token_embd_norm");
   list.in_blocks("encoder", prefix + "encoder.layer");
-  list.add_parts("attention.qkv", "attention.self.", {"query", "key", "value"});
-  list.add("attention.out", "attention.output.dense");
-  list.add("attention.norm", "attention.output.LayerNorm");
-  list.add("ffn.up", "intermediate.dense").add("ffn.down", "output.dense");
-  list.add("ffn.norm", "output.LayerNorm");
+  list.add_parts("attention.qkv", "attention.self.", {"query", "key", "value"},
+                 {"attn_q", "attn_k", "attn_v"});
+  list.add("attention.out", "attention.output.dense", "attn_output");
+  list.add("attention.norm", "attention.output.LayerNorm", "attn_output_norm");
+  list.add("ffn.up", "intermediate.dense", "ffn_up").add("ffn.down", "output.dense", "ffn_down");
+  list.add("ffn.norm", "output.LayerNorm", "layer_output_norm");
 }
 
 Architecture bert_architecture() {
-  Architecture result = {"bert", "BertForMaskedLM", describe_bert, bert_tensors};
+  Architecture result = {"bert", "BertForMaskedLM", describe_bert, bert_tensors,
+                         GgufForm{"bert", Activation::kGelu}};
   result.class_stem = "Bert";
   return result;
 }

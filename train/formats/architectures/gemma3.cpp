@@ -73,10 +73,11 @@ TensorNames gemma3_tensors(const ModelConfig& m, const Json& json) {
 }  // namespace
 
 Architecture gemma3_architecture() {
-  // At 62 layers llama.cpp takes it for the largest Gemma, and scales its scores by width / heads.
-  const auto is_largest = [](const ModelConfig& m) { return m.layers == 62; };
   Architecture result = {"gemma3_text", "Gemma3ForCausalLM", describe_gemma3, gemma3_tensors,
-                         GgufForm{"gemma3", Activation::kGeGlu, is_largest}};
+                         GgufForm{.name = "gemma3",
+                                  .activation = Activation::kGeGlu,
+                                  .has_windows = true,
+                                  .ollama_splitting = "gpt-2"}};
   result.heads_divide_width = true;
   return result;
 }

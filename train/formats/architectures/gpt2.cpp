@@ -9,6 +9,7 @@ void describe_gpt2(ConfigFields& f, ModelConfig& m) {
   gpt2_describe_shared(f, m);
   f.size("n_positions", m.context, 1024);
   f.synonym("max_position_embeddings", "n_positions", m.context);
+  f.write_only({{"n_ctx", m.context}});  // an older name, which mlx-lm needs
   f.size("n_inner", m.ffn_width, 4 * m.width);
   f.activation("activation_function", m.activation, "gelu_new", plain_activations());
   f.constant("scale_attn_weights", true);
@@ -56,6 +57,7 @@ Architecture gpt2_architecture() {
       [](const ModelConfig&, const Json&) { return gpt2_tensors_with("wte", "wpe"); },
       GgufForm{"gpt2", Activation::kGeluTanh}};
   result.class_stem = "GPT2";
+  result.is_stored_bare = true;
   return result;
 }
 

@@ -19,7 +19,7 @@ Architecture olmo2_architecture() {
   return {"olmo2", "Olmo2ForCausalLM", describe_olmo2, llama_tensors,
           GgufForm{.name = "olmo2",
                    .activation = Activation::kSwiGlu,
-                   .derives_head_size = [](const ModelConfig&) { return true; },
+                   .derives_head_size = true,
                    .needs_own_head = true}};
 }
 

@@ -47,6 +47,8 @@ void pegasus_describe(ConfigFields& f, ModelConfig& m) {
   f.constant("tie_word_embeddings", true);
   f.write_only(
       {{"dropout", m.dropout}, {"forced_eos_token_id", nullptr}, {"is_encoder_decoder", true}});
+  // transformers ignores these two, and CTranslate2 needs them.
+  f.write_only({{"normalize_before", !m.normalises_stream()}, {"normalize_embedding", false}});
 }
 
 void pegasus_list_stack(Listing& list, const std::string& stack) {

@@ -10,6 +10,7 @@ from . import _core, nn, ops
 from ._batches import Batch, Example
 from ._blocks import block
 from ._core import Error, InputError, Tape, Var
+from ._info import info
 from ._layers import Layers, layers
 from ._model import Model, export, load
 from ._objectives import Chunk, Objective, objective
@@ -36,6 +37,7 @@ __all__ = [
     "__version__",
     "block",
     "export",
+    "info",
     "layers",
     "load",
     "nn",
