@@ -150,4 +150,32 @@ def lm_eval(subject, _):
     return "With `prefix_token_id`" if found == "Yes" and "prefix_token_id" in options else found
 
 
-TRIALS = {"llama.cpp": llama_cpp, "Ollama": ollama, "mlx-lm": mlx_lm, "CTranslate2": ctranslate2, "lm-eval": lm_eval}
+def genai(subject, _):
+    import onnxruntime_genai
+
+    folder = subject.folder / "genai"
+    tapeformer.export(subject.model, "onnx", folder / "model.onnx", kv_cache=True, quiet=True)
+    model = onnxruntime_genai.Model(str(folder))
+    reads_text = (folder / "tokenizer.json").exists()
+    ids = onnxruntime_genai.Tokenizer(model).encode(subject.prompt).tolist() if reads_text else subject.ids
+    settings = onnxruntime_genai.GeneratorParams(model)
+    settings.set_search_options(max_length=len(ids) + TOKENS, do_sample=False)
+    generator = onnxruntime_genai.Generator(model, settings)
+    generator.append_tokens(ids)
+    ours = subject.model.logits(subject.ids)[0, -1]
+    theirs = np.array(generator.get_logits()).ravel()[: len(ours)]
+    while not generator.is_done():
+        generator.generate_next_token()
+    greedy = (subject.ids + subject.greedy(subject.ids), generator.get_sequence(0).tolist())
+    found = verdict(logits=(ours, theirs, 2e-3), greedy=greedy)
+    return "From ids" if found == "Yes" and not reads_text else found
+
+
+TRIALS = {
+    "llama.cpp": llama_cpp,
+    "Ollama": ollama,
+    "mlx-lm": mlx_lm,
+    "CTranslate2": ctranslate2,
+    "lm-eval": lm_eval,
+    "ONNX Runtime GenAI": genai,
+}
