@@ -93,6 +93,10 @@ StepId Merger::step_for(StepId op) {
         has_range(step) && input > kMaskInput ? as_shifted_counts(op, input, step) : std::nullopt;
     step.inputs.push_back(shifted ? *shifted : input_step(op, input));
   }
+  const bool changes_nothing = step.op == "reshape" &&
+                               step.shape == recording_[step.inputs[0]].shape &&
+                               std::ranges::all_of(step.shape, &SymbolicSize::is_known);
+  if (changes_nothing) return steps_[op] = step.inputs[0];
   resolve_sizes(op, step);
   return steps_[op] = add(std::move(step));
 }
