@@ -147,6 +147,10 @@ int64_t write_cached_onnx(const std::filesystem::path& path, const Transformer& 
   OnnxGraph graph(format);
   OnnxWriter writer(graph, pass);
   declare_text(graph, writer, "", false, false);
+  if (spare_tokens > 0) {  // they may be given as padding, and have no embedding
+    const std::string last = graph.integer(*config.vocab_size - 1);
+    writer.give_input("ids", false, graph.node("Min", {writer.input("ids", false), last}));
+  }
   if (two_stacks) {
     const std::string mask = graph.input("encoder_attention_mask", {"batch", "encoder_length"});
     writer.give_input("mask", true, mask);
