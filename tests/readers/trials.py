@@ -72,12 +72,12 @@ def ollama(subject, server):
     subject.export("gguf")
     name = server.create(subject.folder / "model.Modelfile")
     reply = server.ask("generate", name, TOKENS, prompt=subject.prompt, logprobs=True, top_logprobs=5)
-    ours = np.sort(log_softmax(subject.model.logits(subject.ids)[0, -1]))[::-1][:5]
+    ours = np.sort(subject.model.logits(subject.ids)[0, -1])[::-1][:5]
+    theirs = np.array([each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]])
     return verdict(
         count=(len(subject.ids), reply["prompt_eval_count"]),
         text=(subject.greedy(subject.prompt), reply["response"]),
-        # Its cache is in f16.
-        log_probabilities=(ours, [each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]], 5e-3),
+        gaps_between_logits=(ours - ours[0], theirs - theirs[0], 5e-3),  # its cache is in f16
     )
 
 
