@@ -88,10 +88,10 @@ TEST_F(Described, WhatWouldNotLoadIsRefusedByName) {
     EXPECT_EQ(outcome.status, 2);
     return outcome.err;
   };
-  EXPECT_THAT(
-      refusal("model.layers=1 model.width=128 model.heads=6 model.head_size=16 model.bias=true",
-              "hf"),
-      HasSubstr("a multiple of model.heads (6)"));
+  EXPECT_THAT(shell("tapeformer info $CONFIGS/llama-tiny.yaml data.path=text.txt model.context=8 "
+                    "model.heads=6 model.head_size=16 model.bias=true")
+                  .out,
+              HasSubstr("a multiple of model.heads (6)"));
   EXPECT_THAT(refusal("model.layers=513 model.width=8 model.heads=2 model.ffn_width=2", "gguf"),
               HasSubstr("model.layers is 513"));
 
