@@ -61,7 +61,7 @@ HOSTILE = 'x"); open("ran", "w") #\n\'\'\'"""\\{0}\1\4é'
 
 
 def test_a_users_names_never_become_code():
-    names = [HOSTILE, "forward", "class", "training", "_own", "7", "torch", "batch", "constant_0", "Linear", "a-b"]
+    names = [HOSTILE, "forward", "class", "training", "_own", "7", "torch", "batch", "constant_0", "Linear", "{}"]
 
     class Pair(nn.Module):
         def __init__(self):

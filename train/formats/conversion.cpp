@@ -319,7 +319,7 @@ std::vector<TensorLink> link_tensors(const Architecture& architecture, const Tra
     if (is_adapter(parameter.spec().name)) linked += parameter.spec().shape.elements();
   }
   for (const TensorName& name : architecture.tensors(config, json)) {
-    const bool in_block = name.ours.find("{}") != std::string::npos;
+    const bool in_block = name.ours.find(".{}.") != std::string::npos;
     for (int64_t layer = 0;
          layer < (in_block ? std::max(config.layers, config.source_layers()) : 1); ++layer) {
       const auto numbered = [&](const std::string& pattern) {
