@@ -247,7 +247,7 @@ Attention attention_call(const kernel::Attention& c) {
   const auto& [heads, scale, mask, cap] = c.options;
   const int64_t queries = c.queries.shape()[1], stored = c.keys_values.shape()[1];
   return {.pass = Attention::kForward,
-          .tiled = heads.size % 8 == 0 && heads.size <= 128 && suits_tiles(c.queries) &&
+          .tiled = cap == 0 && heads.size % 8 == 0 && heads.size <= 128 && suits_tiles(c.queries) &&
                    suits_tiles(c.keys_values),
           .batch = c.queries.shape()[0],
           .heads = heads.queries,

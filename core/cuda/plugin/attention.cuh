@@ -58,24 +58,23 @@ class Head {
   }
 
   __device__ float score_from(float dot, int64_t query, int64_t key) const {
-    const float score =
-        c.scale * dot +
-        load_or(c.bias, (c.distances / 2 + c.first_query + query - key) * c.heads + head_, 0);
-    return c.cap > 0 ? c.cap * tanhf(score / c.cap) : score;
+    return c.scale * dot +
+           load_or(c.bias, (c.distances / 2 + c.first_query + query - key) * c.heads + head_, 0);
   }
-  // The slope of the soft cap, from the score that it gave.
-  __device__ float slope_of_cap(float score) const {
-    return c.cap > 0 ? 1 - score * score / (c.cap * c.cap) : 1;
-  }
+  // With the soft cap, which the tiled kernels have no registers to spare for.
   __device__ float score(int64_t query, int64_t key) const {
-    return score_from(dot(c.q, query_at(query), c.kv, key_at(key)), query, key);
+    const float plain = score_from(dot(c.q, query_at(query), c.kv, key_at(key)), query, key);
+    return c.cap > 0 ? c.cap * tanhf(plain / c.cap) : plain;
   }
   __device__ float probability(int64_t query, int64_t key) const {
     return expf(score(query, key) - element(c.log_sums, statistic_at(query)));
   }
   // The gradient of the score whose probability is p, before any cap.
   __device__ float slope(float p, int64_t query, int64_t key) const {
-    if (c.cap > 0) p *= slope_of_cap(score(query, key));
+    if (c.cap > 0) {
+      const float tanh = score(query, key) / c.cap;
+      p *= 1 - tanh * tanh;
+    }
     return p * (dot(c.dout, output_at(query), c.kv, value_at(key)) -
                 element(c.dots, statistic_at(query)));
   }

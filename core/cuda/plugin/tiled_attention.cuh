@@ -195,11 +195,10 @@ struct BackwardTiles {
         const bool seen = query < c.queries && head.keys_seen(query).holds(key);
         float& slope = slopes.values[i / 2][2 * half + i % 2];
         ++i;
-        const float score = seen ? head.score_from(value, query, key) : 0;
-        value = seen ? expf(score - element(c.log_sums, head.statistic_at(query))) : 0;
-        slope = seen ? value * head.slope_of_cap(score) *
-                           (slope - element(c.dots, head.statistic_at(query)))
+        value = seen ? expf(head.score_from(value, query, key) -
+                            element(c.log_sums, head.statistic_at(query)))
                      : 0;
+        slope = seen ? value * (slope - element(c.dots, head.statistic_at(query))) : 0;
       });
     }
   }
