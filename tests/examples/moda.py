@@ -5,6 +5,7 @@ needs no new weights. To compare it with the standard block: python moda.py book
 """
 
 import sys
+from typing import cast
 
 import tapeformer
 from tapeformer import Var, nn, ops
@@ -42,7 +43,7 @@ class Moda(nn.Module):
         self.ffn = nn.Residual(config, nn.FeedForward(config))
 
     def forward(self, x: nn.Stream) -> nn.Stream:
-        layer = self.attention.layer
+        layer = cast(DepthAttention, self.attention.layer)
         layer.depth = x.carried
         x = self.ffn(self.attention(x))
         depth, layer.depth = layer.depth, []

@@ -1,7 +1,6 @@
 // What a report may claim, and the parts of a sweep that plan it and time it.
 
-#include <random>
-
+#include "core/random.h"
 #include "tests/support.h"
 #include "train/io/text.h"
 #include "train/lab/report.h"
@@ -55,13 +54,12 @@ TEST(Findings, ClaimOnlyWhatExceedsTheSpreadOfTheSeeds) {
 }
 
 TEST(Findings, ClaimNothingFromOneSeedHoweverOftenItIsRun) {
-  std::mt19937_64 random(1);
-  std::uniform_real_distribution<double> loss(2, 3.4);
+  Random random(1);
   for (int trial = 0; trial < 20; ++trial) {
     std::vector<MadeUpArm> arms;
     for (const char* layers : {"2", "8"}) {
       for (const char* rate : {"0.1", "0.2", "0.3"})
-        arms.insert(arms.end(), 2, {{layers, rate}, {loss(random)}});
+        arms.insert(arms.end(), 2, {{layers, rate}, {2 + 1.4 * random.uniform()}});
     }
     const std::string said = said_of(made_up_study({"model.layers", "optimizer.lr"}, arms));
     EXPECT_THAT(said, HasSubstr("No difference between settings is claimed"));
