@@ -45,6 +45,20 @@ TEST(Verdicts, AreSharesOfWhatGuessingScores) {
   }
 }
 
+TEST(Verdicts, ALossThatBlowsUpHasDivergedThoughItIsFinite) {
+  const auto verdict = [](double first, double training, double validation) {
+    return verdict_of({.status = RunStatus::kCompleted,
+                       .val_loss = validation,
+                       .train_metrics = {{"loss", training}},
+                       .baseline_loss = 3.1,
+                       .first_loss = first});
+  };
+  EXPECT_EQ(verdict(4.6, 109, 107), RunOutcome::kDiverged);
+  EXPECT_EQ(verdict(11, 11, 11), RunOutcome::kStalled);
+  EXPECT_EQ(verdict(1, 3.1, 3.1), RunOutcome::kStalled);
+  EXPECT_EQ(verdict(4.6, 0.1, 12), RunOutcome::kOverfit);
+}
+
 class Scores : public FolderTest {
  protected:
   Scores() {

@@ -30,7 +30,7 @@ Sentences about_one_run(const RunRecord& run) {
   if (run.failed) return {"The run failed."};
   if (!run.summary) return {"The run has not stopped yet, or was killed."};
   const Summary& summary = *run.summary;
-  if (run.outcome() == RunOutcome::kDiverged) {
+  if (summary.status == RunStatus::kDiverged) {
     return {fmt::format("The run diverged at step {}: a value stopped being finite.{}",
                         summary.steps, describe_fault(run))};
   }
@@ -58,7 +58,7 @@ Sentences about_one_run(const RunRecord& run) {
   if (verdict_of(summary) == RunOutcome::kOverfit)
     sentences.back() +=
         fmt::format(" Its training loss is {}.", format_loss(last.train_metrics.at("loss")));
-  if (summary.last) {
+  if (summary.last && std::isfinite(run.val_loss())) {
     sentences.push_back(
         fmt::format("The run's model is best.ckpt, of step {}, whose validation loss is {}.",
                     summary.best_step.value_or(0), run.describe_loss(run.val_loss())));

@@ -29,7 +29,7 @@ RunRecord RunRecord::read(const std::filesystem::path& folder) {
 }
 
 double RunRecord::val_loss() const {
-  if (!summary || summary->status == RunStatus::kDiverged) return NAN;
+  if (!summary || verdict_of(*summary) == RunOutcome::kDiverged) return NAN;
   return loss_factor * summary->val_loss.value_or(NAN);
 }
 

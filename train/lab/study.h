@@ -18,8 +18,8 @@ struct RunRecord {
   static RunRecord read(const std::filesystem::path& folder);
 
   RunOutcome outcome() const;
-  // That of the run's model, which is its best.ckpt, and that of its last step. Both are NaN for a
-  // run that diverged.
+  // That of the run's model, which is its best.ckpt, and that of its last step. The first is NaN
+  // for a run that diverged, and so is the second if it was not finite.
   double val_loss() const;
   double last_val_loss() const;
   // The last step's, or the loss at init if that is lower or the run diverged.

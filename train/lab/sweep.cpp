@@ -194,7 +194,8 @@ class Sweep {
       const std::vector<std::string> log = split_lines(read_file(folder_of(index) / "log.txt"));
       if (!log.empty()) detail = ", with " + log.back();
     }
-    const bool ran_whole = run.outcome() < RunOutcome::kAbandoned;
+    const bool ran_whole =
+        !run.failed && run.summary && run.summary->status == RunStatus::kCompleted;
     forecast_.end(index, ran_whole ? std::optional(run.summary->wall_s) : std::nullopt);
     ++ended_;
     // Without a terminal, lines that come this often leave no turn for the status.

@@ -234,6 +234,7 @@ std::optional<Summary> read_summary(const fs::path& folder) {
     if (record.contains("last_val_loss") && record["last_val_loss"] != member(record, "val_loss"))
       summary.last = scores_in(record, "last_");
     if (member(record, "loss_of").is_string()) summary.loss_of = record["loss_of"];
+    summary.first_loss = number_in(record, "first_loss");
     summary.tokens = number_in(record, "tokens");
     summary.flops = number_in(record, "flops");
     for (const Failure::Kind kind : {Failure::kPlateau, Failure::kSpike, Failure::kNotFinite}) {
@@ -414,6 +415,7 @@ void RunFolder::write_summary(const Summary& summary) const {
   add_scores({summary.val_loss, summary.val_metrics, summary.train_metrics}, "", record);
   add_scores(summary.at_last_step(), "last_", record);
   record["frequency_loss"] = summary.baseline_loss.value_or(NAN);
+  if (summary.first_loss) record["first_loss"] = *summary.first_loss;
   if (summary.baseline_accuracy) record["frequency_accuracy"] = *summary.baseline_accuracy;
   if (summary.val_loss || summary.status == RunStatus::kDiverged)
     record["outcome"] = name_of(verdict_of(summary));

@@ -85,6 +85,7 @@ struct Summary {
   std::optional<Failure> failure;           // in a ramp, or under train.stop_on_failure
   std::optional<double> largest_stable_lr;  // of a ramp. With no failure, it is a lower bound
   std::optional<double> loss_spike_score, grad_norm_spike_score;  // percentages of the steps
+  std::optional<double> first_loss;  // of the first batch, and so of the model as it started
 
   FinalScores at_last_step() const {
     return last.value_or(FinalScores{val_loss, val_metrics, train_metrics});

@@ -130,6 +130,9 @@ void Summariser::add_scores(const Evaluation& used, const std::optional<Evaluati
   summary_.scored_share =
       static_cast<double>(used.validation.examples) / static_cast<double>(run_.validation->size());
   summary_.baseline_loss = baseline_of(run_, used.validation);
+  for (const Metrics& line : read_metrics(folder_->path())) {
+    if (line.step == 1) summary_.first_loss = line.loss;
+  }
   if (const TaskKind& kind = *run_.task->setup().kind; !kind.base.empty())
     summary_.loss_of = used.validation.loss_of.empty() ? kind.name : used.validation.loss_of;
   summary_.baseline_accuracy = accuracy_of_guessing(run_.config.model, used.validation);

@@ -1,5 +1,6 @@
 #include "train/runs/verdict.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -28,6 +29,10 @@ RunOutcome verdict_of(const Summary& summary) {
       (1 - value(last.val_metrics, "accuracy")) / (1 - summary.baseline_accuracy.value_or(NAN));
   const bool beats_its_start = summary.best_step != 0;
   if (beats_its_start && share_of_mistakes <= 0.5) return RunOutcome::kTrained;
+  // An untrained model can be far worse than guessing, and an overfit one far worse on validation.
+  const double blown_up = 2 * std::max(summary.first_loss.value_or(INFINITY), guessing);
+  if (guessing >= 0 && last.val_loss > blown_up && value(last.train_metrics, "loss") > blown_up)
+    return RunOutcome::kDiverged;
   if (training_gain >= 0.25 && validation_gain < training_gain / 3) return RunOutcome::kOverfit;
   return beats_its_start && validation_gain >= 0.1 ? RunOutcome::kTrained : RunOutcome::kStalled;
 }
@@ -38,7 +43,8 @@ std::string verdict_rule() {
          "loss has gained less than a third as much. Otherwise it has trained if its validation "
          "loss is at least a tenth below, and stalled if not. A classifier that makes at most half "
          "of guessing's mistakes has trained in any case, and a run that never beat its step 0 has "
-         "not.";
+         "not. It has diverged if a value is not finite, or if both losses are over twice that of "
+         "guessing and twice its first.";
 }
 
 }  // namespace tapeformer
