@@ -4,6 +4,7 @@
 #include "train/config/config_file.h"
 #include "train/io/json.h"
 #include "train/io/text.h"
+#include "train/lab/first_fault.h"
 #include "train/lab/inspection.h"
 #include "train/lab/plot/figures.h"
 #include "train/lab/probe.h"
@@ -228,6 +229,22 @@ TEST_F(Lab, ASignalStopsASweepAfterItsCellsSave) {
   EXPECT_EQ(outcome.status, 143) << outcome.err;
   EXPECT_TRUE(fs::exists(at("s/seed=1/last.ckpt")));
   EXPECT_THAT(read("s/results.csv"), HasSubstr("unfinished"));
+}
+
+TEST(Faults, OneThatPassedIsNotBlamed) {
+  RunRecord run{
+      .summary = Summary{.status = RunStatus::kCompleted, .val_loss = 3.3, .baseline_loss = 3.3}};
+  const auto measure = [&](double similarity) {
+    Diagnostics line{std::ssize(run.diagnostics) + 1};
+    line.layers.fill({0.1});
+    line.layers[kTokenSimilarity] = {similarity};
+    run.diagnostics.push_back(line);
+  };
+  for (const double similarity : {0.2, 1.0, 1.0, 0.9, 0.8}) measure(similarity);
+  EXPECT_FALSE(first_fault(run));
+  EXPECT_THAT(describe_fault(run), HasSubstr("it recovered: from step 4 on"));
+  for (const double similarity : {1.0, 1.0}) measure(similarity);
+  EXPECT_EQ(first_fault(run).value().step, 6);
 }
 
 }  // namespace

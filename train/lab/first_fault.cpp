@@ -82,6 +82,27 @@ class RangeCheck {
   int64_t layers_;
 };
 
+// Where the lines at the end begin that all have a fault, or that all have none.
+size_t start_of_last_stretch(const std::vector<Diagnostics>& lines, bool faulty) {
+  size_t start = lines.size();
+  while (start > 0 && RangeCheck(lines[start - 1]).first().has_value() == faulty) --start;
+  return start;
+}
+
+std::optional<Fault> first_fault_from(size_t start, const std::vector<Diagnostics>& lines) {
+  for (size_t i = start; i < lines.size(); ++i) {
+    std::optional<Fault> fault = RangeCheck(lines[i]).first();
+    if (!fault) continue;
+    // Logits that are not finite spoil every gradient. A model that has no logits never has log_z.
+    const bool lost_log_z = std::isfinite(lines[0].log_z) && !std::isfinite(lines[i].log_z);
+    if (lost_log_z && fault->measure == kMeasureNames[kGradientNorm].key)
+      fault = {lines[i].step, 0, std::nullopt, "log_z", NAN, "any finite value"};
+    if (i > 0) fault->step_before = lines[i - 1].step;
+    return fault;
+  }
+  return std::nullopt;
+}
+
 bool failed_to_learn(const RunRecord& run) {
   using enum RunOutcome;
   return run.outcome() == kStalled || run.outcome() == kAbandoned || run.outcome() == kDiverged;
@@ -99,6 +120,18 @@ std::string place_of(const Fault& fault, const ModelConfig& model) {
   if (encoders == 0) return fmt::format("layer {}", layer);
   return layer < encoders ? fmt::format("encoder layer {}", layer)
                           : fmt::format("decoder layer {}", layer - encoders);
+}
+
+// For a run whose last measures are all in range.
+std::string describe_recovery(const RunRecord& run) {
+  const std::vector<Diagnostics>& lines = run.diagnostics;
+  const std::optional<Fault> passing = first_fault_from(0, lines);
+  if (!passing) return " No layer's measures left their ranges.";
+  return fmt::format(
+      " At step {}, {} in {} was out of its range, but it recovered: from step {} on, every "
+      "measure was in range.",
+      passing->step, passing->measure, place_of(*passing, run.config.model),
+      lines[start_of_last_stretch(lines, false)].step);
 }
 
 void add_fault_table(Page& page, const Study& study) {
@@ -122,9 +155,9 @@ void add_fault_table(Page& page, const Study& study) {
   if (runs == 1 || table.size() == 1) return;
   page.heading("What failed first");
   page.paragraph(
-      "For each run that stalled, diverged or was abandoned, the first measure that left its "
-      "range. Layers count "
-      "from 0, and are measured only every diagnostics.every steps, so it may have left sooner.");
+      "For each run that stalled, diverged or was abandoned, the first measure that left its range "
+      "after all were last in range. Layers count from 0, and are measured only every "
+      "diagnostics.every steps, so it may have left sooner.");
   page.table(table);
 }
 
@@ -155,17 +188,7 @@ void add_spike_table(Page& page, const Study& study) {
 }  // namespace
 
 std::optional<Fault> first_fault(const std::vector<Diagnostics>& lines) {
-  for (size_t i = 0; i < lines.size(); ++i) {
-    std::optional<Fault> fault = RangeCheck(lines[i]).first();
-    if (!fault) continue;
-    // Logits that are not finite spoil every gradient. A model that has no logits never has log_z.
-    const bool lost_log_z = std::isfinite(lines[0].log_z) && !std::isfinite(lines[i].log_z);
-    if (lost_log_z && fault->measure == kMeasureNames[kGradientNorm].key)
-      fault = {lines[i].step, 0, std::nullopt, "log_z", NAN, "any finite value"};
-    if (i > 0) fault->step_before = lines[i - 1].step;
-    return fault;
-  }
-  return std::nullopt;
+  return first_fault_from(start_of_last_stretch(lines, true), lines);
 }
 
 std::optional<Fault> first_fault(const RunRecord& run) {
@@ -176,7 +199,7 @@ std::string describe_fault(const RunRecord& run) {
   if (!failed_to_learn(run)) return "";
   if (run.diagnostics.empty()) return " To see which layer fails first, set diagnostics.every.";
   const std::optional<Fault> fault = first_fault(run);
-  if (!fault) return " No layer's measures left their ranges.";
+  if (!fault) return describe_recovery(run);
   const bool has_gap = fault->step_before > 0 && fault->step_before + 1 < fault->step;
   return fmt::format(
       " The first measure to leave its range was {} in {}, at step {}: it was {}, "

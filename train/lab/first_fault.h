@@ -15,8 +15,9 @@ struct Fault {
   std::string range;  // such as "up to 1000"
 };
 
-// The first in these lines. Within a step it is the first that the step computes: forward from the
-// first layer, backward from the last, and then the update. docs/lab.md lists the ranges.
+// The first since these lines were last all in range, so none if they end so. Within a step it is
+// the first that the step computes: forward from the first layer, backward from the last, and then
+// the update. docs/lab.md lists the ranges.
 std::optional<Fault> first_fault(const std::vector<Diagnostics>& lines);
 // That of a run which stalled, diverged or was abandoned. Any other has none.
 std::optional<Fault> first_fault(const RunRecord& run);
