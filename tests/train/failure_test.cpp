@@ -78,6 +78,15 @@ TEST(FailureWatch, FindsAPlateauOnlyWhereItKnowsTheLossOfGuessing) {
   }
 }
 
+TEST(FailureWatch, GivesNoRateToARunThatNeverLearnt) {
+  for (const double end : {kGuessing, double{NAN}}) {
+    const FailureWatch watch =
+        watched([&](int64_t step) { return step < 60 ? kGuessing : end; }, 1);
+    EXPECT_TRUE(watch.failure());
+    EXPECT_FALSE(watch.largest_stable_rate());
+  }
+}
+
 class Ramp : public FolderTest {
  protected:
   Request ramp(Strings overrides = {}) const {
@@ -161,6 +170,21 @@ TEST_F(Ramp, ASweepAbandonsAFailedCellOnceAndCanTakeItUpAgain) {
   EXPECT_THAT(shell(sweep).err, HasSubstr("1 of 2 cells to run"));
   EXPECT_THAT(read("s/results.csv"), HasSubstr("stalled"));
   EXPECT_EQ(read_summary(at("s/lr=0"))->steps, 200);
+}
+
+TEST_F(Ramp, ThatNeverLearntHasAdviceInPlaceOfARate) {
+  write("s.yaml",
+        "base: tiny.yaml\nset: {schedule: {decay: ramp, ramp_factor: 2}, train.steps: 200}\n"
+        "grid: {optimizer.lr: [1e-9, 30]}\n");
+  const Outcome outcome =
+      shell("tapeformer sweep s.yaml --out s && tapeformer report s --table t.csv");
+  EXPECT_THAT(outcome.err,
+              AllOf(HasSubstr("start the ramp lower"), Not(HasSubstr("stable up to"))));
+  EXPECT_THAT(split_lines(read("t.csv")),
+              ElementsAre(HasSubstr("largest_stable_lr"),
+                          "1e-9,,,false,0,1 never learnt: start the ramp higher",
+                          "30,,,false,0,1 never learnt: start the ramp lower"));
+  EXPECT_THAT(read("s/lr=30/log.txt"), HasSubstr("no stable learning rate was found"));
 }
 
 }  // namespace

@@ -13,9 +13,7 @@ namespace {
 bool has_ended(const RunRecord& run) { return run.outcome() < RunOutcome::kFailed; }
 
 std::string ending_of(const RunRecord& run) {
-  if (!has_ended(run)) return name_of(run.outcome());
-  if (run.summary->failure) return name_of(run.summary->failure->kind);
-  return run.summary->largest_stable_lr ? "never failed" : "never learnt";
+  return has_ended(run) ? ramp_ending(*run.summary) : name_of(run.outcome());
 }
 
 struct RankedLimit {
@@ -120,9 +118,6 @@ std::vector<std::string> ramp_findings(const Study& study) {
                                     study.label(*entry->arm), limit.text(), limit.endings));
     if (limit.is_lower_bound)
       sentences.back() += " That is a lower bound: raise schedule.ramp_factor to find the limit.";
-    if (limit.endings.find("plateau") != std::string::npos)
-      sentences.back() +=
-          " A run on a plateau never learnt, so its rate is where it stopped gaining.";
     std::vector<std::string> tied;
     int64_t rivals = 0;
     for (auto other = entry + 1; other != limits.end() && other->limit.rate.seeds > 0; ++other) {

@@ -23,6 +23,7 @@
 #include "train/lab/sweep_sizes.h"
 #include "train/models/resolve.h"
 #include "train/runs/code_versions.h"
+#include "train/runs/failure_watch.h"
 #include "train/runs/progress_printer.h"
 #include "train/tasks/kinds.h"
 
@@ -188,6 +189,8 @@ class Sweep {
         std::isfinite(run.val_loss()) ? ", val_loss " + run.describe_loss(run.val_loss()) : "";
     if (const double rate = largest_stable_rate(run); std::isfinite(rate))
       detail = fmt::format(", stable up to {}{:.3g}", is_lower_bound(run) ? "at least " : "", rate);
+    else if (run.config.is_ramp() && run.outcome() < RunOutcome::kFailed)
+      detail = ", " + ramp_ending(*run.summary);
     if (run.failed && WIFSIGNALED(status)) {
       detail = fmt::format(": {}", strsignal(WTERMSIG(status)));
     } else if (run.failed && fs::exists(folder_of(index) / "log.txt")) {

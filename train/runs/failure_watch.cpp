@@ -54,7 +54,7 @@ void FailureWatch::judge(double loss, const Step& middle, const Step& newest, in
 }
 
 std::optional<double> FailureWatch::largest_stable_rate() const {
-  if (sound_.number == 0 || (!failure_ && !has_learnt())) return std::nullopt;
+  if (sound_.number == 0 || !has_learnt()) return std::nullopt;
   return sound_.rate;
 }
 
@@ -64,6 +64,17 @@ std::string failure_rule() {
          "loses half of its gain over guessing, and stays there for a tenth of its steps, or 40 if "
          "that is more. It fails by a plateau if it has not learnt, and gains under 1% in a "
          "quarter of its steps, or 100, after the warm-up. It also fails if a value is not finite.";
+}
+
+std::string ramp_ending(const Summary& summary) {
+  if (summary.largest_stable_lr)
+    return summary.failure ? name_of(summary.failure->kind) : "never failed";
+  if (!summary.failure) return "never learnt: give the ramp more steps";
+  // Rates that are too low leave the loss where it began, short even of guessing.
+  const double loss = summary.at_last_step().val_loss.value_or(NAN);
+  const bool is_unmoved = std::abs(loss / summary.first_loss.value_or(NAN) - 1) < 0.1 &&
+                          loss > 1.1 * summary.baseline_loss.value_or(NAN);
+  return fmt::format("never learnt: start the ramp {}", is_unmoved ? "higher" : "lower");
 }
 
 std::string describe(const Failure& failure) {

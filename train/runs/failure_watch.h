@@ -24,7 +24,7 @@ class FailureWatch {
 
   const std::optional<Failure>& failure() const { return failure_; }
   // The learning rate of the last step before the failure began or, with none, of the last step
-  // that was sound. Nothing for a run that failed at once, or has neither learnt nor failed.
+  // that was sound. Nothing for a run that has not learnt, since it was never sound.
   std::optional<double> largest_stable_rate() const;
 
  private:
@@ -47,6 +47,9 @@ class FailureWatch {
 
 // The test, in a few sentences for a report.
 std::string failure_rule();
+
+// How a ramp ended: its kind of failure, "never failed", or "never learnt" with what to change.
+std::string ramp_ending(const Summary& summary);
 
 // Such as "from step 212, the loss rose and did not come back".
 std::string describe(const Failure& failure);

@@ -42,6 +42,7 @@ std::string describe_result(const Summary& summary) {
 void ProgressPrinter::started(const RunSetup& run, const std::filesystem::path& folder) {
   first_step_ = run.state.step;
   train_ = &run.config.train;
+  is_ramp_ = run.config.is_ramp();
   if (train_->minutes && first_step_ == 0)
     note(fmt::format("about {} steps fit in train.minutes; the count will follow the clock",
                      with_commas(train_->steps)));
@@ -79,6 +80,8 @@ void ProgressPrinter::ended(const RunResult& result) {
   if (summary.largest_stable_lr) {
     note(fmt::format("the largest stable learning rate is {}{:.3g}",
                      summary.failure ? "" : "at least ", *summary.largest_stable_lr));
+  } else if (is_ramp_ && summary.status != RunStatus::kInterrupted) {
+    note("no stable learning rate was found, as the run " + ramp_ending(summary));
   }
   if (summary.status == RunStatus::kAbandoned) {
     return note(fmt::format(

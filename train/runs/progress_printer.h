@@ -19,6 +19,7 @@ class ProgressPrinter : public RunObserver {
   int64_t first_step_ = 0;
   const TrainConfig* train_ = nullptr;  // the run's own, since a time budget revises its steps
   Stopwatch since_start_;
+  bool is_ramp_ = false;
 };
 
 }  // namespace tapeformer
