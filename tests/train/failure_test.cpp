@@ -58,6 +58,7 @@ TEST(FailureWatch, LetsASpikeComeBackAndASlowRunLearn) {
         [](int64_t step) { return step >= 200 && step < 245 ? 9 : healthy_loss(step); }, seed);
     EXPECT_FALSE(recovers.failure());
     EXPECT_EQ(recovers.largest_stable_rate(), 600);
+    EXPECT_FALSE(recovers.is_failing());
     EXPECT_FALSE(watched([](int64_t step) { return 4.2 - 0.002 * static_cast<double>(step); }, seed)
                      .failure());
     // The run ends before this spike has lasted long enough, but it is not counted as stable.
@@ -65,6 +66,9 @@ TEST(FailureWatch, LetsASpikeComeBackAndASlowRunLearn) {
         watched([](int64_t step) { return step > 580 ? 9 : healthy_loss(step); }, seed);
     EXPECT_FALSE(late.failure());
     EXPECT_EQ(late.largest_stable_rate(), 580);
+    EXPECT_TRUE(late.is_failing());
+    EXPECT_TRUE(watched([](int64_t step) { return step > 596 ? 9 : healthy_loss(step); }, seed)
+                    .is_failing());
   }
 }
 
@@ -185,6 +189,17 @@ TEST_F(Ramp, ThatNeverLearntHasAdviceInPlaceOfARate) {
                           "1e-9,,,false,0,1 never learnt: start the ramp higher",
                           "30,,,false,0,1 never learnt: start the ramp lower"));
   EXPECT_THAT(read("s/lr=30/log.txt"), HasSubstr("no stable learning rate was found"));
+}
+
+TEST_F(Ramp, ThatEndsInASpikeIsNotSaidNeverToHaveFailed) {
+  // The same rates, cut off 20 steps into the spike.
+  const int64_t steps = train(ramp(), {at("whole")}).summary.failure.value().step + 20;
+  const double factor = std::pow(1e5, static_cast<double>(steps - 4) / 296);
+  train(
+      ramp({fmt::format("train.steps={}", steps), fmt::format("schedule.ramp_factor={}", factor)}),
+      {at("cut")});
+  ASSERT_EQ(shell("tapeformer report cut --table t.md").status, 0);
+  EXPECT_THAT(read("t.md"), HasSubstr("1 was failing when the ramp ended"));
 }
 
 }  // namespace

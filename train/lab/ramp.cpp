@@ -69,7 +69,7 @@ void add_ramp_curves(Page& page, const Study& study) {
       if (run.summary && run.summary->baseline_loss)
         chart.reference = {"guessing", {{0, run.loss_factor * *run.summary->baseline_loss}}};
       const double limit = largest_stable_rate(run);
-      if (std::isnan(limit) || is_lower_bound(run)) continue;
+      if (std::isnan(limit) || (is_lower_bound(run) && !run.summary->was_failing)) continue;
       chart.crosses.push_back(std::ranges::min(
           points, {}, [&](const LineChart::Point& point) { return std::abs(point.x - limit); }));
     }

@@ -7,7 +7,7 @@ namespace tapeformer {
 
 // NaN for a run that has none, or is unfinished.
 double largest_stable_rate(const RunRecord& run);
-// Whether that is only where the ramp ended, since the run never failed.
+// Whether the run may bear more than that, since the ramp ended before it had failed.
 bool is_lower_bound(const RunRecord& run);
 
 // An arm's largest stable rate.

@@ -187,10 +187,12 @@ class Sweep {
     const RunRecord run = record(index);
     std::string detail =
         std::isfinite(run.val_loss()) ? ", val_loss " + run.describe_loss(run.val_loss()) : "";
-    if (const double rate = largest_stable_rate(run); std::isfinite(rate))
-      detail = fmt::format(", stable up to {}{:.3g}", is_lower_bound(run) ? "at least " : "", rate);
-    else if (run.config.is_ramp() && run.outcome() < RunOutcome::kFailed)
+    if (run.config.is_ramp() && run.outcome() < RunOutcome::kFailed) {
       detail = ", " + ramp_ending(*run.summary);
+      if (const double rate = largest_stable_rate(run); std::isfinite(rate))
+        detail +=
+            fmt::format(", stable up to {}{:.3g}", is_lower_bound(run) ? "at least " : "", rate);
+    }
     if (run.failed && WIFSIGNALED(status)) {
       detail = fmt::format(": {}", strsignal(WTERMSIG(status)));
     } else if (run.failed && fs::exists(folder_of(index) / "log.txt")) {

@@ -18,9 +18,19 @@ void FailureWatch::add(const Metrics& line, int64_t steps) {
   if (std::ssize(window_) == kSmoothedSteps) window_.pop_front();
   window_.push_back({line.step, line.loss, line.lr});
   if (std::ssize(window_) < kSmoothedSteps) return;
-  std::vector<Step> sorted(window_.begin(), window_.end());
+  judge(median_of_last(kSmoothedSteps), window_[kSmoothedSteps / 2], window_.back(), steps);
+}
+
+double FailureWatch::median_of_last(int64_t steps) const {
+  std::vector<Step> sorted(window_.end() - steps, window_.end());
   std::ranges::sort(sorted, {}, &Step::loss);
-  judge(sorted[kSmoothedSteps / 2].loss, window_[kSmoothedSteps / 2], window_.back(), steps);
+  return sorted[steps / 2].loss;
+}
+
+// The short median sees a rise that is too recent for the long one.
+bool FailureWatch::is_failing() const {
+  return !failure_ && has_learnt() &&
+         std::max(median_of_last(kSmoothedSteps), median_of_last(5)) > halfway();
 }
 
 void FailureWatch::add_divergence() {
@@ -36,10 +46,10 @@ void FailureWatch::judge(double loss, const Step& middle, const Step& newest, in
   if (!guessing_) guessing_ = loss;
   lowest_ = std::min(lowest_, loss);
   if (has_learnt()) {
-    if (const double halfway = (lowest_ + *guessing_) / 2; loss <= halfway) {
+    if (loss <= halfway()) {
       sound_ = middle;
       for (const Step& step : window_) {  // a rise too recent for the median may be a failure's
-        if (step.number > middle.number && step.loss > halfway) break;
+        if (step.number > middle.number && step.loss > halfway()) break;
         if (step.number > middle.number) sound_ = step;
       }
     } else if (middle.number - sound_.number >= std::max<int64_t>(40, steps / 10)) {
@@ -67,6 +77,7 @@ std::string failure_rule() {
 }
 
 std::string ramp_ending(const Summary& summary) {
+  if (summary.was_failing) return "was failing when the ramp ended";
   if (summary.largest_stable_lr)
     return summary.failure ? name_of(summary.failure->kind) : "never failed";
   if (!summary.failure) return "never learnt: give the ramp more steps";

@@ -23,6 +23,8 @@ class FailureWatch {
   void add_divergence();
 
   const std::optional<Failure>& failure() const { return failure_; }
+  // Whether the lines end in a spike that has not yet lasted long enough to be a failure.
+  bool is_failing() const;
   // The learning rate of the last step before the failure began or, with none, of the last step
   // that was sound. Nothing for a run that has not learnt, since it was never sound.
   std::optional<double> largest_stable_rate() const;
@@ -34,6 +36,9 @@ class FailureWatch {
   };
 
   bool has_learnt() const;
+  double median_of_last(int64_t steps) const;
+  // Above this, a run that has learnt has lost half of its gain.
+  double halfway() const { return (lowest_ + *guessing_) / 2; }
   void judge(double loss, const Step& middle, const Step& newest, int64_t steps);
 
   std::optional<double> guessing_;
@@ -48,7 +53,8 @@ class FailureWatch {
 // The test, in a few sentences for a report.
 std::string failure_rule();
 
-// How a ramp ended: its kind of failure, "never failed", or "never learnt" with what to change.
+// How a ramp ended: its kind of failure, "never failed", that it was failing, or "never learnt"
+// with what to change.
 std::string ramp_ending(const Summary& summary);
 
 // Such as "from step 212, the loss rose and did not come back".

@@ -80,6 +80,8 @@ void ProgressPrinter::ended(const RunResult& result) {
   if (summary.largest_stable_lr) {
     note(fmt::format("the largest stable learning rate is {}{:.3g}",
                      summary.failure ? "" : "at least ", *summary.largest_stable_lr));
+    if (summary.was_failing && summary.status == RunStatus::kCompleted)
+      note("the run " + ramp_ending(summary));
   } else if (is_ramp_ && summary.status != RunStatus::kInterrupted) {
     note("no stable learning rate was found, as the run " + ramp_ending(summary));
   }

@@ -242,6 +242,7 @@ std::optional<Summary> read_summary(const fs::path& folder) {
         summary.failure = {kind, std::llround(number_in(record, "failure_step").value_or(0))};
     }
     summary.largest_stable_lr = number_in(record, "largest_stable_lr");
+    summary.was_failing = member(record, "was_failing") == true;
     summary.loss_spike_score = number_in(record, "loss_spike_score");
     summary.grad_norm_spike_score = number_in(record, "grad_norm_spike_score");
     return summary;
@@ -434,6 +435,7 @@ void RunFolder::write_summary(const Summary& summary) const {
   if (summary.largest_stable_lr) {
     record["largest_stable_lr"] = *summary.largest_stable_lr;
     record["is_lower_bound"] = !summary.failure;
+    if (summary.was_failing) record["was_failing"] = true;
   }
   write_file(path_ / "summary.json", record.dump(2) + "\n");
 }

@@ -69,7 +69,9 @@ void Summariser::write() {
 void Summariser::record(const FailureWatch& watch, bool abandoned) {
   if (abandoned) summary_.status = RunStatus::kAbandoned;
   summary_.failure = watch.failure();
-  if (run_.config.is_ramp()) summary_.largest_stable_lr = watch.largest_stable_rate();
+  if (!run_.config.is_ramp()) return;
+  summary_.largest_stable_lr = watch.largest_stable_rate();
+  summary_.was_failing = watch.is_failing();
 }
 
 const Summary& Summariser::finish(bool diverged, const Evaluator& evaluator, Saver& saver) {
