@@ -247,5 +247,21 @@ TEST(Faults, OneThatPassedIsNotBlamed) {
   EXPECT_EQ(first_fault(run).value().step, 6);
 }
 
+TEST_F(Lab, ADivergedRunShowsItsLastStepsAndNoFalseMeasure) {
+  const Summary summary =
+      train(config({"model.norm_placement=none", "optimizer={name: sgd, lr: 30, clip_norm: 0}",
+                    "schedule.warmup_steps=0", "train.log_every=50", "train.eval_every=0",
+                    "diagnostics.every=50"}),
+            {at("a")})
+          .summary;
+  ASSERT_EQ(summary.status, RunStatus::kDiverged);
+  ASSERT_GT(summary.steps, 2);
+  EXPECT_EQ(std::ssize(read_metrics(at("a"))), summary.steps);
+  const Diagnostics last = read_diagnostics(at("a")).back();
+  EXPECT_THAT(last.layers[kUpdateRatio], ::testing::Each(::testing::IsNan()));
+  EXPECT_TRUE(std::isnan(last.layers[kLargestLogit].back()));
+  EXPECT_THAT(write_report({at("a")}, {}, {}).html(), HasSubstr("A cross there marks"));
+}
+
 }  // namespace
 }  // namespace tapeformer

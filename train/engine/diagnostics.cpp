@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <map>
 #include <numeric>
 
@@ -106,7 +107,9 @@ class ForwardWatcher {
       diagnostics.layers[kStreamRms].push_back(std::sqrt(layer.output.value()));
       diagnostics.layers[kBranchRatio].push_back(
           std::sqrt(layer.branch.total / layer.joined.total));
-      diagnostics.layers[kLargestLogit].push_back(layer.largest_logit);
+      // The kernel's search for the largest starts at the lowest float, and stays there among NaNs.
+      const bool has_logit = layer.largest_logit > std::numeric_limits<float>::lowest();
+      diagnostics.layers[kLargestLogit].push_back(has_logit ? layer.largest_logit : NAN);
       diagnostics.layers[kEntropy].push_back(layer.entropy.value());
       diagnostics.layers[kTokenSimilarity].push_back(layer.similarity.value());
       if (layer.load.empty()) continue;
@@ -264,6 +267,8 @@ StepResult diagnosed_step(Trainer& trainer, const Transformer& model,
   for (size_t layer = 0; layer < ratios.size(); ++layer) {
     if (ratios[layer] != 0) ratios[layer] /= weights[layer];  // a frozen layer has neither
   }
+  // The optimizer leaves out such an update, which is not to say that it was small.
+  if (!std::isfinite(result.gradient_norm)) std::ranges::fill(ratios, NAN);
   return result;
 }
 

@@ -1,6 +1,7 @@
 #include "train/lab/curves.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace tapeformer {
 
@@ -22,6 +23,16 @@ Points validation_loss(const RunRecord& run) {
   for (const Metrics& line : run.metrics) {
     if (line.val_loss)
       points.push_back({static_cast<double>(line.step), run.loss_factor * *line.val_loss});
+  }
+  return points;
+}
+
+Points breakdowns(const Arm& arm) {
+  Points points;
+  for (const RunRecord& run : arm.runs) {
+    if (run.summary && run.summary->status == RunStatus::kDiverged)
+      points.push_back(
+          {static_cast<double>(run.summary->steps), std::numeric_limits<float>::max()});
   }
   return points;
 }

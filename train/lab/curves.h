@@ -20,6 +20,8 @@ void for_bins(size_t count, size_t most, const Visit& visit) {
 
 Points training_loss(const RunRecord& run);
 Points validation_loss(const RunRecord& run);
+// A point above any chart, at each step at which a run's values stopped being finite.
+Points breakdowns(const Arm& arm);
 // A task's metric, on one of the splits.
 Curve metric_curve(TaskMetrics Metrics::*split, const std::string& name);
 

@@ -68,6 +68,11 @@ class Report {
           "In the charts, a line is the mean over seeds, and its band runs from the lowest seed to "
           "the highest.");
     }
+    if (std::ranges::any_of(study_.arms, [](const Arm& arm) { return !breakdowns(arm).empty(); })) {
+      page_.paragraph(
+          "A loss beyond a chart's range is drawn along its top. A cross there marks the step at "
+          "which a value stopped being finite.");
+    }
     best_rates_.add_to(page_);
     if (runs_.size() > 1) add_outcomes();
     Scaling(study_).add_to(page_);
@@ -170,7 +175,7 @@ class Report {
 
   // A chart for each value of the last axis, with a line for each setting of the others.
   std::vector<LineChart> panels(const std::string& title, const std::string& y_label,
-                                const Curve& curve) const {
+                                const Curve& curve, bool marks_breakdowns = false) const {
     Strings titles;
     std::vector<LineChart> charts;
     for (const Arm& arm : study_.arms) {
@@ -181,6 +186,8 @@ class Report {
       if (index == charts.size()) charts.push_back({titles[index], "step", y_label});
       charts[index].series.push_back(
           {study_.arms.size() > 1 ? study_.label(arm, last_axis_) : "", over_seeds(arm, curve)});
+      if (marks_breakdowns)
+        std::ranges::copy(breakdowns(arm), std::back_inserter(charts[index].crosses));
     }
     return charts;
   }
@@ -229,6 +236,7 @@ class Report {
       if (name != "spearman") metrics.back().y_scale = Scale{-0.02, 1.02};
       losses.push_back(both("Loss", study_.loss_label(), training_loss, validation_loss));
       losses.back().reference = frequency_line();
+      losses.back().crosses = breakdowns(arm);
     }
     const Scale scale = loss_scale(losses);
     for (LineChart& chart : losses) chart.y_scale = scale;
@@ -270,7 +278,8 @@ class Report {
     const bool is_shown = evaluated && runs_.size() == 1;  // by add_learning
     page_.heading(is_shown ? "Updates" : "Loss");
     const auto add = [&](const std::string& name, const std::string& title, const Curve& curve) {
-      std::vector<LineChart> charts = panels(title, study_.loss_label(), curve);
+      std::vector<LineChart> charts =
+          panels(title, study_.loss_label(), curve, name == "training_loss");
       for (LineChart& chart : charts) chart.reference = frequency_line();
       const Scale scale = loss_scale(charts);
       for (LineChart& chart : charts) chart.y_scale = scale;

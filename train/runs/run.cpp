@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 
 #include "core/backend.h"
 #include "core/check.h"
@@ -135,7 +136,7 @@ class Loop {
     // The line goes out before a long evaluation can be cut short, and gains its score afterwards.
     const bool logs = !finite || evaluates || watch_ || step == 1 ||
                       state_.is_at_multiple_of(settings_.log_every);
-    if (logs && folder_ != nullptr) folder_->log(metrics);
+    if (folder_ != nullptr) log_or_hold(metrics, logs, finite);
     if (watch_ && folder_ != nullptr) watch_->add(metrics, settings_.steps);
     if (logs) unlogged_seconds_ = unlogged_tokens_ = 0;
     if (diagnostics) {
@@ -153,6 +154,20 @@ class Loop {
       if (folder_ != nullptr) observer->stepped(metrics);
     }
     return finite;
+  }
+
+  // The steps that led up to a divergence are logged after all, as they show how it came.
+  void log_or_hold(const Metrics& metrics, bool logs, bool finite) {
+    constexpr size_t kMostHeld = 100;
+    if (!logs) {
+      if (held_.size() == kMostHeld) held_.pop_front();
+      return held_.push_back(metrics);
+    }
+    if (!finite) {
+      for (const Metrics& line : held_) folder_->log(line);
+    }
+    held_.clear();
+    folder_->log(metrics);
   }
 
   // Nothing if a stop came between two micro-batches, which leaves the model as it was.
@@ -251,6 +266,7 @@ class Loop {
   Summariser summariser_;
   Pacer pacer_;
   std::optional<FailureWatch> watch_;
+  std::deque<Metrics> held_;  // the last steps since a line was logged
   double unlogged_seconds_ = 0, unlogged_tokens_ = 0;
   bool all_ranks_fail_ = false;
 };
