@@ -32,21 +32,39 @@ BlockOptions block_options(const ModelConfig& config, Stack::Role role, int64_t 
   return options;
 }
 
-// Residual leaves the first sub-layer without a norm, so it must bring its own.
-void check_suits_hybrid_norm(const ModelConfig& config, const Stack::Layer& layer) {
-  const auto normalises_values = [](const Parameter& parameter) {
-    return parameter.spec().name.ends_with(".value_norm.weight");
+// Residual leaves the first sub-layer without a norm, so it must bring its own. It gives any later
+// one a norm, under the sub-layer's name, and an attention there would have both.
+void check_suits_hybrid_norm(const ModelConfig& config, const Stack::Layer& layer,
+                             const std::string& block) {
+  if (config.norm_placement != NormPlacement::kHybrid) return;
+  const auto refuse_block = [&](std::string_view why) {
+    throw ConfigError({"model.norm_placement", "model.block"},
+                      fmt::format("model.norm_placement: hybrid needs {}", why));
   };
-  if (config.norm_placement != NormPlacement::kHybrid ||
-      std::ranges::any_of(layer.parameters, normalises_values))
-    return;
-  throw ConfigError(
-      {"model.norm_placement", "model.block"},
-      fmt::format(
-          "model.norm_placement: hybrid needs an attention that normalises its queries, keys "
-          "and values, and the block '{}' has no value_norm. Use the standard Attention, or "
-          "give yours a query_norm, a key_norm and a value_norm",
-          config.block));
+  std::vector<std::string> attentions, wrapped;  // each ends in a dot
+  for (const Parameter& parameter : layer.parameters) {
+    const std::string& name = parameter.spec().name;
+    if (name.ends_with(".value_norm.weight"))
+      attentions.push_back(name.substr(0, name.rfind("value_norm")));
+    if (name.ends_with(".norm.weight") && !name.ends_with(block + ".norm.weight"))
+      wrapped.push_back(name.substr(0, name.rfind("norm")));
+  }
+  if (attentions.empty()) {
+    refuse_block(
+        fmt::format("an attention that normalises its queries, keys and values, and the block '{}' "
+                    "has no value_norm. Use the standard Attention, or give yours a query_norm, a "
+                    "key_norm and a value_norm",
+                    config.block));
+  }
+  for (const std::string& attention : attentions) {
+    if (std::ranges::none_of(wrapped,
+                             [&](const std::string& name) { return attention.starts_with(name); }))
+      continue;
+    refuse_block(
+        fmt::format("a block's self-attention to be its first sub-layer, and in the block '{}', {} "
+                    "comes later. Put it first, or choose another placement",
+                    config.block, attention.substr(0, attention.size() - 1)));
+  }
 }
 
 // `given`, or else first, first + step, first + 2 step, ... in every row.
@@ -163,7 +181,7 @@ Stack::Stack(const Module& parent, const Parameters& parameters, const ModelConf
     layer.run = block.make(group, name, with_keys, options);
     layer.cost = group.cost();
     layer.parameters.assign(parameters.all().begin() + first, parameters.all().end());
-    check_suits_hybrid_norm(config, layer);
+    check_suits_hybrid_norm(config, layer, name);
   }
   const int64_t sublayers = layers * options.sublayers();
   exit_ = make_connection(*this, config, sublayers, sublayers, false);

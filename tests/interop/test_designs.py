@@ -107,6 +107,32 @@ def test_a_design_is_refused_where_it_makes_no_sense(settings, words, book):
         train(book, settings)
 
 
+class Wired(nn.Module):
+    """Attention and FFNs, in the order of a subclass's `kinds`."""
+
+    kinds = ()
+
+    def __init__(self, config):
+        self.parts = [nn.Residual(config, kind(config)) for kind in self.kinds]
+
+    def forward(self, x):
+        for part in self.parts:
+            x = part(x)
+        return x
+
+
+def test_hybrid_norm_takes_a_block_only_if_its_attention_comes_first(book):
+    def build(*kinds):
+        tapeformer.block("wired")(type("Own", (Wired,), {"kinds": kinds}))
+        return train(book, {"model.block": "wired", "model.norm_placement": "hybrid"}).model.parameters()
+
+    for first in (nn.FeedForward, nn.Attention):
+        with pytest.raises(tapeformer.InputError, match=r"parts\.1 comes later"):
+            build(first, nn.Attention, nn.FeedForward)
+    names = build(nn.Attention, nn.FeedForward, nn.FeedForward)
+    assert [f"decoder.blocks.0.parts.{i}.norm.weight" in names for i in range(3)] == [False, True, True]
+
+
 def test_only_a_run_applies_qk_clip():
     with pytest.raises(tapeformer.InputError, match="only a run"):
         tapeformer.Optimizer(nn.Linear(2, 2), qk_clip=100)
