@@ -112,7 +112,7 @@ def test_sharpness_changes_nothing_that_a_run_learns(book, settings, monkeypatch
     assert weights(measured) == weights(train(book, settings, "off"))
     assert [line["sharpness"] > 0 for line in measured.diagnostics] == [True] * 3
     assert ("adam_sharpness" in measured.diagnostics[0]) == ("optimizer.name" not in settings)
-    assert "Sharpness" in (measured.folder / "report.html").read_text()
+    assert "eigenvalue, log scale" in (measured.folder / "report.html").read_text()
 
 
 @pytest.mark.parametrize("key, value", [("model.experts", 2), ("diagnostics.every", 0)])

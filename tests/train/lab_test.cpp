@@ -148,6 +148,22 @@ TEST(Figures, AValueThatIsNotFiniteLeavesAGap) {
   EXPECT_EQ(lines(INFINITY), 2);
 }
 
+TEST(Figures, AnAxisCanReachZeroAndALegendNamesOnlyLinesThatShow) {
+  LineChart chart{"t", "x", "y", {{"drawn", {{1, 5}, {2, 6}}}, {"empty"}, {"lost", {{1, NAN}}}}};
+  EXPECT_THAT(draw(chart), AllOf(HasSubstr(">drawn<"), Not(HasSubstr("empty")),
+                                 Not(HasSubstr("lost")), Not(HasSubstr(">0<"))));
+  chart.logarithmic_y = chart.shows_zero = true;
+  EXPECT_THAT(draw(chart), HasSubstr(">0<"));
+}
+
+TEST(Figures, WideLettersGetMoreRoomInALegend) {
+  const auto place_after = [](const std::string& name) {
+    const std::string svg = draw(LineChart{"t", "x", "y", {{name, {{1, 1}}}, {"next", {{1, 2}}}}});
+    return std::stod(svg.substr(svg.rfind("<text x=") + 9));
+  };
+  EXPECT_GT(place_after("<W#M>"), place_after("lilil") + 25);
+}
+
 TEST(Tables, TextStaysTextInCsv) {
   EXPECT_EQ(format_csv({{"=cmd()", "-1.5", "a,\"b\"", "-x", "plain"}}),
             "\"'=cmd()\",-1.5,\"a,\"\"b\"\"\",\"'-x\",plain\n");

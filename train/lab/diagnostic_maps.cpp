@@ -94,18 +94,24 @@ void add_diagnostics(Page& page, const Study& study) {
     }
     if (!run.diagnostics.back().expert_load.empty()) add_expert_load(page, run.diagnostics.back());
     const auto chart = [&](const char* name, const char* title, const char* unit,
-                           double Diagnostics::*field) {
-      const Points points = over_seeds(*arm, curve_of(&RunRecord::diagnostics, field));
-      if (std::ranges::any_of(points, [](const auto& point) { return std::isfinite(point.y); }))
-        page.figure(name, draw(LineChart{title, "step", unit, {{"", points}}}));
+                           double Diagnostics::*field, bool logarithmic = false) {
+      LineChart line{
+          title, "step", unit, {{"", over_seeds(*arm, curve_of(&RunRecord::diagnostics, field))}}};
+      std::vector<double> values;
+      for (const LineChart::Point& point : line.series[0].points)
+        values.insert(values.end(), {point.y, point.low, point.high});
+      std::erase_if(values, [](double value) { return !std::isfinite(value); });
+      if (values.empty()) return;
+      line.y_scale = Scale::fitting(values, logarithmic && std::ranges::min(values) > 0);
+      page.figure(name, draw(line));
     };
     chart("total_weight_norm", "Norm of all the weights", "L2 norm",
           &Diagnostics::total_weight_norm);
     chart("log_z", "log Z of the logits", "log Z", &Diagnostics::log_z);
     chart("output_change", "Change in the logits since init", "RMS", &Diagnostics::output_change);
-    chart("sharpness", "Sharpness", "largest eigenvalue", &Diagnostics::sharpness);
-    chart("adam_sharpness", "Sharpness as Adam meets it", "largest eigenvalue",
-          &Diagnostics::adam_sharpness);
+    chart("sharpness", "Sharpness", "eigenvalue", &Diagnostics::sharpness, true);
+    chart("adam_sharpness", "Sharpness as Adam meets it", "eigenvalue",
+          &Diagnostics::adam_sharpness, true);
     page.end_fold();
   }
 }

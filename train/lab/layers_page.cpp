@@ -124,7 +124,7 @@ LineChart chart_by_block(const LayerStudy& study, const std::string& title,
       points.push_back(banded(static_cast<double>(points.size()), seeds));
     chart.series.push_back({study.groups.size() > 1 ? group.label : "", points});
   }
-  chart.logarithmic_y = true;
+  chart.logarithmic_y = chart.shows_zero = true;
   return chart;
 }
 

@@ -20,8 +20,22 @@ double real(T count) {
   return static_cast<double>(count);
 }
 
+// With room for DejaVu Sans, the widest font that is likely to stand in for Helvetica.
 double width_of(std::string_view text) {
-  return Svg::kLetterWidth * real(std::ranges::count_if(text, starts_character));
+  const std::string letters = valid_utf8(text);
+  double width = 0, count = 0;
+  for (std::string_view rest = letters; !rest.empty(); ++count) {
+    const char32_t letter = take_character(rest);
+    const auto is_among = [&](std::u32string_view set) { return set.find(letter) != set.npos; };
+    if (is_among(U" !'(),-./:;I[]fijlrt|")) {
+      width += 5.2;
+    } else if (is_among(U"#%&+<=>@MW^mw~") || letter >= U'\u2e80') {
+      width += 13.5;
+    } else {
+      width += letter >= 'A' && letter <= 'Z' ? 10.5 : 8.9;
+    }
+  }
+  return std::max(width, Svg::kLetterWidth * count);
 }
 
 double widest(const std::vector<std::string>& labels) {
@@ -164,6 +178,7 @@ std::string draw(const LineChart& chart) {
     }
   }
   if (chart.reference) ys.push_back(chart.reference->points.front().y);
+  if (chart.shows_zero) ys.push_back(0);
   Svg svg(chart.title);
   const Scale y =
       chart.y_scale.value_or(chart.logarithmic_y ? Scale::fitting(ys) : Scale::fitting(ys, false));
@@ -196,7 +211,8 @@ std::string draw(const LineChart& chart) {
   const auto add = [&](const LineChart::Series& series, std::string_view stroke,
                        std::string_view colour) {
     draw_series(svg, plot, series.points, stroke, colour);
-    if (series.name.empty()) return;
+    const auto is_shown = [&](const LineChart::Point& point) { return plot.shows(point); };
+    if (series.name.empty() || std::ranges::none_of(series.points, is_shown)) return;
     const auto [x, y] = legend.add(series.name);
     add_path(svg, fmt::format("M{:.1f} {:.1f}h24", x, y), stroke);
   };

@@ -26,6 +26,7 @@ struct LineChart {
   std::optional<Scale> y_scale;     // to share with other charts; by default it fits the data
   std::optional<Series> reference;  // a dashed grey line; with one point, a level one
   std::vector<Point> crosses;       // places to point out
+  bool shows_zero = false;          // on a linear y axis, however far the values are from it
 };
 std::string draw(const LineChart& chart);
 
