@@ -12,7 +12,7 @@ import pytest
 import tapeformer
 from markdown_it import MarkdownIt
 
-NAMES = ["=1+1", "[a](b) *c* | <i>`d`</i> _e_ &amp; \\", "*\\input{x} 5% $y^2$ #1 & a_b ~ -- ''"]
+NAMES = ["=1+1", "[a](b) *c* | <i>`d`</i> _e_ &amp; \\", "*\\input{x} 5% $y^2$ #1 & a_b ~ -- '' βΔ≤"]
 TINY = {"model": {"layers": 1, "width": 16, "heads": 2, "context": 16}, "train": {"steps": 3, "batch_size": 2}}
 
 

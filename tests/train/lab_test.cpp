@@ -169,6 +169,10 @@ TEST(Tables, TextStaysTextInCsv) {
             "\"'=cmd()\",-1.5,\"a,\"\"b\"\"\",\"'-x\",plain\n");
 }
 
+TEST(Tables, GreekIsMathematicsInLatex) {
+  EXPECT_THAT(format_latex({{"α ≤ 2Δ"}}), HasSubstr(R"($\alpha$ $\leq$ 2$\Delta$)"));
+}
+
 TEST(Study, ClassifiesRunsAndMeasuresSensitivity) {
   const auto run = [](const std::string& rate, double loss) {
     const RunStatus status = std::isnan(loss) ? RunStatus::kDiverged : RunStatus::kCompleted;

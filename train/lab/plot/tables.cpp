@@ -37,6 +37,75 @@ std::string markdown_cell(const std::string& cell) {
   return result;
 }
 
+// The Greek letters and the signs that pdflatex knows only as mathematics. Empty for any other.
+std::string_view latex_symbol(char32_t letter) {
+  static const std::map<char32_t, std::string_view> kSymbols = {{U'α', R"($\alpha$)"},
+                                                                {U'β', R"($\beta$)"},
+                                                                {U'γ', R"($\gamma$)"},
+                                                                {U'δ', R"($\delta$)"},
+                                                                {U'ε', R"($\varepsilon$)"},
+                                                                {U'ζ', R"($\zeta$)"},
+                                                                {U'η', R"($\eta$)"},
+                                                                {U'θ', R"($\theta$)"},
+                                                                {U'ι', R"($\iota$)"},
+                                                                {U'κ', R"($\kappa$)"},
+                                                                {U'λ', R"($\lambda$)"},
+                                                                {U'μ', R"($\mu$)"},
+                                                                {U'ν', R"($\nu$)"},
+                                                                {U'ξ', R"($\xi$)"},
+                                                                {U'ο', R"(o)"},
+                                                                {U'π', R"($\pi$)"},
+                                                                {U'ρ', R"($\rho$)"},
+                                                                {U'ς', R"($\varsigma$)"},
+                                                                {U'σ', R"($\sigma$)"},
+                                                                {U'τ', R"($\tau$)"},
+                                                                {U'υ', R"($\upsilon$)"},
+                                                                {U'φ', R"($\varphi$)"},
+                                                                {U'χ', R"($\chi$)"},
+                                                                {U'ψ', R"($\psi$)"},
+                                                                {U'ω', R"($\omega$)"},
+                                                                {U'ϵ', R"($\epsilon$)"},
+                                                                {U'ϑ', R"($\vartheta$)"},
+                                                                {U'ϕ', R"($\phi$)"},
+                                                                {U'Α', R"(A)"},
+                                                                {U'Β', R"(B)"},
+                                                                {U'Γ', R"($\Gamma$)"},
+                                                                {U'Δ', R"($\Delta$)"},
+                                                                {U'Ε', R"(E)"},
+                                                                {U'Ζ', R"(Z)"},
+                                                                {U'Η', R"(H)"},
+                                                                {U'Θ', R"($\Theta$)"},
+                                                                {U'Ι', R"(I)"},
+                                                                {U'Κ', R"(K)"},
+                                                                {U'Λ', R"($\Lambda$)"},
+                                                                {U'Μ', R"(M)"},
+                                                                {U'Ν', R"(N)"},
+                                                                {U'Ξ', R"($\Xi$)"},
+                                                                {U'Ο', R"(O)"},
+                                                                {U'Π', R"($\Pi$)"},
+                                                                {U'Ρ', R"(P)"},
+                                                                {U'Σ', R"($\Sigma$)"},
+                                                                {U'Τ', R"(T)"},
+                                                                {U'Υ', R"($\Upsilon$)"},
+                                                                {U'Φ', R"($\Phi$)"},
+                                                                {U'Χ', R"(X)"},
+                                                                {U'Ψ', R"($\Psi$)"},
+                                                                {U'Ω', R"($\Omega$)"},
+                                                                {U'±', R"($\pm$)"},
+                                                                {U'≥', R"($\geq$)"},
+                                                                {U'≤', R"($\leq$)"},
+                                                                {U'≈', R"($\approx$)"},
+                                                                {U'≠', R"($\neq$)"},
+                                                                {U'∞', R"($\infty$)"},
+                                                                {U'√', R"($\surd$)"},
+                                                                {U'∝', R"($\propto$)"},
+                                                                {U'∇', R"($\nabla$)"},
+                                                                {U'∂', R"($\partial$)"},
+                                                                {U'ℓ', R"($\ell$)"},
+                                                                {U'−', "$-$"}};
+  return kSymbols.contains(letter) ? kSymbols.at(letter) : "";
+}
+
 // After the \\ that ends a row, a bare [ or * would be read as its option.
 std::string latex_cell(const std::string& cell) {
   static const std::map<char32_t, std::string_view> kCommands = {{'\\', R"(\textbackslash{})"},
@@ -49,9 +118,7 @@ std::string latex_cell(const std::string& cell) {
                                                                  {'"', R"(\texttt{"})"},
                                                                  {'[', "{[}"},
                                                                  {']', "{]}"},
-                                                                 {'*', "{*}"},
-                                                                 {U'±', R"($\pm$)"},
-                                                                 {U'≥', R"($\geq$)"}};
+                                                                 {'*', "{*}"}};
   const std::string text = printable(cell);
   std::string result;
   for (std::string_view rest = text; !rest.empty();) {
@@ -59,7 +126,9 @@ std::string latex_cell(const std::string& cell) {
     if (std::u32string_view(U"#$%&_{}").find(letter) != std::u32string_view::npos) result += '\\';
     const bool would_join = (letter == '-' || letter == '\'') && result.ends_with(to_utf8(letter));
     if (would_join) result += "{}";
-    result += kCommands.contains(letter) ? std::string(kCommands.at(letter)) : to_utf8(letter);
+    const std::string_view command =
+        kCommands.contains(letter) ? kCommands.at(letter) : latex_symbol(letter);
+    result += command.empty() ? to_utf8(letter) : std::string(command);
   }
   return result;
 }
