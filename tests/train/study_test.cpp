@@ -170,6 +170,8 @@ TEST_F(Sweeps, AFolderGivesTheSameReportAgainAndATable) {
   EXPECT_THAT(read("t.csv"), ::testing::ContainsRegex("\n[0-9.]+,[0-9.e-]+,2,"));
   EXPECT_THAT(shell("tapeformer report s --table t.txt").err, HasSubstr(".csv, .md or .tex"));
   EXPECT_EQ(shell("tapeformer report s").status, 2);
+  write("mine.tex", "mine");
+  EXPECT_THAT(shell("tapeformer report s --table mine.tex").err, HasSubstr("another --table"));
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ struct Layers {
     for (const std::string& sentence : layers_findings(study)) text += sentence + "\n";
     print_unless_closed(json ? format_result(layers_json(study), true) : text);
     if (out) layers_page(study).save(*out);
-    if (figures) layers_page(study).save_figures(*figures);
+    if (figures) layers_page(study).save_figures(*figures, "--figures");
     return 0;
   }
 };

@@ -95,10 +95,11 @@ bool starts_with(const fs::path& path, std::string_view signature) {
   return fs::is_regular_file(path) && start_of_file(path, signature.size()) == signature;
 }
 
-void check_replaceable(const fs::path& path, bool is_ours, std::string_view kind) {
+void check_replaceable(const fs::path& path, bool is_ours, std::string_view kind,
+                       std::string_view option) {
   if (is_ours || !fs::exists(path) || (fs::is_regular_file(path) && fs::is_empty(path))) return;
-  refuse("{} exists and is not {} of tapeformer's, so it is left as it is. Choose another --out",
-         path.string(), kind);
+  refuse("{} exists and is not {} of tapeformer's, so it is left as it is. Choose another {}",
+         path.string(), kind, option);
 }
 
 void write_file(const fs::path& path, std::string_view bytes) {

@@ -48,8 +48,9 @@ std::string start_of_file(const std::filesystem::path& path, size_t count);
 // Whether a file starts with these bytes.
 bool starts_with(const std::filesystem::path& path, std::string_view signature);
 // Throws an InputError if `path` holds anything, unless the caller can tell that it is an earlier
-// output of ours. So a slip in --out costs nobody a file.
-void check_replaceable(const std::filesystem::path& path, bool is_ours, std::string_view kind);
+// output of ours. So a slip in the `option` that named it costs nobody a file.
+void check_replaceable(const std::filesystem::path& path, bool is_ours, std::string_view kind,
+                       std::string_view option = "--out");
 
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 void append_to_file(const std::filesystem::path& path, std::string_view bytes);

@@ -96,7 +96,7 @@ void check_table_file(const std::filesystem::path& file) {
                     first_line.find(kTableMark) != std::string::npos ||
                         (first_line.find("_deviation,") != std::string::npos &&
                          first_line.ends_with(",seeds,outcomes")),
-                    "a table of results");
+                    "a table of results", "--table");
 }
 
 void save_table(const Study& study, const std::filesystem::path& file) {

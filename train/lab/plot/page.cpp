@@ -111,11 +111,11 @@ void Page::save(const std::filesystem::path& file) const {
   write_file(file, html());
 }
 
-void Page::save_figures(const std::filesystem::path& folder) const {
+void Page::save_figures(const std::filesystem::path& folder, std::string_view option) const {
   std::filesystem::create_directories(folder);
   for (const auto& [name, svg] : figures_) {
     const std::filesystem::path file = folder / (name + ".svg");
-    tapeformer::check_replaceable(file, Svg::is_ours(start_of_file(file, 256)), "a figure");
+    tapeformer::check_replaceable(file, Svg::is_ours(start_of_file(file, 256)), "a figure", option);
     write_file(file, svg + "\n");
   }
 }

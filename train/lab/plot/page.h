@@ -30,8 +30,8 @@ class Page {
   // Throws an InputError if the file exists and is not one of these pages, as `save` does.
   static void check_replaceable(const std::filesystem::path& file);
   void save(const std::filesystem::path& file) const;
-  // Writes the figures outside any fold as <name>.svg.
-  void save_figures(const std::filesystem::path& folder) const;
+  // Writes the figures outside any fold as <name>.svg. `option` is the one that chose the folder.
+  void save_figures(const std::filesystem::path& folder, std::string_view option = "--out") const;
 
  private:
   std::string title_, body_;
