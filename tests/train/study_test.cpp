@@ -93,6 +93,12 @@ TEST(Findings, TakeEachDepthAtItsOwnBestRate) {
   EXPECT_THAT(report_page("t", study).html(), HasSubstr("Validation loss by depth"));
 }
 
+TEST(Findings, AdviseDiagnosticsOnce) {
+  const Study study = made_up_study({"arm"}, {{{"a"}, {3.3}}, {{"b"}, {3.3}}});
+  EXPECT_THAT(findings(study), ::testing::Contains(HasSubstr("diagnostics.every")).Times(1));
+  EXPECT_THAT(said_of(study), HasSubstr("in a new folder"));
+}
+
 TEST(Forecast, WeighsCellsByTheirCostUntilTheirLikeHasRun) {
   Forecast forecast(2);
   for (size_t cell = 0; cell < 6; ++cell) {

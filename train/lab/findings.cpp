@@ -241,6 +241,8 @@ std::vector<std::string> findings(const Study& study) {
     add_failures(study, sentences);
     add_sensitivities(study, sentences);
   }
+  if (const std::string advice = advice_on_diagnostics(study); !advice.empty() && !study.is_ramp())
+    sentences.push_back(advice);
   if (study.arms.size() > 1) sentences.push_back(basis_of_claims(study));
   sentences.push_back(conditions(study));
   return sentences;

@@ -196,8 +196,7 @@ std::optional<Fault> first_fault(const RunRecord& run) {
 }
 
 std::string describe_fault(const RunRecord& run) {
-  if (!failed_to_learn(run)) return "";
-  if (run.diagnostics.empty()) return " To see which layer fails first, set diagnostics.every.";
+  if (!failed_to_learn(run) || run.diagnostics.empty()) return "";
   const std::optional<Fault> fault = first_fault(run);
   if (!fault) return describe_recovery(run);
   const bool has_gap = fault->step_before > 0 && fault->step_before + 1 < fault->step;
@@ -208,6 +207,18 @@ std::string describe_fault(const RunRecord& run) {
       fault->range,
       has_gap ? fmt::format(" The last measurement before that was at step {}.", fault->step_before)
               : "");
+}
+
+std::string advice_on_diagnostics(const Study& study) {
+  const auto is_unexplained = [](const RunRecord& run) {
+    return failed_to_learn(run) && run.diagnostics.empty();
+  };
+  for (const Arm& arm : study.arms) {
+    if (std::ranges::any_of(arm.runs, is_unexplained))
+      return "To see which layer fails first, train what failed again in a new folder, with "
+             "diagnostics.every=25.";
+  }
+  return "";
 }
 
 void add_faults_and_spikes(Page& page, const Study& study) {

@@ -22,8 +22,10 @@ std::optional<Fault> first_fault(const std::vector<Diagnostics>& lines);
 // That of a run which stalled, diverged or was abandoned. Any other has none.
 std::optional<Fault> first_fault(const RunRecord& run);
 
-// A sentence on it, after a space. Empty for a run that did none of those.
+// A sentence on it, after a space. Empty for a run that did none of those, or was not measured.
 std::string describe_fault(const RunRecord& run);
+// A sentence on how to measure them, if any such run was not. Or else empty.
+std::string advice_on_diagnostics(const Study& study);
 
 // The report's tables of faults and of spike scores.
 void add_faults_and_spikes(Page& page, const Study& study);
