@@ -283,5 +283,13 @@ TEST_F(Lab, ADivergedRunShowsItsLastStepsAndNoFalseMeasure) {
   EXPECT_THAT(write_report({at("a")}, {}, {}).html(), HasSubstr("A cross there marks"));
 }
 
+TEST_F(Lab, LayersScoresTheNearestCountOfWindows) {
+  const Request request = config({});
+  train(request, {at("a")});
+  const int64_t tokens = request.model.context + 3;
+  const Outcome outcome = shell(fmt::format("tapeformer layers a --json --tokens {}", tokens));
+  EXPECT_EQ(Json::parse(outcome.out)["examples"], 1);
+}
+
 }  // namespace
 }  // namespace tapeformer

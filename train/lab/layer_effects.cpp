@@ -21,9 +21,9 @@ std::vector<int64_t> evenly_spaced(int64_t count, int64_t most) {
   return chosen;
 }
 
-// How many examples of this mean length have so many tokens, if there are that many.
+// How many examples of this mean length come nearest to so many tokens. It is at least one.
 int64_t examples_with(int64_t tokens, double length, const Dataset& data) {
-  const double wanted = std::ceil(static_cast<double>(tokens) / length);
+  const double wanted = std::max(1.0, static_cast<double>(tokens) / length);
   return std::llround(std::min(wanted, static_cast<double>(data.size())));
 }
 

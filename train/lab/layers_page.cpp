@@ -77,7 +77,8 @@ std::string strong_pairs(const StackEffects& stack) {
   if (pairs == 0) return "";
   return fmt::format(
       "Of {} pair(s) of blocks in the last three quarters of the {}, {} have a skip score over {}, "
-      "and {} a swap score over {}.",
+      "and {} a swap score over {}. Those are the scores above which DepthBench counts two blocks "
+      "as building on each other.",
       pairs, stack.name, skips, kStrongSkip, swaps, kStrongSwap);
 }
 
