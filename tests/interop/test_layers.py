@@ -94,6 +94,7 @@ def test_a_gpt2_with_blocks_removed_and_swapped():
     model = tapeformer.load("gpt2")
     assert tapeformer.layers(model, "text.txt", "other.html", map_blocks=3, quiet=True).results == ours
     assert model.evaluate("text.txt")["loss"] == ours["loss"]
+    assert "\n- Skipping a block raises the loss" in str(tapeformer.layers(model, "text.txt", tokens=1, quiet=True))
     sample = json.loads(command(*words, "--tokens", 1))
     assert sample["examples"] == 1 and "maps" not in sample
 

@@ -118,6 +118,7 @@ std::string first_fault_of(const fs::path& folder) {
 void bind_runs(nb::module_& module) {
   nb::class_<Page>(module, "Page")
       .def("html", [](const Page& page) { return text_of(page.html()); })
+      .def("text", [](const Page& page) { return text_of(page.text()); })
       .def_static("check_replaceable", &Page::check_replaceable)
       .def("save", &Page::save);
   module.def("train", train_run, "file"_a.none(), "settings"_a, "out"_a.none(), "resume"_a,

@@ -57,6 +57,7 @@ void Page::list(const std::vector<std::string>& items) {
   body_ += "<ul>\n";
   for (const std::string& item : items) body_ += "<li>" + escaped(item) + "</li>\n";
   body_ += "</ul>\n";
+  for (const std::string& item : items) listed_ += "\n- " + item;
 }
 
 void Page::table(const Table& table, const std::vector<std::vector<double>>& shades,

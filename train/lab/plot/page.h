@@ -27,6 +27,8 @@ class Page {
   void end_fold();
 
   std::string html() const;
+  // The title and the lists, which hold the findings, for a terminal.
+  std::string text() const { return title_ + listed_; }
   // Throws an InputError if the file exists and is not one of these pages, as `save` does.
   static void check_replaceable(const std::filesystem::path& file);
   void save(const std::filesystem::path& file) const;
@@ -34,7 +36,7 @@ class Page {
   void save_figures(const std::filesystem::path& folder, std::string_view option = "--out") const;
 
  private:
-  std::string title_, body_;
+  std::string title_, body_, listed_;
   std::vector<std::pair<std::string, std::string>> figures_;
   bool in_fold_ = false;
 };

@@ -116,7 +116,7 @@ class Sweep:
 
 
 class Report:
-    """A page of plots, which a notebook displays."""
+    """A page of plots, which a notebook displays. It prints as its findings."""
 
     def __init__(self, page: _core.Page, out: PathLike | None) -> None:
         self._page = page
@@ -126,6 +126,9 @@ class Report:
     def save(self, file: PathLike) -> None:
         """Writes it as one HTML file. It replaces only another report."""
         self._page.save(file)
+
+    def __repr__(self) -> str:
+        return str(self._page.text())
 
     def _repr_html_(self) -> str:
         return framed(self._page.html())
