@@ -62,8 +62,9 @@ RegisteredBlock find_block(const std::string& name) {
       {"model.block"},
       fmt::format(
           "model.block is '{0}', but this program has no block of that name (it has: {1}). A "
-          "model stores its block's name and no code, so use a program that registers "
-          "'{0}' with register_block",
+          "model stores its block's name and no code, so use a program that registers '{0}'. In "
+          "Python, import the module that has its @tapeformer.block, and then call the package's "
+          "functions, such as tapeformer.load or tapeformer.layers. In C++, call register_block",
           name, fmt::join(known, ", ")));
 }
 

@@ -236,8 +236,10 @@ TEST_F(Library, ARegisteredBlockGetsEveryCommandAndIsMissedWithoutIt) {
 
   const Outcome without = shell("tapeformer sample a");
   EXPECT_EQ(without.status, 2);
-  EXPECT_THAT(without.err,
-              HasSubstr("model.block is 'parallel', but this program has no block of that name"));
+  EXPECT_THAT(
+      without.err,
+      AllOf(HasSubstr("model.block is 'parallel', but this program has no block of that name"),
+            HasSubstr("@tapeformer.block")));
   EXPECT_EQ(shell("tapeformer report a whole --out b.html").status, 0);
 }
 
