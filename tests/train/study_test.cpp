@@ -167,10 +167,12 @@ TEST_F(Sweeps, AFolderGivesTheSameReportAgainAndATable) {
   const std::string page = read("s/report.html");
   const size_t settings = page.find("<h2>Settings");
   EXPECT_TRUE(read("again.html").starts_with(page.substr(0, settings)));
-  EXPECT_THAT(
-      split_lines(read("t.csv")),
-      ElementsAre("arm,val_loss_mean,val_loss_deviation,seeds,outcomes",
-                  ::testing::ContainsRegex("^good,[0-9.]+,[0-9.e-]+,2,"), "bad,,,0,2 failed"));
+  EXPECT_THAT(split_lines(read("t.csv")),
+              ElementsAre("arm,val_loss_mean,val_loss_deviation,seeds,outcomes",
+                          ::testing::ContainsRegex("^good,[0-9.]+,[0-9.e-]+,2,"),
+                          ::testing::ContainsRegex("^bad,,,0,\"?2 failed \\(.*does not divide")));
+  EXPECT_THAT(page,
+              ::testing::ContainsRegex("With bad, a cell failed to run [^<]*does not divide"));
   write("s/.tapeformer-sweep", "");  // as an earlier release left it
   ASSERT_EQ(shell("tapeformer report s --table t.csv").status, 0);
   EXPECT_THAT(read("t.csv"), ::testing::ContainsRegex("\n[0-9.]+,[0-9.e-]+,2,"));

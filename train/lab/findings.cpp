@@ -27,7 +27,8 @@ bool always_trains(const Arm& arm) {
 }
 
 Sentences about_one_run(const RunRecord& run) {
-  if (run.failed) return {"The run failed."};
+  if (run.failed)
+    return {fmt::format("The run failed{}{}", run.error.empty() ? "." : ": ", run.error)};
   if (!run.summary) return {"The run has not stopped yet, or was killed."};
   const Summary& summary = *run.summary;
   if (summary.status == RunStatus::kDiverged) {
@@ -179,6 +180,17 @@ void add_failures(const Study& study, Sentences& sentences) {
   }
 }
 
+// One sentence for each reason why cells were refused or crashed.
+void add_errors(const Study& study, Sentences& sentences) {
+  std::map<std::string, Sentences> settings;
+  for (const Arm& arm : study.arms) {
+    if (!arm.error().empty()) settings[arm.error()].push_back(study.label(arm));
+  }
+  for (const auto& [error, names] : settings)
+    sentences.push_back(
+        fmt::format("With {}, a cell failed to run{}.", fmt::join(names, "; "), error));
+}
+
 void add_sensitivities(const Study& study, Sentences& sentences) {
   std::vector<std::pair<std::string, Estimate>> all = study.learning_rate_sensitivity();
   if (all.empty()) return;
@@ -239,6 +251,7 @@ std::vector<std::string> findings(const Study& study) {
     std::ranges::move(BestRates(study).findings(), std::back_inserter(sentences));
     if (const std::string law = Scaling(study).finding(); !law.empty()) sentences.push_back(law);
     add_failures(study, sentences);
+    add_errors(study, sentences);
     add_sensitivities(study, sentences);
   }
   if (const std::string advice = advice_on_diagnostics(study); !advice.empty() && !study.is_ramp())

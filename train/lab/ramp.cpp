@@ -100,6 +100,7 @@ RateLimit::RateLimit(const Arm& arm)
   for (const RunRecord& run : arm.runs) ++counts[ending_of(run)];
   for (const auto& [ending, count] : counts)
     endings += fmt::format("{}{} {}", endings.empty() ? "" : ", ", count, ending);
+  endings += arm.error();
 }
 
 std::string RateLimit::text() const { return (is_lower_bound ? "≥ " : "") + rate.text(); }

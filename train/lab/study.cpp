@@ -92,7 +92,14 @@ std::string Arm::outcomes() const {
     if (count(outcome) > 0)
       counts.push_back(fmt::format("{} {}", count(outcome), name_of(outcome)));
   }
-  return fmt::format("{}", fmt::join(counts, ", "));
+  return fmt::format("{}{}", fmt::join(counts, ", "), error());
+}
+
+std::string Arm::error() const {
+  for (const RunRecord& run : runs) {
+    if (!run.error.empty()) return fmt::format(" ({})", run.error);
+  }
+  return "";
 }
 
 bool Arm::is_complete() const {

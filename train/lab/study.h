@@ -39,6 +39,7 @@ struct RunRecord {
   Json review;
   double loss_factor = 1;  // turns a loss in its files into the unit of the study
   std::vector<TextSample> samples;
+  std::string error;  // why it failed, if that is known
 
   // Of the first batch, and so of the model as it started.
   double first_loss() const;
@@ -58,8 +59,10 @@ struct Arm {
   std::vector<RunRecord> runs;
 
   int64_t count(RunOutcome outcome) const;
-  // Such as "2 trained, 1 stalled".
+  // Such as "2 trained, 1 stalled", with any `error`.
   std::string outcomes() const;
+  // Why its first failed run did, in brackets after a space. Empty if none did.
+  std::string error() const;
   // Whether every run came to its last step with a finite loss.
   bool is_complete() const;
   // Over the seeds whose measure is finite. Runs that repeat a seed count as one.

@@ -142,6 +142,7 @@ class Sweep {
                         : RunRecord{cell.folder, cell.config};
     run.values = cell.values;
     run.failed = failed_[index];
+    if (run.failed) run.error = error_of_cell(folder_of(index));
     return run;
   }
 
@@ -184,6 +185,9 @@ class Sweep {
 
   void finish(size_t index, int status) {
     failed_[index] = status != 0 && stop_requests() == 0;
+    if (failed_[index] && WIFSIGNALED(status))
+      append_to_file(folder_of(index) / "log.txt",
+                     fmt::format("error: {}\n", strsignal(WTERMSIG(status))));
     const RunRecord run = record(index);
     std::string detail =
         std::isfinite(run.val_loss()) ? ", val_loss " + run.describe_loss(run.val_loss()) : "";
@@ -193,12 +197,7 @@ class Sweep {
         detail +=
             fmt::format(", stable up to {}{:.3g}", is_lower_bound(run) ? "at least " : "", rate);
     }
-    if (run.failed && WIFSIGNALED(status)) {
-      detail = fmt::format(": {}", strsignal(WTERMSIG(status)));
-    } else if (run.failed && fs::exists(folder_of(index) / "log.txt")) {
-      const std::vector<std::string> log = split_lines(read_file(folder_of(index) / "log.txt"));
-      if (!log.empty()) detail = ", with " + log.back();
-    }
+    if (!run.error.empty()) detail = ": " + run.error;
     const bool ran_whole =
         !run.failed && run.summary && run.summary->status == RunStatus::kCompleted;
     forecast_.end(index, ran_whole ? std::optional(run.summary->wall_s) : std::nullopt);

@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "train/engine/evaluation.h"
+#include "train/io/text.h"
 #include "train/lab/ramp.h"
 
 namespace tapeformer {
@@ -31,6 +32,7 @@ std::optional<TitledStudy> listed_study(const fs::path& folder) try {
                                                                   : RunRecord{name});
     run.values = cell.at("values");
     run.failed = cell.at("failed");
+    if (run.failed) run.error = error_of_cell(folder / name);
     run.config.seed = cell.at("seed");
     if (run.values.size() != axes.size()) return std::nullopt;
     if (!example && holds_a_run(folder / name)) example = run.config;
@@ -70,6 +72,14 @@ void write_cell_list(const fs::path& folder, const std::string& title,
                              {"seed", run.config.seed},
                              {"failed", run.failed}});
   write_file(folder / kCellList, list.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+std::string error_of_cell(const fs::path& cell) {
+  if (!fs::exists(cell / "log.txt")) return "";
+  const std::vector<std::string> log = split_lines(read_file(cell / "log.txt"));
+  if (log.empty()) return "";
+  constexpr std::string_view kOpening = "error: ";
+  return printable(log.back().substr(log.back().starts_with(kOpening) ? kOpening.size() : 0));
 }
 
 std::string results_csv(const std::vector<std::string>& axes, const std::vector<RunRecord>& runs) {

@@ -15,6 +15,9 @@ struct TitledStudy {
 void write_cell_list(const std::filesystem::path& folder, const std::string& title,
                      const std::vector<std::string>& axes, const std::vector<RunRecord>& runs);
 
+// The last line of a cell's log.txt, which says why it failed.
+std::string error_of_cell(const std::filesystem::path& cell);
+
 // results.csv, with a row for each run.
 std::string results_csv(const std::vector<std::string>& axes, const std::vector<RunRecord>& runs);
 
