@@ -182,5 +182,35 @@ TEST_F(Sweeps, AFolderGivesTheSameReportAgainAndATable) {
   EXPECT_THAT(shell("tapeformer report s --table mine.tex").err, HasSubstr("another --table"));
 }
 
+TEST_F(Sweeps, ResultsKeepTheEarlierCellsThatCompare) {
+  write("s.yaml",
+        "base: tiny.yaml\nset: {train.steps: 2}\narms: {a: {}, b: {model.bias: false}}\ngrid: "
+        "{seed: [1]}\n");
+  const auto rows_after = [&](const std::string& overrides) {
+    EXPECT_EQ(shell("tapeformer sweep s.yaml --out s " + overrides).status, 0) << overrides;
+    Strings rows = split_lines(read("s/results.csv"));
+    for (std::string& row : rows) row.resize(3);
+    return Strings(rows.begin() + 1, rows.end());
+  };
+  rows_after("");
+  EXPECT_THAT(rows_after("arm=a seed=2"), ElementsAre("a,1", "a,2", "b,1"));
+  ASSERT_EQ(shell("tapeformer report s --table t.csv").status, 0);
+  EXPECT_THAT(read("t.csv"), ::testing::ContainsRegex("\na,[^,]+,[^,]+,2,"));
+
+  ASSERT_TRUE(fs::exists(at("s/figures/outcomes.svg")));
+  write("s/figures/mine.svg", read("s/figures/outcomes.svg"));
+  EXPECT_THAT(rows_after("arm=a seed=3 optimizer.lr=0.002"), ElementsAre("a,3"));
+  EXPECT_FALSE(fs::exists(at("s/figures/outcomes.svg")));  // one run has no such figure
+  EXPECT_TRUE(fs::exists(at("s/figures/mine.svg")));
+  const auto says_why =
+      AllOf(HasSubstr("3 earlier cell(s)"), HasSubstr("was run with optimizer.lr"));
+  EXPECT_THAT(read("s/report.html"), says_why);
+  EXPECT_THAT(shell("tapeformer report s --table t.csv").err, says_why);
+
+  EXPECT_THAT(rows_after("arm=b seed=2"), ElementsAre("a,1", "a,2", "b,1", "b,2"));
+  write("text.txt", sample_text(300, 2));
+  EXPECT_THAT(rows_after("arm=a seed=4"), ElementsAre("a,4"));
+}
+
 }  // namespace
 }  // namespace tapeformer

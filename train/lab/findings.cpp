@@ -254,6 +254,7 @@ std::vector<std::string> findings(const Study& study) {
     add_errors(study, sentences);
     add_sensitivities(study, sentences);
   }
+  sentences.insert(sentences.end(), study.remarks.begin(), study.remarks.end());
   if (const std::string advice = advice_on_diagnostics(study); !advice.empty() && !study.is_ramp())
     sentences.push_back(advice);
   if (study.arms.size() > 1) sentences.push_back(basis_of_claims(study));

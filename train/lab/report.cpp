@@ -343,6 +343,7 @@ Page write_report(const std::vector<std::string>& folders,
   Page page = report_page(title, study);
   if (out) page.save(*out);
   if (table) save_table(study, *table);
+  for (const std::string& remark : study.remarks) note(remark);
   return page;
 }
 

@@ -111,6 +111,7 @@ struct Study {
   // Of every loss that the study shows: kNats; kBitsPerByteUnit, where tokenizers differ; or
   // "squared error".
   std::string unit;
+  std::vector<std::string> remarks;  // sentences on what it leaves out
 };
 
 // The keys, other than `seed`, that have more than one value among these runs.

@@ -15,6 +15,7 @@
 #include "train/config/config_paths.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
+#include "train/lab/earlier_cells.h"
 #include "train/lab/ramp.h"
 #include "train/lab/report.h"
 #include "train/lab/spawn.h"
@@ -22,7 +23,6 @@
 #include "train/lab/sweep_forecast.h"
 #include "train/lab/sweep_sizes.h"
 #include "train/models/resolve.h"
-#include "train/runs/code_versions.h"
 #include "train/runs/failure_watch.h"
 #include "train/runs/progress_printer.h"
 #include "train/tasks/kinds.h"
@@ -31,9 +31,6 @@ namespace tapeformer {
 namespace {
 
 namespace fs = std::filesystem;
-
-// The config as the sweep asked for it. The run's own config.yaml has more filled in.
-constexpr const char* kRequest = "cell.yaml";
 
 int64_t threads_of(const SweepCell& cell) {
   return std::max<int64_t>(1, cell.config.train.threads);
@@ -64,26 +61,6 @@ std::vector<std::string> data_stamps(const SweepPlan& plan) {
   }
   if (std::ranges::all_of(stamps, &std::string::empty)) throw InputError(error);
   return stamps;
-}
-
-// Results from other settings, text or code must not end up in one table with new ones.
-void check_same_request(const SweepCell& cell, const std::string& stamp, const fs::path& run) {
-  if (!fs::exists(run / kRequest) || !fs::exists(run / "metrics.jsonl")) return;
-  Config earlier;
-  apply_settings(read_settings(run / kRequest), earlier);
-  follow_moves(earlier, cell.config);
-  for (const Difference& change : differences(earlier, cell.config)) {
-    if (change.key == "train.threads" || change.key == "train.stop_on_failure") continue;
-    refuse("{} was run with {}: {}, and now it is {}. Restore that, or choose another --out",
-           run.string(), change.key, change.before, change.after);
-  }
-  check_same_code(cell.config, run);
-  if (!starts_with(run / kRequest, stamp)) {
-    refuse(
-        "the text in data.path has changed since {} was run, or an earlier release of tapeformer "
-        "ran it, and read or split the data in another way. Restore it, or choose another --out",
-        run.string());
-  }
 }
 
 class Sweep {
@@ -163,7 +140,7 @@ class Sweep {
     const size_t index = waiting_.front();
     waiting_.pop_front();
     fs::create_directories(folder_of(index));
-    const fs::path request = folder_of(index) / kRequest;
+    const fs::path request = folder_of(index) / kCellRequest;
     write_file(request, stamps_[index] + to_yaml_in(request, plan_.cells[index].config));
     std::vector<std::string> command = worker_;
     command.push_back(fs::absolute(folder_of(index)));
@@ -254,7 +231,7 @@ Table SweepResult::table() const { return study.is_ramp() ? ramp_table(study) : 
 void run_cell(const fs::path& folder, const std::vector<std::string>& given) {
   prctl(PR_SET_PDEATHSIG, SIGTERM);  // if the sweep is killed, the cell saves and stops
   Request config;
-  apply_settings(read_settings(folder / kRequest), config);
+  apply_settings(read_settings(folder / kCellRequest), config);
   config.origins.clear();
   config.given.clear();  // the file has every key
   for (const std::string& entry : given) {
@@ -284,25 +261,33 @@ std::optional<SweepResult> run_sweep(SweepPlan plan, const SweepOptions& options
   Page::check_replaceable(folder / "report.html");
   for (size_t i = 0; i < plan.cells.size(); ++i)
     check_same_request(plan.cells[i], stamps[i], folder / plan.cells[i].folder);
+  CellList list;
   if (ranks.leads()) {
-    std::vector<RunRecord> listed;
-    listed.reserve(plan.cells.size());
-    for (const SweepCell& cell : plan.cells)
-      listed.push_back({.name = cell.folder, .config = cell.config, .values = cell.values});
-    write_cell_list(folder, options.title, plan.axes, listed);
+    list = list_cells(plan, stamps, folder);
+    list.title = options.title;
+    write_cell_list(folder, list);
+    if (!list.left_out.empty()) note(list.remark());
   }
   Sweep sweep(plan, stamps, options);
   const bool stopped = sweep.run();
   if (!ranks.leads()) return std::nullopt;
 
   std::vector<RunRecord> runs;
-  runs.reserve(plan.cells.size());
-  for (size_t i = 0; i < plan.cells.size(); ++i) runs.push_back(sweep.record(i));
-  write_cell_list(folder, options.title, plan.axes, runs);
+  int64_t failed = 0;
+  for (ListedCell& cell : list.cells) {
+    const auto planned = std::ranges::find(plan.cells, cell.folder, &SweepCell::folder);
+    const bool is_earlier = planned == plan.cells.end();
+    runs.push_back(is_earlier ? read_cell(folder, cell)
+                              : sweep.record(planned - plan.cells.begin()));
+    cell.failed = runs.back().failed;
+    if (cell.failed && !is_earlier) ++failed;
+  }
+  write_cell_list(folder, list);
   write_file(folder / "results.csv", results_csv(plan.axes, runs));
-  const int64_t failed = std::ranges::count(runs, true, &RunRecord::failed);
   SweepResult result{{plan.axes, std::move(runs)}, failed, stopped};
+  if (!list.left_out.empty()) result.study.remarks = {list.remark()};
   const Page page = report_page(options.title, result.study);
+  Page::remove_figures(folder / "report.html", folder / "figures");
   page.save(folder / "report.html");
   page.save_figures(folder / "figures");
   return result;

@@ -24,7 +24,8 @@ struct SweepOptions {
 };
 
 // Runs the cells that the folder does not hold finished, each in a process of its own, and writes
-// results.csv, report.html and figures/. Only the leader has a result.
+// results.csv, report.html and figures/, with any earlier cells that compare with them. Only the
+// leader has a result.
 std::optional<SweepResult> run_sweep(SweepPlan plan, const SweepOptions& options);
 
 // A worker's job. Each of `given` is a key that the user set, as "key=where it was set".

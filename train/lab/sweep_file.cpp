@@ -229,6 +229,8 @@ SweepPlan plan_sweep(const std::string& name, const Settings& settings, const Se
         SweepCell& cell = plan.cells.emplace_back(partial);
         cell.values.push_back(choice.value);
         apply_settings(choice.settings, cell.config);
+        std::vector<std::string>& keys = cell.keys.emplace_back();
+        for (const Setting& setting : choice.settings) keys.push_back(setting.key);
       }
     }
   }

@@ -9,6 +9,7 @@ struct SweepCell {
   std::string folder;               // a name made from its values
   std::vector<std::string> values;  // along the axes
   Request config;                   // its keys are each valid, but may not suit each other
+  std::vector<std::vector<std::string>> keys;  // those that each of its values sets
 };
 
 struct SweepPlan {

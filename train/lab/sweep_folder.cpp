@@ -16,26 +16,38 @@ namespace fs = std::filesystem;
 
 constexpr const char* kCellList = ".tapeformer-sweep";
 
-bool holds_a_run(const fs::path& folder) {
-  return fs::exists(folder / "metrics.jsonl") && fs::exists(folder / "config.yaml");
+// `axes` are those of a cell that names none.
+std::vector<ListedCell> cells_in(const Json& entries, const std::vector<std::string>& axes) {
+  std::vector<ListedCell> cells;
+  for (const Json& entry : entries) {
+    ListedCell cell{.folder = entry.at("folder"),
+                    .axes = entry.value("axes", axes),
+                    .values = entry.at("values"),
+                    .keys = entry.value("keys", std::vector<std::vector<std::string>>()),
+                    .seed = entry.at("seed"),
+                    .parameters = entry.value("parameters", int64_t{0}),
+                    .failed = entry.at("failed"),
+                    .why_left_out = entry.value("why_left_out", "")};
+    cell.keys.resize(cell.axes.size());
+    if (cell.values.size() == cell.axes.size()) cells.push_back(std::move(cell));
+  }
+  return cells;
 }
 
-// Nothing if the folder has no list that can be read, as those of earlier releases have not.
-std::optional<TitledStudy> listed_study(const fs::path& folder) try {
-  const Json list = Json::parse(start_of_file(folder / kCellList, 64 << 20));
-  const std::vector<std::string> axes = list.at("axes");
+Json entry_of(const ListedCell& cell) {
+  return {{"folder", cell.folder}, {"values", cell.values},         {"keys", cell.keys},
+          {"seed", cell.seed},     {"parameters", cell.parameters}, {"failed", cell.failed}};
+}
+
+// Nothing if the folder lists no cell that has started.
+std::optional<TitledStudy> listed_study(const fs::path& folder) {
+  const CellList list = read_cell_list(folder);
   std::vector<RunRecord> runs;
   std::optional<Config> example;
-  for (const Json& cell : list.at("cells")) {
-    const std::string name = cell.at("folder");
-    RunRecord& run = runs.emplace_back(holds_a_run(folder / name) ? RunRecord::read(folder / name)
-                                                                  : RunRecord{name});
-    run.values = cell.at("values");
-    run.failed = cell.at("failed");
-    if (run.failed) run.error = error_of_cell(folder / name);
-    run.config.seed = cell.at("seed");
-    if (run.values.size() != axes.size()) return std::nullopt;
-    if (!example && holds_a_run(folder / name)) example = run.config;
+  for (const ListedCell& cell : list.cells) {
+    if (cell.axes != list.axes) return std::nullopt;
+    runs.push_back(read_cell(folder, cell));
+    if (!example && holds_a_run(folder / cell.folder)) example = runs.back().config;
   }
   if (!example) return std::nullopt;
   // A cell that never started has no config of its own, and the defaults would set it apart.
@@ -43,9 +55,9 @@ std::optional<TitledStudy> listed_study(const fs::path& folder) try {
     example->seed = run.config.seed;
     if (!holds_a_run(folder / run.name)) run.config = *example;
   }
-  return TitledStudy{list.at("title"), {axes, std::move(runs)}};
-} catch (const Json::exception&) {
-  return std::nullopt;
+  TitledStudy sweep{list.title, {list.axes, std::move(runs)}};
+  if (!list.left_out.empty()) sweep.study.remarks = {list.remark()};
+  return sweep;
 }
 
 // The folder itself or, if it is a sweep's, those of its cells.
@@ -63,15 +75,46 @@ std::vector<fs::path> run_folders_in(const fs::path& folder) {
 
 }  // namespace
 
-void write_cell_list(const fs::path& folder, const std::string& title,
-                     const std::vector<std::string>& axes, const std::vector<RunRecord>& runs) {
-  Json list = {{"title", title}, {"axes", axes}};
-  for (const RunRecord& run : runs)
-    list["cells"].push_back({{"folder", run.name},
-                             {"values", run.values},
-                             {"seed", run.config.seed},
-                             {"failed", run.failed}});
-  write_file(folder / kCellList, list.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
+std::string CellList::remark() const {
+  if (left_out.empty()) return "";
+  return fmt::format(
+      "The folder also holds {} earlier cell(s) that cannot join this grid, and are left out of "
+      "its results. The first is {}, which {}.",
+      left_out.size(), left_out[0].folder, left_out[0].why_left_out);
+}
+
+CellList read_cell_list(const fs::path& folder) try {
+  const Json list = Json::parse(start_of_file(folder / kCellList, 64 << 20));
+  const std::vector<std::string> axes = list.at("axes");
+  return {list.at("title"), axes, cells_in(list.at("cells"), axes),
+          cells_in(member(list, "left_out"), axes)};
+} catch (const Json::exception&) {
+  return {};
+}
+
+void write_cell_list(const fs::path& folder, const CellList& list) {
+  Json record = {{"title", list.title}, {"axes", list.axes}};
+  for (const ListedCell& cell : list.cells) record["cells"].push_back(entry_of(cell));
+  for (const ListedCell& cell : list.left_out) {
+    record["left_out"].push_back(entry_of(cell));
+    record["left_out"].back().update({{"axes", cell.axes}, {"why_left_out", cell.why_left_out}});
+  }
+  write_file(folder / kCellList,
+             record.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+bool holds_a_run(const fs::path& folder) {
+  return fs::exists(folder / "metrics.jsonl") && fs::exists(folder / "config.yaml");
+}
+
+RunRecord read_cell(const fs::path& sweep, const ListedCell& cell) {
+  const fs::path folder = sweep / cell.folder;
+  RunRecord run = holds_a_run(folder) ? RunRecord::read(folder) : RunRecord{cell.folder};
+  run.values = cell.values;
+  run.config.seed = cell.seed;
+  run.failed = cell.failed;
+  if (run.failed) run.error = error_of_cell(folder);
+  return run;
 }
 
 std::string error_of_cell(const fs::path& cell) {

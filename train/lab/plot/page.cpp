@@ -47,6 +47,11 @@ for (const button of document.querySelectorAll("figure button")) button.onclick 
 </script></html>
 )";
 
+std::string figure_element(const std::string& name, const std::string& svg) {
+  return fmt::format("<figure>{}<button value=\"{}\">Save as SVG</button></figure>", svg,
+                     escaped(name));
+}
+
 }  // namespace
 
 void Page::heading(const std::string& text) { body_ += "<h2>" + escaped(text) + "</h2>\n"; }
@@ -82,8 +87,7 @@ void Page::table(const Table& table, const std::vector<std::vector<double>>& sha
 }
 
 void Page::figure(const std::string& name, const std::string& svg) {
-  body_ += fmt::format("<figure>{}<button value=\"{}\">Save as SVG</button></figure>", svg,
-                       escaped(name));
+  body_ += figure_element(name, svg);
   if (!in_fold_) figures_.emplace_back(name, svg);
 }
 
@@ -118,6 +122,18 @@ void Page::save_figures(const std::filesystem::path& folder, std::string_view op
     const std::filesystem::path file = folder / (name + ".svg");
     tapeformer::check_replaceable(file, Svg::is_ours(start_of_file(file, 256)), "a figure", option);
     write_file(file, svg + "\n");
+  }
+}
+
+void Page::remove_figures(const std::filesystem::path& file, const std::filesystem::path& folder) {
+  if (!std::filesystem::exists(file) || !std::filesystem::is_directory(folder)) return;
+  const std::string page = read_file(file);
+  for (const std::filesystem::path& figure : std::filesystem::directory_iterator(folder)) {
+    if (figure.extension() != ".svg" || !std::filesystem::is_regular_file(figure)) continue;
+    std::string svg = read_file(figure);
+    if (svg.ends_with('\n')) svg.pop_back();
+    if (page.find(figure_element(figure.stem(), svg)) != std::string::npos)
+      std::filesystem::remove(figure);
   }
 }
 

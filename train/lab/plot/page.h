@@ -34,6 +34,9 @@ class Page {
   void save(const std::filesystem::path& file) const;
   // Writes the figures outside any fold as <name>.svg. `option` is the one that chose the folder.
   void save_figures(const std::filesystem::path& folder, std::string_view option = "--out") const;
+  // Removes those that were saved from the page in `file`, unless they were changed or renamed.
+  static void remove_figures(const std::filesystem::path& file,
+                             const std::filesystem::path& folder);
 
  private:
   std::string title_, body_, listed_;
