@@ -137,7 +137,8 @@ TEST_F(Ramp, ASweepTellsALimitFromALowerBound) {
               ElementsAre(HasSubstr("failure,failure_step,largest_stable_lr,is_lower_bound"),
                           ContainsRegex(",,,0.019[0-9]*,true$"), ContainsRegex("true$"),
                           ContainsRegex("abandoned.*,spike,.*false$"), ContainsRegex("false$")));
-  EXPECT_THAT(read("t.md"), ContainsRegex(R"(\| 2 \| ≥ 0.0199 ± 0 \| 2 \| 2 never failed)"));
+  EXPECT_THAT(read("t.md"),
+              ContainsRegex(R"(\| 2 \| ramp_factor 2 \| ≥ 0.0199 ± 0 \| 2 \| 2 never failed)"));
   EXPECT_THAT(read("s/report.html"), HasSubstr("That is a lower bound"));
 }
 
@@ -158,6 +159,11 @@ TEST_F(Ramp, ALowerBoundIsNeverSaidToBearLess) {
               ElementsAre(HasSubstr("cannot be told from bound, and bears more than the others"),
                           AllOf(HasSubstr("≥ 0.01"), HasSubstr("more than every setting below")),
                           HasSubstr("With low")));
+
+  for (size_t i = 4; i < 6; ++i) runs[i].config.optimizer.lr /= 10;
+  const Strings apart = ramp_findings(Study({"arm"}, runs));
+  EXPECT_THAT(apart.at(0), HasSubstr("different ramps, so their rates are not ranked"));
+  EXPECT_THAT(apart, ::testing::Each(Not(HasSubstr("bears more"))));
 }
 
 TEST_F(Ramp, ASweepAbandonsAFailedCellOnceAndCanTakeItUpAgain) {

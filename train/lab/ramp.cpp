@@ -21,11 +21,12 @@ struct RankedLimit {
   RateLimit limit;
 };
 
-// From the highest. Those with no limit come last.
+// From the highest, unless their ramps differ. Those with no limit come last.
 std::vector<RankedLimit> ranked_limits(const Study& study) {
   std::vector<RankedLimit> limits;
   limits.reserve(study.arms.size());
   for (const Arm& arm : study.arms) limits.push_back({&arm, RateLimit(arm)});
+  if (!study.is_comparable()) return limits;
   std::ranges::stable_sort(limits, std::greater(), [](const RankedLimit& entry) {
     return std::fmax(0, entry.limit.rate.mean);
   });
@@ -107,7 +108,13 @@ std::string RateLimit::text() const { return (is_lower_bound ? "≥ " : "") + ra
 
 std::vector<std::string> ramp_findings(const Study& study) {
   const std::vector<RankedLimit> limits = ranked_limits(study);
+  const bool is_ranked = study.is_comparable();
   std::vector<std::string> sentences;
+  if (!is_ranked) {
+    sentences.emplace_back(
+        "The runs are of different ramps, so their rates are not ranked. A rate depends on where "
+        "its ramp starts and how fast it rises.");
+  }
   for (auto entry = limits.begin(); entry != limits.end(); ++entry) {
     const RateLimit& limit = entry->limit;
     if (limit.rate.seeds == 0) {
@@ -119,6 +126,7 @@ std::vector<std::string> ramp_findings(const Study& study) {
                                     study.label(*entry->arm), limit.text(), limit.endings));
     if (limit.is_lower_bound)
       sentences.back() += " That is a lower bound: raise schedule.ramp_factor to find the limit.";
+    if (!is_ranked) continue;
     std::vector<std::string> tied;
     int64_t rivals = 0;
     for (auto other = entry + 1; other != limits.end() && other->limit.rate.seeds > 0; ++other) {
@@ -144,7 +152,7 @@ Table ramp_table(const Study& study) {
     std::vector<std::string>& row = table.emplace_back(arm.values);
     row.insert(row.end(), {limit.text(), limit.endings});
   }
-  return table;
+  return study.with_conditions(table);
 }
 
 void add_ramp(Page& page, const Study& study) {

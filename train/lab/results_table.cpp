@@ -76,7 +76,7 @@ Table results_table(const Study& study, bool for_programs) {
     row.push_back(std::to_string(result_of(arm, columns[0]).seeds));
     row.push_back(is_ramp ? limit.endings : arm.outcomes());
   }
-  return table;
+  return study.with_conditions(table);
 }
 
 std::string table_ending(const std::filesystem::path& file) {

@@ -265,28 +265,72 @@ Table Study::table() const {
     if (adds_bits) row.push_back(has_bits(arm) ? format_loss(bits_of(arm).mean) : "none");
     row.push_back(arm.outcomes());
   }
-  return table;
+  return with_conditions(table);
 }
 
 bool Study::is_ramp() const {
   return std::ranges::all_of(arms, [](const Arm& arm) { return arm.runs[0].config.is_ramp(); });
 }
 
-bool Study::is_comparable() const {
-  std::set<std::tuple<Paths, double, std::string, double, LabelLoss, std::vector<double>>> tests;
+Study Study::part(bool ramps) const {
+  Study part = *this;
+  std::erase_if(part.arms, [&](const Arm& arm) { return arm.runs[0].config.is_ramp() != ramps; });
+  return part;
+}
+
+// What two runs must share for their results to compare, each in words or else empty.
+static std::vector<std::string> conditions_of(const RunRecord& run) {
+  const Config& config = run.config;
+  const auto setting = [&](const std::string& key) {
+    return key.substr(key.rfind('.') + 1) + " " + value_of(config, key);
+  };
+  if (config.is_ramp())
+    return {setting("optimizer.lr"), setting("schedule.ramp_factor"),
+            setting("schedule.warmup_steps"), setting("train.steps")};
+  const bool is_split = config.data.validation_path.empty();
+  const bool is_weighted =
+      is_split || config.data.validation_path.size() == config.data.weights.size();
+  const std::string loss_of = run.summary.value_or(Summary()).loss_of;
+  return {value_of(config, is_split ? "data.path" : "data.validation_path"),
+          is_split ? setting("data.validation_fraction") : "",
+          loss_of.empty() ? built_in_name(config) : loss_of,
+          setting("objective.mask_rate"),
+          setting("objective.loss"),
+          is_weighted && !config.data.weights.empty() ? setting("data.weights") : ""};
+}
+
+std::vector<std::string> Study::conditions() const {
+  std::vector<std::vector<std::string>> by_arm;
+  std::map<std::pair<bool, size_t>, std::set<std::string>> seen;  // ramps are apart from the rest
   for (const Arm& arm : arms) {
-    if (!std::isfinite(arm.loss().mean)) continue;
-    const Config& config = arm.runs[0].config;
-    const bool is_split = config.data.validation_path.empty();
-    const std::string loss_of = arm.runs[0].summary.value_or(Summary()).loss_of;
-    const bool is_weighted =
-        is_split || config.data.validation_path.size() == config.data.weights.size();
-    tests.emplace(is_split ? config.data.path : config.data.validation_path,
-                  is_split ? config.data.validation_fraction : 0,
-                  loss_of.empty() ? built_in_name(config) : loss_of, config.objective.mask_rate,
-                  config.objective.loss, is_weighted ? config.data.weights : std::vector<double>());
+    const bool is_ramp = arm.runs[0].config.is_ramp();
+    const bool has_result =
+        is_ramp ? arm.count(RunOutcome::kFailed) < std::ssize(arm.runs) : arm.loss().seeds > 0;
+    const auto& own =
+        by_arm.emplace_back(has_result ? conditions_of(arm.runs[0]) : std::vector<std::string>());
+    for (size_t i = 0; i < own.size(); ++i) seen[{is_ramp, i}].insert(own[i]);
   }
-  return tests.size() <= 1;
+  std::vector<std::string> texts;
+  for (size_t arm = 0; arm < arms.size(); ++arm) {
+    std::vector<std::string> apart;
+    for (size_t i = 0; i < by_arm[arm].size(); ++i) {
+      if (seen[{arms[arm].runs[0].config.is_ramp(), i}].size() > 1 && !by_arm[arm][i].empty())
+        apart.push_back(by_arm[arm][i]);
+    }
+    texts.push_back(fmt::format("{}", fmt::join(apart, ", ")));
+  }
+  return texts;
+}
+
+bool Study::is_comparable() const { return std::ranges::all_of(conditions(), &std::string::empty); }
+
+Table Study::with_conditions(Table table) const {
+  if (is_comparable()) return table;
+  std::vector<std::string> column = conditions();
+  column.insert(column.begin(), "measured_on");
+  for (size_t row = 0; row < table.size(); ++row)
+    table[row].insert(table[row].begin() + std::ssize(axes), column[row]);
+  return table;
 }
 
 size_t Study::rate_axis() const {

@@ -100,9 +100,15 @@ struct Study {
 
   // Whether every run raises its learning rate, to find where it fails.
   bool is_ramp() const;
-  // Whether the runs share their validation data and objective, without which no loss can be
-  // ranked.
+  // The arms that are ramps, or else the others.
+  Study part(bool ramps) const;
+  // For each arm, what its result was measured on, as far as that differs between them: a loss's
+  // validation data and objective, or a ramp's rates. Empty for an arm with no result.
+  std::vector<std::string> conditions() const;
+  // Whether there is no such difference, without which results cannot be ranked.
   bool is_comparable() const;
+  // Adds them, if there are any, after the axes of a table that has a row for each arm.
+  Table with_conditions(Table table) const;
   // Such as "loss (nats)", for the axis of a chart.
   std::string loss_label() const { return "loss (" + unit + ")"; }
 
