@@ -212,5 +212,29 @@ TEST_F(Sweeps, ResultsKeepTheEarlierCellsThatCompare) {
   EXPECT_THAT(rows_after("arm=a seed=4"), ElementsAre("a,4"));
 }
 
+TEST_F(Sweeps, SeveralInOneTableKeepTheirArmsAndTheirOwnMeasures) {
+  write("s.yaml",
+        "base: tiny.yaml\nset: {train.steps: 2}\narms: {my arm: {}, bad: {model.heads: 3}}\ngrid: "
+        "{seed: [1]}\n");
+  shell(
+      "tapeformer sweep s.yaml --out a; tapeformer sweep s.yaml seed=2 --out b;"
+      "tapeformer sweep s.yaml 'arm=my arm' data.validation_fraction=0.3 --out c;"
+      "tapeformer sweep s.yaml 'arm=my arm' schedule.decay=ramp schedule.ramp_factor=2 "
+      "train.steps=150 --out r");
+  ASSERT_EQ(shell("tapeformer report a b c r --table t.md --out t.html").status, 0);
+  using ::testing::ContainsRegex;
+  EXPECT_THAT(
+      read("t.md"),
+      AllOf(
+          HasSubstr("| arm | folder | measured_on | largest_stable_lr | val_loss | seeds |"),
+          ContainsRegex(
+              R"(my arm \| a \+ b \| validation_fraction [0-9.]+ \|  \| [0-9.]+ ± [0-9.]+ \| 2 )"),
+          HasSubstr("| my arm | c | validation_fraction 0.3 |"),
+          ContainsRegex(R"(my arm \| r \|  \| ≥ [0-9.]+ \|  \| 1 \| 1 never failed)"),
+          HasSubstr("| 0 | 2 failed (")));
+  EXPECT_THAT(read("t.html"), AllOf(HasSubstr("With my arm, r, the largest stable"),
+                                    HasSubstr("Of 5 runs"), HasSubstr("not ranked")));
+}
+
 }  // namespace
 }  // namespace tapeformer

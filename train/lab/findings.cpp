@@ -240,22 +240,21 @@ std::string conditions(const Study& study) {
 }  // namespace
 
 std::vector<std::string> findings(const Study& study) {
-  Sentences sentences;
-  if (study.is_ramp()) {
-    sentences = ramp_findings(study);
-  } else if (study.arms.size() == 1 && study.arms[0].runs.size() == 1) {
-    sentences = about_one_run(study.arms[0].runs[0]);
-  } else {
-    sentences = {tally(study)};
-    add_ranking(study, sentences);
-    std::ranges::move(BestRates(study).findings(), std::back_inserter(sentences));
-    if (const std::string law = Scaling(study).finding(); !law.empty()) sentences.push_back(law);
-    add_failures(study, sentences);
-    add_errors(study, sentences);
-    add_sensitivities(study, sentences);
+  Sentences sentences = ramp_findings(study.part(true));
+  const Study others = study.part(false);
+  if (study.arms.size() == 1 && others.arms.size() == 1 && others.arms[0].runs.size() == 1) {
+    sentences = about_one_run(others.arms[0].runs[0]);
+  } else if (!others.arms.empty()) {
+    sentences.push_back(tally(others));
+    add_ranking(others, sentences);
+    std::ranges::move(BestRates(others).findings(), std::back_inserter(sentences));
+    if (const std::string law = Scaling(others).finding(); !law.empty()) sentences.push_back(law);
+    add_failures(others, sentences);
+    add_errors(others, sentences);
+    add_sensitivities(others, sentences);
   }
   sentences.insert(sentences.end(), study.remarks.begin(), study.remarks.end());
-  if (const std::string advice = advice_on_diagnostics(study); !advice.empty() && !study.is_ramp())
+  if (const std::string advice = advice_on_diagnostics(others); !advice.empty())
     sentences.push_back(advice);
   if (study.arms.size() > 1) sentences.push_back(basis_of_claims(study));
   sentences.push_back(conditions(study));

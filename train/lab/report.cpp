@@ -35,34 +35,25 @@ size_t index_in(Strings& items, const std::string& item) {
   return index;
 }
 
-class Report {
+std::vector<const RunRecord*> runs_of(const Study& study) {
+  std::vector<const RunRecord*> runs;
+  for (const Arm& arm : study.arms) {
+    for (const RunRecord& run : arm.runs) runs.push_back(&run);
+  }
+  return runs;
+}
+
+// The part of a report on runs that are judged by their loss, which ramps are not.
+class LossReport {
  public:
-  Report(const std::string& title, const Study& study)
-      : page_(title),
+  LossReport(Page& page, const Study& study)
+      : page_(page),
         study_(study),
         best_rates_(study),
-        last_axis_(study.axes.size() > 1 ? study.axes.size() - 1 : SIZE_MAX) {
-    for (const Arm& arm : study.arms) {
-      for (const RunRecord& run : arm.runs) runs_.push_back(&run);
-    }
-  }
+        last_axis_(study.axes.size() > 1 ? study.axes.size() - 1 : SIZE_MAX),
+        runs_(runs_of(study)) {}
 
-  Page build() {
-    page_.heading("Findings");
-    page_.list(findings(study_));
-    if (study_.is_ramp()) {
-      add_ramp(page_, study_);
-    } else {
-      add_results();
-    }
-    add_faults_and_spikes(page_, study_);
-    add_diagnostics(page_, study_);
-    add_settings();
-    return page_;
-  }
-
- private:
-  void add_results() {
+  void add() {
     if (runs_.size() > study_.arms.size()) {
       page_.paragraph(
           "In the charts, a line is the mean over seeds, and its band runs from the lowest seed to "
@@ -83,6 +74,7 @@ class Report {
     if (runs_.size() == 1 && !runs_[0]->review.is_null()) add_review(page_, runs_[0]->review);
   }
 
+ private:
   // Where all runs have about the same one, as they do on the same data.
   std::optional<LineChart::Series> frequency_line() const {
     std::vector<double> losses;
@@ -296,41 +288,50 @@ class Report {
     add_figures("gradient_norm", norms);
   }
 
-  void add_settings() {
-    page_.heading("Settings");
-    const Strings keys = differing_keys(runs_);
-    if (!keys.empty()) {
-      page_.paragraph("These differ between the runs.");
-      Table table = {keys};
-      table[0].insert(table[0].begin(), "runs");
-      for (const Arm& arm : study_.arms) {
-        Strings& row = table.emplace_back(Strings{arm.runs[0].name});
-        if (arm.runs.size() > 1) row[0] += fmt::format(" and {} more", arm.runs.size() - 1);
-        for (const std::string& key : keys) row.push_back(value_of(arm.runs[0].config, key));
-      }
-      page_.table(table);
-    }
-    Table shared = {{"key", "value"}};
-    for (const Difference& setting : differences(Config(), runs_[0]->config)) {
-      if (setting.key != "seed" && std::ranges::count(keys, setting.key) == 0)
-        shared.push_back({setting.key, setting.after});
-    }
-    page_.paragraph(keys.empty() ? "Every other key has its default."
-                                 : "All share these. Every other key has its default.");
-    page_.table(shared);
-  }
-
-  Page page_;
+  Page& page_;
   const Study& study_;
   const BestRates best_rates_;
   const size_t last_axis_;  // where there are several, it gives the grid's columns and the panels
   std::vector<const RunRecord*> runs_;
 };
 
+void add_settings(Page& page, const Study& study) {
+  const std::vector<const RunRecord*> runs = runs_of(study);
+  page.heading("Settings");
+  const Strings keys = differing_keys(runs);
+  if (!keys.empty()) {
+    page.paragraph("These differ between the runs.");
+    Table table = {keys};
+    table[0].insert(table[0].begin(), "runs");
+    for (const Arm& arm : study.arms) {
+      Strings& row = table.emplace_back(Strings{arm.runs[0].name});
+      if (arm.runs.size() > 1) row[0] += fmt::format(" and {} more", arm.runs.size() - 1);
+      for (const std::string& key : keys) row.push_back(value_of(arm.runs[0].config, key));
+    }
+    page.table(table);
+  }
+  Table shared = {{"key", "value"}};
+  for (const Difference& setting : differences(Config(), runs[0]->config)) {
+    if (setting.key != "seed" && std::ranges::count(keys, setting.key) == 0)
+      shared.push_back({setting.key, setting.after});
+  }
+  page.paragraph(keys.empty() ? "Every other key has its default."
+                              : "All share these. Every other key has its default.");
+  page.table(shared);
+}
+
 }  // namespace
 
 Page report_page(const std::string& title, const Study& study) {
-  return Report(title, study).build();
+  Page page(title);
+  page.heading("Findings");
+  page.list(findings(study));
+  if (const Study ramps = study.part(true); !ramps.arms.empty()) add_ramp(page, ramps);
+  if (const Study others = study.part(false); !others.arms.empty()) LossReport(page, others).add();
+  add_faults_and_spikes(page, study);
+  add_diagnostics(page, study);
+  add_settings(page, study);
+  return page;
 }
 
 Page write_report(const std::vector<std::string>& folders,

@@ -17,14 +17,19 @@ constexpr std::string_view kTableMark =
 struct TableColumn {
   std::string name;
   std::function<double(const RunRecord&)> measure;
+  bool is_of_ramps = false;  // they have a rate, and the scores after their collapse mean nothing
 };
 
-// The first column is the one whose seeds are counted.
+bool is_ramp(const Arm& arm) { return arm.runs[0].config.is_ramp(); }
+
+// An arm's seeds are counted in the first column of its kind.
 std::vector<TableColumn> table_columns(const Study& study) {
-  if (study.is_ramp()) return {{"largest_stable_lr", largest_stable_rate}};
+  std::vector<TableColumn> columns;
+  if (std::ranges::any_of(study.arms, is_ramp))
+    columns.push_back({"largest_stable_lr", largest_stable_rate, true});
+  if (study.is_ramp()) return columns;
   const bool in_bits = study.unit == kBitsPerByteUnit;
-  std::vector<TableColumn> columns = {
-      {in_bits ? "val_bits_per_byte" : "val_loss", &RunRecord::val_loss}};
+  columns.push_back({in_bits ? "val_bits_per_byte" : "val_loss", &RunRecord::val_loss});
   for (const Arm& arm : study.arms) {
     for (const RunRecord& run : arm.runs) {
       const std::string metric = run.shown_metric();
@@ -45,20 +50,25 @@ std::vector<TableColumn> table_columns(const Study& study) {
 Estimate result_of(const Arm& arm, const TableColumn& column) {
   return arm.estimate([&](const RunRecord& run) {
     const RunOutcome worst = run.config.is_ramp() ? RunOutcome::kDiverged : RunOutcome::kAbandoned;
-    return run.outcome() <= worst ? column.measure(run) : NAN;
+    return run.outcome() <= worst && column.is_of_ramps == is_ramp(arm) ? column.measure(run) : NAN;
   });
 }
 
-// For programs, each figure has a column of its own, and all its digits.
+std::string table_ending(const std::filesystem::path& file) {
+  return case_folded(file.extension().string());
+}
+
+}  // namespace
+
 Table results_table(const Study& study, bool for_programs) {
   const std::vector<TableColumn> columns = table_columns(study);
-  const bool is_ramp = study.is_ramp();
+  const bool tells_bounds = for_programs && columns[0].is_of_ramps;
   Table table = {study.axes};
   for (const TableColumn& column : columns) {
     table[0].push_back(for_programs ? column.name + "_mean" : column.name);
     if (for_programs) table[0].push_back(column.name + "_deviation");
   }
-  if (is_ramp && for_programs) table[0].emplace_back("is_lower_bound");
+  if (tells_bounds) table[0].emplace_back("is_lower_bound");
   table[0].insert(table[0].end(), {"seeds", "outcomes"});
   for (const Arm& arm : study.arms) {
     std::vector<std::string>& row = table.emplace_back(arm.values);
@@ -68,22 +78,20 @@ Table results_table(const Study& study, bool for_programs) {
       if (for_programs) {
         row.push_back(result.seeds > 0 ? fmt::format("{}", result.mean) : "");
         row.push_back(result.seeds > 1 ? fmt::format("{}", result.deviation) : "");
+      } else if (column.is_of_ramps != is_ramp(arm)) {
+        row.emplace_back();
       } else {
-        row.push_back(is_ramp ? limit.text() : result.text());
+        row.push_back(is_ramp(arm) ? limit.text() : result.text());
       }
     }
-    if (is_ramp && for_programs) row.push_back(fmt::format("{}", limit.is_lower_bound));
-    row.push_back(std::to_string(result_of(arm, columns[0]).seeds));
-    row.push_back(is_ramp ? limit.endings : arm.outcomes());
+    if (tells_bounds) row.push_back(is_ramp(arm) ? fmt::format("{}", limit.is_lower_bound) : "");
+    const TableColumn& counted =
+        *std::ranges::find(columns, is_ramp(arm), &TableColumn::is_of_ramps);
+    row.push_back(std::to_string(result_of(arm, counted).seeds));
+    row.push_back(is_ramp(arm) ? limit.endings : arm.outcomes());
   }
   return study.with_conditions(table);
 }
-
-std::string table_ending(const std::filesystem::path& file) {
-  return case_folded(file.extension().string());
-}
-
-}  // namespace
 
 void check_table_file(const std::filesystem::path& file) {
   const std::string ending = table_ending(file);
@@ -104,8 +112,11 @@ void save_table(const Study& study, const std::filesystem::path& file) {
   const std::string ending = table_ending(file);
   const Table table = results_table(study, ending == ".csv");
   if (ending == ".csv") write_file(file, format_csv(table));
+  const char* caution =
+      study.is_comparable() ? "" : "\nOnly rows with the same `measured_on` compare.\n";
   if (ending == ".md")
-    write_file(file, fmt::format("<!-- {} -->\n\n{}", kTableMark, format_markdown(table)));
+    write_file(file,
+               fmt::format("<!-- {} -->\n\n{}{}", kTableMark, format_markdown(table), caution));
   if (ending == ".tex") write_file(file, fmt::format("% {}\n{}", kTableMark, format_latex(table)));
 }
 

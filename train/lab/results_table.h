@@ -6,6 +6,9 @@
 
 namespace tapeformer {
 
+// For programs, each figure has a column of its own, and all its digits.
+Table results_table(const Study& study, bool for_programs);
+
 // Throws an InputError unless the file ends in .csv, .md or .tex, and is new or an earlier table.
 void check_table_file(const std::filesystem::path& file);
 

@@ -199,13 +199,56 @@ Study Study::of(std::vector<RunRecord> runs) {
   for (const RunRecord& run : runs) all.push_back(&run);
   const std::vector<std::string> keys = differing_keys(all);
   const bool by_name = keys.size() > kMostAxes;
-  std::map<std::vector<std::string>, std::string> names;  // seeds take that of the first
+  std::map<std::vector<std::string>, std::vector<std::string>> names;  // of each setting's seeds
   for (RunRecord& run : runs) {
     run.values.clear();
     for (const std::string& key : keys) run.values.push_back(value_of(run.config, key));
-    if (by_name) run.values = {names.emplace(run.values, run.name).first->second};
+    names[run.values].push_back(run.name);
   }
-  return {by_name ? std::vector<std::string>{"run"} : keys, std::move(runs)};
+  if (!by_name) return {keys, std::move(runs)};
+  for (RunRecord& run : runs) {
+    const std::vector<std::string>& own = names[run.values];
+    run.values = {own.size() == 1 ? own[0] : fmt::format("{} and {} more", own[0], own.size() - 1)};
+  }
+  return {{"run"}, std::move(runs)};
+}
+
+Study Study::side_by_side(const std::vector<std::pair<std::string, Study>>& folders) {
+  struct Setting {
+    std::vector<std::string> values, folders;
+    std::vector<RunRecord> runs;
+  };
+  std::vector<std::string> axes = folders[0].second.axes, remarks;
+  const bool shares_axes =
+      std::ranges::all_of(folders, [&](const auto& folder) { return folder.second.axes == axes; });
+  std::vector<Setting> settings;
+  for (const auto& [folder, study] : folders) {
+    for (const Arm& arm : study.arms) {
+      const Setting own{shares_axes ? arm.values : std::vector{study.label(arm)}};
+      const auto found = std::ranges::find_if(settings, [&](const Setting& other) {
+        return other.values == own.values &&
+               differing_keys({other.runs.data(), arm.runs.data()}).empty();
+      });
+      Setting& setting = found != settings.end() ? *found : settings.emplace_back(own);
+      setting.folders.push_back(folder);
+      setting.runs.insert(setting.runs.end(), arm.runs.begin(), arm.runs.end());
+    }
+    for (const std::string& remark : study.remarks)
+      remarks.push_back(fmt::format("{}: {}", folder, remark));
+  }
+  if (!shares_axes) axes = {"setting"};
+  const bool needs_folders = std::ranges::any_of(
+      settings, [&](const Setting& setting) { return setting.folders != settings[0].folders; });
+  if (needs_folders) axes.emplace_back("folder");
+  std::vector<RunRecord> runs;
+  for (Setting& setting : settings) {
+    if (needs_folders)
+      setting.values.push_back(fmt::format("{}", fmt::join(setting.folders, " + ")));
+    for (RunRecord& run : setting.runs) runs.emplace_back(std::move(run)).values = setting.values;
+  }
+  Study all(axes, std::move(runs));
+  all.remarks = remarks;
+  return all;
 }
 
 // A name such as "post" speaks for itself. A number or "false" needs its key.

@@ -86,6 +86,10 @@ struct Study {
   // Takes as axes the settings that differ, or the runs' names if there are too many of those.
   static Study of(std::vector<RunRecord> runs);
 
+  // Those of several folders, with a last axis "folder". If their axes differ, one axis "setting"
+  // has each arm's label. Arms that differ only in their seeds and folders become one.
+  static Study side_by_side(const std::vector<std::pair<std::string, Study>>& folders);
+
   // Such as "post, warmup_steps 0". `without` is the index of an axis to leave out.
   std::string label(const Arm& arm, size_t without = SIZE_MAX) const;
   std::string label(size_t axis, const std::string& value) const;

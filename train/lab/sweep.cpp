@@ -18,6 +18,7 @@
 #include "train/lab/earlier_cells.h"
 #include "train/lab/ramp.h"
 #include "train/lab/report.h"
+#include "train/lab/results_table.h"
 #include "train/lab/spawn.h"
 #include "train/lab/sweep_folder.h"
 #include "train/lab/sweep_forecast.h"
@@ -226,7 +227,10 @@ class Sweep {
 
 }  // namespace
 
-Table SweepResult::table() const { return study.is_ramp() ? ramp_table(study) : study.table(); }
+Table SweepResult::table() const {
+  if (study.is_ramp()) return ramp_table(study);
+  return study.part(true).arms.empty() ? study.table() : results_table(study, false);
+}
 
 void run_cell(const fs::path& folder, const std::vector<std::string>& given) {
   prctl(PR_SET_PDEATHSIG, SIGTERM);  // if the sweep is killed, the cell saves and stops

@@ -163,19 +163,26 @@ std::string results_csv(const std::vector<std::string>& axes, const std::vector<
 
 TitledStudy read_study(const std::vector<std::string>& folders) {
   if (folders.empty()) refuse("a report needs at least one run");
-  if (folders.size() == 1) {
-    if (std::optional<TitledStudy> sweep = listed_study(folders[0])) return std::move(*sweep);
-  }
-  std::vector<RunRecord> runs;
+  std::vector<std::pair<std::string, Study>> parts;
+  std::vector<RunRecord> loose;
+  size_t count = 0;
   for (const std::string& folder : folders) {
-    for (const fs::path& run : run_folders_in(folder)) {
-      runs.push_back(RunRecord::read(run));
-      runs.back().name = run.string();
+    if (std::optional<TitledStudy> sweep = listed_study(folder)) {
+      if (folders.size() == 1) return std::move(*sweep);
+      for (Arm& arm : parts.emplace_back(folder, std::move(sweep->study)).second.arms) {
+        for (RunRecord& run : arm.runs) run.name = fs::path(folder) / run.name;
+        count += arm.runs.size();
+      }
+      continue;
     }
+    for (const fs::path& run : run_folders_in(folder))
+      loose.emplace_back(RunRecord::read(run)).name = run;
   }
-  std::string title =
-      runs.size() == 1 ? runs[0].name : fmt::format("{} runs compared", runs.size());
-  return {std::move(title), Study::of(std::move(runs))};
+  count += loose.size();
+  const std::string title = count == 1 ? loose.at(0).name : fmt::format("{} runs compared", count);
+  if (parts.empty()) return {title, Study::of(std::move(loose))};
+  if (!loose.empty()) parts.emplace_back("single runs", Study::of(std::move(loose)));
+  return {title, Study::side_by_side(parts)};
 }
 
 }  // namespace tapeformer

@@ -46,7 +46,7 @@ std::string error_of_cell(const std::filesystem::path& cell);
 // results.csv, with a row for each run.
 std::string results_csv(const std::vector<std::string>& axes, const std::vector<RunRecord>& runs);
 
-// Each folder is a run's or a sweep's. One sweep alone keeps its axes.
+// Each folder is a run's or a sweep's. Sweeps keep their arms.
 TitledStudy read_study(const std::vector<std::string>& folders);
 
 }  // namespace tapeformer
