@@ -280,7 +280,8 @@ TEST_F(Lab, ADivergedRunShowsItsLastStepsAndNoFalseMeasure) {
   const Diagnostics last = read_diagnostics(at("a")).back();
   EXPECT_THAT(last.layers[kUpdateRatio], ::testing::Each(::testing::IsNan()));
   EXPECT_TRUE(std::isnan(last.layers[kLargestLogit].back()));
-  EXPECT_THAT(write_report({at("a")}, {}, {}).html(), HasSubstr("A cross there marks"));
+  EXPECT_THAT(write_report({at("a")}, {}, {}).html(),
+              AllOf(HasSubstr("A cross there marks"), HasSubstr("loss (nats), log scale")));
 }
 
 TEST_F(Lab, LayersScoresTheNearestCountOfWindows) {

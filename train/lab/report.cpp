@@ -139,7 +139,7 @@ class LossReport {
     page_.figure("final_loss", draw(chart));
   }
 
-  // One scale for all, which a run that explodes does not get to flatten.
+  // One scale for all, which a run that explodes does not get to flatten, unless all do.
   Scale loss_scale(const std::vector<LineChart>& charts) const {
     double ceiling = 0;
     for (const RunRecord* run : runs_) {
@@ -159,6 +159,10 @@ class LossReport {
           values.insert(values.end(), {point.y, point.low, point.high});
       }
     }
+    const auto has_diverged = [](const RunRecord* run) {
+      return run->outcome() == RunOutcome::kDiverged;
+    };
+    if (std::ranges::all_of(runs_, has_diverged)) return Scale::fitting(values);
     for (double& value : values) value = std::min(value, ceiling);
     const Scale scale = Scale::fitting(values, false);
     const double margin = 0.03 * (scale.high - scale.low);
