@@ -13,6 +13,7 @@ import tapeformer
 from conftest import run as run_command
 from conftest import tapeformer as command
 from package import TINY, own_folders, train, weights  # noqa: F401
+from small_models import sentences
 from tapeformer import nn
 
 
@@ -137,10 +138,11 @@ def test_a_sweep_takes_a_local_block_and_stores_no_code(text_file):
         run_command(sys.executable, "-m", "tapeformer", "sample", alone.folder)
 
 
-def test_a_ramp_finds_the_limit_of_a_block_of_the_users_at_a_given_size(text_file):
+def test_a_ramp_finds_the_limit_of_a_block_of_the_users_at_a_given_size():
+    Path("book.txt").write_text(" ".join(sentences(300)))  # which it learns, as it must to have a rate
     ramp = {"schedule": {"decay": "ramp", "ramp_factor": 1e6, "warmup_steps": 0}, "optimizer.lr": 0.003}
     plan = {"set": TINY, "parameters": 8000, "arms": {"again": {"model.block": "again"}}}
-    sweep = tapeformer.sweep(plan, {**ramp, "train.steps": 300, "train.eval_every": 0}, data=text_file, quiet=True)
+    sweep = tapeformer.sweep(plan, {**ramp, "train.steps": 300, "train.eval_every": 0}, data="book.txt", quiet=True)
     (row,), (run,) = sweep.results, sweep.runs
     assert row["parameters"] == pytest.approx(8000, 0.03)
     assert row["is_lower_bound"] is False

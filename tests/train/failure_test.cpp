@@ -138,7 +138,7 @@ TEST_F(Ramp, ASweepTellsALimitFromALowerBound) {
                           ContainsRegex(",,,0.019[0-9]*,true$"), ContainsRegex("true$"),
                           ContainsRegex("abandoned.*,spike,.*false$"), ContainsRegex("false$")));
   EXPECT_THAT(read("t.md"),
-              ContainsRegex(R"(\| 2 \| ramp_factor 2 \| ≥ 0.0199 ± 0 \| 2 \| 2 never failed)"));
+              ContainsRegex(R"(\| 2 \| ramp_factor 2.0 \| ≥ 0.0199 ± 0 \| 2 \| 2 never failed)"));
   EXPECT_THAT(read("s/report.html"), HasSubstr("That is a lower bound"));
 }
 
@@ -192,8 +192,8 @@ TEST_F(Ramp, ThatNeverLearntHasAdviceInPlaceOfARate) {
               AllOf(HasSubstr("start the ramp lower"), Not(HasSubstr("stable up to"))));
   EXPECT_THAT(split_lines(read("t.csv")),
               ElementsAre(HasSubstr("largest_stable_lr"),
-                          "1e-9,,,false,0,1 never learnt: start the ramp higher",
-                          "30,,,false,0,1 never learnt: start the ramp lower"));
+                          "1e-9,lr 1.0e-9,,,false,0,1 never learnt: start the ramp higher",
+                          "30,lr 30.0,,,false,0,1 never learnt: start the ramp lower"));
   EXPECT_THAT(read("s/lr=30/log.txt"), HasSubstr("no stable learning rate was found"));
 }
 
