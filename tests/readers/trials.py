@@ -81,21 +81,24 @@ def ollama(subject, server):
     )
 
 
-def mlx_lm(subject, _):
+def mlx_lm(subject, _, logits_only=False):
     import mlx.core
     import mlx_lm
 
     model, tokenizer = mlx_lm.load(subject.export("hf"))
+    logits = (subject.model.logits(subject.ids), np.array(model(mlx.core.array([subject.ids])))[0], 2e-3)
+    if logits_only:
+        return verdict(logits=logits)
     # Its stream of text drops a first space.
     text = mlx_lm.generate(model, tokenizer, subject.prompt, max_tokens=TOKENS)
     return verdict(
         ids=(subject.ids, tokenizer.encode(subject.prompt)),
-        logits=(subject.model.logits(subject.ids), np.array(model(mlx.core.array([subject.ids])))[0], 2e-3),
+        logits=logits,
         text=(subject.greedy(subject.prompt).strip(), text.strip()),
     )
 
 
-def ctranslate2(subject, _):
+def ctranslate2(subject, _, logits_only=False):
     import ctranslate2
     import transformers
 
@@ -110,11 +113,11 @@ def ctranslate2(subject, _):
         ours = log_softmax(subject.model.logits(ids, decoder_ids=[start, *ids[:4]])[0])
         return verdict(log_probabilities=(ours[range(5), ids[:5]], scored.log_probs[:5], 2e-3))
     generator = ctranslate2.Generator(converted, intra_threads=1)
+    logits = (subject.model.logits(subject.ids), np.array(generator.forward_batch([ids]))[0], 2e-3)
+    if logits_only:
+        return verdict(logits=logits)
     written = generator.generate_batch([tokens], max_length=TOKENS, include_prompt_in_result=False)
-    return verdict(
-        logits=(subject.model.logits(subject.ids), np.array(generator.forward_batch([ids]))[0], 2e-3),
-        greedy=(subject.greedy(subject.ids), written[0].sequences_ids[0]),
-    )
+    return verdict(logits=logits, greedy=(subject.greedy(subject.ids), written[0].sequences_ids[0]))
 
 
 def lm_eval(subject, _):

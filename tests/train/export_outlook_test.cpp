@@ -25,7 +25,8 @@ class Outlook : public FolderTest {
 TEST_F(Outlook, ARunsFirstLinesNameTheSettingThatStandsInTheWay) {
   write_tiny_config();
   const Outcome outcome = shell("tapeformer train tiny.yaml train.steps=1 model.activation=relu");
-  EXPECT_THAT(outcome.err, HasSubstr("it will export as hf, onnx. Not as gguf"));
+  EXPECT_THAT(outcome.err, HasSubstr("it will export as hf (mlx-lm cannot run it"));
+  EXPECT_THAT(outcome.err, HasSubstr("), onnx. Not as gguf"));
   EXPECT_THAT(outcome.err, HasSubstr("model.activation is relu, where it needs gelu_tanh"));
 }
 
@@ -60,6 +61,17 @@ TEST_F(Outlook, NoStockTypeTakesAnOptionThatItLacks) {
     EXPECT_THAT(info["export_obstacles"].value("hf", info["export_caveats"].value("hf", "")),
                 HasSubstr(key));
   }
+}
+
+TEST_F(Outlook, AReaderThatWouldBeWrongIsNamedBeforeTrainingAndAtExport) {
+  std::vector<std::string> settings = qwen3_with_bpe_;
+  EXPECT_FALSE(config_info(request(settings))["export_caveats"].contains("hf"));
+  settings.emplace_back("model.activation=geglu");
+  const std::string caveat = config_info(request(settings))["export_caveats"].value("hf", "");
+  EXPECT_THAT(caveat,
+              HasSubstr("mlx-lm would give wrong results, as it needs model.activation=swiglu"));
+  train(request(settings), {at("run")});
+  EXPECT_THAT(shell("tapeformer export run --format hf --out hf").err, HasSubstr(caveat));
 }
 
 TEST_F(Outlook, ThereIsNoModelfileWhereOllamaWouldReadOtherTokens) {

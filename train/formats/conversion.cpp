@@ -181,6 +181,29 @@ void move_update_scales(const Transformer& from, const Transformer& to) {
   }
 }
 
+// A norm gives the same for c x under c^2 eps as for x under eps. So all that a norm reads is
+// multiplied by c. Returns that factor, which the token table needs too.
+double move_norm_eps(const ModelConfig& from, const Transformer& to) {
+  if (from.norm_eps == to.config().norm_eps) return 1;
+  check(!from.normalises_stream() && from.positions != Positions::kSinusoidal && from.experts == 1,
+        "this model's norm_eps cannot move into its weights");
+  const Rescaler scale(to.parameters());
+  const double factor = std::sqrt(to.config().norm_eps / from.norm_eps);
+  const Heads heads = from.head_layout();
+  for (const Stack* stack : to.stacks()) {
+    scale.layer(stack->name() + ".positions", factor);
+    for (const Stack::Layer& layer : stack->layers()) {
+      const std::string block = layer.module.name() + ".";
+      for (const char* last : {"attention.out", "attention.output_norm", "cross_attention.out",
+                               "ffn.down", "ffn.output_norm"})
+        scale.layer(block + last, factor);
+      if (from.normalises_queries())
+        scale.layer(block + "attention.qkv", factor, (from.heads + heads.keys) * heads.size);
+    }
+  }
+  return factor;
+}
+
 // A tied head grows with the table, and has no matrix of its own to scale, so there the last norm
 // makes up the difference.
 void scale_table_and_logits(const Transformer& model, double table, double logits) {
@@ -300,7 +323,8 @@ std::unique_ptr<Transformer> rewrite(const Transformer& model, const ModelConfig
   move_attention_scale(from, *result);
   move_input_scales(from, *result);
   move_update_scales(model, *result);
-  const double table = move_alpha(from, *result) * static_cast<float>(from.embedding_scale) /
+  const double table = move_alpha(from, *result) * move_norm_eps(from, *result) *
+                       static_cast<float>(from.embedding_scale) /
                        static_cast<float>(native.embedding_scale);
   scale_table_and_logits(*result, table, 1 / double{width_ratio(from)});
   return result;

@@ -29,8 +29,8 @@ struct ArchitectureMatch {
 ArchitectureMatch match(const Architecture& architecture, const ModelConfig& model);
 
 // A model of the config `native` that computes the same logits. Missing biases become zeros, and
-// DeepNorm's alpha, muP's divisors, LayerScale, LayerNorm Scaling, and the attention and embedding
-// scales move into the weights.
+// DeepNorm's alpha, muP's divisors, LayerScale, LayerNorm Scaling, the attention and embedding
+// scales, and a change of norm_eps move into the weights.
 std::unique_ptr<Transformer> rewrite(const Transformer& model, const ModelConfig& native);
 
 // One stored tensor: a run of one parameter's rows.

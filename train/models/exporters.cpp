@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "train/formats/exported_tokenizer.h"
+#include "train/formats/folder_readers.h"
 #include "train/formats/gguf.h"
 #include "train/formats/hugging_face.h"
 #include "train/formats/hugging_face_files.h"
@@ -63,9 +64,7 @@ ArchitectureMatch match_with_even_heads(const Architecture& architecture,
 }
 
 std::string type_note(const ArchitectureMatch& found) {
-  const std::string caveat = found.architecture->caveat(found.native);
-  return fmt::format(", as the model type {}{}{}", found.architecture->model_type,
-                     caveat.empty() ? "" : ". Beware that ", caveat);
+  return fmt::format(", as the model type {}", found.architecture->model_type);
 }
 
 // ---- Folders for transformers and PEFT
@@ -86,6 +85,9 @@ std::optional<ArchitectureMatch> fit_hf(const Architecture& architecture,
   if (avoids_qwen2 && type == "qwen2") return std::nullopt;
   ModelConfig asked = candidate.model;
   asked.bias |= avoids_qwen2 && asked.qkv_bias;
+  // A model that came as this type keeps its config.json, and the scale of its weights.
+  if (!came_as(architecture, candidate.source))
+    asked.norm_eps = portable_norm_eps(architecture, asked);
   return match_with_even_heads(architecture, asked);
 }
 
@@ -109,14 +111,18 @@ std::string export_hf(const ExportJob& job) {
   }
   model.reset();  // its memory serves for the copy that is read back
   check_read_back(job.path, job.source, expected, job.format());
-  if (found.obstacles.empty()) return type_note(found);
-  return fmt::format(", with {}, so load it with trust_remote_code=True. No stock type fits. {}",
-                     kModelingFile, obstacles_of_best_match<fit_hf>(job));
+  if (!found.obstacles.empty()) {
+    return fmt::format(", with {}, so load it with trust_remote_code=True. No stock type fits. {}",
+                       kModelingFile, obstacles_of_best_match<fit_hf>(job));
+  }
+  const std::string caveats = reader_caveats(*found.architecture, found.native, job.tokenizer);
+  return type_note(found) + (caveats.empty() ? "" : ". Beware that " + caveats);
 }
 
 std::string hf_caveat(const ExportCandidate& candidate) {
   const ArchitectureMatch found = best_match(fit_hf, candidate);
-  if (found.obstacles.empty()) return found.architecture->caveat(found.native);
+  if (found.obstacles.empty())
+    return reader_caveats(*found.architecture, found.native, candidate.tokenizer);
   return "only with trust_remote_code. " + obstacles_of_best_match<fit_hf>(candidate);
 }
 

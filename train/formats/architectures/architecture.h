@@ -95,8 +95,6 @@ struct Architecture {
   // Whether a language model with a tied head is stored as a bare model, as the published GPT-2 is.
   // mlx-lm reads no other form of that type.
   bool is_stored_bare = false;
-  // Which other readers of its folders would silently compute something else, and why. Or nothing.
-  std::string (*caveat)(const ModelConfig&) = [](const ModelConfig&) { return std::string(); };
 };
 
 // In order of preference, where several can hold one model.
@@ -122,6 +120,5 @@ struct LlamaDefaults {  // transformers', for the keys that a config.json leaves
 void llama_describe_shared(ConfigFields& f, ModelConfig& m, const LlamaDefaults& defaults);
 TensorNames llama_tensors(const ModelConfig& model, const Json& json);
 void qwen2_describe_windows(ConfigFields& f, ModelConfig& m);
-std::string qwen2_caveat(const ModelConfig& m);
 
 }  // namespace tapeformer

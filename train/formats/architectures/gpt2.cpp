@@ -9,7 +9,8 @@ void describe_gpt2(ConfigFields& f, ModelConfig& m) {
   gpt2_describe_shared(f, m);
   f.size("n_positions", m.context, 1024);
   f.synonym("max_position_embeddings", "n_positions", m.context);
-  f.write_only({{"n_ctx", m.context}});  // an older name, which mlx-lm needs
+  // mlx-lm needs this older name. It knows one activation, so for another it had better fail.
+  if (m.activation == Activation::kGeluTanh) f.write_only({{"n_ctx", m.context}});
   f.size("n_inner", m.ffn_width, 4 * m.width);
   f.activation("activation_function", m.activation, "gelu_new", plain_activations());
   f.constant("scale_attn_weights", true);

@@ -19,9 +19,6 @@ Architecture marian_architecture() {
   marian.model_type = "marian";
   marian.model_class = "MarianMTModel";
   marian.describe = describe_marian;
-  marian.caveat = [](const ModelConfig&) -> std::string {
-    return "CTranslate2 starts a Marian's decoder from zeros, which suits only the published ones";
-  };
   return marian;
 }
 

@@ -48,16 +48,11 @@ void qwen2_describe_windows(ConfigFields& f, ModelConfig& m) {
   }
 }
 
-std::string qwen2_caveat(const ModelConfig& m) {
-  return std::ranges::max(m.window) > 0 ? "mlx-lm and CTranslate2 would ignore model.window" : "";
-}
-
 Architecture qwen2_architecture() {
   Architecture result = {
       "qwen2", "Qwen2ForCausalLM", describe_qwen2, llama_tensors,
       GgufForm{.name = "qwen2", .activation = Activation::kSwiGlu, .derives_head_size = true}};
   result.class_stem = "Qwen2";
-  result.caveat = qwen2_caveat;
   return result;
 }
 

@@ -20,7 +20,6 @@ Architecture qwen3_architecture() {
       "qwen3", "Qwen3ForCausalLM", describe_qwen3, llama_tensors,
       GgufForm{.name = "qwen3", .activation = Activation::kSwiGlu, .ollama_splitting = "qwen2"}};
   result.class_stem = "Qwen3";
-  result.caveat = qwen2_caveat;
   return result;
 }
 

@@ -58,7 +58,6 @@ Architecture qwen3_moe_architecture() {
       "qwen3_moe", "Qwen3MoeForCausalLM", describe_qwen3_moe, qwen3_moe_tensors,
       GgufForm{.name = "qwen3moe", .activation = Activation::kSwiGlu, .ollama_splitting = "qwen2"}};
   result.class_stem = "Qwen3Moe";
-  result.caveat = qwen2_caveat;
   return result;
 }
 
