@@ -94,5 +94,26 @@ TEST_F(Outlook, AModelfileOfTheUsersOwnIsKept) {
   EXPECT_EQ(read("m.Modelfile"), "FROM ./m.gguf\n");
 }
 
+TEST_F(Outlook, AnExportReplacesItsModelfileOrModellingFileOnlyIfUnedited) {
+  train(request({}), {at("stock")});
+  train(request({"model.logit_cap=30"}), {at("own")});
+  for (const auto& [run, format, out, file] : {std::tuple("stock", "gguf", "m.gguf", "m.Modelfile"),
+                                               {"own", "hf", "hf", "hf/modeling_tapeformer.py"}}) {
+    const auto export_run = [this, format = format, out = out](const char* name) {
+      export_model(open_model(at(name)), format, at(out));
+    };
+    export_run(run);
+    export_run(run);
+    const std::string edited = read(file) + "# mine\n";
+    write(file, edited);
+    for (const char* next : {run, "stock"})  // a stock type would delete a modelling file
+      EXPECT_THAT(message_of([&] { export_run(next); }), HasSubstr("has been edited"));
+    EXPECT_EQ(read(file), edited);
+    std::filesystem::remove(at(file));
+    export_run(run);
+    EXPECT_TRUE(std::filesystem::exists(at(file)));
+  }
+}
+
 }  // namespace
 }  // namespace tapeformer

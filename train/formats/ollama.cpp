@@ -12,8 +12,13 @@
 namespace tapeformer {
 namespace {
 
-constexpr std::string_view kModelfileStart =
-    "# Written by tapeformer. The next export to this name replaces it.\n";
+constexpr std::string_view kModelfileStart = "# Written by tapeformer.";
+
+// After a line by which a later export can tell that it is ours, and unchanged.
+std::string signed_modelfile(std::string_view body) {
+  return fmt::format("{} The next export replaces it, unless you edit it. CRC-32: {:08x}\n{}",
+                     kModelfileStart, checksum(body), body);
+}
 
 // A Go template's action that writes `text`. With these escapes, no text can end the string, the
 // action or the Modelfile's TEMPLATE.
@@ -97,7 +102,7 @@ std::string modelfile_for(const std::filesystem::path& gguf, const ArchitectureM
     refuse("it cannot name a file that has a control character in its name");
   // Ollama's own context of 4096 tokens or more is cut to the model's, which may be far longer.
   constexpr int64_t kLongestContext = 4096;
-  std::string text = fmt::format("{}FROM \"./{}\"\nPARAMETER num_ctx {}\n", kModelfileStart, name,
+  std::string text = fmt::format("FROM \"./{}\"\nPARAMETER num_ctx {}\n", name,
                                  std::min(input_limit(source), kLongestContext));
   if (!source.config.model.predicts_tokens()) return text;
   text += sampling_parameters(source);
@@ -145,7 +150,7 @@ std::string write_for_ollama(const std::filesystem::path& gguf, const Architectu
   } catch (const InputError& error) {
     return fmt::format(", and no Modelfile for Ollama: {}", error.what());
   }
-  write_file(modelfile_beside(gguf), modelfile);
+  write_file(modelfile_beside(gguf), signed_modelfile(modelfile));
   if (needs_own_file) {
     const Silence said_once(true);
     write_gguf(weights, match, model, source, format, GgufReader::kOllama);
@@ -163,8 +168,11 @@ void check_is_earlier_gguf(const std::filesystem::path& gguf) {
   for (const std::filesystem::path& file : {gguf, ollamas_own_gguf(gguf)})
     check_replaceable(file, is_our_gguf(file), "a GGUF export");
   const std::filesystem::path modelfile = modelfile_beside(gguf);
-  check_replaceable(modelfile, start_of_file(modelfile, kModelfileStart.size()) == kModelfileStart,
-                    "a Modelfile");
+  const std::string text = start_of_file(modelfile, 1 << 20);
+  check_replaceable(modelfile, text.starts_with(kModelfileStart), "a Modelfile");
+  if (text.empty() || text == signed_modelfile(text.substr(text.find('\n') + 1))) return;
+  refuse("{} has been edited, so it is left as it is. Move or delete it, or choose another --out",
+         modelfile.string());
 }
 
 }  // namespace tapeformer

@@ -19,7 +19,7 @@ std::string write_for_ollama(const std::filesystem::path& gguf, const Architectu
 // A GGUF file, and all that may go beside it.
 Paths gguf_files(const std::filesystem::path& gguf);
 
-// Throws an InputError if any of those exists and is not ours.
+// Throws an InputError if any of those exists and is not ours, or if the Modelfile was edited.
 void check_is_earlier_gguf(const std::filesystem::path& gguf);
 
 }  // namespace tapeformer

@@ -170,6 +170,7 @@ void check_is_earlier_hf(const fs::path& out) {
   if (!json_file_has(out / "config.json", kObjectiveKey) ||
       json_file_has(out / "config.json", "transformers_version") || fs::exists(out / kPeftSettings))
     refuse("--out {} holds something other than an earlier export. Choose another", out.string());
+  check_modeling_file_is_replaceable(out);
 }
 
 void check_is_earlier_peft(const fs::path& out) {
@@ -178,6 +179,7 @@ void check_is_earlier_peft(const fs::path& out) {
       json_file_has(out / kPeftSettings, "peft_version"))
     refuse("--out {} holds something other than an earlier adapter of ours. Choose another",
            out.string());
+  check_modeling_file_is_replaceable(out);
 }
 
 // ---- Files for llama.cpp and whisper.cpp

@@ -101,6 +101,13 @@ StoredModel without_type(StoredModel source) {
   return source;
 }
 
+// `json` is the folder's config.json.
+bool has_edited_modeling_file(const std::filesystem::path& folder, const Json& json) {
+  const std::filesystem::path file = folder / kModelingFile;
+  return std::filesystem::exists(file) &&
+         member(json, kChecksumKey) != checksum(read_file(file, kLargestConfigFile));
+}
+
 }  // namespace
 
 const Architecture& own_architecture() {
@@ -140,14 +147,19 @@ void write_own_type(const std::filesystem::path& folder, const Transformer& mode
 
 void check_modeling_file(const std::filesystem::path& folder, const Json& json,
                          const NamePatterns& vouched) {
-  const std::filesystem::path file = folder / kModelingFile;
-  if (!std::filesystem::exists(file) || matches_any(vouched, kModelingFile)) return;
-  if (member(json, kChecksumKey) == checksum(read_file(file, kLargestConfigFile))) return;
+  if (matches_any(vouched, kModelingFile) || !has_edited_modeling_file(folder, json)) return;
   refuse(
       "{} has changed since it was exported. We do not run it, but build the model that "
       "config.json "
       "describes. If that is still right, add the setting init_ignore={}",
-      file.string(), kModelingFile);
+      (folder / kModelingFile).string(), kModelingFile);
+}
+
+void check_modeling_file_is_replaceable(const std::filesystem::path& folder) {
+  const std::string config = start_of_file(folder / "config.json", 1 << 20);
+  if (!has_edited_modeling_file(folder, Json::parse(config, nullptr, false))) return;
+  refuse("{} has been edited, so it is left as it is. Move or delete it, or choose another --out",
+         (folder / kModelingFile).string());
 }
 
 bool is_modeling_constant(const std::string& name) {

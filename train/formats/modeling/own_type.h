@@ -21,6 +21,8 @@ void write_own_type(const std::filesystem::path& folder, const Transformer& mode
 // then compute something else than it does. `json` is its config.json.
 void check_modeling_file(const std::filesystem::path& folder, const Json& json,
                          const NamePatterns& vouched);
+// Throws an InputError if an export to this folder would lose a modelling file that someone edited.
+void check_modeling_file_is_replaceable(const std::filesystem::path& folder);
 // Whether a stored tensor is a constant of such a file, which our model makes for itself.
 bool is_modeling_constant(const std::string& name);
 
