@@ -63,6 +63,21 @@ TEST_F(Outlook, NoStockTypeTakesAnOptionThatItLacks) {
   }
 }
 
+TEST_F(Outlook, EachShortWayToATypeIsNamed) {
+  const auto gguf_obstacles = [&](const std::vector<std::string>& more) {
+    std::vector<std::string> settings = qwen3_with_bpe_;
+    settings.insert(settings.end(), more.begin(), more.end());
+    return config_info(request(settings))["export_obstacles"].value("gguf", "");
+  };
+  EXPECT_THAT(gguf_obstacles({"model.experts=4", "model.active_experts=1"}),
+              HasSubstr("qwen3_moe, but model.active_experts is 1, where it needs 2 or more"));
+  EXPECT_EQ(gguf_obstacles({"model.experts=4", "model.active_experts=2"}), "");
+  EXPECT_THAT(gguf_obstacles({"model.bias=true"}),
+              HasSubstr("qwen3, but model.bias is true, where it needs false"));
+  EXPECT_EQ(gguf_obstacles({"model.block=speedrun", "model.tie_embeddings=false"}),
+            "The nearest type is qwen3, but model.block is speedrun, where it needs standard");
+}
+
 TEST_F(Outlook, AReaderThatWouldBeWrongIsNamedBeforeTrainingAndAtExport) {
   std::vector<std::string> settings = qwen3_with_bpe_;
   EXPECT_FALSE(config_info(request(settings))["export_caveats"].contains("hf"));

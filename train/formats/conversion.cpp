@@ -297,8 +297,14 @@ ArchitectureMatch match(const Architecture& architecture, const ModelConfig& mod
     result.native.pooling = model.pooling;
     result.native.normalize = model.normalize;
   }
-  for (const Difference& difference : differences(
-           {.model = rewritten(resolved(model), result.native)}, {.model = result.native})) {
+  ModelConfig ours = rewritten(resolved(model), result.native);
+  if (ours.block != result.native.block) {  // its own keys go with it
+    result.obstacles.push_back(
+        fmt::format("model.block is {}, where it needs {}", ours.block, result.native.block));
+    ours.block = result.native.block;
+    ours.keys = result.native.keys;
+  }
+  for (const Difference& difference : differences({.model = ours}, {.model = result.native})) {
     // Keys that only follow from another difference would bury it.
     if (difference.key == "model.rope_base" && model.positions != result.native.positions) continue;
     if (difference.key == "model.qkv_bias" && model.bias && !result.native.bias) continue;

@@ -31,25 +31,41 @@ namespace fs = std::filesystem;
 using ArchitectureFit = std::optional<ArchitectureMatch> (*)(const Architecture&,
                                                              const ExportCandidate&);
 
-// The architecture with the fewest obstacles, of the model's own family if there is one.
-ArchitectureMatch best_match(ArchitectureFit fit, const ExportCandidate& candidate) {
+// The architectures with the fewest obstacles, of the model's own family if there is one. The one
+// that it came as is first.
+std::vector<ArchitectureMatch> nearest_matches(ArchitectureFit fit,
+                                               const ExportCandidate& candidate) {
   std::vector<ArchitectureMatch> matches;
   for (const Architecture& architecture : architectures()) {
     if (std::optional<ArchitectureMatch> found = fit(architecture, candidate))
-      matches.push_back(std::move(*found));
+      matches.insert(came_as(architecture, candidate.source) ? matches.begin() : matches.end(),
+                     std::move(*found));
   }
-  return *std::ranges::min_element(matches, {}, [&](const ArchitectureMatch& found) {
-    return std::tuple(found.native.family != candidate.model.family, found.obstacles.size(),
-                      !came_as(*found.architecture, candidate.source));
-  });
+  const auto distance = [&](const ArchitectureMatch& found) {
+    return std::pair(found.native.family != candidate.model.family, found.obstacles.size());
+  };
+  const auto least = distance(*std::ranges::min_element(matches, {}, distance));
+  std::erase_if(matches, [&](const ArchitectureMatch& found) { return distance(found) > least; });
+  return matches;
 }
 
+ArchitectureMatch best_match(ArchitectureFit fit, const ExportCandidate& candidate) {
+  return nearest_matches(fit, candidate).front();
+}
+
+// Only the user knows which setting they can spare, so each short way to a type is named.
 template <ArchitectureFit kFit>
 std::string obstacles_of_best_match(const ExportCandidate& candidate) {
-  const ArchitectureMatch found = best_match(kFit, candidate);
-  if (found.obstacles.empty()) return "";
-  return fmt::format("The nearest type is {}, but {}", found.architecture->model_type,
-                     fmt::join(found.obstacles, "; "));
+  constexpr size_t kShort = 2;
+  std::string text;
+  for (const ArchitectureMatch& found : nearest_matches(kFit, candidate)) {
+    const std::string obstacles = fmt::format("{}", fmt::join(found.obstacles, "; "));
+    if (text.find(obstacles) != std::string::npos) continue;
+    text += fmt::format("{} {}, but {}", text.empty() ? "The nearest type is" : ". As near is",
+                        found.architecture->model_type, obstacles);
+    if (found.obstacles.size() > kShort) break;
+  }
+  return text;
 }
 
 ArchitectureMatch match_with_even_heads(const Architecture& architecture,
