@@ -1,6 +1,7 @@
 """The folder that holds a model of no stock type: its code, its heads, and the way back."""
 
 import ast
+import functools
 import json
 import os
 import sys
@@ -123,6 +124,40 @@ def test_beams_are_the_same_with_the_cache(family):
     if family == "decoder":
         with pytest.raises(ValueError, match="pad on the left"):
             loaded.generate(ids, attention_mask=mask.flip(1), max_new_tokens=2)
+
+
+@pytest.mark.parametrize("family", ["decoder", "prefix", "encoder_decoder", "encoder"])
+def test_what_the_file_cannot_do_is_refused_by_name(family):
+    model = shaken(SMALL | {"family": family, "logit_cap": 30, "tie_embeddings": family != "prefix"})
+    loaded, ids = load_transformers(export(model)), torch.tensor([[3, 4, 5]])
+    labels = {"labels": ids} if family == "encoder_decoder" else {}
+    forward = functools.partial(loaded, **labels)
+    for call in [forward] if family == "encoder" else [forward, loaded.generate]:
+        for option in ("output_hidden_states", "output_attentions"):
+            with pytest.raises(NotImplementedError, match=option):
+                call(input_ids=ids, return_dict_in_generate=True, **{option: True})
+        with pytest.raises(NotImplementedError, match="inputs_embeds"):
+            call(inputs_embeds=torch.zeros(1, 3, 16), max_new_tokens=1)
+    with pytest.raises(ValueError, match="positions for only 16 tokens"):
+        forward(ids.repeat(1, 6))
+    if family != "encoder":
+        assert loaded.generate(ids, min_length=17, max_length=17).shape == (1, 17)
+        with pytest.raises(ValueError, match="positions for only 16 tokens"):
+            loaded.generate(ids, min_length=18, max_length=18)
+        with pytest.raises(NotImplementedError, match="not a StaticCache"):
+            loaded.generate(ids, max_new_tokens=2, cache_implementation="static")
+    assert loaded.resize_token_embeddings(23) is loaded.get_input_embeddings()
+    with pytest.raises(NotImplementedError, match="fixed at 23 tokens"):
+        loaded.resize_token_embeddings(24)
+
+
+@pytest.mark.parametrize("keys", [{}, {"tie_embeddings": False}, {"head_bias": True}])
+def test_the_output_embeddings_turn_the_last_states_into_our_logits(keys):
+    model, states = shaken(SMALL | NO_STOCK_TYPE | keys), []
+    loaded = load_transformers(export(model))
+    loaded.model.decoder.register_forward_hook(lambda module, inputs, output: states.append(output))
+    loaded(torch.tensor([[3, 4, 5]]))
+    assert error(model.logits([3, 4, 5]), loaded.get_output_embeddings()(states[0]).detach().numpy()) < 1e-4
 
 
 def test_narrow_weights_leave_the_hash_of_bigrams_exact():

@@ -34,7 +34,8 @@ std::vector<ModelingPart> parts_for(const std::map<std::string, bool>& traits) {
       const size_t start = line.find(' ') + 1;
       parts.push_back({line.substr(start, line.find_first_of("(:") - start)});
     }
-    if (!line.empty() || !parts.back().code.ends_with(":\n")) parts.back().code += line + "\n";
+    std::string& code = parts.back().code;
+    if (!line.empty() || !(code.ends_with(":\n") || code.ends_with("\n\n"))) code += line + "\n";
   }
   for (ModelingPart& part : parts) part.code.resize(part.code.find_last_not_of('\n') + 2);
   return parts;
@@ -80,6 +81,11 @@ ModelingFile classes_for(const ModelConfig& model) {
                                                  : "SequenceClassification");
 }
 
+// Whether they are rows of a table, which ends at the context.
+bool is_table(Positions positions) {
+  return positions == Positions::kLearned || positions == Positions::kSinusoidal;
+}
+
 // Throws an InputError that says why not, if there can be none.
 RecordedPass record_with_cache(const Transformer& model, RecordingOptions options) {
   if (!model.can_use_cache()) refuse("its block was not registered as one that supports a cache");
@@ -107,7 +113,12 @@ ModelingFile make_modeling_file(const Transformer& model) try {
   } catch (const InputError& error) {
     file.why_no_cache = error.what();
   }
+  const bool source_table =
+      config.reads_text() && is_table(config.encoder_positions.value_or(config.positions));
   std::vector<ModelingPart> parts = parts_for({{"cache", cached.has_value()},
+                                               {"tokens", config.predicts_tokens()},
+                                               {"table", is_table(config.positions)},
+                                               {"source_table", source_table},
                                                {"types", options.token_types},
                                                {"prefix", config.family == Family::kPrefix},
                                                {"spans", config.span_positions},

@@ -42,11 +42,21 @@ class TapeformerBase(transformers.PreTrainedModel):
     def get_input_embeddings(self):
         return self.model.embedding
 
+    def get_output_embeddings(self):  # if: tokens
+        """The head. If that is no plain layer, as when it is tied, a new one that shares its weights."""  # if: tokens
+        return output_layer(getattr(self.model, "head", None), self.model.embedding)  # if: tokens
+
+    def resize_token_embeddings(self, new_num_tokens=None, pad_to_multiple_of=None, mean_resizing=True):
+        size = self.config.vocab_size
+        if new_num_tokens not in (None, size) or size % (pad_to_multiple_of or 1):
+            raise NotImplementedError(f"this model's vocabulary is fixed at {size} tokens in its code")
+        return self.get_input_embeddings()
+
 
 class TapeformerForCausalLM(TapeformerBase, transformers.GenerationMixin):
     def forward(
         self,
-        input_ids,
+        input_ids=None,
         attention_mask=None,
         position_ids=None,
         token_type_ids=None,
@@ -57,6 +67,7 @@ class TapeformerForCausalLM(TapeformerBase, transformers.GenerationMixin):
         blank=None,  # if: spans
         **kwargs,
     ):
+        check_options(self.config, kwargs, past_key_values)
         cache = past_key_values
         if cache is None and (use_cache or (use_cache is None and not self.training)):
             cache = transformers.DynamicCache()
@@ -64,6 +75,7 @@ class TapeformerForCausalLM(TapeformerBase, transformers.GenerationMixin):
         batch = PackedBatch(input_ids, attention_mask, cache, token_type_ids)  # if: not cache
         mark_prefix(batch, prefix_length, attention_mask, labels)  # if: prefix
         mark_spans(batch, position_ids, blank)  # if: spans
+        check_positions(self.config, getattr(batch, "table_positions", batch.positions))  # if: table
         logits = batch.unpack(self.model(batch))
         loss = None if labels is None else token_loss(logits[:, :-1], labels[:, 1:])
         return modeling_outputs.CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=cache)
@@ -71,6 +83,7 @@ class TapeformerForCausalLM(TapeformerBase, transformers.GenerationMixin):
     def generate(self, inputs=None, *args, **kwargs):  # if: prefix
         """The prompt is the prefix, in which all tokens see each other."""  # if: prefix
         ids = kwargs.get("input_ids", inputs)  # if: prefix
+        check_options(self.config, kwargs)  # if: prefix
         if kwargs.get("attention_mask") is None:  # if: prefix
             kwargs["attention_mask"] = torch.ones_like(ids)  # if: prefix
         tokens = kwargs["attention_mask"].sum(1)  # if: prefix
@@ -84,7 +97,7 @@ class TapeformerForConditionalGeneration(TapeformerBase, transformers.Generation
     main_input_name = "input_features"  # if: audio
 
     def get_encoder(self):
-        return SourceReader(self.model)
+        return SourceReader(self.model, self.config)
 
     def forward(
         self,
@@ -100,6 +113,7 @@ class TapeformerForConditionalGeneration(TapeformerBase, transformers.Generation
         token_type_ids=None,
         **kwargs,
     ):
+        check_options(self.config, kwargs, getattr(past_key_values, "self_attention_cache", past_key_values))
         if encoder_outputs is None:
             encoder_outputs = self.get_encoder()(input_ids, attention_mask)  # if: not audio
             encoder_outputs = self.get_encoder()(input_features)  # if: audio
@@ -111,6 +125,7 @@ class TapeformerForConditionalGeneration(TapeformerBase, transformers.Generation
         own = getattr(cache, "self_attention_cache", cache)
         batch = CachedBatch(decoder_input_ids, decoder_attention_mask, own)  # if: cache
         batch = PackedBatch(decoder_input_ids, decoder_attention_mask, own)  # if: not cache
+        check_positions(self.config, batch.positions)  # if: table
         batch.source = PackedBatch(encoder_outputs[0], attention_mask)  # if: not audio
         batch.source = PackedBatch(encoder_outputs[0])  # if: audio
         batch.memory = batch.source.pack(encoder_outputs[0])
@@ -127,42 +142,44 @@ class TapeformerForConditionalGeneration(TapeformerBase, transformers.Generation
 class SourceReader(nn.Module):
     """The encoder, as generate() calls it."""
 
-    def __init__(self, network):
+    def __init__(self, network, config):
         super().__init__()
-        self.network = network
+        self.network, self.config = network, config
 
     def forward(
         self,
-        input_ids,  # if: not audio
-        input_features,  # if: audio
+        input_ids=None,  # if: not audio
+        input_features=None,  # if: audio
         attention_mask=None,
         **kwargs,
     ):
+        check_options(self.config, kwargs)
         batch = PackedBatch(input_ids, attention_mask)  # if: not audio
+        check_positions(self.config, batch.positions, "encoder_context")  # if: source_table
         batch = PackedBatch(input_features[:, 0, ::2])  # two frames for each position  # if: audio
         batch.features = input_features.mT.float()  # if: audio
         return modeling_outputs.BaseModelOutput(last_hidden_state=batch.unpack(self.network.encode(batch)))
 
 
 class TapeformerForMaskedLM(TapeformerBase):
-    def forward(self, input_ids, attention_mask=None, token_type_ids=None, labels=None, **kwargs):
-        batch = PackedBatch(input_ids, attention_mask, types=token_type_ids)
+    def forward(self, input_ids=None, attention_mask=None, token_type_ids=None, labels=None, **kwargs):
+        batch = whole_texts(self.config, input_ids, attention_mask, token_type_ids, kwargs)
         logits = batch.unpack(self.model(batch))
         loss = None if labels is None else token_loss(logits, labels)
         return modeling_outputs.MaskedLMOutput(loss=loss, logits=logits)
 
 
 class TapeformerForTokenClassification(TapeformerBase):
-    def forward(self, input_ids, attention_mask=None, token_type_ids=None, labels=None, **kwargs):
-        batch = PackedBatch(input_ids, attention_mask, types=token_type_ids)
+    def forward(self, input_ids=None, attention_mask=None, token_type_ids=None, labels=None, **kwargs):
+        batch = whole_texts(self.config, input_ids, attention_mask, token_type_ids, kwargs)
         logits = batch.unpack(self.model(batch))
         loss = None if labels is None else token_loss(logits, labels)
         return modeling_outputs.TokenClassifierOutput(loss=loss, logits=logits)
 
 
 class TapeformerForSequenceClassification(TapeformerBase):
-    def forward(self, input_ids, attention_mask=None, token_type_ids=None, labels=None, **kwargs):
-        logits = self.model(PackedBatch(input_ids, attention_mask, types=token_type_ids))
+    def forward(self, input_ids=None, attention_mask=None, token_type_ids=None, labels=None, **kwargs):
+        logits = self.model(whole_texts(self.config, input_ids, attention_mask, token_type_ids, kwargs))
         if labels is None:
             loss = None
         elif self.config.problem_type == "regression":
@@ -177,9 +194,43 @@ class TapeformerForSequenceClassification(TapeformerBase):
 class TapeformerEmbeddingModel(TapeformerBase):
     """It gives each token's state. sentence-transformers pools those, as modules.json says."""
 
-    def forward(self, input_ids, attention_mask=None, token_type_ids=None, **kwargs):
-        batch = PackedBatch(input_ids, attention_mask, types=token_type_ids)
+    def forward(self, input_ids=None, attention_mask=None, token_type_ids=None, **kwargs):
+        batch = whole_texts(self.config, input_ids, attention_mask, token_type_ids, kwargs)
         return modeling_outputs.BaseModelOutput(last_hidden_state=batch.unpack(self.model(batch)))
+
+
+def check_options(config, options, cache=None):
+    """Refuses what other models of transformers take, and this one would pass over."""
+    for name in ("inputs_embeds", "decoder_inputs_embeds"):
+        if options.get(name) is not None:
+            raise NotImplementedError(f"this model takes no {name}. Give it token ids")
+    for name in ("output_hidden_states", "output_attentions"):
+        if getattr(config, name, False) if options.get(name) is None else options[name]:
+            raise NotImplementedError(f"this model has no {name}. Put a forward hook on a module to see its output")
+    if cache is not None and not isinstance(cache, transformers.DynamicCache):
+        raise NotImplementedError(f"this model needs the default DynamicCache, and not a {type(cache).__name__}")
+
+
+def check_positions(config, positions, key="context"):
+    limit = config.tapeformer_model.get(key) or config.tapeformer_model["context"]
+    if (positions >= limit).any():
+        raise ValueError(f"this model has positions for only {limit} tokens. Shorten the text, or generate fewer")
+
+
+def whole_texts(config, ids, mask, types, options):
+    check_options(config, options)
+    batch = PackedBatch(ids, mask, types=types)
+    check_positions(config, batch.positions)  # if: table
+    return batch
+
+
+def output_layer(head, table):
+    if isinstance(head, nn.Linear):
+        return head
+    weight = getattr(head, "weight", table.weight)
+    layer = Linear(weight.shape[1], weight.shape[0], device="meta")
+    layer.weight, layer.bias = weight, getattr(head, "bias", None)
+    return layer
 
 
 def token_loss(logits, labels):
@@ -251,8 +302,6 @@ def remember(cache, slot, x):
     """x, after what earlier passes stored in this slot. It is kept as the keys of one head, with empty values."""
     if cache is None:
         return x
-    if not isinstance(cache, transformers.DynamicCache):
-        raise ValueError(f"this model needs a DynamicCache, and not a {type(cache).__name__}")
     layers = getattr(cache, "layers", None)
     while layers and len(layers) <= slot:
         layers.append(type(layers[0])())
