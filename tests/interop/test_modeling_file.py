@@ -55,6 +55,8 @@ def test_more_layers_and_experts_make_the_file_no_longer():
     assert classes(few) == classes(many)
     assert {"Attention", "Expert", "FeedForward", "Block", "Decoder"} <= set(classes(many))
     assert len(many.splitlines()) <= len(few.splitlines()) + 16  # a line for each block's settings
+    assert "Not a Block, as its layers or steps differ. First used for decoder.blocks.1." in many
+    assert "gates, res = self.attention(" in many
     run("ruff", "check", "--isolated", "--select", "E,F", "--line-length", 120, Path("hf", FILE))
 
 

@@ -158,15 +158,19 @@ class ClassWriter {
     for (const ModuleNode* member : rest) declare(*member, owner, lines);
   }
 
-  std::string class_name(const ModuleNode& node) {
-    if (node.parent == nullptr) return "Network";
+  std::string wanted_name(const ModuleNode& node) const {
     const ModuleNode* named = &node;
     while (is_index(named->name)) named = named->parent;
     std::string name = named->name == "ffn" ? "feed_forward" : named->name;
     if (named != &node && name.size() > 1 && name.ends_with('s')) name.pop_back();
     if (node.is_block && source_.pass.memory != kNoStep) name = named->parent->name + "_" + name;
-    name = unused_name(
-        camel_case(name),
+    return camel_case(name);
+  }
+
+  std::string class_name(const ModuleNode& node) {
+    if (node.parent == nullptr) return "Network";
+    std::string name = unused_name(
+        wanted_name(node),
         [&](const std::string& each) {
           return source_.global_names.contains(each) || is_python_keyword(each) ||
                  each.ends_with("Error");
@@ -174,6 +178,16 @@ class ClassWriter {
         "");
     source_.global_names.insert(name);
     return name;
+  }
+
+  // The docstring of a second class for one kind of module, which says why there is one.
+  std::string variant_note(const ModuleNode& node, const std::string& name) {
+    if (node.parent == nullptr) return "";
+    const auto [first, is_first] = first_classes_.try_emplace(wanted_name(node), name);
+    if (is_first) return "";
+    return fmt::format(
+        "    \"\"\"Not a {}, as its layers or steps differ. First used for {}\"\"\"\n\n",
+        first->second, node.prefix());
   }
 
   // For each setting in a draft, in order: its name and its value in each of the group.
@@ -226,9 +240,9 @@ class ClassWriter {
       methods += line.empty() ? "\n" : wrapped_line("    " + resolved(line, true));
     for (const std::string& line : attributes) declarations += "        " + line + "\n";
     result_.code += fmt::format(
-        "{}class {}(nn.Module):\n    def __init__({}):\n        super().__init__()\n{}{}",
-        result_.code.empty() ? "" : "\n\n", name, fmt::join(signature, ", "), declarations,
-        methods);
+        "{}class {}(nn.Module):\n{}    def __init__({}):\n        super().__init__()\n{}{}",
+        result_.code.empty() ? "" : "\n\n", name, variant_note(*first.node, name),
+        fmt::join(signature, ", "), declarations, methods);
     for (size_t i = 0; i < group.size(); ++i)
       constructors_[group[i].node] = fmt::format("{}({})", name, fmt::join(given[i], ", "));
   }
@@ -237,6 +251,7 @@ class ClassWriter {
   TorchClasses result_;
   std::map<const ModuleNode*, TorchMethod> methods_;
   std::map<const ModuleNode*, std::string> constructors_;
+  std::map<std::string, std::string> first_classes_;  // by the name that they wanted
 };
 
 }  // namespace

@@ -78,7 +78,7 @@ class MethodWriter {
  private:
   struct Statement {
     std::vector<StepId> targets;
-    std::string code, noun;
+    std::string code, noun;  // with no noun, each target is named for what it is
   };
 
   // The outermost classes within the owner.
@@ -143,9 +143,9 @@ class MethodWriter {
     const std::string code =
         fmt::format("{}({})", node.code_from(request_.owner), fmt::join(arguments, ", "));
     // Blocks and stacks each get a line.
-    if (callee.outputs.size() == 1 && !node.is_block && node.parent->parent != nullptr)
-      return define(callee.outputs[0], {code});
-    statements_.push_back({callee.outputs, code, "x"});
+    const bool is_sublayer = !node.is_block && node.parent->parent != nullptr;
+    if (callee.outputs.size() == 1 && is_sublayer) return define(callee.outputs[0], {code});
+    statements_.push_back({callee.outputs, code, is_sublayer ? "" : "x"});
   }
 
   void define(StepId id, const TorchExpression& expression) {
@@ -169,11 +169,24 @@ class MethodWriter {
     return step.rank() == 3 && !step.is_integral && step.shape[0] == SymbolicSize{.factors = {1}};
   }
 
+  // "gate" for a step that adds a parameter named gate_bias. Otherwise nothing.
+  std::string noun_from_bias(const RecordedStep& step) const {
+    constexpr std::string_view kEnding = "_bias";
+    for (const StepId input : step.inputs) {
+      if (step.op != "add" || pass_[input].op != "parameter") continue;
+      const std::string& name = source_.tree.parameter(pass_[input]).name;
+      const std::string stem = name.substr(0, name.rfind(kEnding));
+      if (name.ends_with(kEnding) && !is_python_keyword(stem)) return stem;
+    }
+    return "";
+  }
+
   // After the layer or the op that it comes from.
   std::string noun(StepId id) const {
     while (id >= request_.first && is_variable(id)) {
       const RecordedStep& step = pass_[id];
       const ModuleNode* layer = source_.tree.layer_of(step);
+      if (std::string stem = noun_from_bias(step); !stem.empty()) return stem;
       if (step.op == "add" && is_like_the_stream(id)) return "x";
       if (layer != nullptr && step.op != "norm" && !is_index(layer->name)) return layer->name;
       if (std::string own = noun_for(step); !own.empty()) return own;
@@ -186,6 +199,9 @@ class MethodWriter {
   }
 
   std::string noun_for_input(StepId id) const {
+    // A module may get the stream both before and after a norm.
+    if (pass_[id].op == "norm" && std::ranges::count(method_.inputs, pass_[id].inputs[0]) > 0)
+      return "normed";
     const ModuleNode* layer = source_.tree.layer_of(pass_[id]);
     const bool is_shared =
         layer != nullptr && !is_index(layer->name) && pass_[id].op == "embedding";
@@ -217,6 +233,10 @@ class MethodWriter {
       });
       CodeLines targets;
       for (const StepId target : statement.targets) {
+        if (statement.noun.empty()) {
+          targets.push_back(give_name(target, noun(target)));
+          continue;
+        }
         // A value that takes the place of another takes its name too.
         const auto replaced = std::ranges::find_if(freed, [&](const auto& entry) {
           return pass_[entry.first].shape == pass_[target].shape &&
