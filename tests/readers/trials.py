@@ -4,8 +4,8 @@
 """
 
 import json
-import math
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import tapeformer
@@ -120,6 +120,15 @@ def ctranslate2(subject, _, logits_only=False):
     return verdict(logits=logits, greedy=(subject.greedy(subject.ids), written[0].sequences_ids[0]))
 
 
+def documented_bits_per_byte(model, texts, is_char):
+    """Runs the code that docs/export.md gives for it."""
+    page = (Path(__file__).resolve().parents[2] / "docs/export.md").read_text(encoding="utf-8")
+    code = page.split("### Bits per byte in lm-eval")[1].split("```")[1].removeprefix("python")
+    names = {"model": model, "texts": texts}
+    exec(code.replace("<|endoftext|>", r"\n") if is_char else code, names)
+    return names["bits_per_byte"]
+
+
 def lm_eval(subject, _):
     import lm_eval
     import transformers
@@ -142,13 +151,11 @@ def lm_eval(subject, _):
     }
     (subject.folder / "own.yaml").write_text(json.dumps(task))
     options = {"pretrained": folder, "trust_remote_code": True}
-    start = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True).bos_token_id
-    if start is None:
-        start = options["prefix_token_id"] = subject.model.encode("\n")[0]
+    if transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True).bos_token_id is None:
+        options["prefix_token_id"] = subject.model.encode("\n")[0]
     manager = TaskManager(include_path=str(subject.folder), include_defaults=False)
     results = lm_eval.simple_evaluate("hf", options, tasks=["own"], device="cpu", task_manager=manager)
-    nats = -log_softmax(subject.model.logits([start, *subject.ids[:-1]]))[0, range(len(subject.ids)), subject.ids].sum()
-    ours = nats / math.log(2) / len(subject.prompt.encode())
+    ours = documented_bits_per_byte(subject.model, [subject.prompt], is_char="prefix_token_id" in options)
     found = verdict(bits_per_byte=(ours, results["results"]["own"]["bits_per_byte,none"], 1e-4))
     return "With `prefix_token_id`" if found == "Yes" and "prefix_token_id" in options else found
 
