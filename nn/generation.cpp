@@ -7,24 +7,10 @@
 #include <set>
 
 #include "core/check.h"
+#include "nn/sampling.h"
 
 namespace tapeformer {
 namespace {
-
-// The `count` likeliest tokens, best first. Ties go to the lower id.
-std::vector<int32_t> likeliest(std::span<const float> logits, int64_t count) {
-  if (!std::ranges::all_of(logits, [](float x) { return x < INFINITY; })) {
-    fail("the model's logits are not finite, so there is nothing to choose from");
-  }
-  std::vector<int32_t> ids(logits.size());
-  std::iota(ids.begin(), ids.end(), 0);
-  count = std::min(count, std::ssize(ids));
-  std::partial_sort(ids.begin(), ids.begin() + count, ids.end(), [&](int32_t a, int32_t b) {
-    return logits[a] > logits[b] || (logits[a] == logits[b] && a < b);
-  });
-  ids.resize(count);
-  return ids;
-}
 
 // A row of the batch, or a candidate for one: the row `parent` followed by `token`.
 struct Hypothesis {
@@ -118,12 +104,12 @@ class Search {
     if (options_.beams == 1) {
       const int32_t token =
           options_.sampling.temperature == 0
-              ? likeliest(logits_, 1).front()
+              ? likeliest_token(logits_)
               : sample_token(logits_, options_.sampling, options_.randoms[prompt]);
       candidates.push_back({prompt, 0, row, token});
       return;
     }
-    const std::vector<int32_t> best = likeliest(logits_, width);
+    const std::vector<int32_t> best = likeliest_tokens(logits_, width);
     double total = 0;
     for (const float logit : logits_) total += std::exp(logit - logits_[best[0]]);
     for (const int32_t token : best) {
@@ -195,24 +181,6 @@ bool has_room(const Transformer& model, std::span<const Prompt> batch, const Pro
 }
 
 }  // namespace
-
-int32_t sample_token(std::span<const float> logits, const SamplingOptions& options,
-                     Random& random) {
-  check(!logits.empty(), "sample_token: there are no logits");
-  if (options.temperature == 0) return likeliest(logits, 1).front();
-  const std::vector<int32_t> ids =
-      likeliest(logits, options.top_k > 0 ? options.top_k : std::ssize(logits));
-  std::vector<double> cumulative;
-  double total = 0;
-  for (const int32_t id : ids) {
-    total += std::exp((logits[id] - logits[ids[0]]) / options.temperature);
-    cumulative.push_back(total);
-  }
-  const auto last =
-      std::lower_bound(cumulative.begin(), cumulative.end() - 1, options.top_p * total);
-  return ids[std::upper_bound(cumulative.begin(), last, random.uniform() * *last) -
-             cumulative.begin()];
-}
 
 void DecodingRules::apply(std::span<float> logits, std::span<const int32_t> tokens,
                           int64_t written) const {

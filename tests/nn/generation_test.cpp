@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 
 #include "autograd/ops.h"
 #include "nn/block.h"
@@ -37,6 +38,37 @@ TEST(Sampling, DrawsFromTheDistributionThatTheOptionsLeave) {
   EXPECT_THAT(shares_of({.top_k = 2}), near({0, 0.625, 0, 0.375}));
   EXPECT_THAT(shares_of({.top_p = 0.6}), near({0, 0.625, 0, 0.375}));
   EXPECT_THAT(shares_of({.top_p = 0}), near({0, 1, 0, 0}));
+}
+
+// The textbook form, which sorts the vocabulary.
+int32_t sample_by_sorting(const std::vector<float>& logits, const SamplingOptions& options,
+                          double draw) {
+  Tokens ids(logits.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  std::ranges::stable_sort(ids, std::greater(), [&](int32_t id) { return logits[id]; });
+  if (options.top_k > 0) ids.resize(std::min(options.top_k, std::ssize(ids)));
+  std::vector<double> totals;
+  for (const int32_t id : ids) {
+    totals.push_back((totals.empty() ? 0 : totals.back()) +
+                     std::exp((logits[id] - logits[ids[0]]) / options.temperature));
+  }
+  const double kept = *std::ranges::lower_bound(totals, options.top_p * totals.back());
+  return ids[std::ranges::upper_bound(totals, draw * kept) - totals.begin()];
+}
+
+TEST(Sampling, ChoosesTheTokenThatSortingWould) {
+  Random random(2);
+  for (int trial = 0; trial < 300; ++trial) {
+    std::vector<float> logits =
+        random.normal({1 + random.below(300)}, static_cast<float>(trial % 4)).to_vector();
+    for (float& logit : logits) logit = trial % 3 == 0 ? std::round(logit) : logit;  // with ties
+    if (logits.size() > 1) logits[random.below(std::ssize(logits))] = -INFINITY;
+    const SamplingOptions options{0.1 + random.uniform(), trial % 5 == 0 ? random.below(40) : 0,
+                                  trial % 2 == 0 ? 1 : random.uniform()};
+    Random draws = random.fork(trial);
+    const int32_t expected = sample_by_sorting(logits, options, Random(draws).uniform());
+    ASSERT_EQ(sample_token(logits, options, draws), expected) << trial;
+  }
 }
 
 std::unique_ptr<Transformer> make_model(Family family, uint64_t seed = 1) {
