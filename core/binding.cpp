@@ -32,6 +32,14 @@ cpu_set_t process_cores() {
   return cores;
 }
 
+std::vector<int> processors_in(const cpu_set_t& set) {
+  std::vector<int> processors;
+  for (int processor = 0; processor < CPU_SETSIZE; ++processor) {
+    if (CPU_ISSET(processor, &set)) processors.push_back(processor);
+  }
+  return processors;
+}
+
 void ignore_thread_binding() {
   ignores_binding = omp_get_num_places() > 0;
   unbind_if_asked();

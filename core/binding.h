@@ -6,10 +6,13 @@
 
 #include <sched.h>
 
+#include <vector>
+
 namespace tapeformer {
 
 // The cores that this process may run on, although the calling thread may be bound to one of them.
 cpu_set_t process_cores();
+std::vector<int> processors_in(const cpu_set_t& set);
 
 // From now on, the caller and the kernels' threads may run on any of process_cores().
 void ignore_thread_binding();

@@ -10,9 +10,10 @@ enum class Device { kCpu, kCuda };
 // device, and ops refuse it while another is in use. CUDA is experimental; see docs/gpu.md.
 void use_device(Device device);
 
-// Sets how many threads the kernels use. 0 asks for the default: the cores that the affinity mask,
-// OMP_NUM_THREADS and a container's CPU quota allow. Neither may exceed OMP_THREAD_LIMIT. Kernels
-// treat denormal numbers as zero, and leave each thread's floating-point mode as it was.
+// Sets how many threads the kernels use. 0 asks for the default: the physical cores that the
+// affinity mask, OMP_NUM_THREADS and a container's CPU quota allow. Neither may exceed
+// OMP_THREAD_LIMIT. Kernels treat denormal numbers as zero, and leave each thread's floating-point
+// mode as it was.
 void set_thread_count(int count);
 int thread_count();
 

@@ -5,11 +5,15 @@
 
 #include <algorithm>
 #include <climits>
+#include <cstdlib>
 #include <fstream>
 #include <iterator>
+#include <set>
 #include <sstream>
 #include <string>
 #include <vector>
+
+#include "core/binding.h"
 
 namespace tapeformer {
 namespace {
@@ -89,8 +93,26 @@ std::optional<int> cpu_quota(const fs::path& root) {
   return cores;
 }
 
+int physical_cores(std::span<const int> processors, const fs::path& root) {
+  std::set<std::string> cores;  // each as the list of its processors, such as "3,11"
+  for (const int processor : processors) {
+    std::string siblings = std::to_string(processor);
+    std::ifstream(root / "sys/devices/system/cpu" / ("cpu" + siblings) /
+                  "topology/thread_siblings_list") >>
+        siblings;
+    cores.insert(siblings);
+  }
+  return static_cast<int>(cores.size());
+}
+
+// The products keep a core's arithmetic busy, so a second thread on it would only add waiting.
 int available_cores() {
-  static const int count = std::min(omp_get_max_threads(), cpu_quota().value_or(INT_MAX));
+  static const int count = [] {
+    const bool asked = std::getenv("OMP_NUM_THREADS") != nullptr;
+    return std::min(
+        {omp_get_max_threads(), cpu_quota().value_or(INT_MAX),
+         asked ? INT_MAX : std::max(1, physical_cores(processors_in(process_cores())))});
+  }();
   return std::min(count, core_limit);
 }
 
@@ -106,12 +128,12 @@ int64_t memory_limit_bytes(const fs::path& root) {
   return limit;
 }
 
-// getrusage would count the memory of whichever process started this one.
 int& local_rank() {
   static int rank = 0;
   return rank;
 }
 
+// getrusage would count the memory of whichever process started this one.
 int64_t peak_resident_bytes() {
   std::ifstream status("/proc/self/status");
   int64_t kibibytes = 0;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 
 namespace tapeformer {
@@ -10,7 +11,11 @@ namespace tapeformer {
 // The cores that this process's control groups allow, rounded down. `root` is "/" outside tests.
 std::optional<int> cpu_quota(const std::filesystem::path& root = "/");
 
-// The cores that the affinity mask, OMP_NUM_THREADS and that quota allow. It starts no thread.
+// How many cores these logical processors are on. With SMT (hyper-threading), two share each.
+int physical_cores(std::span<const int> processors, const std::filesystem::path& root = "/");
+
+// The physical cores that the affinity mask allows, or OMP_NUM_THREADS, within that quota. It
+// starts no thread.
 int available_cores();
 // For a process that shares those cores with others.
 void limit_available_cores(int cores);

@@ -141,6 +141,18 @@ TEST_F(Machine, TheTightestControlGroupDecides) {
   EXPECT_EQ(cpu_quota(at("")), 1);
 }
 
+// Two cores with SMT, and two efficiency cores without.
+TEST_F(Machine, ProcessorsThatShareACoreCountOnce) {
+  const std::array siblings = {"0-1", "0-1", "2,5", "3", "4", "2,5"};
+  for (size_t i = 0; i < siblings.size(); ++i) {
+    write("sys/devices/system/cpu/cpu" + std::to_string(i) + "/topology/thread_siblings_list",
+          std::string(siblings[i]) + "\n");
+  }
+  EXPECT_EQ(physical_cores(std::array{0, 1, 2, 3, 4, 5}, at("")), 4);
+  EXPECT_EQ(physical_cores(std::array{1, 2, 5}, at("")), 2);
+  EXPECT_EQ(physical_cores(std::array{0, 1, 2}, at("nothing")), 3);
+}
+
 TEST_F(Machine, NestedGroupsOfVersion1AreObeyed) {
   write("proc/self/cgroup",
         "5:cpuset:/other\n4:memory:/slurm/job_7/step_0\n3:cpu,cpuacct:/slurm/job_7/step_0\n0::/\n");

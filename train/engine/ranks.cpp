@@ -85,8 +85,9 @@ void share_the_host() {
   if (std::ranges::max(users) > 1) ignore_thread_binding();
 
   double share = 1e-6;
-  for (int core = 0; core < CPU_SETSIZE; ++core)
-    share += CPU_ISSET(core, &own) ? 1.0 / users[core] : 0;
+  const std::vector<int> processors = processors_in(own);
+  const double core_share = physical_cores(processors) / static_cast<double>(processors.size());
+  for (const int processor : processors) share += core_share / users[processor];
   const int quota = cpu_quota().value_or(CPU_SETSIZE);
   limit_available_cores(std::max(1, std::min(static_cast<int>(share), quota / here.count)));
 
