@@ -129,10 +129,10 @@ HWY_NOINLINE void backward_rows(const Tensor& xs, const float* bias, const Tenso
       if (is_gated(kKind)) {
         gradient = gradient * (at.load(x + width) + at.load(bias + width));
         at.store(incoming * point.value, dx + width);
-        at.add(incoming * point.value, dbias + width);
+        if (dbias != nullptr) at.add(incoming * point.value, dbias + width);
       }
       at.store(gradient, dx);
-      at.add(gradient, dbias);
+      if (dbias != nullptr) at.add(gradient, dbias);
     });
   }
 }
@@ -152,8 +152,8 @@ void backward(const kernel::BiasActivation& call, const Tensor& dy, const Destin
   ColumnSums sums(call.x.columns());
   parallel_for(dy.rows(), 2 * dy.columns(), [&](Range rows) HWY_ATTR {
     with_kind(call, [&](auto kind, auto rough) HWY_ATTR {
-      backward_rows<kind(), rough()>(call.x, address_of(bias), dy, dx, sums.start(rows.thread),
-                                     rows);
+      backward_rows<kind(), rough()>(call.x, address_of(bias), dy, dx,
+                                     dbias ? sums.start(rows.thread) : nullptr, rows);
     });
   });
   sums.finish(dbias);

@@ -30,15 +30,16 @@ void forward(const kernel::Embedding& call, const Tensor& table, const Tensor& y
 }
 
 // Each thread owns some rows of the table, so a repeated id adds up in order and without a race.
+// They are dealt out in turn, since the commonest tokens have neighbouring ids.
 void backward(const kernel::Embedding& call, const Tensor& dy, const Destination& dtable) {
   if (!dtable.add) kernels().zero(dtable.tensor);
   const std::span ids(address_of<const int32_t>(call.ids), call.ids.elements());
   const int64_t width = dy.columns();
-  const int64_t rows = dtable.tensor.rows();
+  constexpr int32_t kHands = 64;
   const Cursor table = Destination{dtable.tensor, true};
-  parallel_for(rows, dy.elements() / std::max<int64_t>(rows, 1), [&](Range owned) HWY_ATTR {
+  parallel_for(kHands, dy.elements() / kHands, [&](Range owned) HWY_ATTR {
     for (int64_t i = 0; i < std::ssize(ids); ++i) {
-      if (ids[i] < owned.begin || ids[i] >= owned.end) continue;
+      if (ids[i] % kHands < owned.begin || ids[i] % kHands >= owned.end) continue;
       move_row(Cursor(dy) + i * width, table + ids[i] * width, width, call.scale);
     }
   });

@@ -110,7 +110,7 @@ void backward(const kernel::Norm& norm, const kernel::NormGradients& gradients) 
     const float* gain = address_of(norm.gain);
     const float* statistics = address_of(norm.statistics);
     float* dgain = gain_sums.start(rows.thread);
-    float* dbias = bias_sums.start(rows.thread);
+    float* dbias = gradients.bias ? bias_sums.start(rows.thread) : nullptr;
     const Cursor xs = norm.x;
     const Cursor dys = gradients.y;
     const Cursor others = gradients.x;
@@ -136,7 +136,7 @@ void backward(const kernel::Norm& norm, const kernel::NormGradients& gradients) 
           const auto by_unit = incoming * (at.load(x) - mean) * scale;
           in_order(sum_up, incoming, by_unit, at.load(gain));
           at.add(by_unit, dgain);
-          at.add(incoming, dbias);
+          if (dbias != nullptr) at.add(incoming, dbias);
         });
         runs.sums.rows[i] = level;
         runs.other_sums.rows[i] = along;

@@ -57,17 +57,24 @@ struct Piece {
   float kept, pull;  // weight decay: apart from the gradient, or as an L2 term in it
 };
 
+// It stops at the first value that is not.
+HWY_INLINE bool is_zero(const float* values, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec v = i + kLanes <= count ? Chunk<true>{i, kLanes}.load(values)
+                                      : Chunk<false>{i, count - i}.load(values);
+    if (!hn::AllTrue(Floats(), v == splat(0))) return false;
+  }
+  return true;
+}
+
 // The rows of a lazy segment that have a gradient.
 template <typename Body>
 void for_used_rows(const Update& call, const Segment& segment, const Body& body) {
   parallel_for(segment.rows, segment.columns, [&](Range range) HWY_ATTR {
     for (int64_t row = range.begin; row < range.end; ++row) {
       const int64_t offset = segment.offset + row * segment.columns;
-      const float* gradients = address_of(call.gradients) + offset;
-      Vec total = splat(0);
-      for_chunks(segment.columns,
-                 [&](auto at) HWY_ATTR { total = total + hn::Abs(at.load(gradients)); });
-      if (sum_of(total) > 0) body(Piece(call, segment, offset, segment.columns));
+      if (!is_zero(address_of(call.gradients) + offset, segment.columns))
+        body(Piece(call, segment, offset, segment.columns));
     }
   });
 }

@@ -54,6 +54,7 @@ void rope(const kernel::Rope& call) {
         x = x + heads.size;
         out = out + heads.size;
       }
+      if (x.data == out.data && !out.add) continue;
       for_chunks(heads.key_width(), [&](auto at) HWY_ATTR { at.store(at.load(x), out); });
     }
   });

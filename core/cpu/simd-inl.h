@@ -192,7 +192,7 @@ struct Chunks {
   }
   HWY_INLINE void add(const Bundle& v, float* row) const { store(v + load(row), row); }
 
-  static HWY_INLINE Bundle valid(const Bundle& v) { return v; }
+  static HWY_INLINE Bundle valid(const Bundle& v, float /*filler*/ = 0) { return v; }
 
  private:
   HWY_INLINE Chunk<true> part(int i) const { return {index + i * kLanes, kLanes}; }

@@ -17,19 +17,28 @@ struct RowScale {
   float largest, total;
 };
 
+HWY_INLINE Vec combined(Vec v, const auto& /*combine*/) { return v; }
+HWY_INLINE Vec combined(const Bundle& v, const auto& combine) {
+  return combine(combine(v.parts[0], v.parts[1]), combine(v.parts[2], v.parts[3]));
+}
+
 HWY_INLINE float largest_of(const Cursor& row, int64_t length) {
+  const auto larger = [](Vec a, Vec b) TAPEFORMER_INLINED { return hn::Max(a, b); };
   Vec largest = splat(-kInfinity);
-  for_chunks(length, [&](auto at) HWY_ATTR {
-    largest = hn::Max(largest, at.valid(at.load(row), -kInfinity));
+  for_bundles(length, [&](auto at) TAPEFORMER_INLINED {
+    largest = larger(largest, combined(at.valid(at.load(row), -kInfinity), larger));
   });
   return max_of(largest);
 }
 
+// Meanwhile it fetches the next row.
 HWY_INLINE RowScale scale_of(const Cursor& row, int64_t length) {
   const float shift = largest_of(row, length);
   Vec total = splat(0);
-  for_chunks(length, [&](auto at) HWY_ATTR {
-    total = total + at.valid(exponential(at.load(row) - splat(shift)));
+  for_bundles(length, [&](auto at) TAPEFORMER_INLINED {
+    total = total + combined(at.valid(bounded_exponential(at.load(row) - splat(shift))),
+                             [](Vec a, Vec b) TAPEFORMER_INLINED { return a + b; });
+    (row + (length + at.index)).prefetch(kBundle * kLanes);
   });
   return {shift, sum_of(total)};
 }
@@ -155,14 +164,14 @@ void cross_entropy_backward(const kernel::CrossEntropy& call, const Tensor& dlos
       const Vec at_target = splat(weight * (1 - smoothing));
       const Cursor logits = Cursor(call.logits) + row * classes;
       const Cursor out = Cursor(dlogits) + row * classes;
-      for_chunks(classes, [&](auto at) HWY_ATTR {
-        Vec gradient = hn::MulAdd(exponential(at.load(logits) - splat(log_sum)), scale, uniform);
-        if (const int64_t lane = target - at.index; lane >= 0 && lane < kLanes) {
-          const auto is_target = hn::Iota(Floats(), 0) == splat(static_cast<float>(lane));
-          gradient = gradient - hn::IfThenElseZero(is_target, at_target);
-        }
-        at.store(gradient, out);
-      });
+      const auto gradient_at = [&](auto at) TAPEFORMER_INLINED {
+        return mul_add(bounded_exponential(at.load(logits) - splat(log_sum)), scale, uniform);
+      };
+      // The gradient may take the place of the logits, so the target's is worked out first.
+      const Chunk<false> place{std::max(0, target), 1};
+      const Vec own = (out.add ? splat(0) : gradient_at(place)) - at_target;
+      for_bundles(classes, [&](auto at) TAPEFORMER_INLINED { at.store(gradient_at(at), out); });
+      place.store(own, out);
     }
   });
 }

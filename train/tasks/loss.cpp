@@ -243,7 +243,7 @@ Loss operator*(const Loss& loss, float scale) {
 
 // Each chunk passes over the head's matrix and its gradient once more, so chunks are not tiny.
 int64_t head_chunk_rows(const ModelConfig& model) {
-  constexpr int64_t kLogits = 4 << 20;
+  constexpr int64_t kLogits = 2 << 20;
   return std::max<int64_t>(256, kLogits / model.vocab_size.value_or(1));
 }
 
