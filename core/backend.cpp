@@ -26,6 +26,12 @@ Backend& backend() {
 
 const Kernels& kernels() { return backend().kernels; }
 
+void kernel::compute_in_turn(const LinearGradients& gradients) {
+  if (gradients.bias) kernels().sum(*gradients.bias);
+  if (gradients.weight) kernels().matmul(*gradients.weight);
+  if (gradients.input) kernels().matmul(*gradients.input);
+}
+
 UseBackend::UseBackend(Backend& chosen) : outer_(std::exchange(chosen_backend, &chosen)) {}
 
 UseBackend::~UseBackend() { chosen_backend = outer_; }

@@ -20,32 +20,28 @@ std::string label_of(std::string kernel) {
   return kernel;
 }
 
-struct Work {
-  std::string variant;
-  double flops = 0;
-};
-
 template <typename... Arguments>
-Work work_of(const Arguments&... /*arguments*/) {
-  return {};
+double flops_of(const Arguments&... /*arguments*/) {
+  return 0;
 }
 
-// In a Linear, which operand is transposed tells the three products apart.
-Work work_of(const kernel::Matmul& call) {
-  const char* backward = call.transpose_a ? " weight gradient" : " input gradient";
-  return {call.transpose_b ? "" : backward,
-          2 * static_cast<double>(call.batch * call.m * call.n * call.k)};
+double flops_of(const kernel::Matmul& call) {
+  return 2 * static_cast<double>(call.batch * call.m * call.n * call.k);
+}
+
+double flops_of(const kernel::LinearGradients& call) {
+  return (call.weight ? flops_of(*call.weight) : 0) + (call.input ? flops_of(*call.input) : 0);
 }
 
 // Two products forward and four backward. Masked scores and recomputed ones are not counted.
 template <typename Second>
-Work work_of(const kernel::Attention& call, const Second& /*second*/) {
+double flops_of(const kernel::Attention& call, const Second& /*second*/) {
   const AttentionMask& mask = call.options.mask;
   const auto keys = static_cast<double>(call.keys_values.shape()[1]);
   const double reach = mask.window > 0 ? std::min(keys, static_cast<double>(mask.window)) : keys;
   const double seen = (mask.causal ? 1 : 2) * (reach - reach * reach / (2 * keys));
   const double products = std::is_same_v<Second, kernel::AttentionGradients> ? 4 : 2;
-  return {"", 2 * products * seen * static_cast<double>(call.output.elements())};
+  return 2 * products * seen * static_cast<double>(call.output.elements());
 }
 
 }  // namespace
@@ -63,10 +59,9 @@ KernelProfile::KernelProfile() : inner_(kernels()) {
       backend().wait();
       const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
       profile.in_call_ = false;
-      const Work work = work_of(arguments...);
-      Entry& entry =
-          profile.entries_[open_heading != nullptr ? open_heading : label + work.variant];
-      entry = {entry.seconds + elapsed.count(), entry.flops + work.flops, entry.calls + 1};
+      Entry& entry = profile.entries_[open_heading != nullptr ? open_heading : label];
+      entry = {entry.seconds + elapsed.count(), entry.flops + flops_of(arguments...),
+               entry.calls + 1};
     };
   });
 }

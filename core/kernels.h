@@ -5,6 +5,7 @@
 // may be f32 or bf16 unless its comment names a type; arithmetic is always f32.
 
 #include <array>
+#include <optional>
 #include <span>
 #include <type_traits>
 #include <vector>
@@ -32,7 +33,8 @@ struct Matmul {
   bool transpose_a = false, transpose_b = false;
   Tensor bias;  // f32
   Destination out;
-  bool int16 = false;  // f32 operands may be rounded to 12 bits, where that is faster
+  bool int16 = false;      // f32 operands may be rounded to 12 bits, where that is faster
+  bool symmetric = false;  // the result is known to be, so half of it may be copied from the rest
 };
 
 // out = a_scale * a + b_scale * b, element by element. It also copies and converts.
@@ -83,6 +85,14 @@ struct Sum {
   float scale = 1;
   Destination out;
 };
+
+// Those gradients of y = x weight' + bias that are wanted. A back end may compute them together.
+struct LinearGradients {
+  std::optional<Sum> bias;
+  std::optional<Matmul> weight, input;
+};
+// One after another, by the kernels `sum` and `matmul`.
+void compute_in_turn(const LinearGradients& gradients);
 
 // The running sums of x[outer, count, inner] along its middle axis. Both tensors are f32.
 struct Cumsum {
@@ -152,6 +162,7 @@ struct Attention {
   Tensor relative_bias;         // f32 [2n + 1, heads]: row n + query position - key position
   Tensor output;                // [batch, queries, query width]
   Tensor log_sums;              // f32 [batch, heads, queries]
+  bool int16 = false;           // as in a Matmul
 };
 // What hooks may ask of the forward pass. All f32, and each needs those before it.
 struct AttentionDetail {
@@ -231,6 +242,7 @@ struct Kernels {
   void (*top_k)(const Tensor& x, const Tensor& columns);
   void (*l2_norm)(const Tensor& x, const Tensor& norm);
   void (*matmul)(const kernel::Matmul&);
+  void (*linear_backward)(const kernel::LinearGradients&);
 
   void (*softmax)(const Tensor& x, const Tensor& y);
   void (*softmax_backward)(const Tensor& y, const Tensor& dy, const Destination& dx);
@@ -293,6 +305,7 @@ void for_each_kernel(const Visit& visit) {
   TAPEFORMER_VISIT(top_k);
   TAPEFORMER_VISIT(l2_norm);
   TAPEFORMER_VISIT(matmul);
+  TAPEFORMER_VISIT(linear_backward);
   TAPEFORMER_VISIT(softmax);
   TAPEFORMER_VISIT(softmax_backward);
   TAPEFORMER_VISIT(log_softmax);

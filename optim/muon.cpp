@@ -37,7 +37,8 @@ void orthogonalise(const Tensor& directions) {
                 .transpose_a = tall,
                 .transpose_b = !tall,
                 .out = {gram},
-                .int16 = int16});
+                .int16 = int16,
+                .symmetric = true});
     run.matmul({.a = gram,
                 .b = gram,
                 .batch = batch,
@@ -45,7 +46,8 @@ void orthogonalise(const Tensor& directions) {
                 .n = side,
                 .k = side,
                 .out = {factor},
-                .int16 = int16});
+                .int16 = int16,
+                .symmetric = true});
     run.combine({.a = gram, .a_scale = -4.7750F, .b = factor, .b_scale = 2.0315F, .out = {factor}});
     run.matmul({.a = tall ? x : factor,
                 .b = tall ? factor : x,

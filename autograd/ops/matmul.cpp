@@ -101,24 +101,25 @@ Var linear(const Var& x, const Var& weight, const Var& bias, DType dtype) {
                     .int16 = int16});
   const Tensor saved = weight.needs_gradient() ? in : Tensor();  // a frozen weight needs none
   return apply_op({"linear", {x, weight, bias}}, y, [=](const Gradients& g) {
-    if (const Destination dbias = g.input(2)) {
-      kernels().sum({.x = g.output(), .count = rows, .inner = outputs, .out = dbias});
-    }
     const Tensor dy = g.output().to(operands);
+    kernel::LinearGradients wanted;
+    if (const Destination dbias = g.input(2))
+      wanted.bias = {.x = g.output(), .count = rows, .inner = outputs, .out = dbias};
     if (const Destination dw = g.input(1)) {
-      kernels().matmul({.a = dy,
-                        .b = saved,
-                        .m = outputs,
-                        .n = inputs,
-                        .k = rows,
-                        .transpose_a = true,
-                        .out = dw,
-                        .int16 = int16});
+      wanted.weight = {.a = dy,
+                       .b = saved,
+                       .m = outputs,
+                       .n = inputs,
+                       .k = rows,
+                       .transpose_a = true,
+                       .out = dw,
+                       .int16 = int16};
     }
     if (const Destination dx = g.input(0)) {
-      kernels().matmul(
-          {.a = dy, .b = w, .m = rows, .n = inputs, .k = outputs, .out = dx, .int16 = int16});
+      wanted.input = {
+          .a = dy, .b = w, .m = rows, .n = inputs, .k = outputs, .out = dx, .int16 = int16};
     }
+    kernels().linear_backward(wanted);
   });
 }
 

@@ -9,7 +9,7 @@
 
 #include <hwy/aligned_allocator.h>
 
-#include "core/cpu/int16_rounding-inl.h"
+#include "core/cpu/int16_sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
@@ -17,36 +17,13 @@ namespace tapeformer::cpu::HWY_NAMESPACE {
 #if TAPEFORMER_AVX512 || HWY_TARGET == HWY_AVX2
 namespace int16 {
 
-constexpr int64_t kStrip = TAPEFORMER_AVX512 ? 6 : 3;  // rows of a tile
-constexpr int64_t kPanel = 4 * kLanes;                 // and its columns
+constexpr int64_t kStrip = TAPEFORMER_AVX512 ? 6 : 3;  // rows whose sums are in registers at once
+constexpr int64_t kPanel = 4 * kLanes;                 // columns of b that lie side by side
+constexpr int64_t kGroup = 3 * kLanes;                 // and rows of a transposed a
 constexpr int64_t kDepth = 3 * kRun;                   // packed at a time
 constexpr int64_t kBlockWords = 64 << 10;              // of b, in L2 cache
-constexpr int64_t kGroup = 3 * kLanes;    // rows of a transposed a that lie side by side
-constexpr int64_t kBand = 192;            // rows of a that are packed at a time
-constexpr int64_t kMostRows = 6 * kBand;  // and that are kept for the next block of b
-
-// Highway 1.0 lacks VNNI. And left alone, g++ reorders integer additions and runs out of registers.
-// Unless `kHeld`, b stays in memory, and the multiplication reads it from there.
-template <bool kVnni, bool kHeld>
-HWY_INLINE Register add_products(Register a, const Register& b, Register sum) {
-  Register products;
-  if constexpr (kVnni && TAPEFORMER_AVX512) {  // NOLINT(bugprone-branch-clone): the asm differs
-    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  } else if constexpr (kVnni && kHeld) {
-    asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  } else if constexpr (kVnni) {
-    asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "m"(b));
-  } else if constexpr (kHeld) {
-    asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-                 : "+v"(sum), "=&v"(products)
-                 : "v"(a), "v"(b));
-  } else {
-    asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-                 : "+x"(sum), "=&x"(products)
-                 : "x"(a), "m"(b));
-  }
-  return sum;
-}
+constexpr int64_t kBand = 192;                         // rows of a that are packed at a time
+constexpr int64_t kMostRows = 6 * kBand;               // and that are kept for the next block of b
 
 // Some rows of a by a panel of b, over one run.
 struct Tile {
@@ -70,51 +47,24 @@ struct Tile {
 };
 
 template <int kVectors, bool kVnni>
-HWY_INLINE void multiply_strip(const Tile& tile) {
-  constexpr int kSums = kStrip * kVectors;
-  const float* a = tile.a;
-  const auto* b = reinterpret_cast<const Register*>(tile.b);
-  Register sums[kSums];
-#pragma GCC unroll 24
-  for (int i = 0; i < kSums; ++i) sums[i] = Register{};
-  const auto add_word = [&]() TAPEFORMER_INLINED {
-#pragma GCC unroll 24
-    for (int i = 0; i < kSums; ++i) {
-      const Register word = splat(a[i / kVectors * tile.a_row_step]).raw;
-      const int j = i % kVectors;
-      // AVX2's 16 registers have room for two pieces of b.
-      sums[i] = j < 2 || TAPEFORMER_AVX512 ? add_products<kVnni, true>(word, b[j], sums[i])
-                                           : add_products<kVnni, false>(word, b[j], sums[i]);
-    }
-    a += tile.a_depth_step;
-    b += kPanel / kLanes;
-  };
-  int64_t left = tile.words;
-  do {
-    add_word();
-    add_word();
-    add_word();
-    add_word();
-  } while ((left -= 4) > 0);
-  // Through memory, so that what follows takes none of the loop's registers.
-  HWY_ALIGN Register totals[kSums];
-#pragma GCC unroll 24
-  for (int i = 0; i < kSums; ++i) totals[i] = sums[i];
-  asm volatile("" : "+m"(totals));
+HWY_INLINE void multiply_tile(const Tile& tile) {
+  Operands<kStrip> operands(tile.a, tile.a_row_step, tile.a_depth_step, tile.b, kPanel);
+  const auto sums = sum_products<kVectors, kVnni>(operands, tile.words);
   Vec column_scales[kVectors];
 #pragma GCC unroll 4
-  for (int j = 0; j < kVectors; ++j) column_scales[j] = Vec{b[j]};
+  for (int j = 0; j < kVectors; ++j) column_scales[j] = Vec{operands.words_of_columns(j)};
+  const float* start = opaque(tile.start);
+  float* c = opaque(tile.c);
 #pragma GCC unroll 6
   for (int64_t row = 0; row < kStrip; ++row) {
-    const Vec row_scale = splat(a[row * tile.a_row_step]);
+    const Vec row_scale = operands.word_of_row(row);
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) {
       const Chunk<true> at{j * kLanes, kLanes};
-      const Vec sum = hn::ConvertTo(Floats(), hn::BitCast(Ints(), Vec{totals[row * kVectors + j]}));
-      at.store(
-          mul_add(sum * row_scale, column_scales[j], at.load(tile.start + row * tile.start_stride)),
-          tile.c + row * tile.c_stride);
+      at.store(mul_add(sums.in_f32(row, j) * row_scale, column_scales[j], at.load(start)), c);
     }
+    start = opaque(start + tile.start_stride);
+    c = opaque(c + tile.c_stride);
   }
 }
 
@@ -125,41 +75,35 @@ HWY_NOINLINE void multiply_strips(const Tile& first, int64_t rows) {
   if (kTransposed) tile.a_row_step = 1;
   tile.a_depth_step = kTransposed ? kGroup : 1;
   for (; rows > 0; rows -= kStrip, tile = tile.moved(kStrip, 0)) {
+    const float* c = tile.c;
 #pragma GCC unroll 6
-    for (int64_t i = 0; i < kStrip; ++i) {
-      for (int64_t j = kVectors * kLanes - 1; j >= 0; j -= 16)
-        __builtin_prefetch(tile.c + i * tile.c_stride + j, 1);
+    for (int64_t i = 0; i < kStrip; ++i, c = opaque(c + tile.c_stride)) {
+      for (int64_t j = kVectors * kLanes - 1; j >= 0; j -= 16) __builtin_prefetch(c + j, 1);
     }
-    multiply_strip<kVectors, kVnni>(tile);
+    multiply_tile<kVectors, kVnni>(tile);
   }
 }
 
-// Rows or columns that are left over go through a whole tile, whose other sums are dropped.
-template <bool kVnni, bool kTransposed>
-HWY_NOINLINE void multiply_part(const Tile& part, int64_t rows, int64_t columns) {
-  HWY_ALIGN static constexpr float kZeros[kPanel] = {};
-  HWY_ALIGN float sums[kGroup * kPanel];
-  Tile tile = part;
-  tile.start = kZeros;
-  tile.start_stride = 0;
-  tile.c = sums;
-  tile.c_stride = kPanel;
-  (columns > kPanel / 2 ? multiply_strips<4, kVnni, kTransposed>
-                        : multiply_strips<2, kVnni, kTransposed>)(tile, round_up(rows, kStrip));
-  for (int64_t i = 0; i < rows; ++i) {
-    for_chunks(columns, [&](auto at) HWY_ATTR {
-      at.store(at.load(sums + i * kPanel) + at.load(part.start + i * part.start_stride),
-               part.c + i * part.c_stride);
-    });
-  }
-}
-
-// Up to a group of rows by one panel. Both stay in L1 cache meanwhile.
+// Up to a group of rows by one panel. Both stay in L1 cache meanwhile. Rows or columns that are
+// left over go through a whole tile, whose other sums are dropped.
 template <bool kVnni, bool kTransposed>
 void multiply_panel(const Tile& tile, int64_t rows, int64_t columns) {
-  const int64_t whole = columns == kPanel ? rows / kStrip * kStrip : 0;
-  multiply_strips<4, kVnni, kTransposed>(tile, whole);
-  if (whole < rows) multiply_part<kVnni, kTransposed>(tile.moved(whole, 0), rows - whole, columns);
+  const auto multiply = columns > kPanel / 2 ? multiply_strips<4, kVnni, kTransposed>
+                                             : multiply_strips<2, kVnni, kTransposed>;
+  const int64_t whole = columns % (kPanel / 2) == 0 ? rows / kStrip * kStrip : 0;
+  multiply(tile, whole);
+  if (whole == rows) return;
+  HWY_ALIGN float sums[kGroup * kPanel];
+  const Tile rest = tile.moved(whole, 0);
+  multiply(
+      {rest.a, rest.a_row_step, rest.a_depth_step, rest.b, rest.words, sums, kPanel, kZeros, 0},
+      round_up(rows - whole, kStrip));
+  for (int64_t i = 0; i < rows - whole; ++i) {
+    for_chunks(columns, [&](auto at) HWY_ATTR {
+      at.store(at.load(sums + i * kPanel) + at.load(rest.start + i * rest.start_stride),
+               rest.c + i * rest.c_stride);
+    });
+  }
 }
 
 // Where a thread packs its operands.
@@ -172,84 +116,123 @@ struct Scratch {
   float* a = rows_of_b + kPanel * kRowWords;
 };
 
-// Into panels of [words_in(depth), kPanel].
-inline void pack_b(const Job& job, Span depth, Span columns, const Scratch& scratch) {
+inline const Scratch& thread_scratch() {
+  thread_local const Scratch scratch;
+  return scratch;
+}
+
+// From an operand that is stored as [depth, stride].
+template <int64_t kWidth>
+void pack_side_by_side(const Cursor& from, int64_t stride, Span depth, Span lines,
+                       const PackedLines& to) {
+  for_parts(lines, kMostColumns, kWidth, [&](Span part) HWY_ATTR {
+    pack_columns<kWidth>(
+        words_at(from) + depth.begin * stride + part.begin, stride, part.size(), depth.size(),
+        to.at(part.begin, words_in(depth.begin - to.first_depth), kWidth), to.line_words);
+  });
+}
+
+inline void pack_b(const Job& job, Span depth, Span columns, const PackedLines& to) {
   const kernel::Matmul& call = job.call;
-  if (!call.transpose_b) {
-    return pack_columns<kPanel>(words_at(job.b) + depth.begin * call.n + columns.begin, call.n,
-                                columns.size(), depth.size(), scratch.b);
-  }
-  const int64_t words = words_in(depth.size());
-  for (int64_t j = 0; j < columns.size(); j += kPanel) {
-    const int64_t count = std::min(kPanel, columns.size() - j);
-    pack_rows(words_at(job.b) + (columns.begin + j) * call.k + depth.begin, call.k, count,
-              depth.size(), scratch.rows_of_b);
-    transpose(scratch.rows_of_b, row_words_in(depth.size()), count, words, scratch.b + j * words,
-              kPanel);
+  job.count_packing(depth, columns);
+  if (!call.transpose_b) return pack_side_by_side<kPanel>(job.b, call.n, depth, columns, to);
+  float* const rows = thread_scratch().rows_of_b;
+  for (int64_t j = columns.begin; j < columns.end; j += kPanel) {
+    const int64_t count = std::min(kPanel, columns.end - j);
+    for_parts(depth, kDepth, kRun, [&](Span part) HWY_ATTR {
+      const int64_t step = row_words_in(part.size());
+      pack_rows(words_at(job.b) + j * call.k + part.begin, call.k, count, part.size(), rows, step);
+      transpose(rows, step, count, words_in(part.size()),
+                to.at(j, words_in(part.begin - to.first_depth), kPanel), kPanel);
+    });
   }
 }
 
-inline void pack_a(const Job& job, Span depth, Span rows, float* to) {
+// Unless a is transposed, this takes all of the depth that `to` holds.
+inline void pack_a(const Job& job, Span depth, Span rows, const PackedLines& to) {
   const kernel::Matmul& call = job.call;
-  const float* a = words_at(job.a);
-  if (call.transpose_a) {
-    return pack_columns<kGroup>(a + depth.begin * call.m + rows.begin, call.m, rows.size(),
-                                depth.size(), to);
-  }
-  pack_rows(a + rows.begin * call.k + depth.begin, call.k, rows.size(), depth.size(), to);
+  job.count_packing(depth, rows);
+  if (call.transpose_a) return pack_side_by_side<kGroup>(job.a, call.m, depth, rows, to);
+  pack_rows(words_at(job.a) + rows.begin * call.k + depth.begin, call.k, rows.size(), depth.size(),
+            to.at(rows.begin, 0, 1), to.line_words);
+}
+
+// Whether only the part on and below the diagonal is multiplied. Another thread could not know when
+// to copy it across.
+inline bool takes_half(const Job& job) {
+  const kernel::Matmul& call = job.call;
+  return call.symmetric && job.rows.size() == call.m && job.columns.size() == call.n &&
+         job.depth.size() == call.k && !job.c.add;
 }
 
 // Packed rows of a by a packed block of b.
-inline void multiply_band(const Job& job, Span depth, Span rows, Span columns, const float* a,
-                          const float* b) {
-  static constexpr float kZeros[kPanel] = {};
+inline void multiply_band(const Job& job, Span depth, Span rows, Span columns, const PackedLines& a,
+                          const PackedLines& b) {
   const bool transposed = job.call.transpose_a;
   const bool vnni = has_vnni(TAPEFORMER_AVX512);
   const auto multiply = transposed
                             ? (vnni ? multiply_panel<true, true> : multiply_panel<false, true>)
                             : (vnni ? multiply_panel<true, false> : multiply_panel<false, false>);
-  const int64_t words = words_in(depth.size());
-  Tile tile{.a_row_step = transposed ? 1 : row_words_in(depth.size()),
+  Tile tile{.a_row_step = transposed ? 1 : a.line_words,
             .a_depth_step = transposed ? kGroup : 1,
             .c_stride = job.call.n};
-  for (int64_t i = 0; i < rows.size(); i += kGroup) {
-    for (int64_t k = 0; k < depth.size(); k += kRun) {
-      const bool add = job.c.add || depth.begin + k > job.depth.begin;
-      tile.a = a + i * (transposed ? words : tile.a_row_step) + words_in(k) * tile.a_depth_step;
-      tile.words = value_words_in(std::min(kRun, depth.size() - k));
+  for (int64_t i = rows.begin; i < rows.end; i += kGroup) {
+    const int64_t count = std::min(kGroup, rows.end - i);
+    const int64_t end =
+        takes_half(job) ? std::min(columns.end, round_up(i + count, kPanel / 2)) : columns.end;
+    WorkCount::add({count * std::max<int64_t>(0, end - columns.begin) * depth.size()});
+    for (int64_t k = depth.begin; k < depth.end; k += kRun) {
+      const bool add = job.c.add || k > job.depth.begin;
+      tile.a = a.at(i, words_in(k - a.first_depth), tile.a_depth_step);
+      tile.words = value_words_in(std::min(kRun, depth.end - k));
       tile.start_stride = add ? job.call.n : 0;
-      for (int64_t j = 0; j < columns.size(); j += kPanel) {
-        tile.b = b + j * words + words_in(k) * kPanel;
-        tile.c = reinterpret_cast<float*>(job.c.data) + (rows.begin + i) * job.call.n +
-                 columns.begin + j;
-        tile.start = add ? tile.c : job.bias != nullptr ? job.bias + columns.begin + j : kZeros;
-        multiply(tile, std::min(kGroup, rows.size() - i), std::min(kPanel, columns.size() - j));
+      for (int64_t j = columns.begin; j < end; j += kPanel) {
+        tile.b = b.at(j, words_in(k - b.first_depth), kPanel);
+        tile.c = reinterpret_cast<float*>(job.c.data) + i * job.call.n + j;
+        tile.start = add ? tile.c : job.bias != nullptr ? job.bias + j : kZeros;
+        multiply(tile, count, std::min(kPanel, end - j));
       }
     }
   }
 }
 
+inline void copy_across_diagonal(float* square, int64_t side) {
+  for (int64_t top = kLanes; top < side; top += kLanes)
+    transpose(square + top * side, side, std::min(kLanes, side - top), top, square + top, side);
+}
+
 // The result is not both added to and given a bias.
 inline void run(const Job& job) {
-  thread_local const Scratch scratch;
+  const Scratch& scratch = thread_scratch();
+  WorkCount::add({.bytes = job.c.bytes(job.rows.size() * job.columns.size())});
   for_parts(job.depth, kDepth, kRun, [&](Span depth) HWY_ATTR {
-    const int64_t most_columns = std::min(kMostColumns, kBlockWords / words_in(depth.size()));
+    const int64_t words = words_in(depth.size()), row_words = row_words_in(depth.size());
+    const int64_t most_columns = std::min(kMostColumns, kBlockWords / words);
     const bool keeps_a = job.columns.size() > most_columns / kPanel * kPanel;
     const int64_t band_rows = job.call.transpose_a ? kBand : kGroup;
-    for_parts(
-        job.rows, keeps_a ? kMostRows : job.rows.size() + kGroup, kGroup, [&](Span rows) HWY_ATTR {
-          for_parts(job.columns, most_columns, kPanel, [&](Span columns) HWY_ATTR {
-            pack_b(job, depth, columns, scratch);
-            for_parts(rows, band_rows, kGroup, [&](Span band) HWY_ATTR {
-              float* a =
-                  scratch.a + (keeps_a ? band.begin - rows.begin : 0) * row_words_in(depth.size());
-              if (columns.begin == job.columns.begin) pack_a(job, depth, band, a);
-              multiply_band(job, depth, band, columns, a, scratch.b);
-            });
-          });
-        });
+    for_parts(job.rows, keeps_a ? kMostRows : job.rows.size() + kGroup, kGroup,
+              [&](Span rows) HWY_ATTR {
+                for_parts(job.columns, most_columns, kPanel, [&](Span columns) HWY_ATTR {
+                  PackedLines b = job.shared_b;
+                  if (!b)
+                    pack_b(job, depth, columns, b = {scratch.b, columns.begin, depth.begin, words});
+                  for_parts(rows, band_rows, kGroup, [&](Span band) HWY_ATTR {
+                    PackedLines a = job.shared_a;
+                    if (!a) {
+                      a = {scratch.a, keeps_a ? rows.begin : band.begin, depth.begin, row_words};
+                      if (columns.begin == job.columns.begin) pack_a(job, depth, band, a);
+                    }
+                    multiply_band(job, depth, band, columns, a, b);
+                  });
+                });
+              });
   });
+  if (takes_half(job)) copy_across_diagonal(reinterpret_cast<float*>(job.c.data), job.call.n);
 }
+
+inline int64_t line_words(const Job& /*job*/, Span depth) { return row_words_in(depth.size()); }
+
+constexpr Method kMethod = {kGroup, kPanel, true, line_words, pack_a, pack_b, run};
 
 // Rounding an operand costs about as much as multiplying it by a few dozen rows.
 inline bool repays(const kernel::Matmul& call) {

@@ -20,8 +20,10 @@ namespace int16 {
 
 constexpr float kLargest = 2047;
 constexpr float kLeastMagnitude = 0x1p-110F;  // that a scale is made for; its reciprocal is finite
-constexpr int64_t kRun = 256;
+constexpr int64_t kRun = kDepthUnit;
 constexpr int64_t kMostColumns = 1024;  // that are packed at a time
+
+HWY_ALIGN inline constexpr float kZeros[kMostColumns] = {};
 
 // Products take four words at a time, so zeros complete the last four.
 constexpr int64_t value_words_in(int64_t depth) { return (depth + 7) / 8 * 4; }
@@ -68,11 +70,10 @@ HWY_INLINE Vec round_across(Vec first, Vec second, Vec gain) {
                                            hn::BitCast(halves, rounded(first))));
 }
 
-// From [rows, depth] into [rows, row_words_in(depth)]. Several rows go together, to hide the
-// latency of finding each one's scale.
+// From [rows, depth] into [rows, step], where the step is at least row_words_in(depth). Several
+// rows go together, to hide the latency of finding each one's scale.
 HWY_NOINLINE inline void pack_rows(const float* from, int64_t stride, int64_t rows, int64_t depth,
-                                   float* to) {
-  const int64_t step = row_words_in(depth);
+                                   float* to, int64_t step) {
   for (int64_t top = 0; top < rows; top += kLanes) {
     const int64_t count = std::min(kLanes, rows - top);
     for (int64_t k = 0; k < depth; k += kRun) {
@@ -107,11 +108,11 @@ HWY_NOINLINE inline void pack_rows(const float* from, int64_t stride, int64_t ro
   }
 }
 
-// From [depth, columns] into groups of [words_in(depth), kWidth].
+// From [depth, columns] into groups of [line_words, kWidth].
 template <int64_t kWidth>
 HWY_NOINLINE void pack_columns(const float* from, int64_t stride, int64_t columns, int64_t depth,
-                               float* to) {
-  const int64_t group_words = words_in(depth) * kWidth;
+                               float* to, int64_t line_words) {
+  const int64_t group_words = line_words * kWidth;
   HWY_ALIGN float gains[kMostColumns];
   for (int64_t done = 0; done < depth; done += kRun, from += kRun * stride) {
     const int64_t length = std::min(kRun, depth - done);
@@ -137,14 +138,14 @@ HWY_NOINLINE void pack_columns(const float* from, int64_t stride, int64_t column
                          hn::Store(splat(kLargest) / largest, Floats(), gains + at.index);
                        });
     for (int64_t k = 0; k < 2 * value_words_in(length); k += 2, words += kWidth) {
-      const float* first = k < length ? row(k) : nullptr;
-      const float* second = k + 1 < length ? row(k + 1) : nullptr;
-      for_places<kWidth>(columns, words, group_words,
-                         [&](auto at, float* place) TAPEFORMER_INLINED {
-                           hn::Store(round_across(at.load_or_zeros(first), at.load_or_zeros(second),
-                                                  hn::Load(Floats(), gains + at.index)),
-                                     Floats(), place);
-                         });
+      const float* first = k < length ? row(k) : kZeros;
+      const float* second = k + 1 < length ? row(k + 1) : kZeros;
+      for_places<kWidth>(
+          columns, words, group_words, [&](auto at, float* place) TAPEFORMER_INLINED {
+            hn::Store(
+                round_across(at.load(first), at.load(second), hn::Load(Floats(), gains + at.index)),
+                Floats(), place);
+          });
     }
   }
 }

@@ -140,7 +140,10 @@ bool has_vnni(bool wide) {
   return has(wide ? dnnl::cpu_isa::avx512_core_vnni : dnnl::cpu_isa::avx2_vnni);
 }
 
-void install_matmul(Kernels& table) { table.matmul = onednn_matmul; }
+void install_matmul(Kernels& table) {
+  table.matmul = onednn_matmul;
+  table.linear_backward = kernel::compute_in_turn;
+}
 
 }  // namespace cpu
 

@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "core/cpu/reduce.cpp"
 #include <hwy/foreach_target.h>
 
-#include "core/cpu/simd-inl.h"
+#include "core/cpu/column_sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
@@ -41,18 +41,8 @@ void sum_columns(const kernel::Sum& call, int64_t outer) {
   const int64_t columns = call.inner;
   ColumnSums sums(columns);
   parallel_for(call.count, columns, [&](Range range) HWY_ATTR {
-    float* total = sums.start(range.thread);
-    const Vec scale = splat(call.scale);
-    const Cursor x = Cursor(call.x) + outer * call.count * columns;
-    constexpr int64_t kRows = 8;  // added up in registers
-    for (int64_t top = range.begin; top < range.end; top += kRows) {
-      for_bundles(columns, [&](auto at) TAPEFORMER_INLINED {
-        auto sum = at.load(total);
-        for (int64_t row = top; row < std::min(range.end, top + kRows); ++row)
-          sum = mul_add(scale, at.load(x + row * columns), sum);
-        at.store(sum, total);
-      });
-    }
+    add_rows(Cursor(call.x) + outer * call.count * columns, columns, range, call.scale,
+             sums.start(range.thread));
   });
   sums.finish({call.out.tensor.view(outer * columns, {columns}), call.out.add});
 }

@@ -83,10 +83,8 @@ void on_openmp_team(int size, const Body& body) {
 }
 
 struct Loop {
-  int64_t count;
-  int threads;
   const void* body;
-  void (*call)(const void*, cpu::Range);
+  void (*call)(const void*, int);
   mutable std::once_flag failed;
   mutable std::exception_ptr failure;
 };
@@ -96,8 +94,7 @@ void run_share(const void* erased, int share) noexcept {
   const bool nested = std::exchange(in_parallel_loop, true);
   try {
     const cpu::FlushDenormals on_this_thread;
-    loop.call(loop.body,
-              {loop.count * share / loop.threads, loop.count * (share + 1) / loop.threads, share});
+    loop.call(loop.body, share);
   } catch (...) {
     std::call_once(loop.failed, [&] { loop.failure = std::current_exception(); });
   }
@@ -165,12 +162,18 @@ int threads_for(int64_t count, int64_t cost) {
   return static_cast<int>(std::clamp<int64_t>(worthwhile, 1, thread_count()));
 }
 
-void run_in_parallel(int64_t count, int threads, const void* body,
-                     void (*call)(const void*, Range)) {
+void run_in_parallel(int threads, const void* body, void (*call)(const void*, int)) {
   const FlushDenormals on_the_caller;
-  if (threads == 1) return call(body, {0, count, 0});
-  const Loop loop{count, threads, body, call};
-  if (team_size() == 1) {
+  if (threads == 1) return call(body, 0);
+  const Loop loop{body, call};
+  if (WorkCount::is_open() && !in_parallel_loop) {
+    WorkCount::start_region(threads);
+    for (int share = 0; share < threads; ++share) {
+      WorkCount::charge_to(share);
+      run_share(&loop, share);
+    }
+    WorkCount::end_region();
+  } else if (team_size() == 1) {
     for (int share = 0; share < threads; ++share) run_share(&loop, share);
   } else if (loops_left_to_openmp > 0 || omp_get_num_places() > 0) {  // or OpenMP is to bind them
     loops_left_to_openmp = std::max(0, loops_left_to_openmp - 1);
@@ -206,6 +209,7 @@ void ColumnSums::finish(const Destination& out) {
   float* total = address_of(rows_);
   for (size_t thread = 1; thread < started_.size() && started_[thread] != 0; ++thread) {
     const float* row = total + thread * stride_;
+    WorkCount::add({.bytes = 4 * columns_});
     for (int64_t i = 0; i < columns_; ++i) total[i] += row[i];
   }
   kernels().combine({.a = rows_.view(0, {columns_}), .out = out});

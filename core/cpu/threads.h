@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "core/cpu/pieces.h"
 #include "core/device.h"
 #include "core/tensor.h"
 #include "core/tensor_internals.h"
@@ -49,16 +50,30 @@ struct Range {
 // How many threads parallel_for gives to `count` items that each touch about `cost` elements.
 int threads_for(int64_t count, int64_t cost);
 
-void run_in_parallel(int64_t count, int threads, const void* body,
-                     void (*call)(const void* body, Range range));
+void run_in_parallel(int threads, const void* body, void (*call)(const void* body, int thread));
+
+// A parallel region: calls body(thread) for each thread, and waits for them all. The calls may run
+// one after another. The first exception that one throws is rethrown on the calling thread.
+template <typename Body>
+void on_threads(int threads, const Body& body) {
+  run_in_parallel(threads, &body, [](const void* erased, int thread) {
+    (*static_cast<const Body*>(erased))(thread);
+  });
+}
+
+inline Range share_of(int64_t count, int thread, int threads) {
+  return {count * thread / threads, count * (thread + 1) / threads, thread};
+}
 
 // Cuts [0, count) into one run for each thread, the same way every time. So sums have a fixed
-// order, and a row tends to stay in one core's cache from kernel to kernel. The first exception
-// that `body` throws is rethrown on the calling thread.
+// order, and a row tends to stay in one core's cache from kernel to kernel.
 template <typename Body>
 void parallel_for(int64_t count, int64_t cost, const Body& body) {
-  run_in_parallel(count, threads_for(count, cost), &body, [](const void* erased, Range range) {
-    (*static_cast<const Body*>(erased))(range);
+  const int threads = threads_for(count, cost);
+  on_threads(threads, [&](int thread) {
+    const Range range = share_of(count, thread, threads);
+    WorkCount::add({.bytes = 4 * cost * (range.end - range.begin)});
+    body(range);
   });
 }
 

@@ -8,6 +8,8 @@
 #include <mutex>
 #include <thread>
 
+#include "core/cpu/pieces.h"
+
 namespace tapeformer::cpu {
 namespace {
 
@@ -32,6 +34,12 @@ void spin_once() {
 }
 
 }  // namespace
+
+void Pieces::wait() const {
+  constexpr int kSpinsBeforeYielding = 4096;
+  for (int64_t spins = 0; done_.load(std::memory_order_acquire) < count_; ++spins)
+    spins < kSpinsBeforeYielding ? spin_once() : std::this_thread::yield();
+}
 
 class alignas(128) WorkerPool::Worker {
  public:

@@ -429,6 +429,7 @@ Kernels gpu_kernels() {
                 sum_in_passes({.x = x, .count = x.elements(), .out = {out}}, 0);
               },
           .matmul = matmul,
+          .linear_backward = kernel::compute_in_turn,
           .softmax =
               [](const Tensor& x, const Tensor& y) {
                 append(Softmax{x.rows(), x.columns(), on_gpu(x), on_gpu(y)});

@@ -22,9 +22,15 @@ TEST_P(KernelTest, Bf16RoundsToNearestEven) {
 }
 
 TEST_P(KernelTest, Linear) {
-  // Between them: one row, and each of the three sides as the longest and longer than a block.
-  for (const Shape& sizes :
-       {Shape{1, 5, 3}, {1, 71, 307}, {13, 19, 7}, {401, 23, 37}, {15, 531, 97}, {17, 33, 803}}) {
+  // Between them: one row, a few, and each of the three sides as the longest and longer than a
+  // block.
+  for (const Shape& sizes : {Shape{1, 5, 3},
+                             {1, 71, 307},
+                             {9, 14, 21},
+                             {13, 19, 7},
+                             {401, 23, 37},
+                             {15, 531, 97},
+                             {17, 33, 803}}) {
     const size_t n = sizes[1];
     const size_t k = sizes[2];
     expect_match(

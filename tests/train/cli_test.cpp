@@ -219,7 +219,7 @@ TEST_F(Program, AProfileCountsEachKernelsCalls) {
   const Json result =
       Json::parse(output("tapeformer bench tiny.yaml --seconds 0 --profile --json"));
   for (const Json& row : result["profile"]) calls[row["op"]] = row["calls"];
-  EXPECT_EQ(calls["matmul weight gradient"], 2 * 4 + 1);
+  EXPECT_EQ(calls["linear backward"], 2 * 4 + 1);
   EXPECT_EQ(calls["attention backward"], 2);
   EXPECT_EQ(calls["adam"], 1);
 }

@@ -69,7 +69,7 @@ TEST_F(Frozen, BackwardStopsWhereNothingBelowLearns) {
     const KernelProfile profile;
     run.trainer->step(run.training->draw(1, 1, 4));
     EXPECT_EQ(profile.entries().at("attention backward").calls, 1);
-    EXPECT_EQ(profile.entries().at("matmul weight gradient").calls, 4);
+    EXPECT_EQ(profile.entries().at("linear backward").calls, 4 + 1);  // and the head, for its input
     EXPECT_FALSE(profile.entries().contains("embedding backward"));
   }
 }
