@@ -233,9 +233,10 @@ void add_attention_references(References& all) {
   all.push_back(rope_reference("rope at given positions", kSize, true));
   all.push_back(attention_reference("attention", kSize));
   all.push_back(attention_reference("attention, left-padded", 8, 35));
+  all.push_back(attention_reference("attention, heads of 64", 64));  // which may be in int16
   if (backend().shares_host_memory()) return;
   // A GPU has other kernels for these sizes.
-  for (const int64_t size : {24, 64, 72})
+  for (const int64_t size : {24, 72})
     all.push_back(attention_reference("attention, heads of " + std::to_string(size), size));
 }
 

@@ -89,7 +89,8 @@ Var attention(const Var& queries, const Var& keys_values, const AttentionOptions
       .keys_values = keys_values.value(),
       .relative_bias = relative_bias.value(),
       .output = Tensor::empty(shape.with(2, options.heads.query_width()), queries.value().dtype()),
-      .log_sums = Tensor::empty({shape[0], options.heads.queries, shape[1]})};
+      .log_sums = Tensor::empty({shape[0], options.heads.queries, shape[1]}),
+      .int16 = Precision::current() == DType::kInt16};
   kernels().attention(call, {});
   return apply_op({"attention", {queries, keys_values, relative_bias}, options}, call.output,
                   [call, packed](const Gradients& g) { attention_backward(call, packed, g); });

@@ -9,15 +9,12 @@
 
 #include <hwy/contrib/math/math-inl.h>
 
+#include "core/cpu/attention_int16-inl.h"
 #include "core/cpu/attention_softmax-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 namespace {
-
-constexpr int64_t kKeyBlock = 96;  // keys whose rows stay in L1 cache from product to product
-
-constexpr int64_t kTileGroup = 4;  // tiles that visit a block of keys in turn, going backward
 
 // Every `count`-th tile of queries, from `index` on. Under a causal mask that is an even share.
 struct Share {
@@ -37,9 +34,13 @@ struct Rows {
 
 // Works through the query heads that share one key/value head of one sequence. Everything that it
 // reads is first packed into its own scratch memory.
-template <bool kPairs>
+template <typename Layout>
 class HeadWorker {
  public:
+  static constexpr bool kPairs = Layout::kPairs, kRounds = Layout::kRounds;
+  static constexpr bool kJoinsTiles =
+      !std::is_same_v<typename Layout::GroupProduct, std::monostate>;
+
   // Without gradients, it is for the forward pass.
   HeadWorker(const kernel::Attention& call, const kernel::AttentionGradients* gradients)
       : call_(call),
@@ -71,24 +72,31 @@ class HeadWorker {
       used += round_up(floats, 16) + 16;  // the gap keeps equal buffers out of each other's sets
       return buffer;
     };
-    const auto take_operand = [&](int64_t rows) HWY_ATTR {
-      float* words = take(rows * layout_.row_words);
-      return Packed{words, kPairs ? take(rows / 2 * layout_.padded) : words};
+    const auto take_operand = [&](int64_t rows, int64_t stacked) HWY_ATTR {
+      float* words = take(layout_.floats_of_rows(rows));
+      return Packed{words, stacked > 0 ? take(stacked) : words};
     };
-    for (Packed* operand : {&k_, &v_}) *operand = take_operand(packed_keys_);
+    for (Packed* operand : {&k_, &v_})
+      *operand = take_operand(packed_keys_, layout_.floats_stacked(packed_keys_));
     for (float** rows : {&dk_, &dv_}) *rows = take(backward ? packed_keys_ * layout_.padded : 0);
-    const int64_t block = std::min(kKeyBlock, packed_keys_) * kTile;
-    scores_ = take(backward ? block : packed_keys_ * kTile);
+    const int64_t scored_keys = round_up(packed_keys_, 4);
+    const int64_t block = std::min(kKeyBlock, scored_keys) * kTile;
+    scores_ = take(backward ? block : scored_keys * kTile);
     dscores_ = take(block);
     dscores_across_ = kPairs ? take(block / 2) : dscores_;
     for (float** row : {&bias_, &dbias_})
       *row = take(distances_ + 2 * kTile) + (scratch != nullptr ? kLanes : 0);
     for (int64_t i = 0; i < (backward ? tile_group() : 1); ++i) {
       Tile& tile = tiles_[i];
-      for (Packed* operand : {&tile.q, &tile.dout}) *operand = take_operand(kTile);
+      for (Packed* operand : {&tile.q, &tile.dout})
+        *operand = take_operand(kTile, layout_.floats_of_stacked_tile());
       for (float** buffer : {&tile.q_lanes, &tile.dout_lanes})
-        *buffer = take(kTile * layout_.row_words);
+        *buffer = take(layout_.floats_of_rows(kTile));
       tile.result = take(kTile * layout_.padded);
+    }
+    if constexpr (kJoinsTiles) {
+      for (auto* product : {&for_dk_, &for_dv_})
+        if (backward && tile_group() > 1) product->use_scratch(heads_.size, take);
     }
     return used;
   }
@@ -186,28 +194,22 @@ class HeadWorker {
     return (sequence_ * heads_.queries + head_) * queries_ + tile().first;
   }
 
-  void pack(const Cursor& from, int64_t stride, int64_t rows, int64_t all_rows,
-            const Packed& to) const {
-    layout_.pack_rows(from, stride, rows, all_rows, to.rows);
-    if (kPairs && gradients_ != nullptr)
-      layout_.pack_stacked(from, stride, rows, all_rows, to.stacked);
-  }
-
-  // Packs the tile's rows, and writes them again transposed, with zeros for absent queries.
   void pack_tile(const Rows& from, const Packed& to, float* lanes) const {
-    pack(first_query_in(from), from.stride, tile().count, kTile, to);
-    transpose(to.rows, layout_.row_words, kTile, layout_.row_words, lanes, kTile);
+    WorkCount::add({.bytes = from.start.bytes(2 * tile().count * heads_.size)});
+    layout_.pack_tile(first_query_in(from), from.stride, tile().count, to, lanes,
+                      gradients_ != nullptr ? kOverBoth : kOverColumns);
   }
 
   void start_task(int64_t task) {
     sequence_ = task / heads_.keys;
     key_head_ = task % heads_.keys;
+    const bool backward = gradients_ != nullptr;
     const Cursor keys = first_key_in(key_rows_);
-    const Cursor values = keys + heads_.key_width();
-    pack(keys, key_rows_.stride, keys_, packed_keys_, k_);
-    if (gradients_ != nullptr)
-      return layout_.pack_rows(values, key_rows_.stride, keys_, packed_keys_, v_.rows);
-    layout_.pack_stacked(values, key_rows_.stride, keys_, packed_keys_, v_.stacked);
+    WorkCount::add({.bytes = keys.bytes((backward ? 4 : 2) * keys_ * heads_.size)});
+    layout_.pack(keys, key_rows_.stride, keys_, packed_keys_, k_,
+                 backward ? kOverBoth : kOverColumns);
+    layout_.pack(keys + heads_.key_width(), key_rows_.stride, keys_, packed_keys_, v_,
+                 backward ? kOverColumns : kOverRows);
   }
 
   void start_head(int64_t member) {
@@ -259,7 +261,7 @@ class HeadWorker {
 
   // Both ends of the runs rise with the query, so the first and last lanes bound them. A key that
   // only completes a word or a bundle is masked like any other.
-  int64_t first_key() const { return tile().begins[0] & (kPairs ? -2 : -1); }
+  int64_t first_key() const { return tile().begins[0] & (kRounds ? -2 : -1); }
   int64_t end_key() const {
     return first_key() + round_up(tile().ends[kTile - 1] - first_key(), 2);
   }
@@ -289,8 +291,9 @@ class HeadWorker {
   void forward_tile(const kernel::AttentionDetail& detail) {
     const int64_t keys = end_key() - first_key();
     if (detail.entropies) describe_tile(detail);
+    WorkCount::add({2 * keys * kTile * heads_.size});
     score(first_key(), keys, scores_);
-    const TileScales scales = weigh_scores<kPairs>(scores_, keys);
+    const TileScales scales = weigh_scores<kPairs, kRounds>(scores_, keys);
     if (detail.largest_scores)
       std::copy_n(scales.largest, tile().count,
                   address_of(detail.largest_scores) + statistic_index());
@@ -304,10 +307,10 @@ class HeadWorker {
     for_chunks(tile().count, [&](auto at) HWY_ATTR {
       const Vec total = hn::LoadU(Floats(), scales.totals + at.index);
       hn::StoreU(splat(1) / total, Floats(), reciprocals + at.index);
-      if (kPairs) at.store(at.load(scales.largest) + hn::Log(Floats(), total), log_sums);
+      if (kRounds) at.store(at.load(scales.largest) + hn::Log(Floats(), total), log_sums);
     });
     // The C library's logarithm is slower, and a little more exact.
-    for (int64_t query = 0; !kPairs && query < tile().count; ++query)
+    for (int64_t query = 0; !kRounds && query < tile().count; ++query)
       log_sums[query] = scales.largest[query] + std::log(scales.totals[query]);
     layout_.template unpack<1>(tile().result, tile().count, first_query_in(output_rows_),
                                output_rows_.stride, reciprocals);
@@ -315,7 +318,7 @@ class HeadWorker {
 
   void describe_tile(const kernel::AttentionDetail& detail) const {
     score(first_key(), end_key() - first_key(), scores_);
-    const TileScales scales = weigh_scores<false>(scores_, end_key() - first_key());
+    const TileScales scales = weigh_scores<false, false>(scores_, end_key() - first_key());
     for (int64_t query = 0; query < tile().count; ++query) {
       const int64_t index = statistic_index() + query;
       float entropy = 0;
@@ -360,6 +363,7 @@ class HeadWorker {
     for (int64_t key = first_key(); key < end; key += kKeyBlock) {
       for (current_ = 0; current_ < tiles; ++current_) {
         if (key < end_key()) backward_block(key);
+        add_key_gradients(key, std::min(kKeyBlock, end - key), tiles);
       }
     }
     for (current_ = 0; current_ < tiles; ++current_) {
@@ -371,27 +375,48 @@ class HeadWorker {
   // With P the probabilities:  dV = P' dO,  dS = P (dO V' - <dO, O>),  dQ = dS K,  dK = dS' Q.
   void backward_block(int64_t key) {
     const int64_t count = std::min(kKeyBlock, end_key() - key);
+    WorkCount::add({5 * count * kTile * heads_.size});
     score(key, count, scores_);
     layout_.keys_by_lanes(v_, key, count, tile().dout_lanes, dscores_);
-    differentiate_scores<kPairs>({scores_, dscores_, dscores_across_}, count, tile().log_sums,
-                                 tile().dots, call_.options.cap);
+    differentiate_scores<kPairs, kRounds>({scores_, dscores_, dscores_across_}, count,
+                                          tile().log_sums, tile().dots, call_.options.cap);
     Cursor dscores(dscores_, false);
     dscores.bf16 = kPairs;
     for_chunks(distances_ > 0 ? kTile : 0, [&](auto at) HWY_ATTR {
       for (int64_t i = 0; i < count; ++i)
         at.add(at.load(dscores + i * kTile), dbias_ + distance_index(key + i));
     });
-    layout_.mix_queries(scores_, tile().dout, count, tile().count, dv_ + key * layout_.padded);
-    layout_.mix_queries(dscores_, tile().q, count, tile().count, dk_ + key * layout_.padded);
     layout_.mix_keys(dscores_across_, k_, key, count, tile().count, tile().result,
                      key > first_key());
+  }
+
+  // dV and dK of a block of `keys`, from the P and dS that this tile has just left.
+  void add_key_gradients(int64_t key, int64_t keys, int64_t tiles) {
+    const int64_t seen = std::clamp<int64_t>(end_key() - key, 0, keys);
+    const auto add = [&](auto& product, const float* weights, const Packed& rows, float* sums)
+                         HWY_ATTR {
+                           sums += key * layout_.padded;
+                           if constexpr (kJoinsTiles) {
+                             if (tile_group() > 1) {
+                               const bool last = current_ + 1 == tiles;
+                               if (key == 0) product.set_rows(current_, rows.stacked);
+                               if (key == 0 && last) product.round_rows(tiles);
+                               product.set_weights(current_, weights, seen, keys);
+                               if (last) product.add_to(sums, keys);
+                               return;
+                             }
+                           }
+                           layout_.mix_queries(weights, rows, seen, tile().count, sums);
+                         };
+    add(for_dv_, scores_, tile().dout, dv_);
+    add(for_dk_, dscores_, tile().q, dk_);
   }
 
   const kernel::Attention& call_;
   const kernel::AttentionGradients* gradients_;
   const Heads heads_;
   const AttentionMask& mask_;
-  const HeadLayout<kPairs> layout_;
+  const Layout layout_;
   const int64_t queries_, all_keys_, keys_, packed_keys_, distances_;
   Rows query_rows_, key_rows_, output_rows_, dquery_rows_, dkey_rows_, doutput_rows_;
   float* log_sums_;
@@ -401,6 +426,7 @@ class HeadWorker {
   int64_t current_ = 0;
 
   Packed k_, v_;
+  typename Layout::GroupProduct for_dk_, for_dv_;
   float *dk_ = nullptr, *dv_ = nullptr;                                       // [keys, padded]
   float *scores_ = nullptr, *dscores_ = nullptr, *dscores_across_ = nullptr;  // [keys, tile]
   float *bias_ = nullptr, *dbias_ = nullptr;                                  // [distances]
@@ -408,7 +434,7 @@ class HeadWorker {
 
 // A task is one key/value head of one sequence. With more threads than tasks, as for a single long
 // sequence, several workers share each.
-template <bool kPairs>
+template <typename Layout>
 void run_workers(const kernel::Attention& call, const kernel::AttentionDetail& detail,
                  const kernel::AttentionGradients* gradients) {
   const int64_t queries = call.queries.shape()[1];
@@ -417,20 +443,21 @@ void run_workers(const kernel::Attention& call, const kernel::AttentionDetail& d
   const int64_t most = gradients != nullptr && call.relative_bias ? 1 : queries / (4 * kTile);
   const int64_t shares =
       std::max<int64_t>(1, std::min(most, thread_count() / std::max<int64_t>(1, tasks)));
-  HeadWorker<kPairs> model(call, gradients);
+  HeadWorker<Layout> model(call, gradients);
   const int64_t floats = model.use_scratch(nullptr);
-  const Tensor scratch =
-      Tensor::empty({shares > 1 ? tasks * shares : threads_for(tasks, cost), floats});
+  const int threads = threads_for(tasks * shares, cost);
+  const Tensor scratch = Tensor::empty({shares > 1 ? tasks * shares : threads, floats});
   float* const memory = address_of(scratch);
-  parallel_for(tasks * shares, cost, [&](Range range) HWY_ATTR {
+  Pieces pieces(tasks * shares, threads);
+  on_threads(threads, [&](int thread) HWY_ATTR {
     HeadWorker worker = model;
-    for (int64_t i = range.begin; i < range.end; ++i) {
-      if (shares > 1 || i == range.begin)
-        worker.use_scratch(memory + (shares > 1 ? i : range.thread) * floats);
+    worker.use_scratch(memory + thread * floats);
+    pieces.take(thread, [&](int64_t i) HWY_ATTR {
+      if (shares > 1) worker.use_scratch(memory + i * floats);
       const Share share{i % shares, shares};
       gradients != nullptr ? worker.backward(i / shares, share)
                            : worker.forward(i / shares, share, detail);
-    }
+    });
   });
   if (gradients == nullptr || shares == 1) return;
   parallel_for(tasks, cost, [&](Range range) HWY_ATTR {
@@ -442,11 +469,26 @@ void run_workers(const kernel::Attention& call, const kernel::AttentionDetail& d
   });
 }
 
+#if HWY_TARGET == HWY_AVX2
+// Narrow heads and short sequences do not repay their rounding.
+bool repays_int16(const kernel::Attention& call) {
+  constexpr int64_t kLeastSize = 32, kLeastLength = 64;
+  const int64_t size = call.options.heads.size;
+  return call.int16 && call.queries.dtype() == DType::kF32 &&
+         call.keys_values.dtype() == DType::kF32 && size >= kLeastSize &&
+         Int16HeadLayout::suits(size) &&
+         std::min(call.queries.shape()[1], call.keys_values.shape()[1]) >= kLeastLength;
+}
+#endif
+
 auto* runner_for(const kernel::Attention& call) {
   const bool pairs = goes_in_pairs(call.queries) && goes_in_pairs(call.keys_values) &&
                      call.options.heads.size % 2 == 0;
-  if (pairs) return run_workers<kKnowsPairs>;
-  return run_workers<false>;
+  if (pairs) return run_workers<HeadLayout<kKnowsPairs>>;
+#if HWY_TARGET == HWY_AVX2
+  if (repays_int16(call)) return run_workers<Int16HeadLayout>;
+#endif
+  return run_workers<HeadLayout<false>>;
 }
 
 void forward(const kernel::Attention& call, const kernel::AttentionDetail& detail) {

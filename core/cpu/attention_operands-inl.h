@@ -7,12 +7,16 @@
 #define TAPEFORMER_ATTENTION_OPERANDS_INL_H
 #endif
 
+#include <variant>
+
 #include "core/cpu/tile_product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 
 constexpr int64_t kTile = 2 * kLanes;  // queries
+constexpr int64_t kTileGroup = 4;      // tiles that visit a block of keys in turn, going backward
+constexpr int64_t kKeyBlock = 96;      // keys whose rows stay in L1 cache from product to product
 
 // One head's keys, values or queries, packed for the two ways that a product can read them. In f32
 // the two are the same, and share their memory.
@@ -35,12 +39,38 @@ HWY_INLINE void for_cells(int64_t rows, int64_t columns, const Body& body) {
   for (; top < rows; ++top) for_chunks(columns, [&](auto at) TAPEFORMER_INLINED { body(top, at); });
 }
 
-template <bool kPairs>
+// The products that an operand is packed for.
+enum Uses { kOverColumns = 1, kOverRows = 2, kOverBoth = 3 };
+
+// In f32, or in pairs of bf16.
+template <bool kInPairs>
 struct HeadLayout {
+  using GroupProduct = std::monostate;  // each tile of a group takes its own products
+  static constexpr bool kPairs = kInPairs;
+  static constexpr bool kRounds = kPairs;  // then keys go two at a time, and e^x may be rough
   static constexpr int64_t kPerWord = kPairs ? 2 : 1;
 
   explicit HeadLayout(int64_t size)
       : size(size), padded(round_up(size, kLanes)), row_words(round_up(size / kPerWord, kLanes)) {}
+
+  // The floats that so many packed rows take. A `stacked` of none shares the memory of `rows`.
+  int64_t floats_of_rows(int64_t rows) const { return rows * row_words; }
+  int64_t floats_stacked(int64_t rows) const { return kPairs ? rows / 2 * padded : 0; }
+  int64_t floats_of_stacked_tile() const { return floats_stacked(kTile); }
+
+  // Keys or values, with zeros from row `rows` up to `all_rows`.
+  void pack(const Cursor& from, int64_t stride, int64_t rows, int64_t all_rows, const Packed& to,
+            Uses uses) const {
+    if (!kPairs || uses != kOverRows) pack_rows(from, stride, rows, all_rows, to.rows);
+    if (kPairs && uses != kOverColumns) pack_stacked(from, stride, rows, all_rows, to.stacked);
+  }
+
+  // A tile's rows, and the same transposed as `lanes`, with zeros for absent queries.
+  void pack_tile(const Cursor& from, int64_t stride, int64_t rows, const Packed& to, float* lanes,
+                 Uses uses) const {
+    pack(from, stride, rows, kTile, to, uses);
+    transpose(to.rows, row_words, kTile, row_words, lanes, kTile);
+  }
 
   // These two write zeros from row `rows` up to `all_rows`.
   HWY_NOINLINE void pack_rows(const Cursor from, int64_t stride, int64_t rows, int64_t all_rows,
@@ -57,7 +87,6 @@ struct HeadLayout {
 
   HWY_NOINLINE void pack_stacked(Cursor from, int64_t stride, int64_t rows, int64_t all_rows,
                                  float* to) const {
-    if (!kPairs) return pack_rows(from, stride, rows, all_rows, to);
     from.bf16 = true;  // for the compiler
     const int64_t step = padded;
     for_cells(rows / 2, size, [=](int64_t pair, auto at) TAPEFORMER_INLINED {

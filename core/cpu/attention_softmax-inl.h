@@ -23,9 +23,9 @@ HWY_INLINE Bundle for_both_keys(const float* by_query) {
 }
 
 // e^(scores - shifts). The subtraction comes first, so that large scores lose nothing.
-template <bool kPairs>
+template <bool kRough>
 HWY_INLINE Bundle weights_of(const Bundle& scores, const Bundle& shifts) {
-  if (kPairs) return rough_power_of_two((scores - shifts) * splat(kLog2E));
+  if (kRough) return rough_power_of_two((scores - shifts) * splat(kLog2E));
   return bounded_exponential(scores - shifts);
 }
 
@@ -77,7 +77,7 @@ struct TileScales {
 };
 
 // Replaces the scores with e^(score - largest), as words for mix_keys.
-template <bool kPairs>
+template <bool kPairs, bool kRough>
 HWY_NOINLINE TileScales weigh_scores(float* scores, int64_t keys) {
   // A query that sees no key keeps the lowest finite score, so its weights are 0 and not NaN.
   const Vec lowest = splat(std::numeric_limits<float>::lowest());
@@ -93,7 +93,7 @@ HWY_NOINLINE TileScales weigh_scores(float* scores, int64_t keys) {
   Vec low = splat(0);
   Vec high = splat(0);
   for (int64_t key = 0; key < keys; key += 2) {
-    const Bundle weight = weights_of<kPairs>(Chunks{key * kTile}.load(scores), shifts);
+    const Bundle weight = weights_of<kRough>(Chunks{key * kTile}.load(scores), shifts);
     store_across_keys<kPairs>(weight, key, scores);
     low = low + weight.parts[0] + weight.parts[2];
     high = high + weight.parts[1] + weight.parts[3];
@@ -110,14 +110,14 @@ struct ScoreGradients {
   float* across;         // dS, for mix_keys. In f32 that is the same, and this is `along`
 };
 
-template <bool kPairs>
+template <bool kPairs, bool kRough>
 HWY_NOINLINE void differentiate_scores(const ScoreGradients out, int64_t keys,
                                        const float* log_sums, const float* dots, float cap) {
   const Bundle shifts = for_both_keys(log_sums);
   for (int64_t key = 0; key < keys; key += 2) {
     const Chunks at{key * kTile};
     const Bundle scores = at.load(out.probabilities);
-    const Bundle probability = weights_of<kPairs>(scores, shifts);
+    const Bundle probability = weights_of<kRough>(scores, shifts);
     Bundle dscore = probability * (at.load(out.along) - for_both_keys(dots));
     if (cap > 0) dscore = dscore * slope_of_cap(scores, cap);
     store_along_queries<kPairs>(probability, key, out.probabilities);

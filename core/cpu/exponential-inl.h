@@ -57,8 +57,8 @@ HWY_INLINE Vec hyperbolic_tangent(Vec x) {
   return hn::IfThenElse(square < splat(0.09F), x * series, splat(2) * sigmoid(x + x) - splat(1));
 }
 
-// The next two are for results that go into bf16, which rounds them by up to 4e-3. AVX-512 has
-// instructions that reach 1e-4 in less than half the steps.
+// The next two are for results that go into bf16 or int16, which round them anyway. They reach
+// 1e-4, in about half the steps.
 #if TAPEFORMER_AVX512
 
 // 2^x, as 2^floor(x) times a cubic in the rest.
@@ -82,9 +82,19 @@ HWY_INLINE V rough_reciprocal(V x) {
 
 #else
 
+// 2^x for x up to 128, as 2^round(x) times a cubic in the rest.
 template <typename V>
 HWY_INLINE V rough_power_of_two(V x) {
-  return exponential(x * splat(1 / kLog2E));
+  const Vec shifter = splat(0x1.8p23F + 127);
+  const V shifted = x + shifter;
+  const V rest = x - (shifted - shifter);
+  V series = mul_add(splat(0.0551716F), rest, splat(0.2426111F));
+  for (const float term : {0.6932610F, 0.9999281F}) series = mul_add(series, rest, splat(term));
+  const auto finish = [](Vec input, Vec bits, Vec factor) TAPEFORMER_INLINED {
+    const Vec power = hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::BitCast(Words(), bits)));
+    return hn::IfThenZeroElse(input < splat(-126), factor * power);
+  };
+  return each(finish, x, shifted, series);
 }
 
 template <typename V>

@@ -136,6 +136,72 @@ TEST_P(Int16Test, LinearRoundsAllThreeProductsAndKeepsTensorsInF32) {
   }
 }
 
+TEST_P(Int16Test, HalfOfASymmetricProductGivesAllOfIt) {
+  for (const int64_t side : {48, 75, 131}) {
+    for (const int form : {1, 2}) {
+      kernel::Matmul call = product({side, side, 70}, form, form == 1 ? 3 : 1);
+      call.b = call.a;
+      call.symmetric = true;
+      EXPECT_LT(largest_error(call), 4e-3) << side << ", form " << form;
+    }
+  }
+}
+
+// Attention's result and its gradient, for one sequence.
+std::array<std::vector<float>, 2> attend(const Tensor& packed, const AttentionOptions& options,
+                                         DType dtype) {
+  const Precision precision(dtype);
+  const Var x = Var::leaf(packed);
+  Tape tape;
+  const Var y = attention(x, x, options);
+  tape.backward(y, Random(3).normal(y.shape()));
+  return {y.value().to_vector(), x.gradient().to_vector()};
+}
+
+TEST_P(Int16Test, AttentionMatchesF32UnderEachMask) {
+  const auto one = [](int32_t value) { return Tensor::from_ints({1}, {value}); };
+  const std::vector<AttentionOptions> cases = {
+      {{2, 1, 64}, 0.125F, {.causal = true}},
+      {{1, 1, 32}, 0.2F, {.key_lengths = one(151)}, 2},
+      {{1, 1, 48}, 0.15F, {.causal = true, .window = 77}},
+      {{1, 1, 64}, 0.125F, {.causal = true, .prefix_lengths = one(60), .key_starts = one(37)}}};
+  for (const AttentionOptions& options : cases) {
+    const Tensor packed = Random(1).normal({1, 203, options.heads.packed_width()});
+    const auto exact = attend(packed, options, DType::kF32);
+    const auto rounded = attend(packed, options, DType::kInt16);
+    for (size_t i = 0; i < exact.size(); ++i) {
+      EXPECT_EQ(rounded[i] != exact[i], GetParam() == "AVX2");
+      EXPECT_THAT(rounded[i], ::testing::Pointwise(::testing::FloatNear(1e-2), exact[i]));
+    }
+  }
+}
+
+// One key has 8,000 times the weight of each of the others, which together have a fifth of it all.
+TEST_P(Int16Test, OneSharpKeyDoesNotHideALongFlatTail) {
+  constexpr int64_t kKeys = 2048, kSize = 32;
+  const Tensor packed = Tensor::zeros({1, kKeys, 3 * kSize});
+  const std::span<float> values = packed.mutable_floats();
+  for (int64_t row = 0; row < kKeys; ++row) {
+    values[row * 3 * kSize] = 1;
+    values[row * 3 * kSize + kSize] = row == 5 ? std::log(8000.0F) : 0;
+    values[row * 3 * kSize + 2 * kSize] = row == 5 ? -1 : 1;
+  }
+  const Precision precision(DType::kInt16);
+  const Var x(packed);
+  const Tensor y = attention(x, x, {{1, 1, kSize}, 1, {.causal = true}}).value();
+  EXPECT_NEAR(y.floats()[(kKeys - 1) * kSize], (2047.0 - 8000) / (2047 + 8000), 5e-3);
+}
+
+TEST_P(Int16Test, AttentionDoesNotRoundATokenByWhatFollowsIt) {
+  const AttentionOptions options{{1, 1, 64}, 0.125F, {.causal = true}};
+  const Tensor packed = Random(1).normal({1, 100, 192});
+  std::vector<float> before = attend(packed, options, DType::kInt16)[0];
+  for (float& value : packed.mutable_floats().subspan(int64_t{71} * 192)) value *= 30;
+  std::vector<float> after = attend(packed, options, DType::kInt16)[0];
+  for (std::vector<float>* result : {&before, &after}) result->resize(int64_t{71} * 64);
+  EXPECT_EQ(before, after);
+}
+
 INSTANTIATE_TEST_SUITE_P(Targets, Int16Test, ::testing::ValuesIn(cpu::vector_targets()),
                          [](const auto& info) { return info.param; });
 
