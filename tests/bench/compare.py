@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
-WORKLOADS = ["tiny", "deep", "small", "long", "gpt2"]
+WORKLOADS = ["tiny", "deep", "small", "long", "gpt2", "recipe", "pretrain-step"]
 Result = dict[str, Any]
 
 

@@ -1,12 +1,13 @@
 """The measurements of ./run gpu. It uses the installed package."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+
+from scaling import print_scaling
 
 OURS = [sys.executable, "-m", "tapeformer"]
 THEIRS = [sys.executable, str(Path(__file__).with_name("torch_step.py"))]
@@ -45,11 +46,7 @@ def speed() -> None:
 
 
 def cores() -> None:
-    most = len(os.sched_getaffinity(0))
-    print("| Threads | tiny, ms | small, ms |", "|---" * 3 + "|", sep="\n")
-    for threads in sorted({min(2**power, most) for power in range(most.bit_length() + 1)}, reverse=True):
-        steps = [f"{our_step(workload, f'train.threads={threads}'):.1f}" for workload in ("tiny", "small")]
-        print(f"| {threads} | {' | '.join(steps)} |", flush=True)
+    print_scaling(OURS, ["tiny", "small"], rounds=1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,39 @@
+"""Time a training step on more and more threads, up to the machine's physical cores.
+
+The thread counts take turns, and each time is the median of the rounds.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+from pathlib import Path
+from typing import Any
+
+PROGRAM = Path(__file__).resolve().parents[2] / "build/tapeformer"
+
+
+def print_scaling(program: list[str], workloads: list[str], rounds: int, counts: list[int] | None = None) -> None:
+    def bench(workload: str, threads: int) -> dict[str, Any]:
+        command = [*program, "bench", f"bench/{workload}", "--json", "--seconds", "1", f"train.threads={threads}"]
+        return dict(json.loads(subprocess.check_output(command).splitlines()[-1]))
+
+    if not counts:
+        cores = bench("tiny", 0)["threads"]
+        counts = sorted({min(2**power, cores) for power in range(cores.bit_length() + 1)})
+    print("| Workload | " + " | ".join(f"{count} thread{'s' * (count > 1)}, ms" for count in counts) + " |")
+    print("|---" * (len(counts) + 1) + "|")
+    for workload in workloads:
+        times = [[bench(workload, count)["step_ms"] for count in counts] for _ in range(rounds)]
+        medians = [statistics.median(column) for column in zip(*times, strict=True)]
+        cells = [f"{median:.1f} ({medians[0] / median:.2f}×)" for median in medians]
+        print(f"| {workload} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="./run bench scaling", description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["tiny", "deep", "small", "recipe"], help="of configs/bench")
+    parser.add_argument("--threads", type=int, nargs="+", help="these counts, such as more than the physical cores")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    print_scaling([str(PROGRAM)], args.workloads, args.rounds, args.threads)
