@@ -10,6 +10,7 @@
 #include <hwy/contrib/math/math-inl.h>
 
 #include "core/cpu/attention_int16-inl.h"
+#include "core/cpu/attention_one_query-inl.h"
 #include "core/cpu/attention_softmax-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -492,6 +493,7 @@ auto* runner_for(const kernel::Attention& call) {
 }
 
 void forward(const kernel::Attention& call, const kernel::AttentionDetail& detail) {
+  if (has_one_plain_query(call, detail)) return attend_with_one_query(call);
   runner_for(call)(call, detail, nullptr);
 }
 

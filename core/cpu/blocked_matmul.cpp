@@ -22,7 +22,8 @@ constexpr int64_t kFewestToPack = 12;  // rows
 bool has_few_rows(const kernel::Matmul& call) {
   if (call.batch != 1 || !call.transpose_b || (call.transpose_a && call.m > 1)) return false;
   // With long rows, the sums across lanes cost little. bf16 multiplies faster if it is packed.
-  const bool long_rows = call.k >= 256 && call.m <= 64 && call.a.dtype() == DType::kF32;
+  const bool long_rows =
+      call.k >= 256 && call.m <= few_rows::kMostRows && call.a.dtype() == DType::kF32;
   return call.m > 0 && (call.m < kFewestToPack || (long_rows && !int16::repays(call)));
 }
 

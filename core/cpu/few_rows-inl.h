@@ -9,7 +9,7 @@
 #define TAPEFORMER_FEW_ROWS_INL_H
 #endif
 
-#include "core/cpu/simd-inl.h"
+#include "core/cpu/tile_product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
@@ -20,76 +20,98 @@ namespace few_rows {
 constexpr int kOutputs = 4;  // rows of the weights, whose sums are in registers with those of ...
 constexpr int kInputs = TAPEFORMER_AVX512 ? 6 : 3;  // ... this many rows of the input
 
-// The weights that come next, which are fetched evenly while these are multiplied.
-struct Ahead {
-  const char* next;
-  int64_t step;
+constexpr int64_t kBlock = 32, kMostRows = 64;  // outputs that are one piece of work, and inputs
+
+// Some inputs by kOutputs rows of the weights.
+struct Dots {
+  const float* inputs;
+  char* weights[kOutputs];
+  int64_t depth;
+  float* results;  // with room for a whole vector in each row
+  // The next weights are fetched evenly while these are multiplied.
+  const char* ahead;
+  int64_t ahead_step;
 };
 
+constexpr int64_t kResultStride = kBlock + kLanes;
+
 template <int kRows, bool kBf16>
-HWY_NOINLINE void multiply_rows(const kernel::Matmul& call, const float* x, Cursor out,
-                                int64_t first, Ahead& ahead) {
-  const int64_t count = std::min<int64_t>(kOutputs, call.n - first), depth = call.k;
-  Cursor weights[kOutputs];
-  for (int64_t j = 0; j < kOutputs; ++j) {
-    weights[j] = Cursor(call.b) + (first + std::min(j, count - 1)) * depth;
-    weights[j].bf16 = kBf16;  // for the compiler
-  }
-  Vec sums[kRows * kOutputs];
+HWY_NOINLINE void take_dots(Dots& p) {
+  const Dots own = p;
+  Register sums[kRows * kOutputs];
 #pragma GCC unroll 24
-  for (Vec& sum : sums) sum = splat(0);
-  const char* next = ahead.next;
-  const int64_t step = ahead.step;
-  for_chunks(depth, [&](auto at) TAPEFORMER_INLINED {
-    Vec inputs[kRows];
+  for (int i = 0; i < kRows * kOutputs; ++i) sums[i] = Register{};
+  const char* ahead = own.ahead;
+  for_chunks(own.depth, [&](auto at) TAPEFORMER_INLINED {
+    Register inputs[kRows];
 #pragma GCC unroll 6
-    for (int64_t i = 0; i < kRows; ++i) inputs[i] = at.load(x + i * depth);
+    for (int64_t i = 0; i < kRows; ++i) inputs[i] = at.load(own.inputs + i * own.depth).raw;
 #pragma GCC unroll 4
     for (int64_t j = 0; j < kOutputs; ++j) {
-      const Vec weight = at.load(weights[j]);
+      Cursor row;
+      row.data = own.weights[j];
+      row.bf16 = kBf16;
+      const Register weight = at.load(row).raw;
 #pragma GCC unroll 6
-      for (int64_t i = 0; i < kRows; ++i)
-        sums[i * kOutputs + j] = hn::MulAdd(inputs[i], weight, sums[i * kOutputs + j]);
+      for (int64_t i = 0; i < kRows; ++i)  // left alone, g++ keeps some sums on the stack
+        asm volatile("vfmadd231ps %2, %1, %0"
+                     : "+v"(sums[i * kOutputs + j])
+                     : "v"(inputs[i]), "v"(weight));
     }
 #pragma GCC unroll 4
-    for (int64_t line = 0; line < kLanes / 4; ++line, next += step) prefetch(next);
+    for (int64_t line = 0; line < kLanes / 4; ++line, ahead += own.ahead_step) prefetch(ahead);
   });
-  ahead.next = next;
-  const Chunk<false> at{0, count};
-  const Vec bias = call.bias ? at.load(address_of(call.bias) + first) : splat(0);
 #pragma GCC unroll 6
   for (int64_t i = 0; i < kRows; ++i) {
-    float dots[kLanes] = {};
+    Square square;
 #pragma GCC unroll 4
-    for (int64_t j = 0; j < kOutputs; ++j) dots[j] = sum_of(sums[i * kOutputs + j]);
-    at.store(hn::LoadU(Floats(), dots) + bias, out + (i * call.n + first));
+    for (int64_t j = 0; j < kOutputs; ++j) square.rows[j] = Vec{sums[i * kOutputs + j]};
+    hn::StoreU(square.sums(), Floats(), own.results + i * kResultStride);
   }
+  p.ahead = ahead;
+  p.inputs += kRows * own.depth;
+  p.results += kRows * kResultStride;
 }
 
 template <bool kBf16>
-void multiply_outputs(const kernel::Matmul& call, const float* x, int64_t first) {
+void multiply_block(const kernel::Matmul& call, const float* x, int64_t first) {
   const Cursor weights = call.b, out = call.out;
+  const int64_t count = std::min(kBlock, call.n - first);
   const int64_t passes = (call.m + kInputs - 1) / kInputs;
-  Ahead ahead{(weights + (first + kOutputs) * call.k).data, (weights.bytes(16) - 1) / passes + 1};
-  int64_t row = 0;
-  const auto take = [&]<int kRows>() HWY_ATTR {
-    for (; call.m - row >= kRows; row += kRows)
-      multiply_rows<kRows, kBf16>(call, x + row * call.k, out + row * call.n, first, ahead);
-  };
-  take.template operator()<kInputs>();
-  take.template operator()<2>();
-  take.template operator()<1>();
+  float results[kMostRows * kResultStride];
+  for (int64_t j = 0; j < count; j += kOutputs) {
+    Dots dots{x,
+              {},
+              call.k,
+              results + j,
+              (weights + (first + j + kOutputs) * call.k).data,
+              (weights.bytes(16) - 1) / passes + 1};
+    for (int64_t i = 0; i < kOutputs; ++i)
+      dots.weights[i] = (weights + (first + std::min(j + i, count - 1)) * call.k).data;
+    int64_t left = call.m;
+    for (; left >= kInputs && left != kInputs + 1; left -= kInputs) take_dots<kInputs, kBf16>(dots);
+    for (; left >= 2; left -= 2) take_dots<2, kBf16>(dots);
+    if (left > 0) take_dots<1, kBf16>(dots);
+  }
+  const float* bias = call.bias ? address_of(call.bias) + first : nullptr;
+  for (int64_t i = 0; i < call.m; ++i) {
+    for_chunks(count, [&](auto at) HWY_ATTR {
+      at.store(at.load(results + i * kResultStride) + at.load_or_zeros(bias),
+               out + (i * call.n + first));
+    });
+  }
 }
 
-// The weights are transposed, and there is one product.
+// The weights are transposed, there is one product, and it has at most kMostRows.
 inline void multiply(const kernel::Matmul& call) {
   const Tensor x = call.a.to(DType::kF32);
-  const auto outputs =
-      call.b.dtype() == DType::kBF16 ? multiply_outputs<true> : multiply_outputs<false>;
-  parallel_for((call.n + kOutputs - 1) / kOutputs, call.m * call.k, [&](Range range) HWY_ATTR {
-    WorkCount::add({(range.end - range.begin) * kOutputs * call.m * call.k});
-    for (int64_t i = range.begin; i < range.end; ++i) outputs(call, address_of(x), i * kOutputs);
-  });
+  const auto block = call.b.dtype() == DType::kBF16 ? multiply_block<true> : multiply_block<false>;
+  parallel_for((call.n + kBlock - 1) / kBlock, kBlock / kOutputs * call.m * call.k,
+               [&](Range range) HWY_ATTR {
+                 WorkCount::add({(range.end - range.begin) * kBlock * call.m * call.k});
+                 for (int64_t i = range.begin; i < range.end; ++i)
+                   block(call, address_of(x), i * kBlock);
+               });
 }
 
 }  // namespace few_rows

@@ -70,6 +70,8 @@ TEST_P(KernelTest, Attention) {
       {203, 203, {{1, 1, 8}, 0.3F, {.causal = true, .key_starts = two(131, 1)}}},  // left-padded
       {37, 37, {{2, 1, 8}, 0.3F, {true, two(21, 9), {}, 0, 0, two(5, 37)}}, true},
       {1, 40, {{2, 1, 6}, 0.3F, {true, {}, {}, 9, 33, two(29, 3)}}, true},
+      {1, 40, {{4, 2, 19}, 0.3F, {true, {}, {}, 21, 33, two(29, 3)}}},  // a new token
+      {1, 37, {{1, 1, 16}, 0.3F, {.key_lengths = two(0, 35)}}},
       {101, 101, {{2, 1, 8}, 0.5F, {.causal = true}, 1.5F}},  // with a soft cap
       {37, 37, {{1, 1, 5}, 0.5F, {.window = 9}, 0.8F}, true},
       {41, 41, {{1, 1, 3}, 0.5F, {.window = 4}}},
