@@ -162,7 +162,6 @@ bool has_room(const Transformer& model, std::span<const Prompt> batch, const Pro
   constexpr int64_t kMostRows = 128, kMostFloats = int64_t{1} << 27;
   const ModelConfig& config = model.config();
   const Prompt& first = batch.front();
-  if (length_of(next) > 2 * length_of(first) + 32) return false;  // it would be mostly padding
   // While any row is past the context, all are read in full for each token.
   const int64_t tokens = std::min<int64_t>(options.max_tokens, INT32_MAX);
   const auto overflow = [&](const Prompt& prompt) {
@@ -178,6 +177,22 @@ bool has_room(const Transformer& model, std::span<const Prompt> batch, const Pro
                             (next.memory ? next.memory.rows() : std::ssize(next.source));
   const int64_t rows = (std::ssize(batch) + 1) * options.beams;
   return rows <= kMostRows && rows * (positions * per_position + *config.vocab_size) <= kMostFloats;
+}
+
+// How many of these prompts, shortest first, go in one batch. Cutting a batch saves reading the
+// padding of the shorter prompts. It costs one more pass over the weights for each token written.
+size_t worth_batching(std::span<const Prompt> prompts, const GenerationOptions& options) {
+  constexpr int64_t kPassInTokens = 16;  // a pass takes about as long as reading so many
+  int64_t most_saved = kPassInTokens * std::clamp<int64_t>(options.max_tokens, 8, 32);
+  size_t best = prompts.size();
+  for (size_t count = 1; count < prompts.size(); ++count) {
+    const int64_t saved =
+        static_cast<int64_t>(count) * (length_of(prompts.back()) - length_of(prompts[count - 1]));
+    if (saved <= most_saved) continue;
+    most_saved = saved;
+    best = count;
+  }
+  return best == prompts.size() ? best : worth_batching(prompts.first(best), options);
 }
 
 }  // namespace
@@ -227,6 +242,8 @@ std::vector<Continuation> generate(const Transformer& model, std::span<const Pro
     while (hooks == nullptr && next != order.end() &&
            has_room(model, batch, prompts[*next], options))
       batch.push_back(prompts[*next++]);
+    batch.resize(worth_batching(batch, options));
+    next = first + std::ssize(batch);
     Generator generator(model, batch, hooks);
     Search(generator, {first, next}, options, results).run();
     if (options.on_batch) options.on_batch(next - order.begin());

@@ -178,6 +178,22 @@ TEST(Generate, ManyPromptsRunInBoundedBatchesAndKeepTheirOrder) {
       HasSubstr("needs a Random for each"));
 }
 
+TEST(Generate, MixedLengthsShareABatchUnlessItWouldBeMostlyPadding) {
+  Transformer model({.layers = 1, .heads = 1, .width = 8, .context = 320, .vocab_size = 4});
+  model.parameters().initialize(1);
+  std::vector<Prompt> prompts;
+  prompts.reserve(17);
+  for (int32_t i = 0; i < 16; ++i) prompts.push_back({Tokens(1 + 4 * i, 1)});
+  const auto batches = [&] {
+    std::vector<int64_t> done;
+    generate(model, prompts, {.max_tokens = 20, .on_batch = [&](int64_t n) { done.push_back(n); }});
+    return done;
+  };
+  EXPECT_THAT(batches(), ElementsAre(16));
+  prompts.push_back({Tokens(300, 1)});
+  EXPECT_THAT(batches(), ElementsAre(16, 17));
+}
+
 TEST(KvCache, KeepsAnyLayersStateAndReordersIt) {
   KvCache cache(4);
   const Tensor x = Tensor::from_floats({2, 1, 1, 2}, {1, 2, 3, 4});
