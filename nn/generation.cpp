@@ -242,6 +242,11 @@ std::vector<Continuation> generate(const Transformer& model, std::span<const Pro
     while (hooks == nullptr && next != order.end() &&
            has_room(model, batch, prompts[*next], options))
       batch.push_back(prompts[*next++]);
+    // A few that only lack room would take as long as many, so the last two batches are evened out.
+    const auto left = static_cast<size_t>(order.end() - next);
+    if (left > 0 && 2 * left < batch.size() &&
+        has_room(model, {&batch.back(), 1}, prompts[*next], options))
+      batch.resize((batch.size() + left) / 2);
     batch.resize(worth_batching(batch, options));
     next = first + std::ssize(batch);
     Generator generator(model, batch, hooks);

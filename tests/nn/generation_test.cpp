@@ -168,7 +168,7 @@ TEST(Generate, ManyPromptsRunInBoundedBatchesAndKeepTheirOrder) {
   std::vector<int64_t> done;
   const std::vector<Continuation> answers = generate(
       *model, prompts, {.max_tokens = 3, .on_batch = [&](int64_t n) { done.push_back(n); }});
-  EXPECT_THAT(done, ElementsAre(128, 256, 300));
+  EXPECT_THAT(done, ElementsAre(128, 214, 300));
   for (size_t i = 288; i < 300; ++i)
     EXPECT_EQ(answers[i].ids, generate(*model, {&prompts[i], 1}, {.max_tokens = 3})[0].ids);
   EXPECT_TRUE(generate(*model, {}, {.max_tokens = 3}).empty());
