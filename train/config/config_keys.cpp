@@ -303,7 +303,7 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
   key.free("train.precision", c.precision, choice<PrecisionChoice>({"auto", "f32", "bf16", "int16"}),
       "The type of matrix operands. `auto` is bf16 on a GPU or where the processor has instructions for it, and otherwise int16 where it has AVX2; commands that write text take it as f32.");
   key.free("train.threads", c.threads, integer(0, 1024),
-      "0 uses the cores that the affinity mask and a container's quota allow.");
+      "0 uses the physical cores that the affinity mask and a container's quota allow.");
   key.free("train.device", c.device, choice<Device>({"cpu", "cuda"}), "Where the kernels run. `cuda` is [experimental](gpu.md).");
 }
 
