@@ -32,6 +32,7 @@ float largest_logit(std::span<const float> logits) {
 
 struct Candidate {
   float weight;  // its probability, times a constant
+  float logit;   // which keeps the order where a high temperature makes weights equal
   int32_t id;
 };
 
@@ -59,7 +60,7 @@ Reached likeliest_beyond(std::span<Candidate> all, double total, double mass) {
     if (split == 0 || split == open.size()) {  // they are all but equal
       split = open.size() / 2;
       std::ranges::nth_element(open, open.begin() + static_cast<int64_t>(split), {},
-                               [](Candidate c) { return std::pair(-c.weight, c.id); });
+                               [](Candidate c) { return std::pair(-c.logit, c.id); });
     }
     const double head = total_weight(open.first(split));
     const bool in_head = passed + head > mass;
@@ -98,7 +99,7 @@ int32_t sample_token(std::span<const float> logits, const SamplingOptions& optio
   candidates.reserve(logits.size());
   const auto add = [&](int32_t id) {
     const float weight = std::exp(static_cast<float>((logits[id] - largest) / options.temperature));
-    if (weight > 0) candidates.push_back({weight, id});
+    if (weight > 0) candidates.push_back({weight, logits[id], id});
   };
   if (options.top_k > 0 && options.top_k < std::ssize(logits)) {
     std::ranges::for_each(likeliest_tokens(logits, options.top_k), add);

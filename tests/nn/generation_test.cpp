@@ -38,6 +38,7 @@ TEST(Sampling, DrawsFromTheDistributionThatTheOptionsLeave) {
   EXPECT_THAT(shares_of({.top_k = 2}), near({0, 0.625, 0, 0.375}));
   EXPECT_THAT(shares_of({.top_p = 0.6}), near({0, 0.625, 0, 0.375}));
   EXPECT_THAT(shares_of({.top_p = 0}), near({0, 1, 0, 0}));
+  EXPECT_THAT(shares_of({.temperature = 1e30, .top_p = 0.5}), near({0, 0.5, 0, 0.5}));
 }
 
 // The textbook form, which sorts the vocabulary.
