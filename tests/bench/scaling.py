@@ -7,6 +7,7 @@ import argparse
 import json
 import statistics
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,16 @@ PROGRAM = Path(__file__).resolve().parents[2] / "build/tapeformer"
 def print_scaling(program: list[str], workloads: list[str], rounds: int, counts: list[int] | None = None) -> None:
     def bench(workload: str, threads: int) -> dict[str, Any]:
         command = [*program, "bench", f"bench/{workload}", "--json", "--seconds", "1", f"train.threads={threads}"]
-        return dict(json.loads(subprocess.check_output(command).splitlines()[-1]))
+        done = subprocess.run(command, stdout=subprocess.PIPE)
+        if done.returncode != 0:
+            sys.exit(done.returncode)  # the program has said why
+        return dict(json.loads(done.stdout.splitlines()[-1]))
 
     if not counts:
         cores = bench("tiny", 0)["threads"]
         counts = sorted({min(2**power, cores) for power in range(cores.bit_length() + 1)})
+    else:
+        counts = sorted({bench("tiny", count)["threads"] for count in counts})  # those that the machine allows
     print("| Workload | " + " | ".join(f"{count} thread{'s' * (count > 1)}, ms" for count in counts) + " |")
     print("|---" * (len(counts) + 1) + "|")
     for workload in workloads:
@@ -36,4 +42,6 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, nargs="+", help="these counts, such as more than the physical cores")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
     print_scaling([str(PROGRAM)], args.workloads, args.rounds, args.threads)
