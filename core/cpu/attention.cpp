@@ -394,21 +394,21 @@ class HeadWorker {
   // dV and dK of a block of `keys`, from the P and dS that this tile has just left.
   void add_key_gradients(int64_t key, int64_t keys, int64_t tiles) {
     const int64_t seen = std::clamp<int64_t>(end_key() - key, 0, keys);
-    const auto add = [&](auto& product, const float* weights, const Packed& rows, float* sums)
-                         HWY_ATTR {
-                           sums += key * layout_.padded;
-                           if constexpr (kJoinsTiles) {
-                             if (tile_group() > 1) {
-                               const bool last = current_ + 1 == tiles;
-                               if (key == 0) product.set_rows(current_, rows.stacked);
-                               if (key == 0 && last) product.round_rows(tiles);
-                               product.set_weights(current_, weights, seen, keys);
-                               if (last) product.add_to(sums, keys);
-                               return;
-                             }
-                           }
-                           layout_.mix_queries(weights, rows, seen, tile().count, sums);
-                         };
+    const auto add = [&]([[maybe_unused]] auto& product, const float* weights, const Packed& rows,
+                         float* sums) HWY_ATTR {
+      sums += key * layout_.padded;
+      if constexpr (kJoinsTiles) {
+        if (tile_group() > 1) {
+          const bool last = current_ + 1 == tiles;
+          if (key == 0) product.set_rows(current_, rows.stacked);
+          if (key == 0 && last) product.round_rows(tiles);
+          product.set_weights(current_, weights, seen, keys);
+          if (last) product.add_to(sums, keys);
+          return;
+        }
+      }
+      layout_.mix_queries(weights, rows, seen, tile().count, sums);
+    };
     add(for_dv_, scores_, tile().dout, dv_);
     add(for_dk_, dscores_, tile().q, dk_);
   }

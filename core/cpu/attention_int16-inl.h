@@ -71,6 +71,8 @@ class ProductOverQueries {
   float *rows_ = nullptr, *panels_ = nullptr, *weights_ = nullptr;
 };
 
+// It is used only by its own type, and takes from the f32 layout whatever it does not replace.
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method)
 struct Int16HeadLayout : HeadLayout<false> {
   using GroupProduct = ProductOverQueries;
   static constexpr bool kRounds = true;
@@ -196,6 +198,7 @@ struct Int16HeadLayout : HeadLayout<false> {
 
   const bool vnni_ = has_vnni(false);
 };
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 #endif
 
