@@ -215,7 +215,8 @@ void multiply_blocks(const Job& job) {
 inline void run(const Job& job) {
   const int64_t results = job.rows.size() * job.columns.size();
   WorkCount::add({results * job.depth.size(), job.c.bytes(results)});
-  job.pairs ? multiply_blocks<kKnowsPairs>(job) : multiply_blocks<false>(job);
+  if (job.pairs) return multiply_blocks<kKnowsPairs>(job);
+  multiply_blocks<false>(job);
 }
 
 inline int64_t line_words(const Job& job, Span depth) { return job.words(depth); }
