@@ -65,11 +65,10 @@ inline void pack_b(const Job& job, Span depth, Span columns, const PackedLines& 
   job.count_packing(depth, columns);
   float* to = place_in(packed, job, depth, columns.begin, kPanel);
   if (!job.call.transpose_b) {
-    return (job.pairs
-                ? pack_columns<kPanel, kKnowsPairs>
-                : pack_columns<kPanel, false>)(job.b + (depth.begin * job.call.n + columns.begin),
-                                               job.call.n, columns.size(), depth.size(), to,
-                                               packed.line_words);
+    auto* pack = pack_columns<kPanel, false>;
+    if (job.pairs) pack = pack_columns<kPanel, kKnowsPairs>;
+    return pack(job.b + (depth.begin * job.call.n + columns.begin), job.call.n, columns.size(),
+                depth.size(), to, packed.line_words);
   }
   const int64_t words = job.words(depth);
   const int64_t whole = columns.size() / kPanel * kPanel;

@@ -67,7 +67,7 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             gradients = torch.stack([matrix.grad for matrix in group["params"]])
             moments = group.setdefault("moments", torch.zeros_like(gradients)).lerp_(gradients, 1 - momentum)
-            x = F.normalize(gradients.lerp_(moments, momentum), dim=(1, 2)).to(self.dtype)
+            x = F.normalize(gradients.lerp_(moments, momentum).flatten(1)).view_as(gradients).to(self.dtype)
             aspect = x.shape[1] / x.shape[2]
             x = x.mT if aspect > 1 else x
             for _ in range(5):
