@@ -97,14 +97,14 @@ TEST_F(Sharing, AnOperandTooLargeToPackAtOnceGoesInParts) {
 TEST_F(Sharing, ALayersThreeGradientsTakeOneRegion) {
   set_thread_count(4);
   const Var x = Var::leaf(Random(1).normal({256, 64})),
-            weight = Var::leaf(Random(2).normal({96, 64}));
+            weight = Var::leaf(Random(2).normal({192, 64}));
   Tape tape;
-  const Var y = linear(x, weight, Var::leaf(Tensor::zeros({96})));
+  const Var y = linear(x, weight, Var::leaf(Tensor::zeros({192})));
   const Tensor dy = Random(3).normal(y.shape());
   const cpu::WorkCount count;
   tape.backward(y, dy);
   EXPECT_LE(count.regions, 2);  // the tape copies dy
-  EXPECT_EQ(count.busiest.multiplications, 2 * 256 * 64 * 96 / 4);
+  EXPECT_EQ(count.busiest.multiplications, 2 * 256 * 64 * 192 / 4);
 }
 
 TEST_F(Sharing, AnInputThatIsAlsoTheWeightGetsBothGradients) {
