@@ -1,4 +1,4 @@
-# quickstart.yaml with the block and the learning rates of shakespeare-best.yaml. It reaches a lower
+# quickstart.yaml with the block of shakespeare-best.yaml, and rates to suit. It reaches a lower
 # loss in the same number of steps, and exports as Qwen3.
 #   tapeformer train configs/quickstart-modern.yaml data.path=book.txt
 extends: quickstart.yaml

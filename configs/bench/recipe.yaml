@@ -1,4 +1,4 @@
-# A careful user's own recipe for about two minutes on two cores: shakespeare-best's block and rates,
+# A careful user's own recipe for about two minutes on two cores: shakespeare-best's kind of block,
 # with a BPE. `./run bench pretrain` measures the pretrain recipes against it.
 model: {layers: 4, heads: 4, width: 128, ffn_width: 320, context: 256, window: [32, 256], norm: rmsnorm,
         activation: swiglu, positions: rope, rope_base: 500, qk_norm: head, tie_embeddings: false, init: fan_in,
