@@ -1,11 +1,9 @@
 #pragma once
 
-#include <memory>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
-
-struct csv_parser;
 
 namespace tapeformer {
 
@@ -20,10 +18,11 @@ struct Dialect {
 
 using Cells = std::vector<std::string>;
 
-// Splits text into rows of cells, with libcsv.
+// Splits text into rows of cells, as RFC 4180 has it, and skips blank lines. It is our own because
+// Debian and conda-forge have no C or C++ reader in common.
 class CsvParser {
  public:
-  explicit CsvParser(Dialect dialect);
+  explicit CsvParser(Dialect dialect) : dialect_(dialect) {}
 
   // Uses up `text` to the end of the next row, and returns that. Returns nothing if the text ends
   // first, or if it has failed.
@@ -40,14 +39,17 @@ class CsvParser {
   int64_t next_line() const { return line_; }
 
  private:
-  void parse(std::string_view text);
-  static void add_cell(void* bytes, size_t size, void* self);
-  static void end_row(int terminator, void* self);
+  // kAtQuote is just after a quote in a quoted cell, which ends it unless another follows.
+  enum Place { kBeforeCell, kInCell, kInQuotes, kAtQuote, kAfterQuotes };
 
-  std::shared_ptr<csv_parser> parser_;
+  void take_outside_quotes(char byte);
+  void end_cell();
+
+  Dialect dialect_;
+  Place place_ = kBeforeCell;
+  std::string cell_;
   Cells cells_;
-  std::optional<Cells> row_;
-  bool failed_ = false, in_row_ = false;
+  bool failed_ = false;
   int64_t line_ = 1, row_line_ = 1;
   size_t row_size_ = 0;
 };
