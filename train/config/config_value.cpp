@@ -19,18 +19,22 @@ namespace {
   refuse("expected {}, but found '{}'", accepts, found);
 }
 
-template <typename T>
-std::optional<T> parse(std::string word) {
+std::string bare_number(std::string word) {
   std::erase(word, '_');  // 10_000
   if (word.starts_with('+')) word.erase(0, 1);
-  T value{};
+  return word;
+}
+
+std::optional<int64_t> parse_integer(const std::string& typed) {
+  const std::string word = bare_number(typed);
+  int64_t value = 0;
   const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
   if (error != std::errc() || end != word.data() + word.size()) return std::nullopt;
   return value;
 }
 
 double parse_number(const std::string& word, const std::string& accepts) {
-  if (const std::optional<double> value = parse<double>(word)) return *value;
+  if (const std::optional<double> value = number_in_text(bare_number(word))) return *value;
   if (word.find(',') != std::string::npos) {
     refuse("expected {}, but found '{}'. Write it without commas, and a fraction with a point",
            accepts, word);
@@ -87,7 +91,7 @@ Codec<int64_t> integer(int64_t least, int64_t most) {
   return {accepts,
           [=](const RawValue& raw) {
             const std::string& word = scalar_of(raw, accepts);
-            std::optional<int64_t> value = parse<int64_t>(word);
+            std::optional<int64_t> value = parse_integer(word);
             if (!value) {
               const double real = parse_number(word, accepts);  // 1e4
               if (real == std::floor(real) && std::abs(real) < 0x1p53) value = std::llround(real);
@@ -111,7 +115,7 @@ Codec<double> number(double least, double most, Ends ends) {
             const double value = parse_number(word, accepts);
             const bool inside = (ends == Ends::kOpenBelow ? value > least : value >= least) &&
                                 (ends == Ends::kOpenAbove ? value < most : value <= most);
-            if (!inside || !std::isfinite(value)) mismatch(accepts, word);
+            if (!inside) mismatch(accepts, word);
             return value;
           },
           [](const double& value) { return yaml_number(value); }};

@@ -1,10 +1,10 @@
 #include "train/io/text.h"
 
+#include <fast_float/fast_float.h>
 #include <iconv.h>
 #include <utf8proc.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <cstring>
 
@@ -109,9 +109,10 @@ std::string read_text(const std::filesystem::path& path, const std::string& enco
   return text;
 }
 
+// macOS's standard library has no from_chars for floating point.
 std::optional<double> number_in_text(const std::string& text) {
   double value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  const auto [end, error] = fast_float::from_chars(text.data(), text.data() + text.size(), value);
   return error == std::errc() && end == text.data() + text.size() && std::isfinite(value)
              ? std::optional(value)
              : std::nullopt;
