@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "core/kernels.h"
-#include "core/machine.h"
+#include "core/platform.h"
 #include "core/memory_pool.h"
 
 namespace tapeformer {
@@ -28,7 +28,7 @@ class Backend {
   virtual bool shares_host_memory() const = 0;
 
   // All that tensors may take.
-  virtual int64_t memory_bytes() const { return memory_limit_bytes(); }
+  virtual int64_t memory_bytes() const { return platform::memory_limit_bytes(); }
 
   // Memory from the system, aligned to a cache line. Only the pool calls these.
   virtual std::byte* allocate(size_t bytes) = 0;

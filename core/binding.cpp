@@ -3,41 +3,28 @@
 #include <omp.h>
 
 #include <atomic>
-#include <vector>
+#include <set>
+
+#include "core/platform.h"
 
 namespace tapeformer {
 namespace {
 
 std::atomic<bool> ignores_binding = false;
 
-cpu_set_t thread_cores() {
-  cpu_set_t cores{};
-  sched_getaffinity(0, sizeof cores, &cores);
-  return cores;
-}
-
-void run_thread_on(const cpu_set_t& cores) { sched_setaffinity(0, sizeof cores, &cores); }
-
 }  // namespace
 
 // OpenMP makes its places from the cores that the process started with. Without binding it has
 // none.
-cpu_set_t process_cores() {
-  cpu_set_t cores = thread_cores();
+std::vector<int> process_cores() {
+  std::vector<int> ids = platform::allowed_processors();
+  std::set<int> cores(ids.begin(), ids.end());
   for (int place = 0; place < omp_get_num_places(); ++place) {
-    std::vector<int> ids(omp_get_place_num_procs(place));
+    ids.resize(omp_get_place_num_procs(place));
     omp_get_place_proc_ids(place, ids.data());
-    for (const int id : ids) CPU_SET(id, &cores);
+    cores.insert(ids.begin(), ids.end());
   }
-  return cores;
-}
-
-std::vector<int> processors_in(const cpu_set_t& set) {
-  std::vector<int> processors;
-  for (int processor = 0; processor < CPU_SETSIZE; ++processor) {
-    if (CPU_ISSET(processor, &set)) processors.push_back(processor);
-  }
-  return processors;
+  return {cores.begin(), cores.end()};
 }
 
 void ignore_thread_binding() {
@@ -48,12 +35,14 @@ void ignore_thread_binding() {
 void unbind_if_asked() {
   thread_local bool unbound = false;
   if (!ignores_binding || unbound) return;
-  run_thread_on(process_cores());
+  platform::run_thread_on(process_cores());
   unbound = true;
 }
 
-UnboundThread::UnboundThread() : outer_cores_(thread_cores()) { run_thread_on(process_cores()); }
+UnboundThread::UnboundThread() : outer_cores_(platform::allowed_processors()) {
+  platform::run_thread_on(process_cores());
+}
 
-UnboundThread::~UnboundThread() { run_thread_on(outer_cores_); }
+UnboundThread::~UnboundThread() { platform::run_thread_on(outer_cores_); }
 
 }  // namespace tapeformer

@@ -4,15 +4,12 @@
 // the first thread before main() starts. Every process counts from the same core, so processes
 // that share a host have to undo that.
 
-#include <sched.h>
-
 #include <vector>
 
 namespace tapeformer {
 
 // The cores that this process may run on, although the calling thread may be bound to one of them.
-cpu_set_t process_cores();
-std::vector<int> processors_in(const cpu_set_t& set);
+std::vector<int> process_cores();
 
 // From now on, the caller and the kernels' threads may run on any of process_cores().
 void ignore_thread_binding();
@@ -29,7 +26,7 @@ class UnboundThread {
   UnboundThread& operator=(const UnboundThread&) = delete;
 
  private:
-  cpu_set_t outer_cores_;
+  std::vector<int> outer_cores_;
 };
 
 }  // namespace tapeformer

@@ -1,11 +1,10 @@
 #include "core/memory_pool.h"
 
-#include <sanitizer/asan_interface.h>
-
 #include <algorithm>
 #include <bit>
 
 #include "core/backend.h"
+#include "core/poisoning.h"
 
 namespace tapeformer {
 namespace {

@@ -25,7 +25,7 @@ foreach(layer core autograd optim nn train)
   string(APPEND public_headers "$<JOIN:$<TARGET_PROPERTY:tapeformer_${layer},HEADER_SET>,\n>\n")
 endforeach()
 file(GENERATE OUTPUT public_headers.txt CONTENT "${public_headers}")
-target_compile_definitions(tapeformer_tests PRIVATE PARALLEL_PROGRAM="$<TARGET_FILE:parallel>"
+target_compile_definitions(tapeformer_tests PRIVATE SIDE_PROGRAM=PROGRAM PARALLEL_PROGRAM="$<TARGET_FILE:parallel>"
                            OBJECTIVES_PROGRAM="$<TARGET_FILE:objectives>"
                            PUBLIC_HEADER_LIST="${CMAKE_CURRENT_BINARY_DIR}/public_headers.txt")
 add_dependencies(tapeformer_tests tapeformer parallel objectives)
@@ -34,6 +34,18 @@ include(GoogleTest)
 # Idle threads sleep, so that tests can run side by side on a few cores.
 gtest_discover_tests(tapeformer_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60
                      PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive TIMEOUT 600)
+
+# The side of the platform that macOS takes. Linked first, it stands in for the library's Linux side.
+add_library(posix_side OBJECT ../core/platform/posix.cpp)
+target_include_directories(posix_side PRIVATE ${PROJECT_SOURCE_DIR})
+add_executable(tapeformer_posix ../train/cli/main.cpp)
+set_target_properties(tapeformer_posix PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_link_libraries(tapeformer_posix PRIVATE posix_side tapeformer_train)
+add_executable(posix_tests core/platform_test.cpp)
+target_link_libraries(posix_tests PRIVATE posix_side kernel_tests)
+target_compile_definitions(posix_tests PRIVATE POSIX_SIDE SIDE_PROGRAM="$<TARGET_FILE:tapeformer_posix>")
+add_dependencies(posix_tests tapeformer tapeformer_posix)
+add_test(NAME Platform.Posix COMMAND posix_tests --gtest_filter=Platform.*)
 
 # Small programs that the Python tests and benchmarks run.
 foreach(source interop/shaken_model.cpp interop/training_trace.cpp interop/ablated_head.cpp

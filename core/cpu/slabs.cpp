@@ -1,12 +1,12 @@
 #include "core/cpu/slabs.h"
 
-#include <sanitizer/asan_interface.h>
-#include <sys/mman.h>
 
 #include <cstdlib>
 #include <utility>
 
 #include "core/check.h"
+#include "core/platform.h"
+#include "core/poisoning.h"
 
 namespace tapeformer::cpu {
 namespace {
@@ -22,7 +22,7 @@ std::shared_ptr<std::byte> from_the_system(size_t bytes) {
   if (posix_memalign(&memory, bytes >= kHugePage ? kHugePage : kCacheLine, bytes) != 0) {
     fail("out of memory: the system refused {} MiB more", bytes >> 20);
   }
-  if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);  // it is only advice
+  if (bytes >= kHugePage) platform::prefer_huge_pages(memory, bytes);
   return {static_cast<std::byte*>(memory), std::free};
 }
 

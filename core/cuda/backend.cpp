@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "core/machine.h"
+#include "core/platform.h"
 
 namespace tapeformer::cuda {
 namespace {
@@ -19,10 +20,10 @@ std::filesystem::path find_plugin() {
   if (const char* named = std::getenv("TAPEFORMER_CUDA_PLUGIN")) return named;
   Dl_info own{};
   dladdr(&kStagingBytes, &own);
-  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe");
+  const std::filesystem::path program = platform::program_folder();
   for (const std::filesystem::path& folder :
-       {std::filesystem::absolute(own.dli_fname).parent_path(), program.parent_path(),
-        program.parent_path() / "../lib/tapeformer"}) {
+       {std::filesystem::absolute(own.dli_fname).parent_path(), program,
+        program / "../lib/tapeformer"}) {
     if (std::filesystem::exists(folder / "libtapeformer_cuda.so"))
       return folder / "libtapeformer_cuda.so";
   }

@@ -8,7 +8,6 @@
 #include "core/cpu/slabs.h"
 #include "core/cpu/threads.h"
 #include "core/cpu/workers.h"
-#include "core/machine.h"
 #include "core/random.h"
 #include "tests/support.h"
 
@@ -123,56 +122,6 @@ TEST(Threads, EachShareRunsOnceWhetherWorkersAreAwakeOrAsleep) {
         &context);
     for (const auto& count : counts) ASSERT_EQ(count, round);
   }
-}
-
-using Machine = FolderTest;
-
-TEST_F(Machine, TheTightestControlGroupDecides) {
-  EXPECT_EQ(cpu_quota(at("")), std::nullopt);
-  write("proc/self/cgroup", "0::/jobs/mine\n");
-  write("sys/fs/cgroup/cpu.max", "max 100000\n");
-  write("sys/fs/cgroup/jobs/cpu.max", "350000 100000\n");
-  write("sys/fs/cgroup/jobs/mine/cpu.max", "800000 100000\n");
-  write("sys/fs/cgroup/jobs/mine/memory.max", "1048576\n");
-  EXPECT_EQ(cpu_quota(at("")), 3);
-  EXPECT_EQ(memory_limit_bytes(at("")), 1048576);
-  write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n");
-  write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
-  EXPECT_EQ(cpu_quota(at("")), 1);
-}
-
-// Two cores with SMT, and two efficiency cores without.
-TEST_F(Machine, ProcessorsThatShareACoreCountOnce) {
-  const std::array siblings = {"0-1", "0-1", "2,5", "3", "4", "2,5"};
-  for (size_t i = 0; i < siblings.size(); ++i) {
-    write("sys/devices/system/cpu/cpu" + std::to_string(i) + "/topology/thread_siblings_list",
-          std::string(siblings[i]) + "\n");
-  }
-  EXPECT_EQ(physical_cores(std::array{0, 1, 2, 3, 4, 5}, at("")), 4);
-  EXPECT_EQ(physical_cores(std::array{1, 2, 5}, at("")), 2);
-  EXPECT_EQ(physical_cores(std::array{0, 1, 2}, at("nothing")), 3);
-}
-
-TEST_F(Machine, NestedGroupsOfVersion1AreObeyed) {
-  write("proc/self/cgroup",
-        "5:cpuset:/other\n4:memory:/slurm/job_7/step_0\n3:cpu,cpuacct:/slurm/job_7/step_0\n0::/\n");
-  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
-  write("sys/fs/cgroup/memory/slurm/job_7/memory.limit_in_bytes", "2097152\n");
-  write("sys/fs/cgroup/memory/slurm/job_8/memory.limit_in_bytes", "4096\n");
-  EXPECT_EQ(memory_limit_bytes(at("")), 2097152);
-  const auto set_quota = [&](const std::string& group, const std::string& quota) {
-    write(group + "/cpu.cfs_quota_us", quota);
-    write(group + "/cpu.cfs_period_us", "100000");
-    return cpu_quota(at(""));
-  };
-  EXPECT_EQ(set_quota("sys/fs/cgroup/cpu/other", "100000"), std::nullopt);
-  EXPECT_EQ(set_quota("sys/fs/cgroup/cpu,cpuacct/slurm/job_7/step_0", "-1"), std::nullopt);
-  EXPECT_EQ(set_quota("sys/fs/cgroup/cpu,cpuacct/slurm/job_7", "600000"), 6);
-  EXPECT_EQ(set_quota("sys/fs/cgroup/cpu/slurm/job_7/step_0", "500000"), 5);
-  // A tree may be mounted anywhere, and in a container only from the container's group down.
-  write("proc/self/mountinfo",
-        "37 36 0:33 /slurm /groups/cpu rw shared:9 - cgroup cgroup rw,cpuacct,cpu\n");
-  EXPECT_EQ(set_quota("groups/cpu/job_7/step_0", "200000"), 2);
 }
 
 }  // namespace

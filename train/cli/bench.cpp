@@ -2,6 +2,7 @@
 
 #include "core/kernel_profile.h"
 #include "core/machine.h"
+#include "core/platform.h"
 #include "core/random.h"
 #include "train/cli/command.h"
 #include "train/engine/cost.h"
@@ -105,7 +106,7 @@ struct Bench {
     OrderedJson result = {{"step_ms", 1e3 * median},
                           {"tokens_per_s", std::llround(tokens / median)},
                           {"gflops", training_flops_per_token(model) * tokens / median / 1e9},
-                          {"peak_rss_mib", peak_resident_bytes() >> 20},
+                          {"peak_rss_mib", platform::peak_resident_bytes() >> 20},
                           {"precision", name_of(trainer.precision())},
                           {"threads", thread_count()},
                           {"ranks", ranks.count},

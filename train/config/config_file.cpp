@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "core/check.h"
+#include "core/platform.h"
 #include "train/config/config_keys.h"
 #include "train/config/own_key_table.h"
 #include "train/io/files.h"
@@ -299,7 +300,7 @@ Settings parse_settings(const std::string& yaml, const std::string& name, const 
 }
 
 Paths& config_folders() {
-  static const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path();
+  static const fs::path prefix = platform::program_folder();
   static Paths folders = {prefix / "../share/tapeformer/configs",
                           prefix / "configs"};  // installed, or as built
   return folders;

@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "core/check.h"
+#include "core/platform.h"
 #include "core/random.h"
 #include "train/io/progress.h"
 #include "train/io/unpacker.h"
@@ -39,8 +40,9 @@ std::string state_of(const fs::path& file) {
   if (!S_ISREG(status.st_mode))
     refuse("{} is not a regular file. Data is read more than once, so save it to one",
            file.string());
-  return fmt::format("{} {} {}.{} {}.{}\n", file.string(), status.st_size, status.st_mtim.tv_sec,
-                     status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+  const auto [written, changed] = platform::times_of(status);
+  return fmt::format("{} {} {}.{} {}.{}\n", file.string(), status.st_size, written.tv_sec,
+                     written.tv_nsec, changed.tv_sec, changed.tv_nsec);
 }
 
 FileHandle wait_for_lock(const fs::path& folder) {

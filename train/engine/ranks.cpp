@@ -1,10 +1,10 @@
 #include "train/engine/ranks.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cstdlib>
 #include <exception>
 #include <vector>
@@ -12,6 +12,7 @@
 #include "core/binding.h"
 #include "core/check.h"
 #include "core/machine.h"
+#include "core/platform.h"
 #include "train/io/progress.h"
 
 #ifdef TAPEFORMER_MPI
@@ -62,12 +63,6 @@ void in_messages(std::span<float> values, const Send& send) {
   }
 }
 
-cpu_set_t cores_of(pid_t process) {
-  cpu_set_t cores{};
-  sched_getaffinity(process, sizeof cores, &cores);
-  return cores;
-}
-
 // A core that n ranks may run on counts 1/n for each.
 void share_the_host() {
   MPI_Comm host = MPI_COMM_NULL;
@@ -76,24 +71,26 @@ void share_the_host() {
   MPI_Comm_rank(host, &here.index);
   MPI_Comm_size(host, &here.count);
   local_rank() = here.index;
-  const cpu_set_t own = process_cores();
-  std::vector<int> users(CPU_SETSIZE);
-  for (int core = 0; core < CPU_SETSIZE; ++core) users[core] = CPU_ISSET(core, &own) ? 1 : 0;
-  MPI_Allreduce(MPI_IN_PLACE, users.data(), CPU_SETSIZE, MPI_INT, MPI_SUM, host);
+  const std::vector<int> processors = process_cores();
+  int highest = processors.back();
+  MPI_Allreduce(MPI_IN_PLACE, &highest, 1, MPI_INT, MPI_MAX, host);
+  std::vector<int> users(highest + 1);
+  for (const int processor : processors) users[processor] = 1;
+  MPI_Allreduce(MPI_IN_PLACE, users.data(), highest + 1, MPI_INT, MPI_SUM, host);
   MPI_Comm_free(&host);
   // OpenMP would bind every rank's first thread to the same core.
   if (std::ranges::max(users) > 1) ignore_thread_binding();
 
   double share = 1e-6;
-  const std::vector<int> processors = processors_in(own);
-  const double core_share = physical_cores(processors) / static_cast<double>(processors.size());
+  const double core_share =
+      platform::physical_cores(processors) / static_cast<double>(processors.size());
   for (const int processor : processors) share += core_share / users[processor];
-  const int quota = cpu_quota().value_or(CPU_SETSIZE);
+  const int quota = platform::cpu_quota().value_or(INT_MAX);
   limit_available_cores(std::max(1, std::min(static_cast<int>(share), quota / here.count)));
 
-  const cpu_set_t launchers = cores_of(getppid());
-  const int allowed = std::min(CPU_COUNT(&launchers), quota);
-  const auto bound = CPU_SETSIZE - std::ranges::count(users, 0);
+  const auto allowed =
+      std::min<int64_t>(std::ssize(platform::allowed_processors(getppid())), quota);
+  const auto bound = std::ssize(users) - std::ranges::count(users, 0);
   if (here.leads() && bound < allowed) {
     note(
         fmt::format("warning: the launcher bound this host's ranks to {} of its {} cores. Give "

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/check.h"
+#include "core/platform.h"
 
 namespace tapeformer {
 namespace {
@@ -58,8 +59,9 @@ std::string StoredBytes::read(int64_t first, int64_t size) const {
   }
   const struct stat now = status_of(file.get(), path_);
   const bool is_shorter = done < size || now.st_size < when_opened_.st_size;
-  if (is_shorter || now.st_mtim.tv_sec != when_opened_.st_mtim.tv_sec ||
-      now.st_mtim.tv_nsec != when_opened_.st_mtim.tv_nsec) {
+  const timespec written = platform::times_of(now).written;
+  const timespec before = platform::times_of(when_opened_).written;
+  if (is_shorter || written.tv_sec != before.tv_sec || written.tv_nsec != before.tv_nsec) {
     refuse(
         "{} was {} while it was in use. Restore it, unless it is of the token cache, and go on "
         "from the last save with --resume",

@@ -10,6 +10,7 @@
 
 #include "core/binding.h"
 #include "core/check.h"
+#include "core/platform.h"
 
 namespace tapeformer {
 namespace {
@@ -19,7 +20,7 @@ std::vector<char*> environment_without_binding() {
   constexpr std::array kBinding = {
       "OMP_PROC_BIND=", "OMP_PLACES=", "GOMP_CPU_AFFINITY=", "KMP_AFFINITY="};
   std::vector<char*> kept;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
+  for (char** entry = platform::environment(); *entry != nullptr; ++entry) {
     const auto is_set = [&](const char* name) {
       return std::string_view(*entry).starts_with(name);
     };
@@ -32,7 +33,7 @@ std::vector<char*> environment_without_binding() {
 }  // namespace
 
 std::vector<std::string>& own_command() {
-  static std::vector<std::string> words = {"/proc/self/exe"};
+  static std::vector<std::string> words = {platform::own_program().string()};
   return words;
 }
 

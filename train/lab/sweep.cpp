@@ -1,6 +1,5 @@
 #include "train/lab/sweep.h"
 
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -11,6 +10,7 @@
 
 #include "core/check.h"
 #include "core/machine.h"
+#include "core/platform.h"
 #include "train/config/config_keys.h"
 #include "train/config/config_paths.h"
 #include "train/io/progress.h"
@@ -233,7 +233,7 @@ Table SweepResult::table() const {
 }
 
 void run_cell(const fs::path& folder, const std::vector<std::string>& given) {
-  prctl(PR_SET_PDEATHSIG, SIGTERM);  // if the sweep is killed, the cell saves and stops
+  platform::end_with_parent();  // if the sweep is killed, the cell saves and stops
   Request config;
   apply_settings(read_settings(folder / kCellRequest), config);
   config.origins.clear();

@@ -5,7 +5,7 @@
 #include "autograd/ops.h"
 #include "autograd/tape.h"
 #include "core/check.h"
-#include "core/machine.h"
+#include "core/platform.h"
 #include "train/data/audio.h"
 #include "train/io/files.h"
 #include "train/io/progress.h"
@@ -122,7 +122,8 @@ class Transcribe : public RowTask {
           kept ? Var(kept)
                : model.encode(
                      {.features = slice(Var(batch.input.source.features), 0, i, i + 1).value()}));
-      if (kept || !encoder_is_frozen(model) || kept_bytes_ > memory_limit_bytes() / 4) continue;
+      if (kept || !encoder_is_frozen(model) || kept_bytes_ > platform::memory_limit_bytes() / 4)
+        continue;
       kept = outputs.back().value();
       kept_bytes_ += kept.elements() * size_of(kept.dtype());
     }
