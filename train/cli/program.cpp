@@ -1,3 +1,5 @@
+#include <dlfcn.h>
+
 #include <CLI/CLI.hpp>
 #include <csignal>
 
@@ -54,6 +56,12 @@ std::string version() {
       TAPEFORMER_LIBRARIES, Job::library());
 }
 
+// Many builds of MPI load UCX, which takes SIGHUP for its debugging, and so undoes nohup.
+void take_back_sighup() {
+  if (void* restore = dlsym(RTLD_DEFAULT, "ucs_debug_disable_signal"))
+    reinterpret_cast<void (*)(int)>(restore)(SIGHUP);
+}
+
 int run(int argc, char** argv) {
   const std::vector<Command> commands = {
       train_command(),    preview_command(), eval_command(),       sample_command(),
@@ -90,6 +98,7 @@ int run(int argc, char** argv) {
 
 int tapeformer::run_program(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);  // a file size limit is then an error to report, like a full disk
+  cli::take_back_sighup();
   const cli::Terminal terminal;
   try {
     return cli::run(argc, argv);
