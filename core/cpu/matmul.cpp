@@ -111,7 +111,8 @@ void emulate_bf16(kernel::Matmul call) {
   call.a = call.a.to(DType::kF32);
   call.b = call.b.to(DType::kF32);
   call.out = {Tensor::empty(out.tensor.shape())};
-  product_for(call).run(call);
+  call.int16 = false;
+  kernels().matmul(call);
   kernels().combine({.a = call.out.tensor, .out = out});
 }
 
@@ -123,9 +124,9 @@ void onednn_matmul(const kernel::Matmul& call) {
     if (!call.out.add) kernels().zero(call.out.tensor);
     return;
   }
+  if (call.a.dtype() == DType::kBF16 && !has_bf16_instructions()) return emulate_bf16(call);
   const ExactTeam team;
   try {
-    if (call.a.dtype() == DType::kBF16 && !has_bf16_instructions()) return emulate_bf16(call);
     product_for(call).run(call);
   } catch (const dnnl::error& error) {
     fail("matmul of [{0}, {1}] by [{1}, {2}] in {3}: oneDNN {4}", call.m, call.k, call.n,
