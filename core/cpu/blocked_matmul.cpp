@@ -1,5 +1,5 @@
-// Our own matrix products, for AVX2 and AVX-512, and the choice among them. oneDNN shares out its
-// work without regard to which core holds which rows, and is slow to pack a transposed operand.
+// Our own matrix products, for AVX2, AVX-512 and NEON, and the choice among them. oneDNN shares out
+// its work without regard to which core holds which rows, and is slow to pack a transposed operand.
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "core/cpu/blocked_matmul.cpp"
@@ -15,22 +15,29 @@ HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 namespace {
 
-#if TAPEFORMER_AVX512 || HWY_TARGET == HWY_AVX2
+#if TAPEFORMER_OWN_PRODUCTS
 
 constexpr int64_t kFewestToPack = 12;  // rows
+
+const Method* int16_method([[maybe_unused]] const kernel::Matmul& call) {
+#if !TAPEFORMER_NEON
+  if (int16::repays(call)) return &int16::kMethod;
+#endif
+  return nullptr;
+}
 
 bool has_few_rows(const kernel::Matmul& call) {
   if (call.batch != 1 || !call.transpose_b || (call.transpose_a && call.m > 1)) return false;
   // With long rows, the sums across lanes cost little. bf16 multiplies faster if it is packed.
   const bool long_rows =
       call.k >= 256 && call.m <= few_rows::kMostRows && call.a.dtype() == DType::kF32;
-  return call.m > 0 && (call.m < kFewestToPack || (long_rows && !int16::repays(call)));
+  return call.m > 0 && (call.m < kFewestToPack || (long_rows && int16_method(call) == nullptr));
 }
 
 // The blocked product that suits a call, if one does.
 const Method* method_for(const kernel::Matmul& call) {
   if (has_few_rows(call)) return nullptr;
-  if (int16::repays(call)) return &int16::kMethod;
+  if (const Method* rounded = int16_method(call)) return rounded;
   if ((call.m < kFewestToPack && !call.transpose_a) || call.m == 0 || call.n == 0 || call.k == 0 ||
       call.batch == 0)
     return nullptr;
@@ -91,14 +98,14 @@ void linear_backward(const kernel::LinearGradients& wanted) {
   if (wanted.bias && sums) sums->finish(wanted.bias->out);
 }
 
-void install(Kernels& table) {
+void install_blocked_matmul(Kernels& table) {
   table.matmul = matmul;
   table.linear_backward = linear_backward;
 }
 
 #else
 
-void install(Kernels& /*table*/) {}
+void install_blocked_matmul(Kernels& /*table*/) {}
 
 #endif
 

@@ -14,11 +14,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 
-#if TAPEFORMER_AVX512 || HWY_TARGET == HWY_AVX2
+#if TAPEFORMER_OWN_PRODUCTS
 namespace few_rows {
 
 constexpr int kOutputs = 4;  // rows of the weights, whose sums are in registers with those of ...
-constexpr int kInputs = TAPEFORMER_AVX512 ? 6 : 3;  // ... this many rows of the input
+constexpr int kInputs = 3 * kWidestBlock / 2;  // ... this many rows of the input
 
 constexpr int64_t kBlock = 32, kMostRows = 64;  // outputs that are one piece of work, and inputs
 
@@ -35,28 +35,34 @@ struct Dots {
 
 constexpr int64_t kResultStride = kBlock + kLanes;
 
+HWY_INLINE void add_product(Register& sum, Register a, Register b) {
+#if TAPEFORMER_NEON
+  sum = hn::MulAdd(a, b, sum);
+#else  // left alone, g++ keeps some sums on the stack
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+}
+
 template <int kRows, bool kBf16>
 HWY_NOINLINE void take_dots(Dots& p) {
   const Dots own = p;
   Register sums[kRows * kOutputs];
 #pragma GCC unroll 24
-  for (int i = 0; i < kRows * kOutputs; ++i) sums[i] = Register{};
+  for (int i = 0; i < kRows * kOutputs; ++i) sums[i] = in_register(splat(0));
   const char* ahead = own.ahead;
   for_chunks(own.depth, [&](auto at) TAPEFORMER_INLINED {
     Register inputs[kRows];
 #pragma GCC unroll 6
-    for (int64_t i = 0; i < kRows; ++i) inputs[i] = at.load(own.inputs + i * own.depth).raw;
+    for (int64_t i = 0; i < kRows; ++i)
+      inputs[i] = in_register(at.load(own.inputs + i * own.depth));
 #pragma GCC unroll 4
     for (int64_t j = 0; j < kOutputs; ++j) {
       Cursor row;
       row.data = own.weights[j];
       row.bf16 = kBf16;
-      const Register weight = at.load(row).raw;
+      const Register weight = in_register(at.load(row));
 #pragma GCC unroll 6
-      for (int64_t i = 0; i < kRows; ++i)  // left alone, g++ keeps some sums on the stack
-        asm volatile("vfmadd231ps %2, %1, %0"
-                     : "+v"(sums[i * kOutputs + j])
-                     : "v"(inputs[i]), "v"(weight));
+      for (int64_t i = 0; i < kRows; ++i) add_product(sums[i * kOutputs + j], inputs[i], weight);
     }
 #pragma GCC unroll 4
     for (int64_t line = 0; line < kLanes / 4; ++line, ahead += own.ahead_step) prefetch(ahead);

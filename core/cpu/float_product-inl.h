@@ -16,7 +16,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 
-#if TAPEFORMER_AVX512 || HWY_TARGET == HWY_AVX2
+#if TAPEFORMER_OWN_PRODUCTS
 namespace floats {
 
 // A strip of a stays in L1 cache while the panels of one block of b stream past it from L2.

@@ -20,7 +20,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace tapeformer::cpu::HWY_NAMESPACE {
 
-#if TAPEFORMER_AVX512 || HWY_TARGET == HWY_AVX2
+#if TAPEFORMER_OWN_PRODUCTS
 
 inline int64_t units_in(Span span, int64_t unit) { return (span.size() + unit - 1) / unit; }
 

@@ -41,10 +41,12 @@ HWY_INLINE Register multiply_add(const float* a, Vec b, Register sum) {
   return sum;
 }
 
+// Six rows of four vectors take 29 of the 32 registers of AVX-512 or NEON: 24 sums, 4 pieces of b
+// and a word of a. Six rows of two take 15 of AVX2's 16.
+constexpr int kWidestBlock = TAPEFORMER_AVX512 || TAPEFORMER_NEON ? 4 : 2;
+
 #if TAPEFORMER_AVX512
 
-// Six rows of four vectors take 29 of the 32 registers: 24 sums, 4 pieces of b and a word of a.
-constexpr int kWidestBlock = 4;
 constexpr bool kKnowsPairs = true;
 
 // Each word pairs a lane of `first` with the same lane of `second`.
@@ -57,7 +59,6 @@ HWY_INLINE Vec pair_across(Vec first, Vec second) {
 
 #else
 
-constexpr int kWidestBlock = 2;  // 15 of AVX2's 16 registers
 constexpr bool kKnowsPairs = false;
 
 HWY_INLINE Vec pair_across(Vec /*first*/, Vec /*second*/) { std::abort(); }

@@ -15,6 +15,11 @@
 
 #undef TAPEFORMER_AVX512
 #define TAPEFORMER_AVX512 (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)
+#undef TAPEFORMER_NEON
+#define TAPEFORMER_NEON (HWY_ARCH_ARM_A64 && HWY_TARGET < HWY_EMU128)
+// The targets with matrix products of our own. The others leave them to oneDNN.
+#undef TAPEFORMER_OWN_PRODUCTS
+#define TAPEFORMER_OWN_PRODUCTS (TAPEFORMER_AVX512 || HWY_TARGET == HWY_AVX2 || TAPEFORMER_NEON)
 
 // For a lambda whose vectors must stay in registers.
 #define TAPEFORMER_INLINED HWY_ATTR __attribute__((always_inline))

@@ -16,7 +16,8 @@ namespace {
 class Sharing : public ::testing::Test {
  protected:
   void SetUp() override {
-    if (!has_int16_products()) GTEST_SKIP() << "oneDNN shares out this processor's products";
+    if (!has_int16_products() && !vector_target().starts_with("NEON"))
+      GTEST_SKIP() << "oneDNN shares out this processor's products";
   }
   ~Sharing() override { set_thread_count(0); }
 };
