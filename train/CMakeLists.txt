@@ -11,7 +11,7 @@ find_package(ZLIB REQUIRED)
 find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
 find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
 find_library(ZSTD_LIBRARY zstd REQUIRED)
-find_library(CSV_LIBRARY csv REQUIRED)
+find_package(FastFloat REQUIRED)
 
 add_library(tapeformer_train STATIC)
 add_library(tapeformer::train ALIAS tapeformer_train)
@@ -24,7 +24,7 @@ target_sources(tapeformer_train PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOUR
                      tasks/loss.h tasks/prompting.h tasks/task.h models/compute.h models/model.h)
 target_link_libraries(tapeformer_train PUBLIC tapeformer_nn tapeformer_optim PRIVATE fmt::fmt
   protobuf::libprotobuf-lite ${YAML_CPP_LIBRARIES} Iconv::Iconv ZLIB::ZLIB ${PCRE2_LIBRARY}
-  ${UTF8PROC_LIBRARY} ${ZSTD_LIBRARY} ${CSV_LIBRARY}
+  ${UTF8PROC_LIBRARY} ${ZSTD_LIBRARY} $<BUILD_INTERFACE:FastFloat::fast_float>
   $<BUILD_INTERFACE:CLI11::CLI11> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 target_compile_definitions(tapeformer_train PRIVATE TAPEFORMER_VERSION="${PROJECT_VERSION}"
   TAPEFORMER_LIBRARIES="Highway ${hwy_VERSION}, Protocol Buffers ${Protobuf_VERSION}, yaml-cpp ${yaml-cpp_VERSION}"
@@ -54,17 +54,18 @@ foreach(proto ${protos})
   cmake_path(GET proto PARENT_PATH folder)
   add_custom_command(OUTPUT ${generated}/${stem}.pb.cc ${generated}/${stem}.pb.h DEPENDS ${proto}
                      COMMAND protobuf::protoc --cpp_out ${generated} -I ${folder} ${proto})
-  target_sources(tapeformer_train PRIVATE ${generated}/${stem}.pb.cc)
-  set_source_files_properties(${generated}/${stem}.pb.cc PROPERTIES COMPILE_OPTIONS -w)
+  target_sources(tapeformer_train PRIVATE ${generated}/${stem}.pb.h)
+  list(APPEND messages ${generated}/${stem}.pb.cc)
 endforeach()
+tapeformer_write_unit(${generated}/messages.cc "${messages}")
+target_sources(tapeformer_train PRIVATE ${generated}/messages.cc)
+set_source_files_properties(${generated}/messages.cc PROPERTIES COMPILE_OPTIONS "-w;-O1")
 
 # The fixed parts of an exported modelling file are Python, which the library holds as a string.
 file(READ formats/modeling/modeling_parts.py modeling_parts)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formats/modeling/modeling_parts.py)
 file(CONFIGURE OUTPUT ${generated}/modeling_parts.inc @ONLY CONTENT "R\"python(@modeling_parts@)python\"")
 
-# The commands do little work themselves, and their parser is slow to optimise.
-set_source_files_properties(cli/program.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 add_executable(tapeformer cli/main.cpp)
 set_target_properties(tapeformer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                       INSTALL_RPATH_USE_LINK_PATH ON)

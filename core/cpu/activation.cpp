@@ -159,7 +159,7 @@ void backward(const kernel::BiasActivation& call, const Tensor& dy, const Destin
   sums.finish(dbias);
 }
 
-void install(Kernels& table) {
+void install_activation(Kernels& table) {
   table.activation = forward;
   table.activation_backward = backward;
 }

@@ -501,7 +501,7 @@ void backward(const kernel::Attention& call, const kernel::AttentionGradients& g
   runner_for(call)(call, {}, &gradients);
 }
 
-void install(Kernels& table) {
+void install_attention(Kernels& table) {
   table.attention = forward;
   table.attention_backward = backward;
 }

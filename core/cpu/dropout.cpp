@@ -41,7 +41,7 @@ void dropout(const kernel::Dropout& call) {
   });
 }
 
-void install(Kernels& table) { table.dropout = dropout; }
+void install_dropout(Kernels& table) { table.dropout = dropout; }
 
 }  // namespace
 }  // namespace tapeformer::cpu::HWY_NAMESPACE

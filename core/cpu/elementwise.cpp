@@ -200,7 +200,7 @@ void unary_backward(const kernel::Unary& call, const Tensor& dy, const Destinati
   });
 }
 
-void install(Kernels& table) {
+void install_elementwise(Kernels& table) {
   table.zero = zero;
   table.combine = combine;
   table.copy = copy;

@@ -45,7 +45,7 @@ void backward(const kernel::Embedding& call, const Tensor& dy, const Destination
   });
 }
 
-void install(Kernels& table) {
+void install_embedding(Kernels& table) {
   table.embedding = forward;
   table.embedding_backward = backward;
 }

@@ -110,7 +110,7 @@ void mix_backward(const kernel::Mix& call, const Tensor& dy,
   });
 }
 
-void install(Kernels& table) {
+void install_mix(Kernels& table) {
   table.mix = mix;
   table.mix_backward = mix_backward;
 }

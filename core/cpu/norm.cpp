@@ -165,7 +165,7 @@ void backward(const kernel::Norm& norm, const kernel::NormGradients& gradients) 
   bias_sums.finish(gradients.bias);
 }
 
-void install(Kernels& table) {
+void install_norm(Kernels& table) {
   table.norm = forward;
   table.norm_backward = backward;
 }

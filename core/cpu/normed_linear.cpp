@@ -16,8 +16,8 @@ namespace {
 constexpr int64_t kRows = TAPEFORMER_AVX512 ? 8 : 4;
 
 // Up to kRows rows. Where there are fewer, the last one stands in for the rest.
-struct Rows {
-  Rows(const Tensor& tensor, int64_t first, int64_t end)
+struct NormedRows {
+  NormedRows(const Tensor& tensor, int64_t first, int64_t end)
       : first(first), count(std::min(kRows, end - first)), width(tensor.columns()) {
     for (int64_t r = 0; r < kRows; ++r)
       x[r] = address_of(tensor) + (first + std::min(r, count - 1)) * width;
@@ -30,7 +30,7 @@ struct Rows {
 // The dot products of each row with kOutputs rows of the weights, from `output` on, times its
 // scale.
 template <int64_t kOutputs>
-HWY_INLINE void project(const kernel::NormedLinear& call, const Rows& rows, int64_t output) {
+HWY_INLINE void project(const kernel::NormedLinear& call, const NormedRows& rows, int64_t output) {
   const float* weights = address_of(call.weight) + output * rows.width;
   Vec sums[kOutputs][kRows];
 
@@ -61,7 +61,7 @@ void forward(const kernel::NormedLinear& call) {
   const int64_t outputs = call.y.columns();
   parallel_for(call.x.rows(), call.x.columns(), [&](Range range) HWY_ATTR {
     for (int64_t first = range.begin; first < range.end; first += kRows) {
-      const Rows rows(call.x, first, range.end);
+      const NormedRows rows(call.x, first, range.end);
       for (int64_t r = 0; r < rows.count; ++r) {
         Vec squares = splat(0);
         for_chunks(rows.width, [&](auto at) HWY_ATTR {
@@ -87,7 +87,7 @@ void backward(const kernel::NormedLinear& call, const Tensor& dy, const Destinat
     float* dweights = weight_sums.start(range.thread);
     std::vector<float> scaled(outputs * kRows);  // g, transposed
     for (int64_t first = range.begin; first < range.end; first += kRows) {
-      const Rows rows(call.x, first, range.end);
+      const NormedRows rows(call.x, first, range.end);
       float along[kRows] = {};
       std::ranges::fill(scaled, 0);
       for (int64_t r = 0; r < rows.count; ++r) {
@@ -127,7 +127,7 @@ void backward(const kernel::NormedLinear& call, const Tensor& dy, const Destinat
   weight_sums.finish(dweight);
 }
 
-void install(Kernels& table) {
+void install_normed_linear(Kernels& table) {
   table.normed_linear = forward;
   table.normed_linear_backward = backward;
 }

@@ -179,7 +179,7 @@ void descend(const Update& call, const Tensor& directions) {
   });
 }
 
-void install(Kernels& table) {
+void install_optimizer(Kernels& table) {
   table.adam = adam;
   table.sgd = sgd;
   table.nesterov = nesterov;

@@ -62,7 +62,7 @@ void l2_norm(const Tensor& x, const Tensor& norm) {
       static_cast<float>(std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0)));
 }
 
-void install(Kernels& table) {
+void install_reduce(Kernels& table) {
   table.sum = sum;
   table.l2_norm = l2_norm;
 }

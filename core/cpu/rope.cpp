@@ -60,7 +60,7 @@ void rope(const kernel::Rope& call) {
   });
 }
 
-void install(Kernels& table) { table.rope = rope; }
+void install_rope(Kernels& table) { table.rope = rope; }
 
 }  // namespace
 }  // namespace tapeformer::cpu::HWY_NAMESPACE

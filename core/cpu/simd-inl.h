@@ -215,13 +215,13 @@ HWY_INLINE void for_bundles(int64_t length, const Body& body) {
 }  // namespace tapeformer::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-// Ends a kernel file: defines install_<family>, which picks that file's best `install`.
+// Ends a kernel file: defines install_<family>, which calls its namesake for the best target.
 #undef TAPEFORMER_DISPATCH
 #if HWY_ONCE
-#define TAPEFORMER_DISPATCH(install_family)                                     \
-  namespace tapeformer::cpu {                                                   \
-  HWY_EXPORT(install);                                                          \
-  void install_family(Kernels& table) { HWY_DYNAMIC_DISPATCH(install)(table); } \
+#define TAPEFORMER_DISPATCH(install_family)                                            \
+  namespace tapeformer::cpu {                                                          \
+  HWY_EXPORT(install_family);                                                          \
+  void install_family(Kernels& table) { HWY_DYNAMIC_DISPATCH(install_family)(table); } \
   }
 #else
 #define TAPEFORMER_DISPATCH(install_family)

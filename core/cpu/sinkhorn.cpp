@@ -118,7 +118,7 @@ void sinkhorn_backward(const kernel::Sinkhorn& call, const Tensor& dy, const Ten
   balance(call, [&](Balancer& balancer) HWY_ATTR { balancer.backward(dy, dlogits); });
 }
 
-void install(Kernels& table) {
+void install_sinkhorn(Kernels& table) {
   table.sinkhorn = sinkhorn;
   table.sinkhorn_backward = sinkhorn_backward;
 }

@@ -176,7 +176,7 @@ void cross_entropy_backward(const kernel::CrossEntropy& call, const Tensor& dlos
   });
 }
 
-void install(Kernels& table) {
+void install_softmax(Kernels& table) {
   table.softmax = softmax;
   table.softmax_backward = softmax_backward;
   table.log_softmax = log_softmax;

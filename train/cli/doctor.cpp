@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include "autograd/check/kernel_check.h"
 #include "core/device.h"
 #include "core/machine.h"

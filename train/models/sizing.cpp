@@ -31,10 +31,10 @@ constexpr std::array kChosenKeys = {"data.vocab_size",
                                     "optimizer.embedding_lr",
                                     "optimizer.weight_decay"};
 
-double real(int64_t count) { return static_cast<double>(count); }
+double as_real(int64_t count) { return static_cast<double>(count); }
 
 int64_t nearest_multiple(double value, int64_t unit) {
-  return std::max<int64_t>(1, std::llround(value / real(unit))) * unit;
+  return std::max<int64_t>(1, std::llround(value / as_real(unit))) * unit;
 }
 
 int64_t nearest_power_of_2(double value, double least, double most) {
@@ -60,7 +60,7 @@ class Sizer {
     choose_heads();
     const double tokens_in_batch = std::min(2800 * std::pow(scale(), 0.2), bytes_ / 100);
     choose("train.batch_size", request_.train.batch_size,
-           nearest_multiple(tokens_in_batch / real(model_.context), 2));
+           nearest_multiple(tokens_in_batch / as_real(model_.context), 2));
     choose("train.eval_every", request_.train.eval_every, nearest_multiple(steps() / 5, 50));
     choose_regularisation();
     choose_rates();
@@ -69,7 +69,7 @@ class Sizer {
   // The tokenizer is not made yet, so these two are estimates.
   double passes() const { return tokens_trained_on() / tokens_of_text(); }
   double steps() const {
-    const double tokens_in_batch = real(request_.train.batch_size * model_.context);
+    const double tokens_in_batch = as_real(request_.train.batch_size * model_.context);
     return std::clamp(tokens_trained_on() / tokens_in_batch, 1.0, 1e9);
   }
 
@@ -95,7 +95,7 @@ class Sizer {
     choose("model.context", model_.context, nearest_power_of_2(length, 16, 1024));
     if (model_.positions != Positions::kRope) return;
     choose("model.rope_base", model_.rope_base,
-           std::vector{10000 * std::pow(std::max(1.0, real(model_.context) / 256), 2)});
+           std::vector{10000 * std::pow(std::max(1.0, as_real(model_.context) / 256), 2)});
   }
 
   // A block has about 12 width^2 parameters. Little text gets a larger model in place of more than
@@ -106,7 +106,7 @@ class Sizer {
                  10 * tokens_of_text());
     const double layers = 2 * std::cbrt(parameters / 6e5);
     choose("model.layers", model_.layers, std::llround(std::clamp(layers, 2.0, 48.0)));
-    const double width = std::sqrt(parameters / (12 * real(model_.layers)));
+    const double width = std::sqrt(parameters / (12 * as_real(model_.layers)));
     const int64_t unit = request_.sets("model.heads") ? std::lcm(32, 2 * model_.heads) : 32;
     choose("model.width", model_.width, nearest_multiple(std::max(64.0, width), unit));
   }
@@ -116,7 +116,7 @@ class Sizer {
     if (request_.sets("model.heads")) return;
     choose("model.head_size", model_.head_size, kHeadSize);
     const int64_t heads = std::max<int64_t>(2, model_.width / model_.head_size.value_or(kHeadSize));
-    model_.heads = nearest_multiple(real(heads), model_.kv_heads.value_or(1));
+    model_.heads = nearest_multiple(as_real(heads), model_.kv_heads.value_or(1));
   }
 
   // Large tables memorise any text that they see twice.
@@ -147,16 +147,16 @@ class Sizer {
 
   double vocabulary() const {
     const std::string& kind = request_.data.tokenizer;
-    if (kind == "bpe") return real(request_.data.vocab_size);
-    return real(model_.vocab_size.value_or(kind == "char" || kind == "byte" ? 128 : 32768));
+    if (kind == "bpe") return as_real(request_.data.vocab_size);
+    return as_real(model_.vocab_size.value_or(kind == "char" || kind == "byte" ? 128 : 32768));
   }
   double tokens_of_text() const {
     return bytes_ / std::max(1.0, 0.5 * std::log2(vocabulary()) - 2.6);
   }
   double tokens_trained_on() const {
     constexpr double kShareOfProducts = 0.65;  // the rest is Muon, small kernels and evaluations
-    const double width = real(model_.width);
-    const double blocks = real(model_.layers) * width * (12 * width + real(model_.context));
+    const double width = as_real(model_.width);
+    const double blocks = as_real(model_.layers) * width * (12 * width + as_real(model_.context));
     return std::min(kShareOfProducts * flops_ / (6 * (blocks + vocabulary() * width)),
                     kMostPasses * tokens_of_text());
   }
@@ -178,10 +178,10 @@ bool has_open_sizes(const Request& request) {
 // that a run would pass over as often as it does over the source of its average batch.
 double bytes_of_text(const Split& split) {
   const Source::CorpusStats& all = split.source->stats();
-  double inverse = split.parts.empty() ? 1 / real(split.end - split.begin) : 0;
+  double inverse = split.parts.empty() ? 1 / as_real(split.end - split.begin) : 0;
   for (const Split::Part& part : split.parts)
-    inverse += part.share * part.share / real(part.end - part.begin);
-  return std::max(1.0, (all.id_bound > 0 ? 3 : real(all.bytes) / real(all.units)) / inverse);
+    inverse += part.share * part.share / as_real(part.end - part.begin);
+  return std::max(1.0, (all.id_bound > 0 ? 3 : as_real(all.bytes) / as_real(all.units)) / inverse);
 }
 
 // It does not depend on the budget, so that runs of different lengths can be compared.
@@ -212,7 +212,7 @@ double flops_of_length(double bytes, const Request& request) {
     Sizer sizer({flops, bytes}, copy);
     sizer.choose_all();
     const bool is_long_enough =
-        train.epochs ? sizer.passes() >= *train.epochs : sizer.steps() >= real(train.steps);
+        train.epochs ? sizer.passes() >= *train.epochs : sizer.steps() >= as_real(train.steps);
     if (is_long_enough || sizer.passes() >= 20) break;
     flops *= 1.2;
   }

@@ -17,7 +17,7 @@ auto identity_of(const Tensor& tensor) {
 using StepSettings = std::map<std::string, double>;
 
 template <typename T>
-double real(T value) {
+double as_double(T value) {
   return static_cast<double>(value);
 }
 
@@ -31,13 +31,13 @@ TracedOp traced(std::string_view op, std::vector<TracedInput> inputs, StepSettin
 TracedInput number_input(float value) { return {.tensor = Tensor::full({}, value)}; }
 
 StepSettings settings_of(const NormOptions& options) {
-  return {{"rms", real(options.kind == NormKind::kRmsNorm)}, {"eps", options.epsilon}};
+  return {{"rms", as_double(options.kind == NormKind::kRmsNorm)}, {"eps", options.epsilon}};
 }
 
 StepSettings settings_of(const Heads& heads) {
-  return {{"heads", real(heads.queries)},
-          {"key_heads", real(heads.keys)},
-          {"head_size", real(heads.size)}};
+  return {{"heads", as_double(heads.queries)},
+          {"key_heads", as_double(heads.keys)},
+          {"head_size", as_double(heads.size)}};
 }
 
 }  // namespace
@@ -131,7 +131,7 @@ Tracer::Tracer(const Parameters& parameters, const Extent& extent) : trace_{exte
 
 void Tracer::declare(const std::string& name, bool of_source, const Tensor& tensor) {
   if (!tensor) return;
-  TracedOp op = traced("input", {}, {{"source", real(of_source)}});
+  TracedOp op = traced("input", {}, {{"source", as_double(of_source)}});
   op.step.name = name;
   op.step.values = tensor;
   add(op, tensor);
@@ -235,7 +235,7 @@ bool Tracer::add_fused_op(const Op& op, const Inputs& in, const std::vector<Var>
       }
       x = add(biased);
     }
-    add(traced("activation", {x}, {{"kind", real(kind)}}), result);
+    add(traced("activation", {x}, {{"kind", as_double(kind)}}), result);
   } else if (op.name == "embedding") {
     const auto [ids, scale] = std::any_cast<EmbeddingAttributes>(op.attributes);
     const TracedInput rows = add(traced("embedding", {in[0], input_for(ids)}, {}, result.shape()));
@@ -245,7 +245,7 @@ bool Tracer::add_fused_op(const Op& op, const Inputs& in, const std::vector<Var>
   } else if (op.name == "cache") {
     // The result may be the whole store, with room for more tokens, and of the last columns only.
     const auto stored = std::any_cast<CacheAttributes>(op.attributes);
-    TracedOp cache = traced("cache", in, {{"hides_padding", real(stored.hides_padding)}},
+    TracedOp cache = traced("cache", in, {{"hides_padding", as_double(stored.hides_padding)}},
                             result.shape().with(1, stored.length));
     cache.step.name = stored.name;
     if (shape.rank() == 3 && shape[2] != result.columns()) {
@@ -271,11 +271,11 @@ void Tracer::describe_general_op(const Op& op, TracedOp& traced) {
   if (const auto plain = plain_ops.find(op.name); plain != plain_ops.end()) {
     if (plain->second != op.inputs.size()) traced.step.op.clear();
   } else if (op.name == "compare") {
-    settings["kind"] = real(std::any_cast<Comparison>(op.attributes));  // never a "greater"
+    settings["kind"] = as_double(std::any_cast<Comparison>(op.attributes));  // never a "greater"
   } else if (op.name == "concat" || op.name == "cumsum") {
     settings["axis"] = std::any_cast<int>(op.attributes);
   } else if (op.name == "top_k" || op.name == "top_k_mask") {
-    settings["k"] = real(std::any_cast<int64_t>(op.attributes));
+    settings["k"] = as_double(std::any_cast<int64_t>(op.attributes));
   } else if (op.name == "gather") {
     const auto [indices, axis] = std::any_cast<GatherAttributes>(op.attributes);
     traced.inputs.push_back(input_for(indices));
@@ -297,18 +297,18 @@ void Tracer::describe_layer_op(const Op& op, TracedOp& traced) {
   if (op.name == "norm") {
     settings = settings_of(std::any_cast<NormOptions>(op.attributes));
   } else if (op.name == "mix") {
-    settings["width"] = real(std::any_cast<int64_t>(op.attributes));
+    settings["width"] = as_double(std::any_cast<int64_t>(op.attributes));
   } else if (op.name == "take_rows") {
-    settings["column"] = real(std::any_cast<int64_t>(op.attributes));
+    settings["column"] = as_double(std::any_cast<int64_t>(op.attributes));
   } else if (op.name == "sinkhorn") {
     const auto call = std::any_cast<kernel::Sinkhorn>(op.attributes);
-    settings = {{"size", real(call.size)}, {"rounds", real(call.rounds)}};
+    settings = {{"size", as_double(call.size)}, {"rounds", as_double(call.rounds)}};
   } else if (op.name == "pool") {
     const auto [lengths, kind] = std::any_cast<PoolAttributes>(op.attributes);
-    settings["kind"] = real(kind);
+    settings["kind"] = as_double(kind);
   } else if (op.name == "windows") {
     const auto [width, stride] = std::any_cast<std::pair<int64_t, int64_t>>(op.attributes);
-    settings = {{"width", real(width)}, {"stride", real(stride)}};
+    settings = {{"width", as_double(width)}, {"stride", as_double(stride)}};
   } else if (op.name != "put_rows") {
     describe_attention_op(op, traced);
   }
@@ -317,7 +317,7 @@ void Tracer::describe_layer_op(const Op& op, TracedOp& traced) {
 void Tracer::describe_attention_op(const Op& op, TracedOp& traced) {
   StepSettings& settings = traced.step.settings;
   const auto describe_range = [&](const AttentionMask& mask) {
-    settings.insert({{"causal", real(mask.causal)}, {"window", real(mask.window)}});
+    settings.insert({{"causal", as_double(mask.causal)}, {"window", as_double(mask.window)}});
     traced.numbers = {mask.first_query};
     traced.inputs.resize(4);  // the last is for the mask of padding
     for (const Tensor& counts : {mask.key_starts, mask.key_lengths, mask.prefix_lengths})
