@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.23)
-project(tapeformer VERSION 0.1.0 LANGUAGES CXX
+project(tapeformer VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "Trains small transformers from YAML files, fast, on a CPU")
 
 option(TAPEFORMER_PROGRAM "Build the program and tapeformer::train, and not only the library" ${PROJECT_IS_TOP_LEVEL})
@@ -7,8 +7,8 @@ include(CMakeDependentOption)
 cmake_dependent_option(TAPEFORMER_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL} TAPEFORMER_PROGRAM OFF)
 option(TAPEFORMER_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(TAPEFORMER_CUDA "Build the CUDA plug-in, if nvcc is on the PATH" ${PROJECT_IS_TOP_LEVEL})
-option(TAPEFORMER_UNITY "Compile each folder as one unit, which is faster for a whole build" ON)
-option(TAPEFORMER_WERROR "Treat warnings as errors" OFF)
+option(TAPEFORMER_UNITY "Compile files together, which is faster for a whole build" ON)
+option(TAPEFORMER_WERROR "Check warnings and format strings, as errors" OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
@@ -17,14 +17,25 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-# Designated initialisers that leave fields at their defaults are the project's keyword arguments.
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition
-                    $<$<BOOL:${TAPEFORMER_WERROR}>:-Werror>
+set(CMAKE_OPTIMIZE_DEPENDENCIES ON)  # a layer compiles without waiting for those below it
+
+add_compile_options($<$<NOT:$<PLATFORM_ID:Darwin>>:-fno-semantic-interposition>
                     $<$<CONFIG:>:-O2>)  # for a parent project that sets no build type
+if(TAPEFORMER_WERROR)
+  # Designated initialisers that leave fields at their defaults are the project's keyword arguments.
+  add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Werror)
+else()
+  # Warnings, and fmt's check of each format string, take a tenth of the time to compile.
+  add_compile_options(-w $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=500000>)
+  add_compile_definitions(FMT_CONSTEVAL= FMT_USE_CONSTEVAL=0)
+endif()
 
 # By default CMake looks for libraries beside each folder of the PATH, and so mixes the system's with
 # those of an active conda environment. To build with such an environment, set CMAKE_PREFIX_PATH.
 set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)
+if(TAPEFORMER_PROGRAM)
+  include(.setup/check_packages.cmake)
+endif()
 find_package(OpenMP REQUIRED)
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
@@ -32,19 +43,7 @@ find_package(hwy REQUIRED)
 find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
 find_library(DNNL_LIBRARY dnnl REQUIRED)
 
-# Most of the time to compile a file goes to its headers, so those of one folder share them. Each
-# kernel file includes itself once for every instruction set, and has to stay apart.
-function(tapeformer_sources target)
-  target_sources(${target} PRIVATE ${ARGN})
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ${TAPEFORMER_UNITY} UNITY_BUILD_MODE GROUP)
-  foreach(source ${ARGN})
-    cmake_path(GET source PARENT_PATH folder)
-    cmake_path(GET folder FILENAME folder)
-    if(NOT folder STREQUAL cpu AND NOT source MATCHES /cli/program.cpp$)
-      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
-    endif()
-  endforeach()
-endfunction()
+include(.setup/units.cmake)
 
 # One library for each layer: every source under its folder, and the headers that users may include.
 function(tapeformer_layer name)
@@ -52,6 +51,7 @@ function(tapeformer_layer name)
   add_library(tapeformer::${name} ALIAS tapeformer_${name})
   set_target_properties(tapeformer_${name} PROPERTIES EXPORT_NAME ${name})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/core/platform/[a-z]*.cpp$")
   tapeformer_sources(tapeformer_${name} ${sources})
   list(TRANSFORM ARGN PREPEND ${name}/)
   target_sources(tapeformer_${name} PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR}
@@ -64,12 +64,14 @@ endfunction()
 
 include(GNUInstallDirs)
 tapeformer_layer(core device.h error.h options.h random.h shape.h tensor.h)
+target_sources(tapeformer_core PRIVATE core/platform/$<IF:$<PLATFORM_ID:Linux>,linux,posix>.cpp)
 target_include_directories(tapeformer_core SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 target_link_libraries(tapeformer_core PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_compile_options(tapeformer_core PRIVATE -fno-math-errno)
-# The kernels keep vectors in arrays, which Arm's sizeless SVE vectors do not allow; NEON serves.
+# Each target takes time to compile, and the kernels gain nothing from those that are newer than AVX-512
+# and NEON. Highway numbers targets from the newest, and Arm's start at bit 15.
 target_compile_definitions(tapeformer_core PRIVATE
-  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+  "HWY_DISABLED_TARGETS=((HWY_AVX3-1)|HWY_SSSE3|(HWY_NEON-(1LL<<15)))")
 
 if(TAPEFORMER_CUDA)
   add_subdirectory(core/cuda/plugin)

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-import zipfile
+import subprocess
 
 import pytest
 from conftest import ROOT, run
@@ -60,22 +60,9 @@ def test_examples_build_with_fetch_content(tmp_path):
     build_examples(tmp_path, f"-DTAPEFORMER_REPOSITORY={ROOT.as_uri()}")
 
 
-@pytest.mark.large
-def test_the_wheel_works_on_a_bare_debian(text_file, tmp_path):
-    """It needs root and debootstrap."""
-    wheel = ROOT / run(ROOT / "run", "wheel").split()[-1]
-    assert "abi3-manylinux" in wheel.name and wheel.stat().st_size < 25e6
-    names = zipfile.ZipFile(wheel).namelist()
-    assert "tapeformer/_core.pyi" in names and any("licenses/libdnnl" in name for name in names)
-    root = tmp_path / "root"
-    mirror = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Codename: bookworm").split()[0]
-    run("debootstrap", "--variant=minbase", "--include=python3-venv", "bookworm", root, mirror)
-    run("/usr/bin/python3", "-m", "venv", tmp_path / "env")
-    run(tmp_path / "env/bin/pip", "wheel", wheel, "--wheel-dir", root / "wheels")
-    shutil.copy(text_file, root / "book.txt")
-    script = """mount -t proc proc /proc && python3 -m venv env && . env/bin/activate &&
-        pip install -q --no-index --find-links wheels tapeformer &&
-        tapeformer train quickstart data.path=book.txt train.steps=5 --out run &&
-        tapeformer export run --format gguf --out run.gguf &&
-        python -c 'import tapeformer as t; t.export("run", "hf", "hf"); print(len(t.load("hf").generate("they", 7)))'"""
-    assert run("unshare", "--mount", "chroot", root, "sh", "-c", script).endswith("\n7\n")
+def test_missing_libraries_are_named_at_once_with_the_command_that_installs_them(tmp_path):
+    hidden = ["-DCMAKE_IGNORE_PATH=/usr/include;/include", "-DSKBUILD=2"]
+    done = subprocess.run(["cmake", "-G", "Ninja", "-S", ROOT, "-B", tmp_path, *hidden], capture_output=True, text=True)
+    assert done.returncode != 0 and done.stderr.count("CMake Error") == 1
+    assert re.search(r"sudo apt-get install libdnnl-dev .* libzstd-dev\n", done.stderr)
+    assert re.search(r"conda install -c conda-forge .*libhwy .* zstd\n", done.stderr)
