@@ -7,8 +7,9 @@ mkdir "$kit/lib"
 strip -o "$kit/gpu_tests" build/tests/cuda/gpu_tests_plain
 ldd "$kit/gpu_tests" | awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|pthread|stdc\+\+|gcc_s)\.so/ {print $3}' |
   xargs cp -L -t "$kit/lib"
+pythons=(build-wheel/*/bin/python)
 for version in 3.10 3.11 3.12 3.13 3.14; do
-  build-wheel/env/bin/pip download -q --no-deps --only-binary :all: --python-version $version \
+  "${pythons[0]}" -m pip download -q --no-deps --only-binary :all: --python-version $version \
     -d "$kit/wheels" 'nanobind-backend<2'
 done
 tar -czf dist/gpu-tests.tar.gz -C "$kit" .
