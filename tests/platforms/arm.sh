@@ -20,7 +20,7 @@ if [[ ! -d $root ]]; then
 fi
 
 libraries=$root/usr/lib/aarch64-linux-gnu
-cmake -S tests/arm -B build-arm -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+cmake -S tests/platforms -B build-arm -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
   -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
   -DCMAKE_PREFIX_PATH="$root/usr" -DCMAKE_EXE_LINKER_FLAGS="-Wl,-rpath-link,$libraries" >/dev/null
 cmake --build build-arm -j "$(nproc)"

@@ -1,4 +1,4 @@
-# The library and its kernel tests alone, which need few packages, for run.sh to cross-build.
+# The library and its kernel tests alone, which need few packages, for arm.sh to cross-build.
 cmake_minimum_required(VERSION 3.23)
 project(kernel_tests LANGUAGES CXX)
 
@@ -7,8 +7,8 @@ find_package(fmt REQUIRED)
 find_package(GTest REQUIRED)
 
 file(GLOB sources ../core/*.cpp)
-# The first uses the program's libraries, and Arm has no kernel for the second.
-list(FILTER sources EXCLUDE REGEX "/(core|int16)_test.cpp$")
+# The first two use the program, and Arm has no kernel for the third.
+list(FILTER sources EXCLUDE REGEX "/(core|platform|int16)_test.cpp$")
 add_executable(kernel_tests ${sources} ../difference.cpp)
 set_target_properties(kernel_tests PROPERTIES UNITY_BUILD ON)
 target_compile_options(kernel_tests PRIVATE -O1)
