@@ -13,10 +13,11 @@
 namespace tapeformer {
 
 // The gated kinds read [gate | up] and give f(gate) * up, which is half as wide.
-enum class Activation { kRelu, kGelu, kGeluTanh, kReluSquared, kSwiGlu, kGeGlu };
+enum class Activation { kRelu, kGelu, kGeluTanh, kReluSquared, kSwiGlu, kGeGlu, kGeGluExact };
 
 constexpr bool is_gated(Activation kind) {
-  return kind == Activation::kSwiGlu || kind == Activation::kGeGlu;
+  return kind == Activation::kSwiGlu || kind == Activation::kGeGlu ||
+         kind == Activation::kGeGluExact;
 }
 
 // Dynamic Tanh stands in for a norm in a LayerNorm module. The norm ops take only the other two.

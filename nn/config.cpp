@@ -122,6 +122,12 @@ bool ModelConfig::has_final_norm() const {
   return final_norm.value_or(!is_among(norm_placement, {kPost, kDeepNorm, kKeel, kNone}));
 }
 
+// The head's transform has no second matrix to gate.
+Activation ModelConfig::head_activation() const {
+  if (activation == Activation::kGeGluExact) return Activation::kGelu;
+  return is_gated(activation) ? Activation::kGeluTanh : activation;
+}
+
 void ModelConfig::validate() const {
   for (const auto& [key, value] : {std::pair("model.layers", layers),
                                    {"model.encoder_layers", encoder_layers.value_or(1)},

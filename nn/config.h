@@ -130,6 +130,7 @@ struct ModelConfig {
     return qk_norm != QueryKeyNorm::kNone || norm_placement == NormPlacement::kHybrid;
   }
   bool has_head_transform() const { return head_transform.value_or(family == Family::kEncoder); }
+  Activation head_activation() const;  // of that transform
   bool has_head_bias() const { return head_bias.value_or(has_head_transform() && bias); }
 
   // Throws a ConfigError if the fields make no sense together.

@@ -29,9 +29,6 @@ Head label_head(const Module& root, const ModelConfig& config) {
   };
 }
 
-// The head's transform has no second matrix to gate.
-Activation ungated(Activation kind) { return is_gated(kind) ? Activation::kGeluTanh : kind; }
-
 }  // namespace
 
 Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedding& tokens) {
@@ -57,7 +54,7 @@ Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedd
     bias = head.declare("bias", {vocabulary}, ParameterGroup::kVector, Init());
 
   return [=, logits = logits_of(Linear(head, "", weight, bias), config),
-          kind = ungated(config.activation)](const Var& x) {
+          kind = config.head_activation()](const Var& x) {
     return logits(transform ? (*norm)(activation(kind, (*transform)(x))) : x);
   };
 }

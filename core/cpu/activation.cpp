@@ -67,7 +67,7 @@ HWY_INLINE Point<V> evaluate(V x) {
         positive,
         each([](Vec v) TAPEFORMER_INLINED { return hn::IfThenElseZero(v > splat(0), splat(1)); },
              x)};
-  } else if constexpr (kKind == Activation::kGelu) {
+  } else if constexpr (kKind == Activation::kGelu || kKind == Activation::kGeGluExact) {
     return exact_gelu<kRough>(x);
   } else if constexpr (kKind == Activation::kSwiGlu) {
     return self_gated<kRough, false>(x, 1, 0);
@@ -89,8 +89,9 @@ void with_kind(const kernel::BiasActivation& call, const Body& body) {
     ((call.kind == kKinds ? with_roughness(std::integral_constant<Activation, kKinds>()) : void()),
      ...);
   };
-  match.template operator()<Activation::kRelu, Activation::kGelu, Activation::kGeluTanh,
-                            Activation::kReluSquared, Activation::kSwiGlu, Activation::kGeGlu>();
+  match.template
+  operator()<Activation::kRelu, Activation::kGelu, Activation::kGeluTanh, Activation::kReluSquared,
+             Activation::kSwiGlu, Activation::kGeGlu, Activation::kGeGluExact>();
 }
 
 Tensor bias_or_zeros(const kernel::BiasActivation& call) {

@@ -123,7 +123,7 @@ struct Pick {
 // An item is one column of every `parts`-th row. Backward, `y` is its gradient, and `dbias` gets
 // [parts, columns of x].
 struct Activate {
-  enum Kind { kRelu, kGelu, kGeluTanh, kReluSquared, kSwiGlu, kGeGlu };
+  enum Kind { kRelu, kGelu, kGeluTanh, kReluSquared, kSwiGlu, kGeGlu, kGeGluExact };
   int64_t count;
   Kind kind;
   int64_t rows, parts, width;

@@ -147,14 +147,15 @@ TEST_P(KernelTest, QueryKeyNormByHeadAndWhole) {
 double activate(Activation kind, double x) {
   if (kind == Activation::kRelu) return std::max(x, 0.0);
   if (kind == Activation::kReluSquared) return x > 0 ? x * x : 0;
-  if (kind == Activation::kGelu) return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
+  if (kind == Activation::kGelu || kind == Activation::kGeGluExact)
+    return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
   if (kind == Activation::kSwiGlu) return x / (1 + std::exp(-x));
   return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
 }
 
-constexpr std::array kActivations = {Activation::kRelu,     Activation::kGelu,
-                                     Activation::kGeluTanh, Activation::kReluSquared,
-                                     Activation::kSwiGlu,   Activation::kGeGlu};
+constexpr std::array kActivations = {
+    Activation::kRelu,   Activation::kGelu,  Activation::kGeluTanh,  Activation::kReluSquared,
+    Activation::kSwiGlu, Activation::kGeGlu, Activation::kGeGluExact};
 
 TEST_P(KernelTest, Activations) {
   for (const Activation kind : kActivations) {

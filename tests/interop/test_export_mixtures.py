@@ -36,7 +36,7 @@ CHOICES = {
     "experts": [1, 1, 3],
     "active_experts": [None, 1],
     "shared_experts": [0, 1],
-    "activation": ["relu", "gelu", "gelu_tanh", "relu2", "swiglu", "geglu"],
+    "activation": ["relu", "gelu", "gelu_tanh", "relu2", "swiglu", "geglu", "geglu_exact"],
     "positions": ["learned", "sinusoidal", "rope", "rope", "relative", "none"],
     "span_positions": [False, True],
     "window": [[0], [3, 0], [5]],

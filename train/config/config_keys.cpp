@@ -127,8 +127,8 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
       "How many of them each token goes through. Unset: 2, where there are that many.");
   key.fixed("model.shared_experts", c.shared_experts, integer(0, 1024),
       "Further experts that every token goes through.");
-  key.fixed("model.activation", c.activation, choice<Activation>({"relu", "gelu", "gelu_tanh", "relu2", "swiglu", "geglu"}),
-      "The FFN's non-linearity. `gelu` is exact; `geglu` gates with the tanh form.");
+  key.fixed("model.activation", c.activation, choice<Activation>({"relu", "gelu", "gelu_tanh", "relu2", "swiglu", "geglu", "geglu_exact"}),
+      "The FFN's non-linearity. `gelu` and `geglu_exact` have the exact GELU, and `geglu` its tanh form.");
   key.fixed("model.positions", c.positions, choice<Positions>({"learned", "sinusoidal", "rope", "relative", "none"}),
       "How order reaches the model. `relative` is T5's bias.");
   key.fixed("model.encoder_positions", c.encoder_positions, choice<Positions>({"learned", "sinusoidal", "rope", "relative", "none"}),

@@ -117,7 +117,7 @@ __device__ inline Point activation_at(Activate::Kind kind, float x) {
   const float positive = x < 0 ? 0 : x;  // which keeps a NaN
   if (kind == Activate::kRelu) return {positive, x > 0 ? 1.0F : 0.0F};
   if (kind == Activate::kReluSquared) return {positive * positive, 2 * positive};
-  if (kind == Activate::kGelu) {
+  if (kind == Activate::kGelu || kind == Activate::kGeGluExact) {
     const float below = erfcf(x * -0.707106781F) / 2;
     return {x * below, below + x * 0.398942280F * expf(-x * x / 2)};
   }
@@ -129,7 +129,8 @@ __device__ inline Point activation_at(Activate::Kind kind, float x) {
 }
 
 __device__ inline void do_item(const Activate& c, int64_t i) {
-  const bool gated = c.kind == Activate::kSwiGlu || c.kind == Activate::kGeGlu;
+  const bool gated =
+      c.kind == Activate::kSwiGlu || c.kind == Activate::kGeGlu || c.kind == Activate::kGeGluExact;
   const int64_t part = i / c.width, column = i % c.width, stride = gated ? 2 * c.width : c.width;
   float dbias = 0, dbias_up = 0;
   for (int64_t row = part; row < c.rows; row += c.parts) {

@@ -424,6 +424,11 @@ def geglu(x):
     return gelu_tanh(gate) * up
 
 
+def geglu_exact(x):
+    gate, up = x.chunk(2, -1)
+    return F.gelu(gate) * up
+
+
 def query_key_norm(qkv, query_gain, key_gain, *, heads, norm, eps):
     """A gain of one head's size normalises each head apart, and a wider one all of them together."""
     query_heads, key_heads, size = heads

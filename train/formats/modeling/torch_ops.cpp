@@ -218,8 +218,8 @@ class StepPrinter {
     const size_t last = step_.inputs.size() - 1;
     if (op_ == "activation") {
       // As Activation.
-      constexpr std::array kFunctions = {"F.relu", "F.gelu", "gelu_tanh",
-                                         "F.relu", "swiglu", "geglu"};
+      constexpr std::array kFunctions = {"F.relu", "F.gelu", "gelu_tanh",  "F.relu",
+                                         "swiglu", "geglu",  "geglu_exact"};
       const bool squares = static_cast<Activation>(step_.whole("kind")) == Activation::kReluSquared;
       return applied(kFunctions.at(step_.whole("kind"))) + (squares ? ".square()" : "");
     }

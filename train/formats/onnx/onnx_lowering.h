@@ -267,7 +267,7 @@ class Lowering {
     if (kind == Activation::kReluSquared) return times(g_.node("Relu", {x}), x);
     if (kind == Activation::kSwiGlu) return times(x, g_.node("Sigmoid", {x}));
     const Value curve =
-        kind == Activation::kGelu
+        kind == Activation::kGelu || kind == Activation::kGeGluExact
             ? g_.node("Erf", {times(x, 1 / std::numbers::sqrt2_v<float>)})
             : g_.node("Tanh", {times(add(x, times(times(times(x, x), x), 0.044715F)),
                                      std::sqrt(2 / std::numbers::pi_v<float>))});
