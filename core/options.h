@@ -82,10 +82,16 @@ struct RopeOptions {
   // Each token's position, which may be negative. It takes the place of `first_position`.
   // i32 [batch, length], optional
   Tensor positions;
+  // Only this share of the pairs turn, the first ones, with the frequencies of a head of that size.
+  double fraction = 1;
 
+  int64_t turning_pairs() const {
+    return static_cast<int64_t>(fraction * static_cast<double>(heads.size)) / 2;
+  }
   double frequency(int64_t pair) const {
-    return scaling(
-        std::pow(base, -2 * static_cast<double>(pair) / static_cast<double>(heads.size)));
+    const int64_t pairs = turning_pairs();
+    if (pair >= pairs) return 0;
+    return scaling(std::pow(base, -static_cast<double>(pair) / static_cast<double>(pairs)));
   }
 };
 

@@ -7,8 +7,9 @@ namespace tapeformer {
 
 RopeKey rope_key(const RopeOptions& options) {
   const auto& [factor, low, high, original_context] = options.scaling;
-  return {options.base,    static_cast<double>(options.heads.size), factor, low, high,
-          original_context};
+  return {
+      options.base,    static_cast<double>(options.heads.size), factor, low, high, original_context,
+      options.fraction};
 }
 
 std::vector<float> rope_angles_at(const RopeOptions& options, int64_t position) {

@@ -9,7 +9,7 @@
 namespace tapeformer {
 
 // All that they depend on.
-using RopeKey = std::array<double, 6>;
+using RopeKey = std::array<double, 7>;
 RopeKey rope_key(const RopeOptions& options);
 
 // One row of [cosines | sines].

@@ -88,6 +88,7 @@ Heads ModelConfig::head_layout() const {
 
 RopeOptions ModelConfig::rope_options(int64_t layer) const {
   RopeOptions options{head_layout(), rope_base[layer % rope_base.size()]};
+  options.fraction = rope_fraction;
   if (!rope_scaling.empty())
     options.scaling = {rope_scaling[0], rope_scaling[1], rope_scaling[2], rope_scaling[3]};
   return options;
@@ -161,6 +162,12 @@ void ModelConfig::validate() const {
                    describe_head_size(*this),
                    head_size ? "Make it even"
                              : "Change one of them so that it is even, or set model.head_size"));
+  const auto turned = static_cast<int64_t>(rope_fraction * static_cast<double>(layout.size));
+  need(positions != Positions::kRope || (turned > 0 && turned <= layout.size && turned % 2 == 0),
+       {"model.rope_fraction", "model.head_size", "model.heads", "model.width"},
+       fmt::format("model.rope_fraction: {} leaves RoPE {} of a head's {} columns, and it needs an "
+                   "even number from 2 to all of them",
+                   rope_fraction, turned, layout.size));
   need(positions != Positions::kSinusoidal || width % 2 == 0, {"model.positions", "model.width"},
        fmt::format("model.positions: sinusoidal needs an even model.width, not {}", width));
   need(!span_positions || (positions == Positions::kLearned && family == Family::kPrefix),
@@ -211,6 +218,8 @@ void ModelConfig::validate() const {
        {"model.induction_init", "model.family", "model.positions", "model.layers"},
        "model.induction_init needs a decoder with model.positions: rope, two layers or more, and a "
        "width and head size of 8 or more. Set it to false");
+  need(!induction_init || rope_fraction == 1, {"model.induction_init", "model.rope_fraction"},
+       "model.induction_init needs model.rope_fraction: 1. Set it to false");
   check_size(*this);
 }
 

@@ -100,6 +100,7 @@ struct ModelConfig {
   std::optional<double> layer_scale;  // the starting value of a trained scale on each branch
   AttentionGate attention_gate = AttentionGate::kNone;
   double attention_cap = 0, logit_cap = 0;  // soft caps; 0 for none
+  double rope_fraction = 1;                 // the share of each head's columns that RoPE turns
 
   // What the first stack reads. A decoder that follows an encoder always reads tokens.
   InputKind input() const { return mel_bins > 0 ? InputKind::kAudio : InputKind::kText; }

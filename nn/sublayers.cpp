@@ -109,7 +109,8 @@ Var Attention::attend_to_self(const Var& x, const Pass& pass, const Var& added_v
   if (query_gain_) qkv = query_key_norm(qkv, heads_, query_gain_, key_gain_, norm_options_);
   if (value_gain_) qkv = with_normalised_values(qkv);
   if (rope_)
-    qkv = rope(qkv, {heads_, rope_->base, pass.mask.first_query, rope_->scaling, pass.positions});
+    qkv = rope(qkv, {heads_, rope_->base, pass.mask.first_query, rope_->scaling, pass.positions,
+                     rope_->fraction});
   const Var keys_values = pass.cache != nullptr
                               ? Var(pass.cache->append(name(), qkv.value(), 2 * heads_.key_width()))
                               : qkv;

@@ -115,7 +115,8 @@ Var Rope::operator()(const Var& x, const Pass& pass) const {
                   options_->base,
                   pass.mask.first_query,
                   options_->scaling,
-                  pass.positions});
+                  pass.positions,
+                  options_->fraction});
 }
 
 Var attend(const Module& at, const Var& queries, const Var& keys, const Var& values,

@@ -30,7 +30,7 @@ class Cache : public Module {
   Var operator()(const Var& x, const Pass& pass) const;
 };
 
-// Rotary positions, with this layer's model.rope_base and model.rope_scaling.
+// Rotary positions, with this layer's model.rope_base, model.rope_scaling and model.rope_fraction.
 class Rope {
  public:
   explicit Rope(const ModelConfig& config, const BlockOptions& block = {});

@@ -42,6 +42,7 @@ CHOICES = {
     "window": [[0], [3, 0], [5]],
     "rope_base": [[10000], [50, 900]],
     "rope_scaling": [[], [8, 1, 4, 16]],
+    "rope_fraction": [1, 0.7],
     "qk_norm": ["none", "head", "full"],
     "attention_scale": [None, 0.7],
     "attention_gate": ["none", "head", "element"],

@@ -55,7 +55,8 @@ Strings random_settings(Random random) {
       {"model.layer_scale", {"null", "null", "0.5"}},
       {"model.attention_gate", {"none", "none", "head", "element"}},
       {"model.attention_cap", {"0", "1.5"}},
-      {"model.logit_cap", {"0", "4"}}};
+      {"model.logit_cap", {"0", "4"}},
+      {"model.rope_fraction", {"1", "0.7"}}};
   Strings settings;
   for (const auto& [key, values] : choices)
     settings.push_back(key + "=" + values[random.below(std::ssize(values))]);

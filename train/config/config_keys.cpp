@@ -139,6 +139,8 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
       "The base of RoPE's frequencies. A list goes by layer, and repeats.");
   key.fixed("model.rope_scaling", c.rope_scaling, list(positive(), 0, 4),
       "Llama 3's longer context: [factor, low, high, original context], as in its `config.json`.");
+  key.fixed("model.rope_fraction", c.rope_fraction, number(0, 1),
+      "The share of each head's columns that RoPE turns. Pythia has 0.25.");
   key.fixed("model.window", c.window, list(integer(0, 1 << 24)),
       "A token sees only those fewer than this many places away; 0 for all. A list goes by layer, and repeats.");
   key.fixed("model.qk_norm", c.qk_norm, choice<QueryKeyNorm>({"none", "head", "full"}),

@@ -23,6 +23,8 @@ ModelConfig resolved(ModelConfig model) {
   if (model.source_layers() > 0) model.encoder_layers = model.source_layers();
   if (model.encoder_context == model.context) model.encoder_context.reset();
   if (model.encoder_positions == model.positions) model.encoder_positions.reset();
+  if (model.positions != Positions::kRope && model.encoder_positions != Positions::kRope)
+    model.rope_fraction = 1;
   const ModelConfig given = model;
   model.window.clear();
   model.rope_base.clear();

@@ -437,10 +437,11 @@ def query_key_norm(qkv, query_gain, key_gain, *, heads, norm, eps):
     return torch.cat([q.flatten(-2), k.flatten(-2), v], -1)
 
 
-def rope(x, positions, *, heads, base, scaling=None):
+def rope(x, positions, *, heads, base, scaling=None, fraction=1):
     """Rotary positions on [batch, length, queries | keys | values]. `heads` is (query heads, key heads, head size)."""
     query_heads, key_heads, size = heads
-    frequencies = base ** (-torch.arange(0, size, 2, dtype=torch.float64) / size)
+    pairs, turning = torch.arange(size // 2, dtype=torch.float64), int(fraction * size) // 2
+    frequencies = base ** (-pairs / turning) * (pairs < turning)
     if scaling:  # Llama 3's
         factor, low, high, context = scaling
         kept = ((context * frequencies / (2 * torch.pi) - low) / (high - low)).clamp(0, 1)

@@ -252,6 +252,8 @@ class StepPrinter {
       for (const char* key : {"factor", "low", "high", "original_context"})
         scaling.push_back(python_float(step_.number(key)));
       if (step_.number("factor") != 1) more.push_back("scaling=" + python_tuple(scaling));
+      if (step_.number("fraction") != 1)
+        more.push_back("fraction=" + python_float(step_.number("fraction")));
       return applied(op_, more);
     }
     check(op_ == "attention" || op_ == "attention_range", "the op {} has no form in PyTorch", op_);

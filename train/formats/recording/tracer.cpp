@@ -55,7 +55,8 @@ RopeOptions rope_options_of(const RecordedStep& step) {
   return {.heads = heads_of(step),
           .base = step.number("base"),
           .scaling = {step.number("factor"), step.number("low"), step.number("high"),
-                      step.number("original_context")}};
+                      step.number("original_context")},
+          .fraction = step.number("fraction")};
 }
 
 // Takes down the nodes of a custom op's ONNX form as ops of the trace.
@@ -331,6 +332,7 @@ void Tracer::describe_attention_op(const Op& op, TracedOp& traced) {
     const auto options = std::any_cast<RopeOptions>(op.attributes);
     settings = settings_of(options.heads);
     settings.insert({{"base", options.base},
+                     {"fraction", options.fraction},
                      {"factor", options.scaling.factor},
                      {"low", options.scaling.low},
                      {"high", options.scaling.high},

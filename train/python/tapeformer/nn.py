@@ -277,7 +277,8 @@ class Experts(_Layer):
 class Rope(_Layer):
     """Rotary positions on [batch, length, heads, even size], by each token's true place, also while generating.
 
-    It uses the layer's `rope_base` and `rope_scaling`, and returns x unless model.positions is "rope".
+    It uses the layer's `rope_base`, `rope_scaling` and `rope_fraction`, and returns x unless
+    model.positions is "rope".
     """
 
     def __init__(self, config: Config) -> None:
