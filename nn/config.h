@@ -101,6 +101,7 @@ struct ModelConfig {
   AttentionGate attention_gate = AttentionGate::kNone;
   double attention_cap = 0, logit_cap = 0;  // soft caps; 0 for none
   double rope_fraction = 1;                 // the share of each head's columns that RoPE turns
+  bool relative_bias = false;               // T5's bias on the scores, beside other positions
 
   // What the first stack reads. A decoder that follows an encoder always reads tokens.
   InputKind input() const { return mel_bins > 0 ? InputKind::kAudio : InputKind::kText; }

@@ -158,7 +158,7 @@ Stack::Stack(const Module& parent, const Parameters& parameters, const ModelConf
   if (config.positions == Positions::kLearned) {
     positions_ = table("positions", config.context, config.width);
   }
-  if (config.positions == Positions::kRelative) {
+  if (config.positions == Positions::kRelative || config.relative_bias) {
     relative_bias_ = table("relative_bias", kRelativeBuckets, config.heads);
   }
   if (config.span_positions)

@@ -38,6 +38,7 @@ CHOICES = {
     "shared_experts": [0, 1],
     "activation": ["relu", "gelu", "gelu_tanh", "relu2", "swiglu", "geglu", "geglu_exact"],
     "positions": ["learned", "sinusoidal", "rope", "rope", "relative", "none"],
+    "relative_bias": [False, False, True],
     "span_positions": [False, True],
     "window": [[0], [3, 0], [5]],
     "rope_base": [[10000], [50, 900]],

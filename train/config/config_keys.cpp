@@ -133,6 +133,8 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
       "How order reaches the model. `relative` is T5's bias.");
   key.fixed("model.encoder_positions", c.encoder_positions, choice<Positions>({"learned", "sinusoidal", "rope", "relative", "none"}),
       "The same for an encoder-decoder's encoder. Unset: `positions`.");
+  key.fixed("model.relative_bias", c.relative_bias, boolean(),
+      "T5's bias as well as the other `positions`, as in MPNet.");
   key.fixed("model.span_positions", c.span_positions, boolean(),
       "GLM's second position table, for the place within a blank.");
   key.fixed("model.rope_base", c.rope_base, list(positive()),

@@ -25,6 +25,8 @@ ModelConfig resolved(ModelConfig model) {
   if (model.encoder_positions == model.positions) model.encoder_positions.reset();
   if (model.positions != Positions::kRope && model.encoder_positions != Positions::kRope)
     model.rope_fraction = 1;
+  if (model.positions == Positions::kRelative && !model.encoder_positions)
+    model.relative_bias = false;
   const ModelConfig given = model;
   model.window.clear();
   model.rope_base.clear();
