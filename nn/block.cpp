@@ -28,6 +28,8 @@ SublayerFunction make_ffn(const Module& parent, const ModelConfig& config,
 // Three placements begin with sub-layers of another.
 NormPlacement placement_of(const ModelConfig& config, const BlockOptions& block, int64_t place) {
   using enum NormPlacement;
+  if (!config.first_norm && block.layer == 0 && place == 0)
+    return config.norm_placement == kSandwich ? kOutput : kNone;
   switch (config.norm_placement) {
     case kMix:  // the first quarter of the blocks are Post-Norm
       return block.layer < std::max<int64_t>(1, block.layers / 4) ? kPost : kPre;
@@ -121,7 +123,16 @@ Stream Residual::operator()(Stream x, const Branch& branch, const Pass& pass) co
   return reading.write(apply(Stream(reading.input), branch, pass).pending_);
 }
 
-Stream Residual::apply(Stream x, const Branch& f, const Pass& pass) const {
+Stream Residual::operator()(Stream x, Stream input, const Branch& branch, const Pass& pass) const {
+  using enum NormPlacement;
+  check(!connection_ && alpha_ == 1 && placement_ != kPost && placement_ != kDeepNorm &&
+            placement_ != kHybrid && placement_ != kKeel,
+        "{}: a parallel sub-layer needs a stream that is a plain sum", name());
+  return apply(std::move(x), branch, pass, &input);
+}
+
+Stream Residual::apply(Stream x, const Branch& f, const Pass& pass, Stream* input) const {
+  Stream& in = input != nullptr ? *input : x;
   const DType operands = Precision::operands();
   const auto drop = [&](const Var& update) {
     x.hook(*this, Site::kResidual, pass);
@@ -131,18 +142,18 @@ Stream Residual::apply(Stream x, const Branch& f, const Pass& pass) const {
   };
   switch (placement_) {
     case NormPlacement::kPre:  // x + F(N(x))
-      return x.plus(drop(f(x.normalised(*norm_, operands))), alpha_);
+      return x.plus(drop(f(in.normalised(*norm_, operands))), alpha_);
     case NormPlacement::kPost:      // N(x + F(x))
     case NormPlacement::kDeepNorm:  // N(alpha x + F(x))
       return x.plus(drop(f(x.value())), alpha_).normalised(*norm_);
     case NormPlacement::kSandwich:  // x + N(F(N(x)))
-      return x.plus(drop((*output_norm_)(f(x.normalised(*norm_, operands)))), alpha_);
+      return x.plus(drop((*output_norm_)(f(in.normalised(*norm_, operands)))), alpha_);
     case NormPlacement::kOutput:  // x + N(F(x))
-      return x.plus(drop((*output_norm_)(f(x.value()))), alpha_);
+      return x.plus(drop((*output_norm_)(f(in.value()))), alpha_);
     case NormPlacement::kNone:  // x + F(x)
-      return x.plus(drop(f(x.value())), alpha_);
+      return x.plus(drop(f(in.value())), alpha_);
     case NormPlacement::kScaled:  // x + F(N(x) / sqrt(l))
-      return x.plus(drop(f(x.normalised(*norm_, operands) * input_scale_)), alpha_);
+      return x.plus(drop(f(in.normalised(*norm_, operands) * input_scale_)), alpha_);
     case NormPlacement::kHybrid:  // N(x) + F(N(x))
       x = x.normalised(*norm_);
       return x.plus(drop(f(x.value())), alpha_);
@@ -158,7 +169,8 @@ Block::Block(const Module& parent, std::string_view name, const ModelConfig& con
              const BlockOptions& options, const Replacements& replacements)
     : Module(parent, name),
       attention_{{*this, "attention", config, options},
-                 make_attention(*this, config, options, replacements.attention)} {
+                 make_attention(*this, config, options, replacements.attention)},
+      parallel_(config.parallel_residual) {
   if (options.ffn || replacements.ffn) {
     ffn_ = {{*this, "ffn", config, options, options.cross_attention ? 2 : 1},
             make_ffn(*this, config, options, replacements.ffn)};
@@ -170,13 +182,19 @@ Block::Block(const Module& parent, std::string_view name, const ModelConfig& con
 }
 
 Stream Block::operator()(Stream x, const Pass& pass) const {
+  std::optional<Stream> input;  // what all the sub-layers of a parallel block read
+  if (parallel_) input.emplace(x.value());
   const auto through = [&](const Sublayer& sublayer) {
     const auto branch = [&](const Var& h) { return sublayer.layer(h, pass); };
-    x = sublayer.wrap(std::move(x), branch, pass);
+    x = input ? sublayer.wrap(std::move(x), *input, branch, pass)
+              : sublayer.wrap(std::move(x), branch, pass);
   };
   through(attention_);
   if (cross_attention_) through(*cross_attention_);
-  if (pass.first_only) x = Stream(slice(x.value(), 1, 0, 1));
+  if (pass.first_only) {
+    x = Stream(slice(x.value(), 1, 0, 1));
+    if (input) input.emplace(slice(input->value(), 1, 0, 1));
+  }
   if (ffn_) through(*ffn_);
   return x;
 }

@@ -59,9 +59,12 @@ class Residual : public Module {
            const BlockOptions& block = {}, int64_t place = 0);
 
   Stream operator()(Stream x, const Branch& branch, const Pass& pass) const;
+  // As under model.parallel_residual: the sub-layer reads `input`, and its update is added to x.
+  // It needs a stream that is a plain sum.
+  Stream operator()(Stream x, Stream input, const Branch& branch, const Pass& pass) const;
 
  private:
-  Stream apply(Stream x, const Branch& f, const Pass& pass) const;
+  Stream apply(Stream x, const Branch& f, const Pass& pass, Stream* input = nullptr) const;
 
   NormPlacement placement_;  // of this sub-layer, where the model's differs from one to the next
   float alpha_;  // x's weight in the sum: 1, DeepNorm's or Keel's alpha, or 0 with no residual
@@ -98,6 +101,7 @@ class Block : public Module {
 
   Sublayer attention_;
   std::optional<Sublayer> cross_attention_, ffn_;
+  bool parallel_;
 };
 
 // Any block, once it has declared its parameters, and what makes one for a layer of a stack.

@@ -74,6 +74,15 @@ void check_residual(const ModelConfig& config) {
        {"model.residual", "model.norm_placement"},
        "model.residual: hc, mhc and attention rebuild the stream that model.norm_placement: post, "
        "mix and hybrid would normalise. Use pre, scaled, sandwich or output");
+  need(!config.parallel_residual || (adds && !config.normalises_stream()),
+       {"model.parallel_residual", "model.residual", "model.norm_placement"},
+       "model.parallel_residual adds a block's updates to one stream, so it needs model.residual: "
+       "add, and model.norm_placement: pre, scaled, sandwich, output or none");
+  need(config.first_norm ||
+           is_among(config.norm_placement,
+                    {NormPlacement::kPre, NormPlacement::kScaled, NormPlacement::kSandwich}),
+       {"model.first_norm", "model.norm_placement"},
+       "model.first_norm: false needs model.norm_placement: pre, scaled or sandwich");
   need(config.layer_scale != 0.0 || !config.zero_init_outputs,
        {"model.layer_scale", "model.zero_init_outputs"},
        "with model.layer_scale: 0 and model.zero_init_outputs, each keeps the other's gradient at "

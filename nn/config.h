@@ -102,6 +102,8 @@ struct ModelConfig {
   double attention_cap = 0, logit_cap = 0;  // soft caps; 0 for none
   double rope_fraction = 1;                 // the share of each head's columns that RoPE turns
   bool relative_bias = false;               // T5's bias on the scores, beside other positions
+  bool parallel_residual = false;           // all the sub-layers of a block read the block's input
+  bool first_norm = true;  // whether a stack's first sub-layer normalises its input
 
   // What the first stack reads. A decoder that follows an encoder always reads tokens.
   InputKind input() const { return mel_bins > 0 ? InputKind::kAudio : InputKind::kText; }

@@ -30,6 +30,8 @@ CHOICES = {
     "norm_eps": [1e-5, 1e-2],
     "final_norm": [None, True, False],
     "residual": ["add", "add", "add", "none", "mhc", "attention", "hc"],
+    "first_norm": [True, False],
+    "parallel_residual": [False, True],
     "layer_scale": [None, 0.5],
     "residual_streams": [2, 3],
     "residual_block_size": [None, 2],

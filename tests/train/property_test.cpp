@@ -57,7 +57,9 @@ Strings random_settings(Random random) {
       {"model.attention_cap", {"0", "1.5"}},
       {"model.logit_cap", {"0", "4"}},
       {"model.rope_fraction", {"1", "0.7"}},
-      {"model.relative_bias", {"false", "false", "true"}}};
+      {"model.relative_bias", {"false", "false", "true"}},
+      {"model.parallel_residual", {"false", "true"}},
+      {"model.first_norm", {"true", "false"}}};
   Strings settings;
   for (const auto& [key, values] : choices)
     settings.push_back(key + "=" + values[random.below(std::ssize(values))]);

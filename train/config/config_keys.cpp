@@ -113,6 +113,10 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
   key.fixed("model.norm_eps", c.norm_eps, number(1e-30, 1), "Added to the variance in every norm.");
   key.fixed("model.final_norm", c.final_norm, boolean(),
       "A norm after the last block. Unset: true, except under `post`, `deepnorm`, `keel` and `none`.");
+  key.fixed("model.first_norm", c.first_norm, boolean(),
+      "A norm before a stack's first attention. ModernBERT has none there, as its `embedding_norm` comes just before.");
+  key.fixed("model.parallel_residual", c.parallel_residual, boolean(),
+      "Attention and the FFN both read the block's input, as in GPT-NeoX.");
   key.fixed("model.residual", c.residual, choice<ResidualKind>({"add", "none", "mhc", "attention", "hc"}),
       "How sub-layers read and write the stream; see [families](families.md#residual-streams).");
   key.fixed("model.residual_streams", c.residual_streams, integer(2, 16),
