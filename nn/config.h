@@ -28,7 +28,7 @@ enum class QueryKeyNorm { kNone, kHead, kFull };
 enum class AttentionGate { kNone, kHead, kElement };
 enum class InitScheme { kGpt2, kNormal, kXavier, kFanIn };
 enum class Pooling { kNone, kFirst, kMean, kLast };
-enum class PoolerActivation { kTanh, kRelu };
+enum class PoolerActivation { kTanh, kRelu, kTransform };
 enum class InputKind { kText, kAudio };
 // kHyperConnections is mHC, whose mixing is constrained.
 enum class ResidualKind { kAdd, kNone, kHyperConnections, kAttention, kPlainHyperConnections };
@@ -113,6 +113,11 @@ struct ModelConfig {
   // An encoder's classifier has one more layer before its last.
   bool has_pooler() const {
     return family == Family::kEncoder && !labels.empty() && pooling != Pooling::kNone;
+  }
+  // In its place may stand the matrix, activation and norm that begin a head of tokens. A tagger
+  // then has those too.
+  bool transforms_before_labels() const {
+    return family == Family::kEncoder && !labels.empty() && pooler == PoolerActivation::kTransform;
   }
   RopeOptions rope_options(int64_t layer) const;
   Heads head_layout() const;

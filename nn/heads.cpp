@@ -13,19 +13,35 @@ Head logits_of(const Linear& output, const ModelConfig& config) {
              const Var& x) { return soft_cap(output(m == 1 ? x : x * (1 / m), DType::kF32), cap); };
 }
 
+// BERT's matrix, activation and norm.
+Head head_transform(const Module& head, const ModelConfig& config) {
+  const Linear transform(head, "transform", config.width, config.width,
+                         LinearOptions{config.bias, config.init, ParameterGroup::kHead});
+  return [transform, norm = LayerNorm(head, "norm", config), kind = config.head_activation()](
+             const Var& x) { return norm(activation(kind, transform(x))); };
+}
+
+Head pooler_layer(const Module& head, const ModelConfig& config, const LinearOptions& options) {
+  return [pooler = Linear(head, "pooler", config.width, config.width, options),
+          kind = config.pooler](const Var& x) {
+    const Var y = pooler(x, DType::kF32);
+    return kind == PoolerActivation::kTanh ? tanh(y) : activation(Activation::kRelu, y);
+  };
+}
+
 Head label_head(const Module& root, const ModelConfig& config) {
   const Module head(root, "head");
   const LinearOptions options{config.family == Family::kEncoder, InitScheme::kNormal,
                               ParameterGroup::kHead};
-  std::optional<Linear> pooler;
-  if (config.has_pooler()) pooler.emplace(head, "pooler", config.width, config.width, options);
+  Head first;
+  if (config.transforms_before_labels()) {
+    first = head_transform(head, config);
+  } else if (config.has_pooler()) {
+    first = pooler_layer(head, config, options);
+  }
   const Linear output(head, "output", config.width, std::ssize(config.labels), options);
-  return [=, kind = config.pooler, logits = logits_of(output, config)](Var x) {
-    if (pooler) {
-      x = (*pooler)(x, DType::kF32);
-      x = kind == PoolerActivation::kTanh ? tanh(x) : activation(Activation::kRelu, x);
-    }
-    return logits(x);
+  return [first, logits = logits_of(output, config)](const Var& x) {
+    return logits(first ? first(x) : x);
   };
 }
 
@@ -34,13 +50,7 @@ Head label_head(const Module& root, const ModelConfig& config) {
 Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedding& tokens) {
   const Module head(root, "head");
   const int64_t vocabulary = *config.vocab_size;
-  std::optional<Linear> transform;
-  std::optional<LayerNorm> norm;
-  if (config.has_head_transform()) {
-    transform.emplace(head, "transform", config.width, config.width,
-                      LinearOptions{config.bias, config.init, ParameterGroup::kHead});
-    norm.emplace(head, "norm", config);
-  }
+  const Head transform = config.has_head_transform() ? head_transform(head, config) : Head();
   Parameter weight = tokens.weight();
   if (config.tie_embeddings) {
     head.add_cost({.multiply_adds = static_cast<double>(vocabulary * config.width)});
@@ -53,9 +63,8 @@ Head vocabulary_head(const Module& root, const ModelConfig& config, const Embedd
   if (config.has_head_bias())
     bias = head.declare("bias", {vocabulary}, ParameterGroup::kVector, Init());
 
-  return [=, logits = logits_of(Linear(head, "", weight, bias), config),
-          kind = config.head_activation()](const Var& x) {
-    return logits(transform ? (*norm)(activation(kind, (*transform)(x))) : x);
+  return [transform, logits = logits_of(Linear(head, "", weight, bias), config)](const Var& x) {
+    return logits(transform ? transform(x) : x);
   };
 }
 

@@ -184,8 +184,8 @@ void add_model_keys(KeyList& key, ModelConfig& c) {
       "The outputs of a classifier or a tagger, in order. Unset: those of the data, sorted.");
   key.fixed("model.pooling", c.pooling, choice<Pooling>({"none", "first", "mean", "last"}),
       "Which tokens make a text's one vector, for `classify` and `contrastive`. With `none`, the objective chooses.");
-  key.fixed("model.pooler", c.pooler, choice<PoolerActivation>({"tanh", "relu"}),
-      "The activation of the layer between an encoder's pooled vector and its labels.");
+  key.fixed("model.pooler", c.pooler, choice<PoolerActivation>({"tanh", "relu", "transform"}),
+      "The activation of the layer between an encoder's pooled vector and its labels. `transform` puts the layers of `head_transform` there, in a tagger too, as ModernBERT does.");
   key.fixed("model.normalize", c.normalize, boolean(), "An embedder's vectors have length 1.");
   key.free("model.dropout", c.dropout, under_one(), "On the embeddings and on each sub-layer's output.");
 }

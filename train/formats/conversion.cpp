@@ -57,7 +57,9 @@ ModelConfig rewritten(ModelConfig model, const ModelConfig& native) {
   if (model.norm_placement == NormPlacement::kScaled) model.norm_placement = NormPlacement::kPre;
   model.bias |= native.bias;
   model.qkv_bias |= native.qkv_bias;
-  if (!model.has_pooler()) model.pooler = native.pooler;
+  if (!model.has_pooler() && !model.transforms_before_labels() &&
+      !native.transforms_before_labels())
+    model.pooler = native.pooler;
   if (!model.predicts_tokens()) {
     model.tie_embeddings = native.tie_embeddings;
     model.head_transform = native.head_transform;
