@@ -2,6 +2,14 @@
 
 namespace tapeformer {
 
+StoredForm after_two_rows() {
+  return {[](const Shape& ours) { return ours.with(0, ours[0] + 2); },
+          [](const Var& ours) {
+            return concat({Var(Tensor::zeros(ours.shape().with(0, 2))), ours}, 0);
+          },
+          [](const Var& stored) { return slice(stored, 0, 2, stored.shape()[0]); }};
+}
+
 // Each line names a file of this folder, which defines `Architecture <name>_architecture()`.
 const std::vector<Architecture>& architectures() {
   static const std::vector<Architecture> all = [] {

@@ -3,6 +3,8 @@
 // A published architecture: a Hugging Face model type, and llama.cpp's version of it. Each has one
 // file in this folder, which import and export both read.
 
+#include <functional>
+
 #include "autograd/ops.h"
 #include "train/formats/architectures/fields.h"
 #include "train/formats/safetensors.h"
@@ -12,9 +14,12 @@ namespace tapeformer {
 // How a tensor in a Hugging Face file differs from our parameter. By default, not at all.
 struct StoredForm {
   Shape (*shape)(const Shape& ours) = [](const Shape& ours) { return ours; };
-  Var (*write)(const Var& ours) = [](const Var& ours) { return ours; };
-  Var (*read)(const Var& stored) = [](const Var& stored) { return stored; };
+  std::function<Var(const Var&)> write = [](const Var& ours) { return ours; };
+  std::function<Var(const Var&)> read = [](const Var& stored) { return stored; };
 };
+
+// A table of positions that starts with two rows which no token reads.
+StoredForm after_two_rows();
 
 // Where one parameter, or one part of it, is stored. "{}" stands for the layer's index.
 struct TensorName {
@@ -105,6 +110,8 @@ void gpt2_describe_shared(ConfigFields& f, ModelConfig& m);
 TensorNames gpt2_tensors_with(const std::string& token_table, const std::string& position_table);
 void bert_describe_shared(ConfigFields& f, ModelConfig& m);
 void bert_list_body(Listing& list, const std::string& prefix, const StoredForm& positions = {});
+void roberta_describe_shared(ConfigFields& f, ModelConfig& m);
+void roberta_list_heads(Listing& list, const ModelConfig& model);
 Architecture roberta_architecture();
 void pegasus_describe(ConfigFields& f, ModelConfig& m);
 void pegasus_list_stack(Listing& list, const std::string& stack);

@@ -21,18 +21,12 @@ void describe_opt(ConfigFields& f, ModelConfig& m) {
 }
 
 TensorNames opt_tensors(const ModelConfig& /*model*/, const Json& /*json*/) {
-  // Its position table starts with two rows that are never used.
-  const StoredForm after_two_rows{[](const Shape& ours) { return ours.with(0, ours[0] + 2); },
-                                  [](const Var& x) {
-                                    return concat({Var(Tensor::zeros(x.shape().with(0, 2))), x}, 0);
-                                  },
-                                  [](const Var& x) { return slice(x, 0, 2, x.shape()[0]); }};
   Listing list;
   pegasus_list_stack(list, "decoder");
   std::erase_if(list.names,
                 [](const TensorName& name) { return name.ours.starts_with("decoder.final_norm"); });
   list.in("", "").add("head", "lm_head").in("", "model.decoder.").add("embedding", "embed_tokens");
-  list.add("decoder.positions", "embed_positions", "", TensorName::kWhole, after_two_rows);
+  list.add("decoder.positions", "embed_positions", "", TensorName::kWhole, after_two_rows());
   return list.add("decoder.final_norm", "final_layer_norm").names;
 }
 

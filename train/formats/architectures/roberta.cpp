@@ -5,9 +5,22 @@
 namespace tapeformer {
 namespace {
 
-constexpr int64_t kFirstPosition = 2;  // one past the id of <pad>
-
 void describe_roberta(ConfigFields& f, ModelConfig& m) {
+  roberta_describe_shared(f, m);
+  bert_describe_shared(f, m);
+}
+
+TensorNames roberta_tensors(const ModelConfig& model, const Json& /*json*/) {
+  Listing list;
+  roberta_list_heads(list, model);
+  bert_list_body(list, "roberta.", after_two_rows());
+  return list.names;
+}
+
+}  // namespace
+
+void roberta_describe_shared(ConfigFields& f, ModelConfig& m) {
+  constexpr int64_t kFirstPosition = 2;  // one past the id of <pad>
   m.context += kFirstPosition;
   describe_sizes(f, m);
   m.context -= kFirstPosition;
@@ -16,28 +29,15 @@ void describe_roberta(ConfigFields& f, ModelConfig& m) {
   if (!f.reading() && m.predicts_tokens()) m.activation = Activation::kGelu;
   if (f.reading() && f.keys().use("architectures").dump().find("ForMaskedLM") != std::string::npos)
     f.keys().only("hidden_act", {"gelu"});
-  bert_describe_shared(f, m);
 }
 
-TensorNames roberta_tensors(const ModelConfig& model, const Json& /*json*/) {
-  Listing list;
+void roberta_list_heads(Listing& list, const ModelConfig& model) {
   list.in("head.", "lm_head.").add("transform", "dense").add("norm", "layer_norm");
   list.names.push_back({"head.bias", "lm_head.bias"});
   list.in("head.", "classifier")
       .add("pooler", ".dense")
       .add("output", model.has_pooler() ? ".out_proj" : "");
-  // No real token reads the table's first two rows.
-  bert_list_body(
-      list, "roberta.",
-      {[](const Shape& ours) { return ours.with(0, ours[0] + kFirstPosition); },
-       [](const Var& ours) {
-         return concat({Var(Tensor::zeros(ours.shape().with(0, kFirstPosition))), ours}, 0);
-       },
-       [](const Var& stored) { return slice(stored, 0, kFirstPosition, stored.shape()[0]); }});
-  return list.names;
 }
-
-}  // namespace
 
 Architecture roberta_architecture() {
   Architecture result = {"roberta", "RobertaForMaskedLM", describe_roberta, roberta_tensors};
