@@ -31,6 +31,8 @@ void for_steps(Json& stage, std::string_view type, const std::function<void(Json
   for (Json& inner : stage) for_steps(inner, type, visit);
 }
 
+bool is_word_piece(const std::string& kind) { return kind == "Bert" || kind == "MPNet"; }
+
 void set_bert_normalizer(Json& document, const Json& settings) {
   for_steps(document["normalizer"], "BertNormalizer", [&](Json& step) {
     step["lowercase"] = member(settings, "do_lower_case") != false;
@@ -106,7 +108,7 @@ void add_declared_tokens(Json& document, const Json& settings, const Tokenizer& 
 void set_frame(Json& document, const Json& settings, const Tokenizer& tokenizer,
                const std::string& kind) {
   const bool is_bert = kind == "Bert";
-  if (!is_bert && kind != "Roberta" && kind != "XLMRoberta") return;
+  if (!is_bert && kind != "Roberta" && kind != "XLMRoberta" && kind != "MPNet") return;
   const auto token = [&](const char* key, const char* usual) {
     const std::string name = member(settings, key).is_null() ? usual : content_of(settings[key]);
     const std::optional<int32_t> id = id_in_vocabulary(document.at("model"), name);
@@ -116,7 +118,7 @@ void set_frame(Json& document, const Json& settings, const Tokenizer& tokenizer,
       token(kind == "XLMRoberta" ? "bos_token" : "cls_token", is_bert ? "[CLS]" : "<s>");
   const auto last =
       token(kind == "XLMRoberta" ? "eos_token" : "sep_token", is_bert ? "[SEP]" : "</s>");
-  if (const auto unknown = token("unk_token", "[UNK]"); is_bert && unknown.second >= 0)
+  if (const auto unknown = token("unk_token", "[UNK]"); is_word_piece(kind) && unknown.second >= 0)
     document["model"]["unk_token"] = unknown.first;
   if (first.second < 0 || last.second < 0 || tokenizer.framed({}) == Ids{first.second, last.second})
     return;
@@ -253,7 +255,7 @@ std::string tokenizer_class_of(const ModelMetadata& metadata) {
                           {"roberta", "Roberta"}, {"xlm-roberta", "XLMRoberta"},
                           {"gpt2", "GPT2"},       {"opt", "GPT2"},
                           {"qwen2", "Qwen2"},     {"qwen3", "Qwen2"},
-                          {"whisper", "Whisper"}};
+                          {"whisper", "Whisper"}, {"mpnet", "MPNet"}};
     return by_type.value(config.value("model_type", ""), "");
   }
   std::string name = given;
@@ -277,7 +279,7 @@ Tokenizer configured(const Tokenizer& tokenizer, const ModelMetadata& metadata, 
     result = Tokenizer::adopt(document.dump(), "tokenizer.json, under tokenizer_config.json");
     before = document;
   };
-  if (kind == "Bert") set_bert_normalizer(document, settings);
+  if (is_word_piece(kind)) set_bert_normalizer(document, settings);
   if (!kind.empty()) set_prefix_space(document, settings, kind);
   add_declared_tokens(document, settings, result, rows);
   set_cropping_side(document, settings, result);

@@ -104,7 +104,13 @@ std::optional<ArchitectureMatch> fit_hf(const Architecture& architecture,
   // A model that came as this type keeps its config.json, and the scale of its weights.
   if (!came_as(architecture, candidate.source))
     asked.norm_eps = portable_norm_eps(architecture, asked);
-  return match_with_even_heads(architecture, asked);
+  ArchitectureMatch found = match_with_even_heads(architecture, asked);
+  const std::optional<int32_t> padding = architecture.padding_id;
+  if (padding && !came_as(architecture, candidate.source) &&
+      (candidate.tokenizer == nullptr || SpecialTokens(*candidate.tokenizer).pad != *padding))
+    found.obstacles.push_back(
+        fmt::format("the token {} is not padding, where it needs to be", *padding));
+  return found;
 }
 
 // Where no stock type fits, the folder gets a modelling file. Whether a block can be written into

@@ -100,6 +100,8 @@ struct Architecture {
   // Whether a language model with a tied head is stored as a bare model, as the published GPT-2 is.
   // mlx-lm reads no other form of that type.
   bool is_stored_bare = false;
+  // The token that it takes for padding when it counts positions, if it does so.
+  std::optional<int32_t> padding_id;
 };
 
 // In order of preference, where several can hold one model.

@@ -42,6 +42,7 @@ void roberta_list_heads(Listing& list, const ModelConfig& model) {
 Architecture roberta_architecture() {
   Architecture result = {"roberta", "RobertaForMaskedLM", describe_roberta, roberta_tensors};
   result.class_stem = "Roberta";
+  result.padding_id = 1;
   return result;
 }
 
