@@ -102,7 +102,8 @@ void describe_plain_tokenizer(Json& settings, const StoredModel& source) {
     name_what_ctranslate2_needs(settings, tokenizer);
   // generate() needs a batch padded on the left, which changes nothing where positions are
   // relative.
-  if (model.positions == Positions::kRope) set_unless_given(settings, "padding_side", "left");
+  if (model.positions == Positions::kRope && model.family != Family::kEncoder)
+    set_unless_given(settings, "padding_side", "left");
 }
 
 }  // namespace

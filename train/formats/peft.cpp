@@ -15,8 +15,8 @@ constexpr std::string_view kMergeIt = "Merge this adapter with PEFT's merge_and_
 
 // What the architectures call their table of token embeddings.
 const NamePatterns& token_tables() {
-  static const NamePatterns names = {"embed_tokens", "wte", "tokens_embed", "word_embeddings",
-                                     "shared"};
+  static const NamePatterns names = {"embed_tokens",    "wte",    "tokens_embed",
+                                     "word_embeddings", "shared", "tok_embeddings"};
   return names;
 }
 

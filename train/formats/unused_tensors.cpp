@@ -18,7 +18,8 @@ bool is_stale_buffer(const std::string& name) {
 // For a tensor that transformers ties to another, our name for that other. Otherwise null.
 const char* tied_to(const std::string& name) {
   if (matches_any({"lm_head.weight", "lm_head.decoder.weight", "cls.predictions.decoder.weight",
-                   "vocab_projector.weight", "proj_out.weight", "*coder.embed_tokens.weight"},
+                   "vocab_projector.weight", "proj_out.weight", "decoder.weight",
+                   "*coder.embed_tokens.weight"},
                   name))
     return "embedding.weight";
   return matches_any({"lm_head.decoder.bias", "cls.predictions.decoder.bias"}, name) ? "head.bias"
@@ -27,10 +28,11 @@ const char* tied_to(const std::string& name) {
 
 // The heads of transformers' classes, and TRL's value head. A file may hold several.
 bool is_of_a_head(const std::string& name) {
-  return matches_any({"pooler.*", "*.pooler.*", "cls.*", "lm_head.*", "vocab_transform.*",
-                      "vocab_layer_norm.*", "vocab_projector.*", "classifier.*", "pre_classifier.*",
-                      "score.*", "qa_outputs.*", "multiple_choice_head.*", "v_head.*"},
-                     name);
+  return matches_any(
+      {"pooler.*", "*.pooler.*", "cls.*", "lm_head.*", "vocab_transform.*", "vocab_layer_norm.*",
+       "vocab_projector.*", "classifier.*", "pre_classifier.*", "score.*", "qa_outputs.*",
+       "multiple_choice_head.*", "v_head.*", "head.*", "decoder.bias"},
+      name);
 }
 
 // Within the rounding of bf16, in which a table of sinusoids may be stored.

@@ -31,6 +31,7 @@ const std::vector<Architecture>& architectures() {
     TAPEFORMER_ARCHITECTURE(roberta);
     TAPEFORMER_ARCHITECTURE(xlm_roberta);
     TAPEFORMER_ARCHITECTURE(mpnet);
+    TAPEFORMER_ARCHITECTURE(modernbert);
     TAPEFORMER_ARCHITECTURE(t5);
     TAPEFORMER_ARCHITECTURE(marian);
     TAPEFORMER_ARCHITECTURE(pegasus);

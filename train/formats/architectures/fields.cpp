@@ -89,11 +89,11 @@ int64_t window_period(const ModelConfig& model) {
   return period;
 }
 
-void describe_sizes(ConfigFields& f, ModelConfig& m) {
+void describe_sizes(ConfigFields& f, ModelConfig& m, int64_t usual_context) {
   f.size("num_hidden_layers", m.layers);
   f.size("num_attention_heads", m.heads);
   f.size("hidden_size", m.width);
-  f.size("max_position_embeddings", m.context, 2048);
+  f.size("max_position_embeddings", m.context, usual_context);
 }
 
 void describe_synonyms(ConfigFields& f, const ModelConfig& m, const char* layers, const char* heads,

@@ -49,15 +49,20 @@ const ConfigFields::Names& plain_activations();
 int64_t window_period(const ModelConfig& model);
 
 // The four sizes, under the names that most model types give them.
-void describe_sizes(ConfigFields& f, ModelConfig& m);
+void describe_sizes(ConfigFields& f, ModelConfig& m, int64_t usual_context = 2048);
 // For a type that has names of its own for three of them, which transformers maps these to.
 void describe_synonyms(ConfigFields& f, const ModelConfig& m, const char* layers, const char* heads,
                        const char* width);
 
-// RoPE's base, and Llama 3's scaling if `scaling` is given. Where a type has
+// RoPE's base and, if they are given, Llama 3's scaling and the share that turns. Where a type has
 // local and global layers, call it for each kind.
 enum class RopeLayers { kAll, kGlobal, kLocal };
-void describe_rope(ConfigFields& f, double& base, double fallback,
-                   RopeLayers layers = RopeLayers::kAll, std::vector<double>* scaling = nullptr);
+struct RopeFields {
+  const char* base_key = "rope_theta";  // in transformers 4
+  RopeLayers layers = RopeLayers::kAll;
+  std::vector<double>* scaling = nullptr;
+  double* fraction = nullptr;  // already read from the type's own key
+};
+void describe_rope(ConfigFields& f, double& base, double fallback, const RopeFields& more = {});
 
 }  // namespace tapeformer

@@ -22,8 +22,8 @@ void describe_gemma_layers(ConfigFields& f, ModelConfig& m) {
   f.write_only(
       {{"layer_types", types}, {"sliding_window_pattern", every > 0 ? Json(every) : Json()}});
   f.size("sliding_window", window, 4096);
-  describe_rope(f, bases[0], 1e6, RopeLayers::kGlobal);
-  describe_rope(f, bases[1], 1e4, RopeLayers::kLocal);
+  describe_rope(f, bases[0], 1e6, {.layers = RopeLayers::kGlobal});
+  describe_rope(f, bases[1], 1e4, {"rope_local_base_freq", RopeLayers::kLocal});
   if (!f.reading()) return;
   int64_t period = 0;
   f.size("sliding_window_pattern", period, 6);

@@ -8,7 +8,7 @@ namespace {
 void describe_llama(ConfigFields& f, ModelConfig& m) {
   bool bias = m.bias;
   llama_describe_shared(f, m, {});
-  describe_rope(f, m.rope_base[0], 10000, RopeLayers::kAll, &m.rope_scaling);
+  describe_rope(f, m.rope_base[0], 10000, {.scaling = &m.rope_scaling});
   f.flag("attention_bias", bias, false);
   f.constant("mlp_bias", m.bias = bias, false);
 }

@@ -22,7 +22,7 @@ TensorNames roberta_tensors(const ModelConfig& model, const Json& /*json*/) {
 void roberta_describe_shared(ConfigFields& f, ModelConfig& m) {
   constexpr int64_t kFirstPosition = 2;  // one past the id of <pad>
   m.context += kFirstPosition;
-  describe_sizes(f, m);
+  describe_sizes(f, m, 512);
   m.context -= kFirstPosition;
   f.constant("pad_token_id", kFirstPosition - 1);
   // Its head of tokens has a GELU whatever hidden_act says, while ours follows the blocks.

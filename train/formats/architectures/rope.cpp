@@ -17,14 +17,19 @@ void describe_llama3_scaling(ConfigFields& f, std::vector<double>& scaling) {
 }
 
 // One object of settings, which may leave the base as it is.
-void read_rope_object(KnownKeys keys, double& base, std::vector<double>* scaling) {
+void read_rope_object(KnownKeys keys, double& base, const RopeFields& more) {
+  std::vector<double>* const scaling = more.scaling;
   ConfigFields fields(keys);
   fields.number("rope_theta", base, base);
   std::vector<Json> types = {"default"};
   if (scaling != nullptr) types.emplace_back("llama3");
   keys.only("rope_type", types);
   keys.only("type", types);  // its older name
-  keys.only("partial_rotary_factor", {1});
+  if (more.fraction != nullptr) {
+    fields.number("partial_rotary_factor", *more.fraction, *more.fraction);
+  } else {
+    keys.only("partial_rotary_factor", {1});
+  }
   const Json& type = keys.use(keys.use("rope_type").is_null() ? "type" : "rope_type");
   if (scaling != nullptr && type == "llama3") describe_llama3_scaling(fields, *scaling);
   keys.harmless({"factor", "original_max_position_embeddings"});  // where there is no scaling
@@ -33,10 +38,11 @@ void read_rope_object(KnownKeys keys, double& base, std::vector<double>* scaling
 
 }  // namespace
 
-void describe_rope(ConfigFields& f, double& base, double fallback, RopeLayers layers,
-                   std::vector<double>* scaling) {
-  f.number(layers == RopeLayers::kLocal ? "rope_local_base_freq" : "rope_theta", base, fallback);
-  f.constant("partial_rotary_factor", 1.0);
+void describe_rope(ConfigFields& f, double& base, double fallback, const RopeFields& more) {
+  const RopeLayers layers = more.layers;
+  std::vector<double>* const scaling = more.scaling;
+  f.number(more.base_key, base, fallback);
+  if (more.fraction == nullptr) f.constant("partial_rotary_factor", 1.0);
   if (!f.reading()) {
     Json json;
     if (scaling != nullptr && !scaling->empty()) {
@@ -51,14 +57,14 @@ void describe_rope(ConfigFields& f, double& base, double fallback, RopeLayers la
   if (layers != RopeLayers::kAll) {
     KnownKeys kinds = keys.within("rope_parameters", newer);
     const char* kind = layers == RopeLayers::kLocal ? "sliding_attention" : "full_attention";
-    read_rope_object(kinds.within(kind, kinds.use(kind)), base, scaling);
+    read_rope_object(kinds.within(kind, kinds.use(kind)), base, more);
     kinds.harmless({"sliding_attention", "full_attention"});
     kinds.refuse_others();
   } else if (older.empty()) {
-    read_rope_object(keys.within("rope_parameters", newer), base, scaling);
+    read_rope_object(keys.within("rope_parameters", newer), base, more);
   }
   if (layers != RopeLayers::kLocal)
-    read_rope_object(keys.within("rope_scaling", older), base, scaling);
+    read_rope_object(keys.within("rope_scaling", older), base, more);
   if (scaling != nullptr && !scaling->empty())
     keys.only("original_max_position_embeddings", {scaling->back()});
   keys.harmless({"original_max_position_embeddings"});
