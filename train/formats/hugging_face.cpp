@@ -212,8 +212,12 @@ StoredModel open_hugging_face(const fs::path& folder, const NamePatterns& vouche
     model.parameters().allocate();
     auto tensor = in_order.begin();
     for (const TensorLink& link : link_tensors(architecture, model, json)) {
-      Var values = link.form.read(Var(tensor++->read()));
-      if (adapter) values = adapter->adapted(link.hugging_face, values);
+      const auto adapted = [&](const Var& x) {
+        return adapter ? adapter->adapted(link.hugging_face, x) : x;
+      };
+      const Var given(tensor++->read());
+      const Var values = link.form.reorders_outputs ? link.form.read(adapted(given))
+                                                    : adapted(link.form.read(given));
       std::copy_n(values.value().floats().begin(), link.shape.elements(),
                   link.values().mutable_floats().begin());
     }

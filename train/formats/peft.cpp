@@ -16,7 +16,8 @@ constexpr std::string_view kMergeIt = "Merge this adapter with PEFT's merge_and_
 // What the architectures call their table of token embeddings.
 const NamePatterns& token_tables() {
   static const NamePatterns names = {"embed_tokens",    "wte",    "tokens_embed",
-                                     "word_embeddings", "shared", "tok_embeddings"};
+                                     "word_embeddings", "shared", "tok_embeddings",
+                                     "embed_in"};
   return names;
 }
 
@@ -221,6 +222,7 @@ void PeftAdapter::adapt_tensors(std::map<std::string, StoredTensor>& tensors) co
     return has_last_name(layer_of(entry.first), token_tables());
   });
   if (table != tensors.end() && !tensors.contains("lm_head.weight") &&
+      !tensors.contains("embed_out.weight") &&
       (find_in(token_tables()) != nullptr || find_in({"lm_head"}) != nullptr)) {
     const StoredTensor* saved = find_part(layer_of(table->first), "base_layer.weight");
     put("lm_head.weight", saved != nullptr ? *saved : table->second);

@@ -46,8 +46,10 @@ void write_peft(const std::filesystem::path& folder, const ArchitectureMatch& ma
       refuse("PEFT cannot hold both an adapter for {} and its own weights. Export it as hf", layer);
     const Tensor b = model.parameters().find(layer_of(ours) + ".lora_b").var().value();
     add(layer + ".lora_A.weight", a.var().value());
+    const Tensor rows =
+        b.view(link.first_element / link.shape[1] * lora.rank, {link.shape[0], lora.rank});
     add(layer + ".lora_B.weight",
-        b.view(link.first_element / link.shape[1] * lora.rank, {link.shape[0], lora.rank}));
+        link.form.reorders_outputs ? link.form.write(Var(rows)).value() : rows);
     targets.insert(layer);
     transposed |= link.form.shape({1, 2})[0] == 2;
   }

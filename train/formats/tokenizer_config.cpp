@@ -255,7 +255,8 @@ std::string tokenizer_class_of(const ModelMetadata& metadata) {
                           {"roberta", "Roberta"}, {"xlm-roberta", "XLMRoberta"},
                           {"gpt2", "GPT2"},       {"opt", "GPT2"},
                           {"qwen2", "Qwen2"},     {"qwen3", "Qwen2"},
-                          {"whisper", "Whisper"}, {"mpnet", "MPNet"}};
+                          {"whisper", "Whisper"}, {"mpnet", "MPNet"},
+                          {"gpt_neox", "GPTNeoX"}};
     return by_type.value(config.value("model_type", ""), "");
   }
   std::string name = given;

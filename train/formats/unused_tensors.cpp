@@ -11,7 +11,8 @@ namespace {
 bool is_stale_buffer(const std::string& name) {
   return matches_any(
       {"*.position_ids", "position_ids", "*embeddings.token_type_ids", "*.inv_freq", "*.attn.bias",
-       "*.attn.masked_bias", "*.EncDecAttention.relative_attention_bias.weight"},
+       "*.attn.masked_bias", "*.attention.bias", "*.attention.masked_bias",
+       "*.EncDecAttention.relative_attention_bias.weight"},
       name);
 }
 
@@ -19,7 +20,7 @@ bool is_stale_buffer(const std::string& name) {
 const char* tied_to(const std::string& name) {
   if (matches_any({"lm_head.weight", "lm_head.decoder.weight", "cls.predictions.decoder.weight",
                    "vocab_projector.weight", "proj_out.weight", "decoder.weight",
-                   "*coder.embed_tokens.weight"},
+                   "embed_out.weight", "*coder.embed_tokens.weight"},
                   name))
     return "embedding.weight";
   return matches_any({"lm_head.decoder.bias", "cls.predictions.decoder.bias"}, name) ? "head.bias"

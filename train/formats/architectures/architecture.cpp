@@ -26,6 +26,7 @@ const std::vector<Architecture>& architectures() {
     TAPEFORMER_ARCHITECTURE(qwen2);
     TAPEFORMER_ARCHITECTURE(gemma3);
     TAPEFORMER_ARCHITECTURE(olmo2);
+    TAPEFORMER_ARCHITECTURE(gpt_neox);
     TAPEFORMER_ARCHITECTURE(bert);
     TAPEFORMER_ARCHITECTURE(distilbert);
     TAPEFORMER_ARCHITECTURE(roberta);

@@ -16,6 +16,9 @@ struct StoredForm {
   Shape (*shape)(const Shape& ours) = [](const Shape& ours) { return ours; };
   std::function<Var(const Var&)> write = [](const Var& ours) { return ours; };
   std::function<Var(const Var&)> read = [](const Var& stored) { return stored; };
+  // Whether it only puts a layer's outputs in another order, as it then does those of the layer's
+  // bias and of its LoRA adapter.
+  bool reorders_outputs = false;
 };
 
 // A table of positions that starts with two rows which no token reads.
@@ -49,7 +52,7 @@ class Listing {
       names.push_back({fmt::format("{}{}{}", prefix_.ours, ours, suffix),
                        fmt::format("{}{}{}", prefix_.hugging_face, theirs, suffix),
                        fmt::format("{}{}{}", prefix_.gguf, gguf, suffix), part,
-                       suffix == ".weight" ? form : StoredForm()});
+                       suffix == ".weight" || form.reorders_outputs ? form : StoredForm()});
     }
     return *this;
   }
