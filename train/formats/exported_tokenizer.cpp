@@ -12,15 +12,16 @@ bool needs_prefix_space(const StoredModel& source) {
   return is_tagger(source.config.model) && !source.tokenizer->tables().merges.pairs().empty();
 }
 
-// An encoder-decoder reads a text and then the end token, even if its tokenizer came from a model
-// that frames texts in another way.
+// An encoder-decoder reads any opening tokens, a text and the end token, even if its tokenizer came
+// from a model that frames texts in another way.
 Tokenizer with_model_framing(const StoredModel& source) {
   const ModelConfig& model = source.config.model;
   const Tokenizer& tokenizer = *source.tokenizer;
   const int32_t end = SpecialTokens(tokenizer).end;
   if (model.family != Family::kEncoderDecoder || !model.reads_text() ||
       end == SpecialTokens::kAbsent ||
-      (tokenizer.tables().before.empty() && tokenizer.tables().after == Ids{end}))
+      (tokenizer.tables().before == SpecialTokens(tokenizer).opening &&
+       tokenizer.tables().after == Ids{end}))
     return tokenizer;
   Json document = Json::parse(tokenizer.json());
   document["post_processor"] = nullptr;

@@ -34,7 +34,10 @@ const StoredTensor* find_tensor(const StoredTensors& tensors, const std::string&
       if (const auto found = tensors.find(candidate); found != tensors.end()) return &found->second;
     }
   }
-  return nullptr;
+  // Of the three names of an encoder-decoder's one table, a file may have kept any.
+  if (name != "model.shared.weight") return nullptr;
+  const StoredTensor* table = find_tensor(tensors, "model.decoder.embed_tokens.weight");
+  return table != nullptr ? table : find_tensor(tensors, "model.encoder.embed_tokens.weight");
 }
 
 const StoredTensor& tensor_for(const TensorLink& link, const StoredTensors& tensors,
@@ -66,19 +69,24 @@ bool has_own_head(const Architecture& architecture, const Transformer& model, co
 void read_tokenizer(const fs::path& folder, StoredModel& source) {
   Config& config = source.config;
   try {
-    const Tokenizer tokenizer =
-        configured(Tokenizer::from_file(folder), source.metadata, *config.model.vocab_size);
-    if (tokenizer.size() > *config.model.vocab_size) {
-      refuse("its tokenizer has {} tokens, for {} rows", tokenizer.size(),
-             *config.model.vocab_size);
-    }
+    const int64_t rows = *config.model.vocab_size;
+    const Tokenizer tokenizer = without_special_tokens_past(
+        configured(Tokenizer::from_file(folder), source.metadata, rows), rows);
+    if (tokenizer.size() > rows)
+      refuse("its tokenizer has {} tokens, for {} rows", tokenizer.size(), rows);
     source.tokenizer = with_declared_roles(tokenizer, source.metadata);
+    const bool two_texts =
+        config.model.family == Family::kEncoderDecoder && config.model.reads_text();
+    if (two_texts && !tokenizer.tables().before.empty()) {
+      TokenRoles roles = source.tokenizer->roles();
+      roles["opening"] = tokenizer.tables().before;
+      source.tokenizer = source.tokenizer->with_roles(roles, source.tokenizer->chat_template());
+    }
     source.metadata.files.erase("tokenizer.json");
     config.data.tokenizer = fs::absolute(tokenizer_file_in(folder));
     // The published T5s keep their sentinels, but went on to learn to answer prompts.
-    const bool translates = config.model.family == Family::kEncoderDecoder &&
-                            config.model.reads_text() &&
-                            (tokenizer.is_foreign() || SpecialTokens(tokenizer).sentinels.empty());
+    const bool translates =
+        two_texts && (tokenizer.is_foreign() || SpecialTokens(tokenizer).sentinels.empty());
     if (translates && !config.objective.kind) config.objective.kind = "pairs";
   } catch (const InputError& error) {
     source.why_no_tokenizer = error.what();
@@ -183,6 +191,10 @@ StoredModel open_hugging_face(const fs::path& folder, const NamePatterns& vouche
   const bool lacks_head = has_foreign_head(architecture, model_class_in(json));
   config.tie_embeddings |= lacks_head && !tensors.contains("lm_head.weight");
   choose_objective(architecture, json, tensors, file, source.config);
+  // A bare encoder-decoder has no bias on its logits, which transformers then takes to be zero.
+  if (!is_own_type && config.family == Family::kEncoderDecoder &&
+      !tensors.contains("final_logits_bias"))
+    config.head_bias = false;
   if (!config.predicts_tokens() && !source.config.trained_context)
     source.config.trained_context = declared_max_length(source.metadata, config.context);
   if (config.tie_embeddings && config.predicts_tokens())

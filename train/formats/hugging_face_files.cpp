@@ -198,7 +198,8 @@ Json generation_settings(const StoredModel& source) {
   const Json given = metadata.generation_config();
   for (const char* key :
        {"repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens",
-        "begin_suppress_tokens", "forced_bos_token_id", "min_length", "min_new_tokens"}) {
+        "begin_suppress_tokens", "forced_bos_token_id", "min_length", "min_new_tokens",
+        "forced_eos_token_id", "num_beams", "length_penalty", "early_stopping"}) {
     if (!member(given, key).is_null()) settings[key] = given[key];
   }
   add_token_ids(settings, source, !has_file);

@@ -251,17 +251,18 @@ std::string tokenizer_class_of(const ModelMetadata& metadata) {
   Json given = member(metadata.json("tokenizer_config.json"), "tokenizer_class");
   if (!given.is_string()) given = member(config, "tokenizer_class");
   if (!given.is_string()) {
-    const Json by_type = {{"bert", "Bert"},       {"distilbert", "Bert"},
-                          {"roberta", "Roberta"}, {"xlm-roberta", "XLMRoberta"},
-                          {"gpt2", "GPT2"},       {"opt", "GPT2"},
-                          {"qwen2", "Qwen2"},     {"qwen3", "Qwen2"},
-                          {"whisper", "Whisper"}, {"mpnet", "MPNet"},
-                          {"gpt_neox", "GPTNeoX"}};
+    const Json by_type = {{"bert", "Bert"},        {"distilbert", "Bert"},
+                          {"roberta", "Roberta"},  {"xlm-roberta", "XLMRoberta"},
+                          {"gpt2", "GPT2"},        {"opt", "GPT2"},
+                          {"qwen2", "Qwen2"},      {"qwen3", "Qwen2"},
+                          {"whisper", "Whisper"},  {"mpnet", "MPNet"},
+                          {"gpt_neox", "GPTNeoX"}, {"bart", "Roberta"}};
     return by_type.value(config.value("model_type", ""), "");
   }
   std::string name = given;
   name = name.substr(0, name.find("Tokenizer"));
   if (name == "DistilBert" || name == "Electra") return "Bert";
+  if (name == "Bart") return "Roberta";
   return name == "PreTrained" ? "" : name;
 }
 
@@ -293,6 +294,28 @@ Tokenizer configured(const Tokenizer& tokenizer, const ModelMetadata& metadata, 
   return result;
 } catch (const Json::exception& error) {
   refuse("tokenizer_config.json cannot be read: {}", error.what());
+}
+
+Tokenizer without_special_tokens_past(const Tokenizer& tokenizer, int64_t rows) {
+  if (tokenizer.size() <= rows) return tokenizer;
+  for (auto id = static_cast<int32_t>(rows); id < tokenizer.size(); ++id) {
+    if (!tokenizer.is_special(id) || std::ranges::count(tokenizer.framed({}, {}).ids, id) > 0 ||
+        std::ranges::count(tokenizer.framed({}), id) > 0)
+      return tokenizer;
+  }
+  Json document = Json::parse(tokenizer.json());
+  Json& vocabulary = document["model"]["vocab"];
+  if (!vocabulary.is_object()) return tokenizer;
+  Json kept = Json::array();
+  for (const Json& token : member(document, "added_tokens")) {
+    if (member(token, "id") < rows) {
+      kept.push_back(token);
+    } else {
+      vocabulary.erase(content_of(token));
+    }
+  }
+  document["added_tokens"] = kept;
+  return Tokenizer::adopt(document.dump(), "tokenizer.json");
 }
 
 std::optional<int64_t> declared_max_length(const ModelMetadata& metadata, int64_t context) {

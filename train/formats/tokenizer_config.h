@@ -23,4 +23,8 @@ Tokenizer configured(const Tokenizer& tokenizer, const ModelMetadata& metadata, 
 // model_max_length, if it is set and is at most `context`.
 std::optional<int64_t> declared_max_length(const ModelMetadata& metadata, int64_t context);
 
+// Without its last tokens, if they are special ones that the model has no rows for and that frame
+// no text. bart-large-cnn's <mask> is one.
+Tokenizer without_special_tokens_past(const Tokenizer& tokenizer, int64_t rows);
+
 }  // namespace tapeformer

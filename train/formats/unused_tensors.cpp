@@ -11,7 +11,7 @@ namespace {
 bool is_stale_buffer(const std::string& name) {
   return matches_any(
       {"*.position_ids", "position_ids", "*embeddings.token_type_ids", "*.inv_freq", "*.attn.bias",
-       "*.attn.masked_bias", "*.attention.bias", "*.attention.masked_bias",
+       "*.attn.masked_bias", "*.attention.bias", "*.attention.masked_bias", "*coder.version",
        "*.EncDecAttention.relative_attention_bias.weight"},
       name);
 }

@@ -39,7 +39,8 @@ SpecialTokens::SpecialTokens(const Tokenizer& tokenizer)
       mask(first_of(tokenizer, declared(tokenizer, "mask"), {kMask, "<mask>"})),
       pad(first_of(tokenizer, declared(tokenizer, "pad"), {kStart, "[PAD]"})),
       span_start(first_of(tokenizer, {}, {kSpanStart})),
-      span_end(first_of(tokenizer, {}, {kSpanEnd})) {
+      span_end(first_of(tokenizer, {}, {kSpanEnd})),
+      opening(declared(tokenizer, "opening")) {
   std::erase(ends, end);
   if (end != kAbsent) ends.insert(ends.begin(), end);
   while (const auto id = tokenizer.find_added(sentinel_name(sentinels.size()))) {

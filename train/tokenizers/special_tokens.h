@@ -27,7 +27,8 @@ struct SpecialTokens {
   int32_t mask;
   int32_t pad;
   int32_t span_start, span_end;  // around each of GLM's spans
-  Ids sentinels;                 // T5's <extra_id_0>, <extra_id_1>, ...
+  Ids opening;    // before an encoder-decoder's source and its answer, as BART's <s> is
+  Ids sentinels;  // T5's <extra_id_0>, <extra_id_1>, ...
 };
 
 // `tokenizer` with those of these special tokens that it lacks. One that has an end, start or mask

@@ -36,6 +36,7 @@ const std::vector<Architecture>& architectures() {
     TAPEFORMER_ARCHITECTURE(t5);
     TAPEFORMER_ARCHITECTURE(marian);
     TAPEFORMER_ARCHITECTURE(pegasus);
+    TAPEFORMER_ARCHITECTURE(bart);
     TAPEFORMER_ARCHITECTURE(whisper);
 #undef TAPEFORMER_ARCHITECTURE
     return list;

@@ -48,7 +48,8 @@ void pegasus_describe(ConfigFields& f, ModelConfig& m) {
   f.write_only(
       {{"dropout", m.dropout}, {"forced_eos_token_id", nullptr}, {"is_encoder_decoder", true}});
   // transformers ignores these two, and CTranslate2 needs them.
-  f.write_only({{"normalize_before", !m.normalises_stream()}, {"normalize_embedding", false}});
+  f.write_only(
+      {{"normalize_before", !m.normalises_stream()}, {"normalize_embedding", m.embedding_norm}});
 }
 
 void pegasus_list_stack(Listing& list, const std::string& stack) {
