@@ -58,6 +58,11 @@ void continue_texts(const Prompting& task, const Transformer& model, std::span<c
   const TextContinuation way = task.continuation();
   options.ends = way.ends;
   if (way.in_spans) return continue_in_spans(task, model, texts, options, hooks);
+  if (options.on_token) {
+    options.on_token = [&way, write = options.on_token](const Draft& draft) {
+      if (std::ranges::count(way.unwritten, draft.answer.back()) == 0) write(draft);
+    };
+  }
   std::vector<Prompt> prompts;
   prompts.reserve(texts.size());
   for (const Ids& text : texts) prompts.push_back(task.prompt(text));

@@ -22,6 +22,11 @@ class Pairs : public StandardTask {
     return {joined({config_.data.format_1_tokens ? text : framed(text), {special_.separator}})};
   }
   bool answers() const override { return true; }
+  TextContinuation continuation() const override {
+    TextContinuation way = StandardTask::continuation();
+    way.unwritten = special_.opening;
+    return way;
+  }
 
   Columns input_columns(const DataConfig& data) const override {
     Column source = pair_columns(data).front();
@@ -48,7 +53,9 @@ class Pairs : public StandardTask {
 
  private:
   Example from_pair(const Ids& source, const Ids& target) const {
-    if (has_two_stacks()) return teacher_forced(source, target, special_);
+    if (has_two_stacks())
+      return teacher_forced(joined({special_.opening, source}), joined({special_.opening, target}),
+                            special_);
     const Ids question = prompt(source).tokens;
     return shifted(joined({question, target, {special_.end}}), std::ssize(question));
   }

@@ -26,6 +26,7 @@ struct TextContinuation {
   // The model only fills blanks, so it fills one at the text's end again and again. `ends` then end
   // each of those spans.
   bool in_spans = false;
+  Ids unwritten;  // tokens that the model gives and its text leaves out, such as BART's <s>
 };
 
 // How a trained model is asked: the layout of its prompts, and the tokens that end its answers.

@@ -70,7 +70,7 @@ class SpanCorruption : public SpanTask {
     Ids written = {special_.start, sentinels[0]};
     for (size_t i = 0; i < spans.size(); ++i)
       written = joined({written, spans[i], {sentinels[i + 1]}});
-    return {written, framed(source)};
+    return {written, joined({source, {special_.end}})};
   }
 };
 

@@ -101,7 +101,8 @@ Ids Task::encode(const std::string& text) const { return tokenizer().encode(text
 
 Ids Task::framed(const Ids& text) const {
   const bool has_two_stacks = model_config().family == Family::kEncoderDecoder;
-  return has_two_stacks ? joined({text, {special().end}}) : tokenizer().framed(text);
+  return has_two_stacks ? joined({special().opening, text, {special().end}})
+                        : tokenizer().framed(text);
 }
 
 Example Task::answer(const Field& prompt, const Field& text) const {

@@ -37,6 +37,7 @@ struct SourcePart {
   std::string instruction;  // T5's "translate English to German: ", which each part needs
   std::string text;
   std::optional<Continuation> answer;
+  bool is_cropped = false;
 };
 
 class Translator {
@@ -48,9 +49,20 @@ class Translator {
             (frame.source.empty() ? std::ssize(frame.tokens) + 1 : std::ssize(frame.source));
   }
 
+  // A model whose answers have a least length, as a summariser's do, would write that much for each
+  // sentence. So it gets a source whole, or as much of it as fits.
+  bool splits_sources() const {
+    const auto& rules = model_.decoding_rules;
+    return !rules || std::max(rules->min_length, rules->min_answer) <= 1;
+  }
+
   // Appends `part` to `parts`, in pieces that each fit.
   void add(const SourcePart& part, std::vector<SourcePart>& parts) const {
-    if (std::ssize(ids_of(part)) <= room_) return parts.push_back(part);
+    const bool fits = std::ssize(ids_of(part)) <= room_;
+    if (fits || !splits_sources()) {
+      parts.emplace_back(part).is_cropped = !fits;
+      return;
+    }
     Names pieces = sentences_in(part.text);
     if (pieces.size() < 2) pieces = halves_of(part.text);
     if (pieces.size() < 2) refuse("model.context has no room for this source");
@@ -61,7 +73,10 @@ class Translator {
   void answer(std::vector<SourcePart>& parts, int64_t beams, int64_t most) const {
     std::vector<Prompt> prompts;
     for (const SourcePart& part : parts) {
-      if (!part.answer) prompts.push_back(task_.prompting().prompt(ids_of(part)));
+      if (part.answer) continue;
+      Ids ids = ids_of(part);
+      task_.tokenizer().crop(ids, nullptr, room_);
+      prompts.push_back(task_.prompting().prompt(ids));
     }
     std::vector<Continuation> answers =
         continue_prompts(model_, prompts, task_.prompting().end_tokens(), most, beams);
@@ -98,7 +113,8 @@ std::vector<Translation> translate_rows(const Task& task, const Transformer& mod
   // A source may fit where its answer does not.
   for (SourcePart& part : whole) {
     const bool filled_context = !part.answer->ended && std::ssize(part.answer->ids) < most;
-    const Names sentences = filled_context ? sentences_in(part.text) : Names();
+    const Names sentences =
+        filled_context && translator.splits_sources() ? sentences_in(part.text) : Names();
     if (sentences.size() < 2) {
       parts.push_back(std::move(part));
       continue;
@@ -111,9 +127,10 @@ std::vector<Translation> translate_rows(const Task& task, const Transformer& mod
   std::vector<Translation> results(rows.size());
   for (const SourcePart& part : parts) {
     Translation& result = results[part.row];
-    result.text +=
-        (result.text.empty() ? "" : " ") + valid_utf8(task.tokenizer().decode(part.answer->ids));
-    result.truncated |= !part.answer->ended;
+    Ids ids = part.answer->ids;
+    for (const int32_t id : task.special().opening) std::erase(ids, id);
+    result.text += (result.text.empty() ? "" : " ") + valid_utf8(task.tokenizer().decode(ids));
+    result.truncated |= !part.answer->ended || part.is_cropped;
   }
   return results;
 }
