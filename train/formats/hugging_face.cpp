@@ -75,18 +75,12 @@ void read_tokenizer(const fs::path& folder, StoredModel& source) {
     if (tokenizer.size() > rows)
       refuse("its tokenizer has {} tokens, for {} rows", tokenizer.size(), rows);
     source.tokenizer = with_declared_roles(tokenizer, source.metadata);
-    const bool two_texts =
-        config.model.family == Family::kEncoderDecoder && config.model.reads_text();
-    if (two_texts && !tokenizer.tables().before.empty()) {
-      TokenRoles roles = source.tokenizer->roles();
-      roles["opening"] = tokenizer.tables().before;
-      source.tokenizer = source.tokenizer->with_roles(roles, source.tokenizer->chat_template());
-    }
     source.metadata.files.erase("tokenizer.json");
     config.data.tokenizer = fs::absolute(tokenizer_file_in(folder));
     // The published T5s keep their sentinels, but went on to learn to answer prompts.
-    const bool translates =
-        two_texts && (tokenizer.is_foreign() || SpecialTokens(tokenizer).sentinels.empty());
+    const bool translates = config.model.family == Family::kEncoderDecoder &&
+                            config.model.reads_text() &&
+                            (tokenizer.is_foreign() || SpecialTokens(tokenizer).sentinels.empty());
     if (translates && !config.objective.kind) config.objective.kind = "pairs";
   } catch (const InputError& error) {
     source.why_no_tokenizer = error.what();

@@ -153,6 +153,8 @@ Tokenizer with_declared_roles(const Tokenizer& tokenizer, const ModelMetadata& m
   if (model_class_in(by_id[1]).ends_with("ForSequenceClassification") &&
       padding.is_number_unsigned() && padding < tokenizer.size())
     roles["classifier_pad"] = {padding.get<int32_t>()};
+  // Other encoder-decoders read a text and its end token alone, whatever their tokenizer adds.
+  if (member(by_id[1], "model_type") == "bart") roles["opening"] = tokenizer.tables().before;
   const Json embedder = metadata.json("config_sentence_transformers.json");
   const Json& name = member(embedder, "default_prompt_name");
   const Json prompt =
