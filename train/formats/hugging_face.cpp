@@ -126,6 +126,14 @@ void choose_objective(const Architecture& architecture, const Json& json,
   refuse("{}: {}", file.string(), error.what());
 }
 
+// Null if config.json names none.
+const Architecture* stock_architecture(const Json& json) {
+  const auto found = std::ranges::find_if(architectures(), [&](const Architecture& each) {
+    return member(json, "model_type") == each.model_type;
+  });
+  return found != architectures().end() ? &*found : nullptr;
+}
+
 // All that a folder says without its weights or its tokenizer.json.
 struct FolderSettings {
   StoredModel source;
@@ -254,6 +262,16 @@ void drop_missing_head(StoredModel& source) {
   std::erase_if(source.metadata.unused_tensors, std::not_fn(is_pooler));
 }
 
+std::optional<Pooling> declared_pooling(const ModelMetadata& metadata) {
+  Json json = metadata.json("config.json");
+  const Architecture* architecture = stock_architecture(json);
+  if (architecture == nullptr) return std::nullopt;
+  json["architectures"] = {"ForSequenceClassification"};
+  json["num_labels"] = 2;
+  const ModelConfig classifier = read_model_config(*architecture, json);
+  return classifier.has_pooler() ? std::optional(classifier.pooling) : std::nullopt;
+}
+
 void write_hugging_face(const fs::path& folder, const ArchitectureMatch& match,
                         const Transformer& model, const StoredModel& source,
                         std::optional<NumberFormat> format) {
@@ -278,10 +296,8 @@ void write_hugging_face(const fs::path& folder, const ArchitectureMatch& match,
 
 std::vector<std::string> take_unused_tensors(ModelMetadata& metadata, const Transformer& model) {
   const Json json = metadata.json("config.json");
-  const auto architecture = std::ranges::find_if(architectures(), [&](const Architecture& each) {
-    return member(json, "model_type") == each.model_type;
-  });
-  if (architecture == architectures().end()) return {};
+  const Architecture* architecture = stock_architecture(json);
+  if (architecture == nullptr) return {};
   std::vector<std::string> filled;
   std::vector<RawTensor> kept;
   const TensorNames names = architecture->tensors(model.config(), json);

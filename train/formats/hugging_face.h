@@ -24,6 +24,9 @@ std::string missing_head(const StoredModel& source);
 // Before another head is trained. It says so.
 void drop_missing_head(StoredModel& source);
 
+// How a classifier that transformers makes of this published encoder pools. Nothing for any other.
+std::optional<Pooling> declared_pooling(const ModelMetadata& metadata);
+
 // `model` has the config `match.native`. The folder exists, and is empty.
 void write_hugging_face(const std::filesystem::path& folder, const ArchitectureMatch& match,
                         const Transformer& model, const StoredModel& source,

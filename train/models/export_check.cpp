@@ -9,6 +9,7 @@
 #include "train/data/batch.h"
 #include "train/formats/exported_tokenizer.h"
 #include "train/formats/generation_config.h"
+#include "train/formats/hugging_face.h"
 #include "train/formats/hugging_face_files.h"
 #include "train/formats/peft.h"
 #include "train/io/progress.h"
@@ -199,6 +200,12 @@ std::string checked_base(const StoredModel& source, const Transformer& adapted) 
       base.tokenizer ? base.tokenizer->size() : base.stored_vocabulary.value_or(0);
   if (base_tokens < source.config.model.vocab_size)
     refuse_adapter("this run added tokens to its base, and an adapter has no place for them");
+  if (const ModelConfig& model = source.config.model;
+      model.has_pooler() &&
+      declared_pooling(base.metadata).value_or(model.pooling) != model.pooling)
+    refuse_adapter(fmt::format(
+        "PEFT would pool as the config.json of {} says, and this run has another model.pooling",
+        name));
   base.config.model.vocab_size = source.config.model.vocab_size;
   if (source.tokenizer) check_base_settings(base, name, source);
   check_frozen_weights(base, name, adapted);

@@ -8,6 +8,7 @@
 #include "train/config/config_paths.h"
 #include "train/config/own_key_table.h"
 #include "train/data/row_source.h"
+#include "train/formats/hugging_face.h"
 #include "train/io/progress.h"
 #include "train/models/sizing.h"
 #include "train/models/speed.h"
@@ -92,6 +93,9 @@ Resolved resolve(Request request, const Corpus* corpus, int ranks) {
   Tokenizer tokenizer = with_tokens_for(
       request, source ? source->text_tokenizer()
                       : with_declared_roles(plain_tokenizer(request, data), beside));
+  if (source && request.model.has_pooler() && request.model.pooling == Pooling::kFirst &&
+      !source->config.model.has_pooler() && !request.sets("model.pooling"))
+    request.model.pooling = declared_pooling(source->metadata).value_or(request.model.pooling);
   const bool joins_two_texts = request.data.roles.contains("pair") && !request.model.labels.empty();
   if (joins_two_texts && !source && tokenizer.framed({}, {}).ids.empty()) {
     tokenizer = tokenizer.with_special_tokens({SpecialTokens::kSeparator});
