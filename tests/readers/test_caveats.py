@@ -43,6 +43,12 @@ TYPES = {
     "qwen3": ("llama-tiny", QWEN3, GATED | CHAR | {"window": [[4, 0]]}),
     "qwen3_moe": ("llama-tiny", QWEN3 | {"experts": 3}, GATED | {"window": [4], "active_experts": [1]}),
     "olmo2": ("olmo-tiny", {}, GATED),
+    "gpt_neox": (
+        "quickstart",
+        {"positions": "rope", "rope_fraction": 0.5, "parallel_residual": True, "tie_embeddings": False},
+        {"activation": ["relu", "gelu"], "ffn_width": [96], "tie_embeddings": [True], "parallel_residual": [False]}
+        | {"rope_base": [300], "norm_eps": [1e-2], "data.tokenizer": ["char"]},
+    ),
     "gemma3_text": (
         "gemma-tiny",
         {"window": [4, 4, 0], "rope_base": 500},
@@ -61,6 +67,11 @@ TYPES = {
     ),
     "pegasus": ("translate", {"context": 128}, {"activation": ["gelu_tanh", "relu2"], "embedding_scale": [1]}),
     "marian": ("translate", {"context": 128, "norm_placement": "post"}, {}),
+    "bart": (
+        "translate",
+        {"context": 128, "norm_placement": "post", "positions": "learned", "embedding_norm": True},
+        {"embedding_scale": [1]},
+    ),
 }
 
 

@@ -32,7 +32,7 @@ struct FolderReader {
 
 // CTranslate2 passes no epsilon on for some types, and so takes its default for their kind of norm.
 std::optional<double> assumed_norm_eps(const std::string& type) {
-  if (type == "gpt2") return 1e-5;
+  if (type == "gpt2" || type == "gpt_neox") return 1e-5;
   if (type == "gemma3_text" || type == "t5") return 1e-6;
   return std::nullopt;
 }
@@ -66,8 +66,14 @@ FolderReader mlx_lm(const ModelConfig& m, const Tokenizer* tokenizer) {
       "mlx-lm",
       {"opt", "openai-gpt"},
       {{{"gpt2"}, m.activation == kGeluTanh, kFails, "model.activation=gelu_tanh"},
-       {{"gpt2"}, m.ffn_width == 4 * m.width, kFails, "a model.ffn_width of 4 * width"},
+       {{"gpt_neox"},
+        m.activation == kGeluTanh,
+        kIsWrong,
+        m.activation == kGelu ? "model.activation=gelu_tanh (the error is slight)"
+                              : "model.activation=gelu_tanh"},
+       {{"gpt2", "gpt_neox"}, m.ffn_width == 4 * m.width, kFails, "a model.ffn_width of 4 * width"},
        {{"gpt2"}, m.tie_embeddings, kFails, "model.tie_embeddings=true"},
+       {{"gpt_neox"}, !m.tie_embeddings, kFails, "model.tie_embeddings=false"},
        {{"llama", "qwen*", "olmo2"}, m.activation == kSwiGlu, kIsWrong, "model.activation=swiglu"},
        {{"gemma3_text"}, m.activation == kGeGlu, kIsWrong, "model.activation=geglu"},
        {{"gemma3_text"},
@@ -97,7 +103,8 @@ FolderReader ctranslate2(const std::string& type, const ModelConfig& m,
            {{"llama", "qwen*"}, m.activation == kSwiGlu, kIsWrong, "model.activation=swiglu"},
            {{"gemma3_text"}, m.activation == kGeGlu, kIsWrong, "model.activation=geglu"},
            {{"*"}, m.norm_eps == eps, kIsWrong, fmt::format("model.norm_eps={}", eps)},
-           {{"gpt2", "opt", "gemma3_text"},
+           {{"gpt_neox"}, m.rope_base[0] == 10'000, kIsWrong, "model.rope_base=10000"},
+           {{"gpt2", "opt", "gemma3_text", "gpt_neox"},
             names_unknown_token,
             kFails,
             "an end token, which data.tokenizer=bpe gives"},
