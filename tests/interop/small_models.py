@@ -40,6 +40,13 @@ SETTINGS = {
     "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
     "roberta": SIZES | {"type_vocab_size": 1, "layer_norm_eps": 1e-5, "pad_token_id": 1},
     "xlm-roberta": SIZES | {"type_vocab_size": 1, "pad_token_id": 1},
+    "mpnet": SIZES,
+    "modernbert": SIZES
+    | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 6, "classifier_pooling": "mean"}
+    | {"pad_token_id": 1, "bos_token_id": 0, "cls_token_id": 0, "eos_token_id": 2, "sep_token_id": 2},
+    "gpt_neox": SIZES | {"num_attention_heads": 2, "pad_token_id": 1},
+    "bart": {"d_model": 32, "encoder_layers": 2, "decoder_layers": 1, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+    | {"encoder_attention_heads": 4, "decoder_attention_heads": 4},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2},
     "qwen2": SIZES | {"num_key_value_heads": 2, "pad_token_id": 1, "eos_token_id": 2},
     "llama": SIZES | {"pad_token_id": 1, "rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 32}},
@@ -62,7 +69,7 @@ def make_tokenizer(kind, template):
     trained = ByteLevelBPETokenizer()
     special = ["<s>", "<pad>", "</s>", "<|im_start|>", "<|im_end|>"]
     trained.train_from_iterator(texts, vocab_size=290, special_tokens=special, show_progress=False)
-    if "roberta" in kind:
+    if kind in ("roberta", "xlm-roberta", "mpnet", "modernbert", "bart"):
         trained.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=trained._tokenizer, pad_token="<pad>", eos_token="</s>", chat_template=template
@@ -105,6 +112,6 @@ def assert_stepped(before, after):
     for name, parameter in before.named_parameters():
         gradient = parameter.grad if parameter.grad is not None else torch.zeros_like(parameter)
         difference = parameter.data - stepped[name].data - gradient
-        if "position_embeddings" in name and "roberta" in before.config.model_type:
+        if "position" in name and before.config.model_type in ("roberta", "xlm-roberta", "mpnet", "bart"):
             difference = difference[2:]  # no real token reads the first two rows
         assert difference.norm() <= 1e-3 * gradient.norm() + 1e-5, name

@@ -21,7 +21,7 @@ from small_models import assert_stepped, descend, load, save_small, sentences, w
 
 F = torch.nn.functional
 CLASSIFIER, TAGGER = transformers.AutoModelForSequenceClassification, transformers.AutoModelForTokenClassification
-ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta"]
+ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta", "mpnet", "modernbert"]
 TEXTS, PAIRS, OTHERS = sentences(6, 1), sentences(6, 2), sentences(6, 3)
 TAGS = ["O", "B-PER", "I-PER", "B-LOC"]
 
@@ -34,7 +34,7 @@ def tagged(text):
     return [{"Ada": "B-PER", "the": "I-PER", "Paris": "B-LOC"}.get(word, "O") for word in text.split()]
 
 
-@pytest.mark.parametrize("kind", [*ENCODERS, "gpt2", "qwen2", "llama"])
+@pytest.mark.parametrize("kind", [*ENCODERS, "gpt2", "qwen2", "llama", "gpt_neox"])
 def test_a_classifier_of_pairs_matches_transformers_in_logits_and_gradients(kind):
     tokenizer = save_small(kind, CLASSIFIER, id2label=dict(enumerate("abc")))
     theirs, inputs = load(CLASSIFIER, "base"), tokenizer(TEXTS, PAIRS, padding=True, return_tensors="pt")
@@ -88,10 +88,10 @@ def test_any_head_or_none_becomes_a_classifier_that_loads_whole(kind):
             assert torch.equal(exported.bert.pooler.dense.weight, load(auto, "base0").pooler.dense.weight)
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta"])
+@pytest.mark.parametrize("kind", ["bert", "roberta", "mpnet", "modernbert"])
 def test_a_tagger_matches_transformers_in_gradients_and_entities(kind):
     tokenizer, texts = save_small(kind, TAGGER, id2label=dict(enumerate(TAGS))), sentences(12)
-    words = [[" " * (kind == "roberta") + word for word in text.split()] for text in texts]
+    words = [[" " * (kind != "bert") + word for word in text.split()] for text in texts]
     inputs = tokenizer(words, is_split_into_words=True, padding=True, return_tensors="pt")
     labels = torch.full_like(inputs["input_ids"], -100)
     for row, text in enumerate(texts):
