@@ -75,6 +75,7 @@ def mixture(seed):
         drawn.append((key, random.Random(f"{key} {turn}").sample(values, len(values))[place]))
     random.Random(seed).shuffle(drawn)
     drawn.sort(key=lambda entry: entry[0] != ["residual", "norm_placement"][seed % 2])
+    drawn.sort(key=lambda entry: entry[0] in ("first_norm", "parallel_residual"))  # they rule out most placements
     for key, value in drawn * 2:
         with contextlib.suppress(tapeformer.InputError):
             if keys.get(key, ...) != value:

@@ -58,8 +58,8 @@ Strings random_settings(Random random) {
       {"model.logit_cap", {"0", "4"}},
       {"model.rope_fraction", {"1", "0.7"}},
       {"model.relative_bias", {"false", "false", "true"}},
-      {"model.parallel_residual", {"false", "true"}},
-      {"model.first_norm", {"true", "false"}}};
+      {"model.parallel_residual", {"false", "false", "true"}},
+      {"model.first_norm", {"true", "true", "false"}}};
   Strings settings;
   for (const auto& [key, values] : choices)
     settings.push_back(key + "=" + values[random.below(std::ssize(values))]);
