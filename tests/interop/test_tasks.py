@@ -101,6 +101,9 @@ def test_a_tagger_matches_transformers_in_gradients_and_entities(kind):
     theirs(**inputs, labels=labels).loss.backward()
     run = descend([{"tokens": text.split(), "ner_tags": tagged(text)} for text in texts], {"objective.kind": "tag"})
     assert_stepped(theirs, load(TAGGER, tapeformer.export(run, "hf", "hf")))
+    plain_words = [text.split() for text in texts]
+    again = transformers.AutoTokenizer.from_pretrained("hf")(plain_words, is_split_into_words=True, padding=True)
+    assert again["input_ids"] == inputs["input_ids"].tolist()
     if kind == "bert":
         texts = [text.replace(" ", ",  ", 1) for text in texts]
         expected = transformers.pipeline("ner", "base", aggregation_strategy="first")(texts)

@@ -124,6 +124,10 @@ std::string tokenizer_for_folder(const StoredModel& source) {
   const Json given = Json::parse(before);
   Json document = given;
   crop_and_pad_as_we_do(document, source);
+  // transformers' plain class, which ModernBERT has, takes this from no other file.
+  if (needs_prefix_space(source) && !source.stored_vocabulary &&
+      member(member(document, "pre_tokenizer"), "type") == "ByteLevel")
+    document["pre_tokenizer"]["add_prefix_space"] = true;
   return document == given ? before : document.dump();
 }
 
