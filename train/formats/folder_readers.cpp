@@ -67,10 +67,9 @@ FolderReader mlx_lm(const ModelConfig& m, const Tokenizer* tokenizer) {
       {"opt", "openai-gpt"},
       {{{"gpt2"}, m.activation == kGeluTanh, kFails, "model.activation=gelu_tanh"},
        {{"gpt_neox"},
-        m.activation == kGeluTanh,
+        m.activation == kGeluTanh || m.activation == kGelu,
         kIsWrong,
-        m.activation == kGelu ? "model.activation=gelu_tanh (the error is slight)"
-                              : "model.activation=gelu_tanh"},
+        "model.activation=gelu or gelu_tanh"},
        {{"gpt2", "gpt_neox"}, m.ffn_width == 4 * m.width, kFails, "a model.ffn_width of 4 * width"},
        {{"gpt2"}, m.tie_embeddings, kFails, "model.tie_embeddings=true"},
        {{"gpt_neox"}, !m.tie_embeddings, kFails, "model.tie_embeddings=false"},
