@@ -313,6 +313,17 @@ def test_modernbert_base():
 
 
 @pytest.mark.large
+def test_a_tagger_from_modernbert_base_reads_its_words_in_transformers_too():
+    """Its tokenizer has a token for each run of spaces, and is of the plain class."""
+    rows = [{"tokens": text.split(), "tags": ["B-X"] + ["O"] * text.count(" ")} for text in TEXTS]
+    run = tune("tasks/tag", "answerdotai/ModernBERT-base", rows)
+    theirs = load(transformers.AutoModelForTokenClassification, exported(run))
+    ids = np.array([transformers.AutoTokenizer.from_pretrained("hf")(TEXTS[0]).input_ids])
+    assert ids[0].tolist() == run.model.encode(" " + TEXTS[0])
+    assert error(logits_of(run.model, ids), logits_of(theirs, ids)) < 1e-4
+
+
+@pytest.mark.large
 def test_pythia():
     name = "EleutherAI/pythia-70m"
     ours = opened(f"hf:{name}")

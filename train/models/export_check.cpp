@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <sstream>
 
 #include "autograd/tape.h"
 #include "nn/inputs.h"
@@ -65,7 +66,11 @@ bool gives_same_ids(const StoredModel& source, const StoredModel& again) {
   std::erase_if(ordinary, [&](int32_t id) { return std::ranges::count(added, id) > 0; });
   std::vector<std::string> texts = {"It's 2024:  Café,\n\tмир 你好 ", tokenizer.decode(ordinary),
                                     tokenizer.decode(added)};
-  if (is_tagger(source.config.model)) texts = {" " + texts[0], " " + texts[1]};  // it reads words
+  if (is_tagger(source.config.model)) {  // it reads words, each after one space
+    std::istringstream words(texts[0] + texts[1]);
+    texts.clear();
+    for (std::string word; words >> word;) texts.push_back(" " + word);
+  }
   return probe_ids(source, texts) == probe_ids(again, texts);
 }
 
