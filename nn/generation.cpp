@@ -83,7 +83,7 @@ class Search {
       for (; row < std::ssize(live_) && live_[row].prompt == prompt; ++row)
         propose(row, width, candidates);
       std::ranges::stable_sort(candidates, std::greater(), &Hypothesis::log_probability);
-      candidates.resize(std::min(width, std::ssize(candidates)));
+      candidates.resize(std::min<int64_t>(width, std::ssize(candidates)));
       for (const Hypothesis& candidate : candidates) {
         if (std::ranges::count(options_.ends, candidate.token) > 0) {
           finish(candidate, std::ssize(generator_.answer(candidate.parent)) + 1, true);

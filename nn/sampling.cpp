@@ -81,7 +81,7 @@ std::vector<int32_t> likeliest_tokens(std::span<const float> logits, int64_t cou
   largest_logit(logits);  // refuses NaN, which has no place in an order
   std::vector<int32_t> ids(logits.size());
   std::iota(ids.begin(), ids.end(), 0);
-  count = std::min(count, std::ssize(ids));
+  count = std::min<int64_t>(count, std::ssize(ids));
   std::partial_sort(ids.begin(), ids.begin() + count, ids.end(), [&](int32_t a, int32_t b) {
     return logits[a] > logits[b] || (logits[a] == logits[b] && a < b);
   });

@@ -21,6 +21,6 @@ for unit in json.load(open("build/compile_commands.json")):
         print(shlex.join([*words, unit["file"].replace("platform/linux", "platform/posix")]))
 PYTHON
   ZIG_GLOBAL_CACHE_DIR=$work/cache xargs -L 1 -P "$(nproc)" "$work/zig/bin/zig" c++ -target aarch64-macos.14.0 \
-    -std=c++20 -O0 -g0 -Xclang -fopenmp -Wall -Wextra -Werror -Wno-missing-field-initializers -I. \
+    -std=c++20 -O0 -g0 -ferror-limit=0 -Xclang -fopenmp -Wall -Wextra -Werror -Wno-missing-field-initializers -I. \
     -isystem build/generated -isystem "$work/include" -isystem "$python" -isystem "$nanobind" -c -o "$work/unit.o"
 echo "Everything compiles for macOS."

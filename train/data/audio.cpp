@@ -51,7 +51,7 @@ std::span<const float> Recording::peek(int64_t count) try {
     samples_.insert(samples_.end(), block.begin(), block.end());
     if (block.empty()) source_.reset();
   }
-  return std::span(samples_).first(std::min(count, std::ssize(samples_)));
+  return std::span(samples_).first(std::min<int64_t>(count, std::ssize(samples_)));
 } catch (const InputError& error) {
   refuse("{}: {}", file_.string(), error.what());
 }
@@ -75,7 +75,8 @@ std::vector<float> mel_filters(int64_t bins) {
 
 Tensor log_mel(std::span<const float> samples, int64_t frames, int64_t bins) {
   constexpr float kSilence = 1e-10F, kRange = 8;  // the range is in powers of ten
-  const int64_t heard = std::min(frames, (std::ssize(samples) + kFrameLength / 2) / kFrameStep + 1);
+  const int64_t heard =
+      std::min<int64_t>(frames, (std::ssize(samples) + kFrameLength / 2) / kFrameStep + 1);
   const std::vector<float> power =
       libraries().power_spectra(windowed_frames(samples, heard, frames * kFrameStep), kFrameLength);
   const Precision exact(DType::kF32);

@@ -23,7 +23,8 @@ void count_spike(double value, SpikeHistory& history) {
   }
   ++history.steps;
   recent.push_back(kept);
-  const int64_t window = std::min({kLongestSpikeWindow, history.steps / 2, std::ssize(recent)});
+  const int64_t window =
+      std::min<int64_t>({kLongestSpikeWindow, history.steps / 2, std::ssize(recent)});
   recent.erase(recent.begin(), recent.end() - window);
 }
 

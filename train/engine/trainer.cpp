@@ -159,7 +159,7 @@ Batch Trainer::next_batch(const Step& step, int64_t first, int64_t end, const Ho
 
 // How many of these rows go next. Long rows are cut into even parts, so that no part is tiny.
 int64_t Trainer::micro_batch_of(std::span<const Example> left) const {
-  const int64_t rows = std::min(config_.train.micro_batch(), std::ssize(left));
+  const int64_t rows = std::min<int64_t>(config_.train.micro_batch(), std::ssize(left));
   if (!config_.train.micro_batch_tokens) return rows;
   int64_t longest = 1;
   for (const Example& example : left.first(rows)) longest = std::max(longest, row_length(example));

@@ -139,8 +139,9 @@ void add_attention(Page& page, const Inspection& result, const Tokenizer& tokeni
     const Ids& keys = layer.across ? result.source : result.tokens;
     const int64_t first_query = std::max<int64_t>(0, result.place + 1 - kMapTokens);
     const int64_t first_key = layer.across ? 0 : first_query;
-    const int64_t end_query = std::min(std::ssize(result.tokens), first_query + kMapTokens);
-    const int64_t end_key = std::min(std::ssize(keys), first_key + kMapTokens);
+    const int64_t end_query =
+        std::min<int64_t>(std::ssize(result.tokens), first_query + kMapTokens);
+    const int64_t end_key = std::min<int64_t>(std::ssize(keys), first_key + kMapTokens);
     const Shape& shape = layer.probabilities.shape();
     page.begin_fold(layer.sublayer, &layer == &result.attention.front());
     for (int64_t head = 0; head < shape[1]; ++head) {

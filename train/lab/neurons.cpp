@@ -85,7 +85,7 @@ void find_promoted(const PromptProbe& probe, std::vector<Neuron>& neurons) {
         (model.head(model.last_stack().finish(Stream(stream + written))) - logits)
             .value()
             .to_vector();
-    Ids ids(std::min(std::ssize(gains), probe.task().tokenizer().size()));
+    Ids ids(std::min<int64_t>(std::ssize(gains), probe.task().tokenizer().size()));
     std::iota(ids.begin(), ids.end(), 0);
     neuron.promotes.resize(std::min(kPromoted, ids.size()));
     const auto gain = [&](int32_t id) { return gains[id]; };
@@ -107,8 +107,8 @@ void keep_firing(Neuron& neuron, const Tensor& activations, std::span<const int3
   }
   const auto text = [&](int64_t first, int64_t end) {
     first = std::max<int64_t>(0, first);
-    return valid_utf8(
-        tokenizer.decode(tokens.subspan(first, std::min(end, std::ssize(tokens)) - first)));
+    return valid_utf8(tokenizer.decode(
+        tokens.subspan(first, std::min<int64_t>(end, std::ssize(tokens)) - first)));
   };
   neuron.firings.push_back({at(best), text(best - kBefore, best),
                             token_label(tokenizer, tokens[best]),
@@ -135,7 +135,7 @@ KnowledgeNeurons find_neurons(const PromptProbe& probe, int64_t count) {
     score_layer(probe, layer, all);
   }
   std::ranges::stable_sort(all, std::greater(), &Neuron::score);
-  all.resize(std::min(count, std::ssize(all)));
+  all.resize(std::min<int64_t>(count, std::ssize(all)));
   find_promoted(probe, all);
   return {all, probe.probabilities().value().item(), probability_when_scaled(probe, all, 0),
           probability_when_scaled(probe, all, 2)};
@@ -153,7 +153,7 @@ void find_firings(const PromptProbe& probe, const std::string& text, std::vector
     check_for_stop();
     show_status(fmt::format("reading token {} of {}", first, ids.size()));
     const Example example{probe.task().framed(
-        {ids.begin() + first, ids.begin() + std::min(first + window, std::ssize(ids))})};
+        {ids.begin() + first, ids.begin() + std::min<int64_t>(first + window, std::ssize(ids))})};
     Hooks hooks;
     hooks.read(Site::kNeurons, [&](const Site& site, const Var& x) {
       for (Neuron& neuron : neurons) {

@@ -38,7 +38,7 @@ void continue_in_spans(const Prompting& task, const Transformer& model, std::spa
     std::vector<Prompt> prompts;
     std::vector<Random> randoms;
     for (const int64_t i : open) {
-      const int64_t kept = std::min(std::ssize(all[i]), model.config().context / 3);
+      const int64_t kept = std::min<int64_t>(std::ssize(all[i]), model.config().context / 3);
       prompts.push_back(task.prompt({all[i].end() - kept, all[i].end()}));
       randoms.push_back(given.randoms[i]);
     }

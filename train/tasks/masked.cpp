@@ -26,7 +26,7 @@ class Masked : public TextTask {
     random.shuffle(std::span(places));
     const int64_t wanted =
         std::max<int64_t>(1, share_of(std::ssize(places), key<double>("mask_rate")));
-    places.resize(std::min(wanted, std::ssize(places)));
+    places.resize(std::min<int64_t>(wanted, std::ssize(places)));
     for (const size_t place : places) {
       int32_t& token = example.tokens[place];
       example.targets[place] = token;
@@ -44,7 +44,8 @@ class Masked : public TextTask {
   PredictionInput prediction_input(const std::string& text) const override {
     PredictionInput asked = at_end_of(with_masks(pieces_around_blanks(tokenizer_, text)));
     const Ids& ids = asked.example.tokens;
-    asked.place = std::min(asked.place, std::ranges::find(ids, special_.mask) - ids.begin());
+    asked.place =
+        std::min<int64_t>(asked.place, std::ranges::find(ids, special_.mask) - ids.begin());
     return asked;
   }
 

@@ -67,7 +67,7 @@ class Pairs : public StandardTask {
                                           : example_length() / 2 - std::ssize(frame.tokens);
     source.resize(std::clamp<int64_t>(room, 0, std::ssize(source)));
     Example example = from_pair(source, target);
-    example.tokens.resize(std::min(std::ssize(example.tokens), example_length()));
+    example.tokens.resize(std::min<int64_t>(std::ssize(example.tokens), example_length()));
     example.targets.resize(example.tokens.size());
     example.truncated = true;
     return example;
