@@ -195,6 +195,26 @@ size_t worth_batching(std::span<const Prompt> prompts, const GenerationOptions& 
   return best == prompts.size() ? best : worth_batching(prompts.first(best), options);
 }
 
+// Neighbours that are the same prompt, as when each gets several samples, are read only once.
+Generator generator_for(const Transformer& model, std::span<const Prompt> batch,
+                        const GenerationOptions& options, const Hooks* hooks) {
+  std::vector<Prompt> distinct;
+  std::vector<int32_t> rows;
+  for (const Prompt& prompt : batch) {
+    const bool repeats = options.max_tokens > 0 && !distinct.empty() && !prompt.memory &&
+                         !prompt.blank && !distinct.back().blank &&
+                         prompt.tokens == distinct.back().tokens &&
+                         prompt.source == distinct.back().source;
+    if (!repeats) distinct.push_back(prompt);
+    rows.push_back(static_cast<int32_t>(distinct.size() - 1));
+  }
+  Generator generator(model, distinct, hooks);
+  const auto fits = [&](int32_t row) { return generator.can_read(row, options.slide); };
+  if (distinct.size() < batch.size() && std::ranges::all_of(rows, fits)) generator.logits();
+  generator.select_rows(rows);
+  return generator;
+}
+
 }  // namespace
 
 void DecodingRules::apply(std::span<float> logits, std::span<const int32_t> tokens,
@@ -249,7 +269,7 @@ std::vector<Continuation> generate(const Transformer& model, std::span<const Pro
       batch.resize((batch.size() + left) / 2);
     batch.resize(worth_batching(batch, options));
     next = first + std::ssize(batch);
-    Generator generator(model, batch, hooks);
+    Generator generator = generator_for(model, batch, options, hooks);
     Search(generator, {first, next}, options, results).run();
     if (options.on_batch) options.on_batch(next - order.begin());
   }
