@@ -30,7 +30,10 @@ void append_comparable(const OrderedJson& value, std::string& text) {
 
 std::string identity_of(const Row& row, const RowRules& rules) {
   std::string text;
+  const Names& only = rules.only_in_copies;
+  const bool takes_all = only.empty() || !row.values.contains(only.front());
   for (const auto& entry : row.values.items()) {
+    if (!takes_all && std::ranges::count(only, entry.key()) == 0) continue;
     if (std::ranges::count(rules.ignored_in_copies, entry.key()) == 0)
       append_comparable(entry.value(), text);
   }

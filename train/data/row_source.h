@@ -14,6 +14,8 @@ struct RowRules {
   std::function<std::string(const Row&)> class_of;
   // Rows that differ in these roles alone are copies, and stay on one side of the split.
   Names ignored_in_copies;
+  // Where a row has the first of these roles, they alone decide which are its copies.
+  Names only_in_copies;
   std::string more_text;  // any that the objective puts around the rows' own
   // For a source and its target, of which either may be an empty text. Such rows are not shuffled,
   // and validation is the end of each file.
