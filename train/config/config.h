@@ -71,6 +71,7 @@ struct ObjectiveConfig {
   // base. The checksum is of the weights of init_from, if the loss reads them.
   std::string base;
   std::optional<uint32_t> initial_checksum;
+  std::map<std::string, uint32_t> model_checksums;  // likewise of the models that its keys name
 };
 
 struct LoraConfig {
@@ -144,6 +145,7 @@ struct Config {
 
   bool is_ramp() const { return schedule.decay == Decay::kRamp; }
   bool stops_on_failure() const { return train.stop_on_failure.value_or(is_ramp()); }
+  bool lets_objective_stop() const { return train.stop_on_failure.value_or(true); }
 
   // The longest example, and the longest source of an encoder-decoder's example.
   int64_t example_length() const { return trained_context.value_or(model.context); }

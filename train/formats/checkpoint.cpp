@@ -143,6 +143,13 @@ stored::Header message_of(const CheckpointHeader& header) {
   message.set_objective_base(objective.base.empty() && kind != nullptr ? kind->base
                                                                        : objective.base);
   if (objective.initial_checksum) message.set_initial_checksum(*objective.initial_checksum);
+  for (const auto& [key, sum] : objective.model_checksums) {
+    stored::Header::ModelChecksum& model = *message.add_model_checksums();
+    model.set_key(key);
+    model.set_checksum(sum);
+  }
+  message.set_steps_asking_to_stop(static_cast<uint32_t>(header.state.steps_asking_to_stop));
+  message.set_stop_reason(header.state.stop_reason);
   message.set_draws_documents(!header.config.data.holds_out_end);
   message.set_format_1_tokens(header.config.data.format_1_tokens);
   for (const auto& [name, columns] : header.config.data.roles) {
@@ -182,6 +189,10 @@ CheckpointHeader header_of(const stored::Header& message, const std::string& nam
   header.config.objective.base = message.objective_base();
   if (message.has_initial_checksum())
     header.config.objective.initial_checksum = message.initial_checksum();
+  for (const stored::Header::ModelChecksum& model : message.model_checksums())
+    header.config.objective.model_checksums[model.key()] = model.checksum();
+  header.state.steps_asking_to_stop = message.steps_asking_to_stop();
+  header.state.stop_reason = message.stop_reason();
   header.config.data.holds_out_end = !message.draws_documents();
   header.config.data.format_1_tokens = message.format_1_tokens();
   try {

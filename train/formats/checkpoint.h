@@ -29,6 +29,10 @@ struct RunState {
   // The batch sizes that the run has had before this one, by the last step that had each.
   std::map<int64_t, int64_t> earlier_batch_sizes;
   SpikeHistory loss_spikes, gradient_spikes;
+  // How many of the last steps in a row have called Task::stop_run; and its reason, once they are
+  // enough.
+  int64_t steps_asking_to_stop = 0;
+  std::string stop_reason;
 
   // Whether something that happens every `interval` steps is due. 0 means never.
   bool is_at_multiple_of(int64_t interval) const { return interval > 0 && step % interval == 0; }
