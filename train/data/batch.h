@@ -29,6 +29,9 @@ struct Batch {
   // In a task's methods, gives the run's model as it was before step 1. Unless only adapters learn,
   // the first call makes a second copy of the model.
   std::function<ConstantModel()> initial;
+  // Likewise the model that a path under `objective` names, as in model_of("teacher"). It is loaded
+  // once, and refused unless it has the run's tokens and can read the run's examples.
+  std::function<ConstantModel(const std::string& key)> model_of;
 
   std::shared_ptr<const std::vector<Example>> storage;  // of `examples`, if they have no other
 

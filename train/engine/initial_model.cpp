@@ -43,7 +43,53 @@ std::unique_ptr<Transformer> make_initial(Config config) {
   return model;
 }
 
+// Tables may be padded to different sizes, so it is the tokens that are compared.
+void check_reads_alike(const StoredModel& other, const Task& task) {
+  check_has_head(other);
+  const ModelConfig& model = other.config.model;
+  if (model.family != task.model_config().family || !model.predicts_tokens() || !model.reads_text())
+    refuse("this model must predict tokens, and be of the run's model.family");
+  if (const std::string difference = token_difference(task.tokenizer(), other.text_tokenizer());
+      !difference.empty())
+    refuse("{}. Both need the same tokenizer, with the same special tokens", difference);
+  if (model.context < task.example_length()) {
+    refuse(
+        "this model reads {0} tokens, and the run's examples have up to {1}. Set model.context={0}",
+        model.context, task.example_length());
+  }
+}
+
+ConstantModel model_of_key(const Task& task, const std::string& key) {
+  TaskSetup::Shared& shared = *task.setup().shared;
+  if (shared.models.contains(key)) return {shared.models.at(key).get()};
+  const Config& config = task.setup().config;
+  const StoredModel stored = open_model_of_key(config, key, task.key<std::filesystem::path>(key));
+  try {
+    check_reads_alike(stored, task);
+    std::unique_ptr<Transformer> model = load_transformer(stored);
+    // Merging adapters may round otherwise on another machine, so there the stored weights count.
+    const auto unmerged = stored.load_with_adapters ? stored.load_with_adapters() : nullptr;
+    const uint32_t sum =
+        checksum(bytes_of((unmerged ? unmerged : model)->parameters().values().floats()));
+    if (shared.model_checksums.try_emplace(key, sum).first->second != sum)
+      refuse("this model has changed since the run began. Restore it, or start a new run");
+    return {(shared.models[key] = std::move(model)).get()};
+  } catch (const InputError& error) {
+    config.refuse_keys({"objective." + key}, fmt::format("objective.{}: {}", key, error.what()));
+  }
+}
+
 }  // namespace
+
+std::string token_difference(const Tokenizer& own, const Tokenizer& other) {
+  if (own.size() != other.size())
+    return fmt::format("the other model has {} tokens, and the run {}", other.size(), own.size());
+  for (int32_t id = 0; id < own.size(); ++id) {
+    if (own.bytes_of(id) != other.bytes_of(id))
+      return fmt::format("the id {} is another token in the other model than in the run", id);
+  }
+  return "";
+}
 
 ConstantModel initial_model(const Task& task, const Transformer& model) {
   if (only_adapters_learn(model)) return {&model, true};
@@ -72,6 +118,7 @@ Batch batch_for(const Task& task, const Transformer& model, std::span<const Exam
   Batch batch = collate(examples);
   batch.input.hooks = hooks;
   batch.initial = [&task, &model] { return initial_model(task, model); };
+  batch.model_of = [&task](const std::string& key) { return model_of_key(task, key); };
   return batch;
 }
 

@@ -13,4 +13,7 @@ ConstantModel initial_model(const Task& task, const Transformer& model);
 Batch batch_for(const Task& task, const Transformer& model, std::span<const Example> examples,
                 const Hooks* hooks);
 
+// The first way in which another model's tokens are not the run's, or nothing.
+std::string token_difference(const Tokenizer& own, const Tokenizer& other);
+
 }  // namespace tapeformer

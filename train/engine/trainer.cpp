@@ -47,7 +47,12 @@ void Trainer::join(const Ranks& ranks) {
 StepResult Trainer::step(std::span<const Example> examples,
                          const std::function<void()>& before_update, const Hooks* hooks) {
   const Precision precision(precision_);
-  Step step{optimizer_.steps() + 1, {examples.begin(), examples.end()}};
+  Step step = new_step(optimizer_.steps() + 1, examples);
+  step.rank = ranks_.index;
+  step.ranks = ranks_.count;
+  step.sum_over_ranks = [&](std::span<float> values) { ranks_.sum(values); };
+  step.can_be_cut_short = ranks_.count == 1;
+  task_->setup().shared->stop.reset();
   step.is_split = ranks_.count > 1 || micro_batch_of(examples) < std::ssize(examples);
   step.gather = [&](const PartOfStep& part) { return gather(step, hooks, part); };
   {
@@ -68,7 +73,8 @@ StepResult Trainer::step(std::span<const Example> examples,
   std::optional<GradientSum> over_ranks;
   if (ranks_.count > 1) over_ranks.emplace(model_.parameters());
   Var loss(Tensor::zeros({}));
-  Means metrics;
+  Means metrics = step.metrics;
+  check_metric_names(metrics);
   AuxiliaryLosses auxiliary{static_cast<float>(weight / sequences)};
   for (int64_t next = first; next < end;) {
     if (next > first && !over_ranks && stop_requests() > 0) {
@@ -99,10 +105,32 @@ StepResult Trainer::step(std::span<const Example> examples,
   result.lr = factor * config_.optimizer.lr;
   sum_over_ranks(metrics, ranks_);
   for (const auto& [name, mean] : metrics) result.metrics[name] = mean.value();
+  // A surrogate that is not finite stays the loss, so that the run is seen to diverge.
+  if (step.logged_loss && std::isfinite(result.loss))
+    result.metrics["surrogate_loss"] = std::exchange(result.loss, *step.logged_loss);
+  result.stop = stop_request();
   if (config_.model.experts > 1) result.balance_loss = ranks_.sum(auxiliary.totals["balance_loss"]);
   if (const double added = ranks_.sum(auxiliary.totals["auxiliary_loss"]); added != 0)
     result.auxiliary_loss = added;
   return result;
+}
+
+Step Trainer::new_step(int64_t number, std::span<const Example> examples) const {
+  return {.number = number,
+          .examples = {examples.begin(), examples.end()},
+          .random = Random(config_.seed).fork("objective").fork(number)};
+}
+
+// One rank's request holds for all. Its reason travels as the name of a metric does.
+std::optional<StopRequest> Trainer::stop_request() const {
+  const std::optional<StopRequest>& own = task_->setup().shared->stop;
+  const int steps =
+      ranks_.largest(own ? static_cast<int>(std::min<int64_t>(own->steps_in_a_row, INT32_MAX)) : 0);
+  if (steps == 0) return std::nullopt;
+  Means reasons;
+  if (own) reasons.try_emplace(own->reason);
+  sum_over_ranks(reasons, ranks_);
+  return StopRequest{reasons.begin()->first, steps};
 }
 
 // The forward and the backward pass of one micro-batch, whose summed loss has this weight.
@@ -123,7 +151,7 @@ std::function<void()> Trainer::plain_backward(std::span<const Example> examples,
                                               const Hooks* hooks) const {
   const Precision precision(DType::kF32);
   const auto step = std::make_shared<Step>(
-      Step{optimizer_.steps(), {examples.begin(), examples.begin() + micro_batch_of(examples)}});
+      new_step(optimizer_.steps(), examples.first(micro_batch_of(examples))));
   const auto whole = [this, &step = *step, hooks] {
     Batch batch = batch_for(*task_, model_, step.examples, hooks);
     batch.step = &step;

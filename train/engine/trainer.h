@@ -16,6 +16,7 @@ struct StepResult {
   int64_t tokens = 0;  // that the model read, without padding
   std::optional<double> auxiliary_loss;   // the weighted sum of what was given to add_loss
   std::map<std::string, double> metrics;  // the means of those that the loss gave
+  std::optional<StopRequest> stop;        // the same on every rank
 };
 
 // The `optimizer` section, as it applies to this model.
@@ -58,6 +59,8 @@ class Trainer {
   };
 
   Loss::Result backward(Batch& batch, AuxiliaryLosses& auxiliary, double weight) const;
+  Step new_step(int64_t number, std::span<const Example> examples) const;
+  std::optional<StopRequest> stop_request() const;
   Share share_of(const Step& step) const;
   Batch next_batch(const Step& step, int64_t first, int64_t end, const Hooks* hooks) const;
   int64_t micro_batch_of(std::span<const Example> left) const;

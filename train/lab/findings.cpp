@@ -13,6 +13,7 @@
 #include "train/lab/scaling.h"
 #include "train/lab/study.h"
 #include "train/runs/failure_watch.h"
+#include "train/tasks/task.h"
 
 namespace tapeformer {
 namespace {
@@ -24,6 +25,25 @@ constexpr std::array kWaysToFail = {RunOutcome::kOverfit, RunOutcome::kStalled,
 bool fails(const RunRecord& run) { return std::ranges::count(kWaysToFail, run.outcome()) > 0; }
 bool always_trains(const Arm& arm) {
   return arm.count(RunOutcome::kTrained) == std::ssize(arm.runs);
+}
+
+Sentences about_rewards(const RunRecord& run, const Summary& summary) {
+  const auto reward = [](const TaskMetrics& metrics) {
+    return metrics.contains(kRewardMetric) ? metrics.at(kRewardMetric) : NAN;
+  };
+  Sentences sentences = {fmt::format(
+      "The run {}{}. In {} of {} steps its validation reward went from {:.3f} to {:.3f}.",
+      run.outcome() == RunOutcome::kUnfinished ? "is unfinished, and so far it has " : "",
+      name_of(verdict_of(summary)), summary.steps, run.config.train.steps,
+      summary.start_reward.value_or(NAN), reward(summary.at_last_step().val_metrics))};
+  if (summary.last) {
+    sentences.push_back(
+        fmt::format("The run's model is best.ckpt, of step {}, whose validation reward is {:.3f}.",
+                    summary.best_step.value_or(0), reward(summary.val_metrics)));
+  }
+  if (!summary.stop_reason.empty())
+    sentences.push_back(fmt::format("It stopped early: {}.", summary.stop_reason));
+  return sentences;
 }
 
 Sentences about_one_run(const RunRecord& run) {
@@ -40,6 +60,11 @@ Sentences about_one_run(const RunRecord& run) {
                         run.config.train.steps, describe(*summary.failure), describe_fault(run)),
             failure_rule()};
   }
+  if (run.outcome() == RunOutcome::kAbandoned) {
+    return {fmt::format("The run was abandoned at step {} of {}: {}.", summary.steps,
+                        run.config.train.steps, why_abandoned(summary))};
+  }
+  if (summary.start_reward && !summary.baseline_loss) return about_rewards(run, summary);
   if (!summary.val_loss) return {fmt::format("The run was interrupted at step {}.", summary.steps)};
   if (verdict_of(summary) == RunOutcome::kUnjudged) {
     return {fmt::format(

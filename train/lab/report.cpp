@@ -224,12 +224,12 @@ class LossReport {
         return chart;
       };
       std::string title = metric_words(name);
-      if (name == "accuracy" && arm.runs[0].config.model.predicts_tokens()) title += " by token";
+      if (arm.runs[0].shows_accuracy_by_token()) title += " by token";
       title[0] = static_cast<char>(std::toupper(title[0]));
       metrics.push_back(both(title, name == "exact_match" ? "accuracy" : name,
                              metric_curve(&Metrics::train_metrics, name),
                              metric_curve(&Metrics::val_metrics, name)));
-      if (name != "spearman") metrics.back().y_scale = Scale{-0.02, 1.02};
+      if (name != "spearman" && name != kRewardMetric) metrics.back().y_scale = Scale{-0.02, 1.02};
       losses.push_back(both("Loss", study_.loss_label(), training_loss, validation_loss));
       losses.back().reference = frequency_line();
       losses.back().crosses = breakdowns(arm);

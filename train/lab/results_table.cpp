@@ -33,8 +33,8 @@ std::vector<TableColumn> table_columns(const Study& study) {
   for (const Arm& arm : study.arms) {
     for (const RunRecord& run : arm.runs) {
       const std::string metric = run.shown_metric();
-      const bool is_by_token = metric == "accuracy" && run.config.model.predicts_tokens();
-      if (!run.summary || !run.summary->val_metrics.contains(metric) || is_by_token ||
+      if (!run.summary || !run.summary->val_metrics.contains(metric) ||
+          run.shows_accuracy_by_token() ||
           std::ranges::count(columns, "val_" + metric, &TableColumn::name) > 0)
         continue;
       columns.push_back({"val_" + metric, [metric](const RunRecord& other) {

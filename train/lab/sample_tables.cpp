@@ -23,11 +23,15 @@ Table samples_over_time(const RunRecord& run) {
   for (const Metrics& line : run.metrics) {
     if (!line.val_loss) continue;
     scores[line.step] = format_loss(*line.val_loss);
+    if (run.shown_metric() == kRewardMetric && line.val_metrics.contains(kRewardMetric))
+      scores[line.step] = format_loss(line.val_metrics.at(kRewardMetric));
     if (line.val_metrics.contains(kBitsPerByte))
       scores[line.step] += " (" + format_loss(line.val_metrics.at(kBitsPerByte)) + ")";
   }
   const std::set<int64_t> steps = steps_to_show(run.samples);
   Table table = {{"step", "val_loss (bits per byte)", "prompt", "text"}};
+  if (run.summary && !run.summary->val_metrics.contains(kBitsPerByte))
+    table[0][1] = run.shown_metric() == kRewardMetric ? "val_reward" : "val_loss";
   for (const TextSample& sample : run.samples) {
     if (!steps.contains(sample.step)) continue;
     table.push_back({std::to_string(sample.step), scores[sample.step], sample.prompt, sample.text});

@@ -64,6 +64,11 @@ std::string RunRecord::shown_metric() const {
   return summary && summary->val_metrics.contains("exact_match") ? "exact_match" : "accuracy";
 }
 
+bool RunRecord::shows_accuracy_by_token() const {
+  return shown_metric() == "accuracy" && config.model.predicts_tokens() &&
+         summary.value_or(Summary()).main_metric.empty();
+}
+
 std::string metric_words(const std::string& name) {
   if (name == "exact_match") return "accuracy on whole answers";
   if (name == "f1") return "F1";
@@ -171,6 +176,10 @@ static void convert_to_bits_per_byte(std::vector<RunRecord>& runs) {
 
 static std::string unit_of(const std::vector<RunRecord>& runs) {
   if (tokenizers_differ(runs)) return kBitsPerByteUnit;
+  const auto is_of_rewards = [](const RunRecord& run) {
+    return run.shown_metric() == kRewardMetric;
+  };
+  if (std::ranges::any_of(runs, is_of_rewards)) return "minus the reward";
   const auto is_regression = [](const RunRecord& run) {
     return run.config.model.labels.size() == 1 && run.config.objective.loss != LabelLoss::kBinary;
   };
@@ -298,6 +307,14 @@ Table Study::table() const {
   const bool adds_bits = unit == kNats && std::ranges::any_of(arms, has_bits);
   table[0].push_back(heading);
   if (adds_bits) table[0].emplace_back("val_bits_per_byte");
+  // Where the loss is an objective's own, its main metric says more.
+  const Summary first = arms.empty() ? Summary() : arms[0].runs[0].summary.value_or(Summary());
+  const std::string metric = first.loss_of.empty() ? "" : first.main_metric;
+  const auto metric_of = [&](const RunRecord& run) {
+    const bool has_it = run.summary && run.summary->val_metrics.contains(metric);
+    return has_it ? run.summary->val_metrics.at(metric) : NAN;
+  };
+  if (!metric.empty()) table[0].push_back("val_" + metric);
   table[0].emplace_back("outcomes");
   for (const Arm& arm : arms) {
     std::vector<std::string>& row = table.emplace_back(arm.values);
@@ -306,6 +323,8 @@ Table Study::table() const {
     if (loss.deviation > 0)
       row.back() += " ± " + fmt::format("{:.{}f}", loss.deviation, loss.mean < 0.1 ? 5 : 3);
     if (adds_bits) row.push_back(has_bits(arm) ? format_loss(bits_of(arm).mean) : "none");
+    if (const Estimate score = arm.estimate(metric_of); !metric.empty())
+      row.push_back(score.seeds > 0 ? fmt::format("{:.3f}", score.mean) : "none");
     row.push_back(arm.outcomes());
   }
   return with_conditions(table);
@@ -339,6 +358,9 @@ static std::vector<std::string> conditions_of(const RunRecord& run) {
           loss_of.empty() ? built_in_name(config) : loss_of,
           setting("objective.mask_rate"),
           setting("objective.loss"),
+          loss_of == "dpo" ? setting("objective.loss_type") : "",
+          config.objective.keys.contains("reward") ? setting("objective.reward") : "",
+          config.objective.keys.contains("pattern") ? setting("objective.pattern") : "",
           is_weighted && !config.data.weights.empty() ? setting("data.weights") : ""};
 }
 

@@ -45,6 +45,7 @@ struct RunRecord {
   double first_loss() const;
   // The task's main metric, or else the share of whole answers, or else of tokens, that are right.
   std::string shown_metric() const;
+  bool shows_accuracy_by_token() const;
 };
 
 // A metric's name as a reader would say it.

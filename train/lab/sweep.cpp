@@ -52,6 +52,7 @@ std::vector<std::string> data_stamps(const SweepPlan& plan) {
         const Silence cells_will_say_it(true);
         adopt_architecture(open_to_fine_tune(config).config, config);
       }
+      choose_base(config);
       const std::string& task = task_kind(config).name;
       const std::string data = to_yaml({.data = config.data, .objective = {task}});
       if (!fingerprints.contains(data)) fingerprints[data] = read_corpus(config).fingerprint();
@@ -75,10 +76,12 @@ class Sweep {
         failed_(plan.cells.size()) {
     int unfinished = 0;
     for (size_t i = 0; i < plan.cells.size(); ++i) {
-      const RunStatus status = read_summary(folder_of(i)).value_or(Summary()).status;
-      const bool goes_on =
-          status == RunStatus::kInterrupted ||
-          (status == RunStatus::kAbandoned && !plan.cells[i].config.stops_on_failure());
+      const Summary summary = read_summary(folder_of(i)).value_or(Summary());
+      const Config& config = plan.cells[i].config;
+      const bool stays_abandoned =
+          summary.stop_reason.empty() ? config.stops_on_failure() : config.lets_objective_stop();
+      const bool goes_on = summary.status == RunStatus::kInterrupted ||
+                           (summary.status == RunStatus::kAbandoned && !stays_abandoned);
       if (!goes_on || unfinished++ % ranks_.count != ranks_.index) continue;
       waiting_.push_back(i);
       forecast_.add(i, plan.cells[i].config, threads_of(plan.cells[i]));

@@ -212,6 +212,16 @@ StoredModel open_to_fine_tune(const Config& config) {
   return source;
 }
 
+StoredModel open_model_of_key(const Config& config, const std::string& key,
+                              const fs::path& path) try {
+  if (path.empty()) refuse("it is not set. Name a run folder, a checkpoint or hf:ORG/NAME");
+  StoredModel source = on_this_machine(open_path(path, config.init_ignore, Wanted::kAnswers));
+  source.text_tokenizer();  // which refuses a model without one
+  return source;
+} catch (const InputError& error) {
+  config.refuse_keys({"objective." + key}, fmt::format("objective.{}: {}", key, error.what()));
+}
+
 bool is_model(const fs::path& path) {
   if (is_on_hub(path) || fs::is_directory(path)) return true;
   if (looks_like_hub_name(path)) return !fs::exists(find_config(path));

@@ -20,6 +20,9 @@ StoredModel open_for_answers(const std::filesystem::path& path,
                              const std::vector<std::string>& overrides = {});
 // The model of `config.init_from`, opened under its `init_ignore`. A head that we lack is dropped.
 StoredModel open_to_fine_tune(const Config& config);
+// The model at `path`, which is the value of objective.KEY. Its errors name that key.
+StoredModel open_model_of_key(const Config& config, const std::string& key,
+                              const std::filesystem::path& path);
 
 // Whether `path` is a model, as opposed to a config.
 bool is_model(const std::filesystem::path& path);

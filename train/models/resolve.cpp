@@ -29,6 +29,28 @@ ModelMetadata tokenizer_metadata(const Config& config) {
              : ModelMetadata();
 }
 
+void adopt_tokenizer_keys(const Config& source, Request& request) {
+  request.data.tokenizer = source.data.tokenizer;
+  request.data.vocab_size = source.data.vocab_size;
+  request.data.bpe_pattern = source.data.bpe_pattern;
+}
+
+// The model whose tokenizer a new one takes, with only that tokenizer's files as its metadata; see
+// TaskKind::tokenizer_key.
+std::optional<StoredModel> lender_of_tokenizer(const Request& request) {
+  const TaskKind& kind = task_kind(request);
+  if (kind.tokenizer_key.empty() || !request.init_from.empty()) return std::nullopt;
+  const Silence as_the_run_loads_it_again(true);
+  const OwnKeys keys = objective_keys(request, kind);
+  StoredModel lender =
+      open_model_of_key(request, kind.tokenizer_key, keys.get<fs::path>(kind.tokenizer_key));
+  lender.metadata = {.files = std::move(lender.metadata.files)};
+  std::erase_if(lender.metadata.files, [](const auto& file) {
+    return std::ranges::count(tokenizer_files(), file.first) == 0;
+  });
+  return lender;
+}
+
 // A new model of rows gets a context that fits them.
 void fit_to_rows(Request& request, const Corpus& corpus, const Tokenizer& tokenizer) {
   if (!has_rows(corpus) || !request.init_from.empty()) return;
@@ -85,14 +107,21 @@ Resolved resolve(Request request, const Corpus* corpus, int ranks) {
     source = open_to_fine_tune(request);
     adopt_architecture(source->config, request);
   }
+  const std::optional<StoredModel> lender = lender_of_tokenizer(request);
+  if (corpus == nullptr) choose_base(request);
   if (corpus == nullptr) choose_validation_share(request);
   const Corpus data = corpus != nullptr ? *corpus : read_corpus(request);
   fit_to_budget(request, &data, ranks);
   task_kind(request).choose_head(request, data);
-  const ModelMetadata beside = source ? ModelMetadata() : tokenizer_metadata(request);
+  if (lender) adopt_tokenizer_keys(lender->config, request);
+  const ModelMetadata beside = source   ? ModelMetadata()
+                               : lender ? lender->metadata
+                                        : tokenizer_metadata(request);
   Tokenizer tokenizer = with_tokens_for(
-      request, source ? source->text_tokenizer()
-                      : with_declared_roles(plain_tokenizer(request, data), beside));
+      request,
+      source ? source->text_tokenizer()
+             : with_declared_roles(
+                   lender ? lender->text_tokenizer() : plain_tokenizer(request, data), beside));
   if (source && request.model.has_pooler() && request.model.pooling == Pooling::kFirst &&
       !source->config.model.has_pooler() && !request.sets("model.pooling"))
     request.model.pooling = declared_pooling(source->metadata).value_or(request.model.pooling);
@@ -102,6 +131,8 @@ Resolved resolve(Request request, const Corpus* corpus, int ranks) {
     tokenizer = tokenizer.closed_with(*tokenizer.find_added(SpecialTokens::kSeparator));
   }
   fit_to_rows(request, data, tokenizer);
+  if (lender && !request.sets("model.context"))
+    request.model.context = std::min(request.model.context, lender->config.model.context);
   Resolved resolved = completed(std::move(request), data, tokenizer);
   resolved.source = std::move(source);
   resolved.metadata = beside;
@@ -122,9 +153,13 @@ Resolved resolve_to_resume(Request request, const CheckpointHeader& saved,
     note("this run's BPE is trained already, so it keeps its own data.bpe_pattern");
   if (!request.sets("data.deduplicate")) request.data.deduplicate = before.data.deduplicate;
   request.objective.initial_checksum = before.objective.initial_checksum;
+  request.objective.model_checksums = before.objective.model_checksums;
+  const bool was_lent = !task_kind(request).tokenizer_key.empty() && request.init_from.empty();
+  if (was_lent) adopt_tokenizer_keys(before, request);
+  choose_base(request);
   const Corpus corpus = read(request);
   // What was fitted to the rows stays.
-  if (has_rows(corpus) && !request.sets("model.context"))
+  if ((has_rows(corpus) || was_lent) && !request.sets("model.context"))
     request.model.context = before.model.context;
   if (request.model.input() == InputKind::kAudio && !request.model.encoder_context)
     request.model.encoder_context = before.model.encoder_context;
@@ -134,6 +169,8 @@ Resolved resolve_to_resume(Request request, const CheckpointHeader& saved,
 
 Config resolve_shape(Request request) {
   if (!request.init_from.empty()) adopt_architecture(open_to_fine_tune(request).config, request);
+  if (const auto lender = request.model.vocab_size ? std::nullopt : lender_of_tokenizer(request))
+    request.model.vocab_size = lender->text_tokenizer().size();
   const TaskKind& kind = task_kind(request);
   const bool needs_labels = kind.choose_head != use_vocabulary_head && !request.data.path.empty();
   if (request.model.vocab_size && !needs_labels) {
@@ -164,10 +201,8 @@ void adopt_architecture(const Config& source, Request& request) {
   if (asked.sets("model.labels")) request.model.labels = asked.model.labels;
   if (asked.sets("model.pooling")) request.model.pooling = asked.model.pooling;
   if (asked.sets("model.normalize")) request.model.normalize = asked.model.normalize;
-  request.data.tokenizer = source.data.tokenizer;
+  adopt_tokenizer_keys(source, request);
   request.data.learnt_before = source.data.learnt;
-  request.data.vocab_size = source.data.vocab_size;
-  request.data.bpe_pattern = source.data.bpe_pattern;
   if (!asked.sets("objective.language")) request.objective.language = source.objective.language;
   const bool lacks_objective = !source.objective.base.empty() && task_kind(source).base.empty();
   if (!request.objective.kind && lacks_objective) {

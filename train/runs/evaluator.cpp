@@ -65,7 +65,8 @@ std::optional<Evaluation> Evaluator::evaluate_now() {
   if (!result) return std::nullopt;
   const double score = result->selection_score();
   const bool is_best = saver_.beats_best(score);
-  const bool ends = state.step == train.steps || (!is_best && is_out_of_patience());
+  const bool ends =
+      state.step == train.steps || !state.stop_reason.empty() || (!is_best && is_out_of_patience());
   if (ends && !one_serves) {
     const double seconds =
         watch.seconds() * static_cast<double>(all) / static_cast<double>(train.eval_windows);
@@ -90,7 +91,7 @@ std::optional<Evaluation> Evaluator::evaluate_now() {
 
 bool Evaluator::is_run_over() const {
   return run_.state.step == run_.config.train.steps ||
-         (!run_.state.evaluation_due && is_out_of_patience());
+         (!run_.state.evaluation_due && (is_out_of_patience() || !run_.state.stop_reason.empty()));
 }
 
 bool Evaluator::is_out_of_patience() const {

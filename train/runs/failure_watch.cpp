@@ -95,4 +95,8 @@ std::string describe(const Failure& failure) {
   return fmt::format("from step {}, {}", failure.step, kWords.at(failure.kind));
 }
 
+std::string why_abandoned(const Summary& summary) {
+  return summary.failure ? describe(*summary.failure) : summary.stop_reason;
+}
+
 }  // namespace tapeformer

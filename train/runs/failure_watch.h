@@ -59,5 +59,7 @@ std::string ramp_ending(const Summary& summary);
 
 // Such as "from step 212, the loss rose and did not come back".
 std::string describe(const Failure& failure);
+// That, or else the reason that the objective gave.
+std::string why_abandoned(const Summary& summary);
 
 }  // namespace tapeformer

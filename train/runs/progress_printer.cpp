@@ -13,7 +13,9 @@
 namespace tapeformer {
 namespace {
 
-std::string describe_loss(const FinalScores& scores) {
+std::string describe_loss(const FinalScores& scores, const Summary& summary) {
+  if (summary.main_metric == kRewardMetric && scores.val_metrics.contains(kRewardMetric))
+    return fmt::format("val_reward {:.4f}", scores.val_metrics.at(kRewardMetric));
   std::string text = fmt::format("val_loss {:.4f}", scores.val_loss.value_or(NAN));
   if (scores.val_metrics.contains(kBitsPerByte))
     text += fmt::format(" ({:.4f} bits per byte)", scores.val_metrics.at(kBitsPerByte));
@@ -21,20 +23,21 @@ std::string describe_loss(const FinalScores& scores) {
 }
 
 std::string describe_result(const Summary& summary) {
-  std::string text = describe_loss({summary.val_loss, summary.val_metrics});
+  std::string text = describe_loss({summary.val_loss, summary.val_metrics}, summary);
   if (summary.scored_share < 1)
     text += fmt::format(" on {:.2g}% of the split", 100 * summary.scored_share);
+  if (summary.start_reward) text += fmt::format(", from {:.4f}", *summary.start_reward);
   if (summary.baseline_loss)
     text += fmt::format(", where guessing scores {:.4f}", *summary.baseline_loss);
   const std::string verdict = fmt::format(" ({})", name_of(verdict_of(summary)));
   if (!summary.last) text += verdict;
-  if (!summary.main_metric.empty())
+  if (!summary.main_metric.empty() && summary.main_metric != kRewardMetric)
     text += fmt::format("; val_{} {:.4f}", summary.main_metric,
                         summary.val_metrics.at(summary.main_metric));
   if (summary.best_step) text += fmt::format("; best.ckpt is of step {}", *summary.best_step);
   if (!summary.last) return text;
   return fmt::format("{}, and has those scores. The last step has {}{}", text,
-                     describe_loss(*summary.last), verdict);
+                     describe_loss(*summary.last, summary), verdict);
 }
 
 }  // namespace
@@ -66,9 +69,13 @@ void ProgressPrinter::started(const RunSetup& run, const std::filesystem::path& 
 
 void ProgressPrinter::stepped(const Metrics& metrics) {
   const double per_step = since_start_.seconds() / static_cast<double>(metrics.step - first_step_);
+  const auto reward = metrics.step_metrics.find(kRewardMetric);
+  const std::string lead = reward != metrics.step_metrics.end()
+                               ? fmt::format("reward {:.3f}", reward->second)
+                               : fmt::format("loss {:.3f}", metrics.loss);
   const std::string line =
-      fmt::format("step {:>{}}/{}  loss {:.3f}  {} tokens/s  {} left", metrics.step,
-                  std::to_string(train_->steps).size(), train_->steps, metrics.loss,
+      fmt::format("step {:>{}}/{}  {}  {} tokens/s  {} left", metrics.step,
+                  std::to_string(train_->steps).size(), train_->steps, lead,
                   with_commas(std::llround(metrics.tokens_per_s)),
                   format_duration(per_step * static_cast<double>(train_->steps - metrics.step)));
   if (!metrics.val_loss) return show_status(line);
@@ -88,7 +95,7 @@ void ProgressPrinter::ended(const RunResult& result) {
   if (summary.status == RunStatus::kAbandoned) {
     return note(fmt::format(
         "abandoned at step {}: {}. To go on regardless, resume with train.stop_on_failure=false",
-        summary.steps, describe(summary.failure.value())));
+        summary.steps, why_abandoned(summary)));
   }
   if (summary.status == RunStatus::kDiverged) {
     return note(
@@ -100,9 +107,13 @@ void ProgressPrinter::ended(const RunResult& result) {
   std::string line = fmt::format("{} at step {} after {}", name_of(summary.status), summary.steps,
                                  format_duration(summary.wall_s));
   if (summary.val_loss) line += ": " + describe_result(summary);
-  if (summary.status == RunStatus::kCompleted && summary.steps < train_->steps)
+  if (!summary.stop_reason.empty()) {
+    note(fmt::format("stopping early: {}. To go on, resume with train.stop_on_failure=false",
+                     summary.stop_reason));
+  } else if (summary.status == RunStatus::kCompleted && summary.steps < train_->steps) {
     note(fmt::format("stopping early, as train.patience asks: there has been no gain since step {}",
                      summary.best_step.value_or(0)));
+  }
   if (summary.best_step == 0 && summary.steps > 0) {
     note(
         "no evaluation was better than the one before training, so best.ckpt has the weights of "

@@ -40,6 +40,7 @@ class Loop {
 
   RunResult run() {
     if (state_.step == 0) state_.tokens = 0;
+    if (!run_.config.lets_objective_stop()) state_.stop_reason.clear();
     count_undeclared_flops(*run_.model);
     pacer_.estimate_steps();
     if (folder_ != nullptr) start_folder();
@@ -122,8 +123,10 @@ class Loop {
     if (state_.tokens) *state_.tokens += result->tokens;
     count_spike(result->loss, state_.loss_spikes);
     count_spike(result->gradient_norm, state_.gradient_spikes);
+    count_stop_request(result->stop);
     const bool evaluates = state_.evaluation_due =
-        finite && (step == settings_.steps || state_.is_at_multiple_of(settings_.eval_every));
+        finite && (step == settings_.steps || !state_.stop_reason.empty() ||
+                   state_.is_at_multiple_of(settings_.eval_every));
 
     unlogged_seconds_ += watch.seconds();
     unlogged_tokens_ += static_cast<double>(result->tokens);
@@ -154,6 +157,14 @@ class Loop {
       if (folder_ != nullptr) observer->stepped(metrics);
     }
     return finite;
+  }
+
+  // A run that is shorter than the objective's patience still says why it learnt nothing.
+  void count_stop_request(const std::optional<StopRequest>& request) {
+    state_.steps_asking_to_stop = request ? state_.steps_asking_to_stop + 1 : 0;
+    if (request && run_.config.lets_objective_stop() &&
+        state_.steps_asking_to_stop >= std::min(request->steps_in_a_row, settings_.steps))
+      state_.stop_reason = request->reason;
   }
 
   // The steps that led up to a divergence are logged after all, as they show how it came.

@@ -193,7 +193,9 @@ std::vector<SourceScore> scores_by_source(const TaskMetrics& metrics) {
 }
 
 std::string describe_score(const Metrics& metrics) {
-  std::string text = fmt::format("val_loss {:.3f}", metrics.val_loss.value_or(NAN));
+  const bool leads_with_reward = metrics.main_metric == kRewardMetric;
+  std::string text =
+      leads_with_reward ? "" : fmt::format("val_loss {:.3f}", metrics.val_loss.value_or(NAN));
   if (metrics.val_metrics.contains(kBitsPerByte) && metrics.main_metric != kBitsPerByte)
     text += fmt::format("  val_{} {:.3f}", kBitsPerByte, metrics.val_metrics.at(kBitsPerByte));
   const std::string name = metrics.main_metric.empty() ? "exact_match" : metrics.main_metric;
@@ -201,6 +203,7 @@ std::string describe_score(const Metrics& metrics) {
        {std::pair("val", metrics.val_metrics), {"train", metrics.train_metrics}}) {
     if (values.contains(name)) text += fmt::format("  {}_{} {:.3f}", split, name, values.at(name));
   }
+  if (leads_with_reward) text.erase(0, 2);
   for (const auto& [source, loss, bits] : scores_by_source(metrics.val_metrics)) {
     text += fmt::format("\n  {}: val_loss {:.3f}", source, loss);
     if (std::isfinite(bits)) text += fmt::format("  val_{} {:.3f}", kBitsPerByte, bits);
@@ -234,6 +237,8 @@ std::optional<Summary> read_summary(const fs::path& folder) {
     if (record.contains("last_val_loss") && record["last_val_loss"] != member(record, "val_loss"))
       summary.last = scores_in(record, "last_");
     if (member(record, "loss_of").is_string()) summary.loss_of = record["loss_of"];
+    if (member(record, "stop_reason").is_string()) summary.stop_reason = record["stop_reason"];
+    summary.start_reward = number_in(record, "start_reward");
     summary.first_loss = number_in(record, "first_loss");
     summary.tokens = number_in(record, "tokens");
     summary.flops = number_in(record, "flops");
@@ -426,6 +431,8 @@ void RunFolder::write_summary(const Summary& summary) const {
   record["grad_norm_spike_score"] = summary.grad_norm_spike_score.value_or(NAN);
   if (!summary.main_metric.empty()) record["main_metric"] = summary.main_metric;
   if (!summary.loss_of.empty()) record["loss_of"] = summary.loss_of;
+  if (!summary.stop_reason.empty()) record["stop_reason"] = valid_utf8(summary.stop_reason);
+  if (summary.start_reward) record["start_reward"] = *summary.start_reward;
   if (summary.best_step) record["best_step"] = *summary.best_step;
   if (summary.scored_share < 1) record["scored_share"] = summary.scored_share;
   if (summary.failure) {

@@ -87,6 +87,8 @@ struct Summary {
   std::optional<double> loss_spike_score, grad_norm_spike_score;  // percentages of the steps
   std::optional<double> first_loss;  // of the first batch, and so of the model as it started
   bool was_failing = false;  // a ramp ended in a spike that was still too short to be a failure
+  std::string stop_reason;   // if the objective has ended the run
+  std::optional<double> start_reward;  // val_reward before training, if that is the main metric
 
   FinalScores at_last_step() const {
     return last.value_or(FinalScores{val_loss, val_metrics, train_metrics});

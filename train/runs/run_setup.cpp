@@ -22,7 +22,7 @@ void check_memory_for_rows(Config config, const Dataset& data, DType precision) 
   for (int64_t i = 0; i < data.size(); ++i)
     config.model.context = std::max(config.model.context, data.length(i));
   // A loss of your own makes a pass over each of a row's examples, and the tape holds them all.
-  const int64_t passes = task_kind(config).columns.empty() ? 1 : 1 + std::ssize(data.at(0).others);
+  const int64_t passes = task_kind(config).has_columns() ? 1 + std::ssize(data.at(0).others) : 1;
   config.train.micro_batch_size = passes * config.train.micro_batch();
   config.train.batch_size *= passes;
   check_memory(config, *make_model(config), precision);
@@ -33,6 +33,7 @@ void check_memory_for_rows(Config config, const Dataset& data, DType precision) 
 CheckpointHeader RunSetup::header() const {
   CheckpointHeader header{config, task->tokenizer(), state, metadata};
   header.config.objective.initial_checksum = task->setup().shared->initial_checksum;
+  header.config.objective.model_checksums = task->setup().shared->model_checksums;
   return header;
 }
 
@@ -44,6 +45,7 @@ RunSetup declare_run(const Resolved& resolved, const RunState& state) {
   const bool of_rows = has_rows(corpus);
   if (!of_rows) check_memory(config, *model, precision);
   const std::shared_ptr<const Task> task = make_task(config, resolved.tokenizer);
+  task->setup().shared->is_in_a_run = true;
   std::unique_ptr<Dataset> training = task->dataset(corpus.training);
   if (!config.data.weights.empty() && corpus.training.parts.empty())
     config.refuse_keys({"data.weights"}, "data.weights mixes files, and not a program's examples");

@@ -4,8 +4,10 @@
 #include <utility>
 
 #include "core/check.h"
+#include "train/data/row_source.h"
 #include "train/io/progress.h"
 #include "train/io/text.h"
+#include "train/tasks/dialogue.h"
 #include "train/tasks/generation.h"
 #include "train/tokenizers/bare_ids.h"
 
@@ -40,15 +42,40 @@ int64_t steps_for_each_sampling(const RunSetup& run, int ranks) {
   return (kTrainedForEachWritten * sample_length(config) * ranks - 1) / each_step + 1;
 }
 
-// What `predict` would answer to each as a user's message.
-void answer_in_chat(const RunSetup& run, std::vector<TextSample>& samples, int64_t tokens) {
-  std::vector<Row> rows(samples.size());
-  for (size_t i = 0; i < rows.size(); ++i) {
-    rows[i].values["prompt"] = samples[i].prompt;
-    rows[i].place = fmt::format("prompt {}", i + 1);
+// A few of the validation rows. One with no prompt has it at the start of its first column.
+std::vector<Row> held_out_rows(const RunSetup& run) {
+  constexpr int64_t kRows = 3;
+  std::vector<Row> rows;
+  if (dynamic_cast<const RowSource*>(run.validation_split.source.get()) == nullptr) return rows;
+  const Names& columns = run.task->setup().kind->columns;
+  const int64_t count = std::min(kRows, run.validation->size());
+  for (int64_t i = 0; i < count; ++i) {
+    const Example example = run.validation->spread(i, count);
+    if (example.truncated || example.row < 0) continue;
+    Row& row = rows.emplace_back(RowSource::of(run.validation_split)[example.row]);
+    if (!row.values.contains("prompt"))
+      row.values["prompt"] = OrderedJson(row.values[columns.at(0)]);
   }
+  return rows;
+}
+
+// What `predict` would answer to each of train.sample_prompts, or else to some held-out rows.
+std::vector<TextSample> answers_in_chat(const RunSetup& run, int64_t tokens) {
+  std::vector<Row> rows;
+  for (const std::string& prompt : run.config.train.sample_prompts) {
+    rows.emplace_back().values["prompt"] = prompt;
+    rows.back().place = fmt::format("prompt {}", rows.size());
+  }
+  if (rows.empty()) rows = held_out_rows(run);
   const std::vector<OrderedJson> answers = run.task->predicting().predict(*run.model, rows, tokens);
-  for (size_t i = 0; i < rows.size(); ++i) samples[i].text = answers.at(i).at("answer");
+  std::vector<TextSample> samples;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    Dialogue dialogue = dialogue_of(rows[i]);
+    dialogue.remove_last_answers();
+    samples.push_back(
+        {run.state.step, dialogue.messages.back()["content"], answers.at(i).at("answer")});
+  }
+  return samples;
 }
 
 // What `sample` would write with its default options, except that an answer is greedy. The random
@@ -84,8 +111,9 @@ std::vector<TextSample> samples_of(const RunSetup& run, int64_t tokens) {
     if (valid_utf8(prompt) != prompt) refuse("a prompt is not valid UTF-8");
     samples.push_back({run.state.step, prompt});
   }
+  if (built_in_name(run.config) == "chat") return answers_in_chat(run, tokens);
   if (samples.empty()) samples.push_back({run.state.step});
-  (built_in_name(run.config) == "chat" ? answer_in_chat : continue_samples)(run, samples, tokens);
+  continue_samples(run, samples, tokens);
   return samples;
 }
 

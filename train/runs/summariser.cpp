@@ -77,6 +77,11 @@ void Summariser::record(const FailureWatch& watch, bool abandoned) {
 const Summary& Summariser::finish(bool diverged, const Evaluator& evaluator, Saver& saver) {
   if (diverged) summary_.status = RunStatus::kDiverged;
   score(evaluator, saver);
+  if (const RunState& state = run_.state; summary_.status == RunStatus::kCompleted) {
+    summary_.stop_reason = state.stop_reason;
+    if (!state.stop_reason.empty() && state.steps_asking_to_stop == state.step)
+      summary_.status = RunStatus::kAbandoned;
+  }
   write();
   return summary_;
 }
@@ -134,6 +139,9 @@ void Summariser::add_scores(const Evaluation& used, const std::optional<Evaluati
   summary_.baseline_loss = baseline_of(run_, used.validation);
   for (const Metrics& line : read_metrics(folder_->path())) {
     if (line.step == 1) summary_.first_loss = line.loss;
+    if (line.step == 0 && used.main_metric == kRewardMetric &&
+        line.val_metrics.contains(kRewardMetric))
+      summary_.start_reward = line.val_metrics.at(kRewardMetric);
   }
   if (const TaskKind& kind = *run_.task->setup().kind; !kind.base.empty())
     summary_.loss_of = used.validation.loss_of.empty() ? kind.name : used.validation.loss_of;

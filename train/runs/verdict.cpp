@@ -4,6 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "train/tasks/task.h"
+
 namespace tapeformer {
 
 const char* name_of(RunOutcome outcome) {
@@ -15,11 +17,16 @@ const char* name_of(RunOutcome outcome) {
 RunOutcome verdict_of(const Summary& summary) {
   if (summary.status == RunStatus::kDiverged) return RunOutcome::kDiverged;
   if (summary.status == RunStatus::kAbandoned) return RunOutcome::kAbandoned;
-  if (!summary.baseline_loss && !summary.loss_of.empty()) return RunOutcome::kUnjudged;
   const FinalScores last = summary.at_last_step();
   const auto value = [](const TaskMetrics& metrics, const char* name) {
     return metrics.contains(name) ? metrics.at(name) : NAN;
   };
+  if (!summary.baseline_loss && summary.start_reward) {
+    const double start = *summary.start_reward, end = value(last.val_metrics, kRewardMetric);
+    const bool has_gained = end - start > 0.05 * std::max(std::abs(start), std::abs(end));
+    return has_gained ? RunOutcome::kTrained : RunOutcome::kStalled;
+  }
+  if (!summary.baseline_loss && !summary.loss_of.empty()) return RunOutcome::kUnjudged;
   // Each gain is a share of the loss of guessing, so the loss may have any unit.
   const double guessing = summary.baseline_loss.value_or(NAN);
   const double training_gain = 1 - value(last.train_metrics, "loss") / guessing;
@@ -44,7 +51,8 @@ std::string verdict_rule() {
          "loss is at least a tenth below, and stalled if not. A classifier that makes at most half "
          "of guessing's mistakes has trained in any case, and a run that never beat its step 0 has "
          "not. It has diverged if a value is not finite, or if both losses are over twice that of "
-         "guessing and twice its first.";
+         "guessing and twice its first. A run on rewards has trained if its validation reward has "
+         "risen by over a twentieth.";
 }
 
 }  // namespace tapeformer

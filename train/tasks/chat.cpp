@@ -23,22 +23,46 @@ class Chat : public StandardTask {
   // `sample` continues plain text, so it needs no template.
   TextContinuation continuation() const override { return {special_.ends}; }
 
-  Example lay_out_answer(const OrderedJson& prompt, const OrderedJson& text) const override {
-    constexpr int64_t kNoLimit = 1 << 30;
-    if (!format_) format_.emplace(*this);
-    Row row;
-    row.values["prompt"] = prompt;
-    const int64_t asked = dialogue_of(row).size();
-    row.values["completion"] = text;
-    Dialogue dialogue = dialogue_of(row);
-    std::fill_n(dialogue.is_scored.begin(), std::min(asked, dialogue.size()), false);
-    std::vector<Example> parts = examples_of_dialogue(*format_, dialogue, kNoLimit, special_.end);
+  // The completion may repeat its prompt, and then only what follows the user's last turn counts.
+  Example lay_out_answer(const Row& row) const override {
+    Row whole = row;
+    int64_t asked = 0;
+    if (row.values.contains("prompt")) {
+      Row question = row;
+      question.values.erase("completion");
+      const Dialogue before = dialogue_of(question);
+      if (before.is_from(before.size() - 1, "assistant"))
+        refuse("the prompt ends in a message of the assistant's, so it has its answer already");
+      asked = before.size();
+    } else {
+      whole.values["prompt"] = row.values["completion"];
+      whole.values.erase("completion");
+    }
+    Dialogue dialogue = dialogue_of(whole);
+    if (asked == 0 &&
+        (dialogue.size() == 1 || !dialogue.is_from(dialogue.size() - 1, "assistant"))) {
+      refuse(
+          "with no column for the prompt, each answer must be a list of messages: the question, "
+          "and then the assistant's. Add a column \"prompt\", or name one in data.text_field");
+    }
+    asked = std::min(std::max(asked, dialogue.starts().back()), dialogue.size());
+    std::fill_n(dialogue.is_scored.begin(), asked, false);
+    std::vector<Example> parts = examples_of_dialogue(format(), dialogue, kNoLimit, special_.end);
     if (parts.size() != 1) refuse("an answer must be a text, or one message of the assistant's");
     return std::move(parts.front());
   }
 
+  Prompt lay_out_question(const Row& row) const override {
+    Dialogue dialogue = dialogue_of(row);
+    dialogue.remove_last_answers();
+    return {format().prompt(dialogue, kNoLimit, kNoLimit).ids};
+  }
+
  private:
-  mutable std::optional<ChatFormat> format_;  // made for the first answer that is laid out
+  static constexpr int64_t kNoLimit = 1 << 30;
+  mutable std::optional<ChatFormat> format_;  // made for the first row that is laid out
+
+  const ChatFormat& format() const { return format_ ? *format_ : format_.emplace(*this); }
 
   bool targets_are_answers() const override { return true; }
 

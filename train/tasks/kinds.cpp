@@ -8,6 +8,8 @@
 #include "nn/inputs.h"
 #include "train/config/own_key_table.h"
 #include "train/data/row_source.h"
+#include "train/io/progress.h"
+#include "train/tasks/own_rows.h"
 
 namespace tapeformer {
 
@@ -39,6 +41,9 @@ TaskRegistry& task_registry() {
   return *registry;
 }
 
+// A config can have the keys of a built-in objective before anything has asked for a task.
+[[maybe_unused]] const TaskRegistry& registry_at_start = task_registry();  // NOLINT(cert-err58-cpp)
+
 std::vector<const TaskKind*> task_kinds() {
   const std::lock_guard lock(task_registry().mutex);
   return task_registry().current;
@@ -59,28 +64,15 @@ TaskKind with_base(const TaskKind& own) {
   std::tie(kind.name, kind.base, kind.keys, kind.columns, kind.make, kind.version,
            kind.before_reading) = std::tie(own.name, own.base, own.keys, own.columns, own.make,
                                            own.version, own.before_reading);
-  if (own.columns.empty()) return kind;
+  std::tie(kind.prompt, kind.keeps_other_columns, kind.takes_chats, kind.tokenizer_key) =
+      std::tie(own.prompt, own.keeps_other_columns, own.takes_chats, own.tokenizer_key);
+  if (!own.has_columns()) return kind;
   if (base->choose_head != use_vocabulary_head || base->input != InputKind::kText) {
     refuse("the objective '{}' cannot have columns, since its base {} reads its own", own.name,
            own.base);
   }
-  Columns columns;
-  for (const std::string& name : own.columns) {
-    if (name.empty() || std::ranges::count(own.columns, name) > 1)
-      refuse("the columns of the objective '{}' need names that differ", own.name);
-    columns.push_back({.role = name, .key = "the header", .usual = {{name}}});
-  }
   kind.draws_in_epochs = true;
-  kind.open = [columns](const Paths& /*paths*/, const Paths& files, const DataConfig& config) {
-    return std::make_shared<RowSource>(
-        identify_rows(files, config), config,
-        [&](const DataFile& file) {
-          const RowStream rows = stream_rows(file, config, columns);
-          const bool is_table = file.format == "csv" || file.format.starts_with("tsv");
-          return is_table ? with_typed_columns(rows) : rows;
-        },
-        RowRules{.more_text = kChatLayoutText});
-  };
+  kind.open = own_row_reader(own);
   return kind;
 }
 
@@ -98,7 +90,7 @@ const TaskKind& named_kind(const Config& config) {
     const bool is_named = kind.name == config.objective.kind &&
                           (config.objective.base.empty() || config.objective.base == kind.base);
     if (config.objective.kind ? is_named : is_default) return kind;
-    names.push_back(kind.name);
+    if (std::ranges::count(names, kind.name) == 0) names.push_back(kind.name);
   }
   if (const TaskKind* base = find_task_kind(config.objective.base)) return *base;
   const std::string asked = config.objective.kind.value_or("");
@@ -136,7 +128,11 @@ void register_task(TaskKind kind) {
   check_own_key_names(KeyOwner::kObjective, kind.name, kind.keys);
   declare_keys(KeyOwner::kObjective, kind.name, kind.keys);
   declare_version(KeyOwner::kObjective, kind.name, kind.version);
-  std::erase(registry.current, earlier);
+  std::erase_if(registry.current, [&](const TaskKind* other) { return other->name == kind.name; });
+  registry.current.push_back(&registry.all.emplace_back(kind));
+  if (!kind.takes_chats) return;
+  kind.base = "chat";  // objective.base tells the two apart
+  kind = with_base(kind);
   registry.current.push_back(&registry.all.emplace_back(std::move(kind)));
 }
 
@@ -153,7 +149,8 @@ const TaskKind& task_kind(const Config& config) {
   if (!suits(kind, config.model)) {
     std::vector<std::string> names;
     for (const TaskKind* other : task_kinds()) {
-      if (suits(*other, config.model)) names.push_back(other->name);
+      if (suits(*other, config.model) && std::ranges::count(names, other->name) == 0)
+        names.push_back(other->name);
     }
     config.refuse_keys(
         {"objective.kind", "model.family"},
@@ -180,6 +177,13 @@ const TaskKind& task_kind(const Config& config) {
   return kind;
 }
 
+void choose_base(Config& config) {
+  if (!task_kind(config).takes_chats) return;
+  const Silence as_the_run_reads_it_again(true);
+  config.objective.base =
+      holds_chats(config.data) ? "chat" : find_task_kind(task_kind(config).name)->base;
+}
+
 OwnKeys objective_keys(const Config& config, const TaskKind& kind) {
   const ObjectiveConfig& objective = config.objective;
   OwnKeys keys = {{"mask_rate", objective.mask_rate},
@@ -198,6 +202,7 @@ std::shared_ptr<const Task> make_task(const Config& config, const Tokenizer& tok
   const auto shared = std::make_shared<TaskSetup::Shared>();
   shared->keys = objective_keys(config, kind);
   shared->initial_checksum = config.objective.initial_checksum;
+  shared->model_checksums = config.objective.model_checksums;
   return kind.make({&kind, config, tokenizer, SpecialTokens(tokenizer), shared});
 }
 

@@ -12,6 +12,12 @@
 
 namespace tapeformer {
 
+// From Task::stop_run.
+struct StopRequest {
+  std::string reason;
+  int64_t steps_in_a_row = 1;
+};
+
 // What a task is made from.
 struct TaskSetup {
   // What a task shares with its base.
@@ -19,8 +25,13 @@ struct TaskSetup {
     OwnKeys keys;  // all those under `objective`, but for `kind`
     std::mutex mutex;
     std::set<std::string> keys_read;
-    std::shared_ptr<const Transformer> initial;  // see engine/initial_model.h
+    bool is_in_a_run = false;
+    std::optional<StopRequest> stop;  // the trainer clears it before each step
+    // See engine/initial_model.h. The others are by their keys.
+    std::shared_ptr<const Transformer> initial;
     std::optional<uint32_t> initial_checksum;
+    std::map<std::string, std::shared_ptr<const Transformer>> models;
+    std::map<std::string, uint32_t> model_checksums;
   };
 
   const TaskKind* kind;
@@ -68,6 +79,9 @@ const TaskKind* find_task_kind(const std::string& name);
 // That of objective.kind, or else the family's first. A stored model whose objective this program
 // lacks gets its base. Throws an InputError if it does not suit the model.
 const TaskKind& task_kind(const Config& config);
+
+// Sets objective.base, if the data decides it; see TaskKind::takes_chats.
+void choose_base(Config& config);
 
 // The values under `objective`, as Task::key gives them.
 OwnKeys objective_keys(const Config& config, const TaskKind& kind);

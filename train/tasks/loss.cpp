@@ -41,8 +41,10 @@ Var logits_of_chunk(const Transformer& model, const Var& hidden, const Hooks* ho
   return model.head(hidden, hooks);
 }
 
+}  // namespace
+
 // A metric is logged under its own name, and under val_ and train_ before that.
-void check_names(const Means& metrics) {
+void check_metric_names(const Means& metrics) {
   constexpr std::array kTaken = {"step",           "loss",          "lr",
                                  "grad_norm",      "tokens_per_s",  "balance_loss",
                                  "auxiliary_loss", "bits_per_byte", kObjectiveMetric};
@@ -57,13 +59,15 @@ void check_names(const Means& metrics) {
   }
 }
 
-}  // namespace
-
 // The positions of a batch that have a target, cut into chunks. Copies share their work.
 class ScoredPositions {
  public:
   ScoredPositions(const Transformer& model, const Batch& batch)
-      : model_(&model), input_(batch.input), all_(std::ssize(batch.targets)) {
+      : model_(&model),
+        input_(batch.input),
+        examples_(batch.examples),
+        storage_(batch.storage),
+        all_(std::ssize(batch.targets)) {
     if (!input_.tokens.ids || all_ != input_.tokens.ids.elements())
       refuse("a batch needs one target for each of its tokens");
     if (model.config().pooling != Pooling::kNone) {
@@ -174,12 +178,24 @@ class ScoredPositions {
     });
   }
 
+  Var values_of(const std::string& name, int64_t chunk) const {
+    std::vector<float> values;
+    for (int64_t i = start_of(chunk); i < start_of(chunk + 1); ++i) {
+      const int64_t row = places_[i] / input_.tokens.ids.shape()[1];
+      if (row >= std::ssize(examples_) || !examples_[row].values.contains(name))
+        refuse("the loss reads the value '{}', which an example does not have", name);
+      values.push_back(static_cast<float>(examples_[row].value(name)));
+    }
+    return Var(Tensor::from_floats({std::ssize(values)}, values));
+  }
+
   Var losses(const TokenLoss& loss, const Var& logits, int64_t chunk, Means& metrics) const {
     const Tensor targets = targets_of(chunk);
     if (places_.empty()) return cross_entropy(logits, targets);
     const auto of_other = [&](const ConstantModel& other) { return logits_of_other(other, chunk); };
+    const auto value = [&](const std::string& name) { return values_of(name, chunk); };
     const AddedLossScope added(refuse_added_loss);
-    Var result = loss(logits, {targets, of_other, metrics});
+    Var result = loss(logits, {targets, of_other, metrics, value});
     if (!result || result.shape() != targets.shape()) {
       refuse("token_loss must give one loss for each target, of {}, but gave {}", targets.shape(),
              result ? result.shape().str() : "nothing");
@@ -189,6 +205,8 @@ class ScoredPositions {
 
   const Transformer* model_;
   ModelInput input_;
+  std::span<const Example> examples_;
+  std::shared_ptr<const std::vector<Example>> storage_;  // of those, if they have no other
   int64_t all_, chunks_ = 1;
   Ids places_;      // among all the batch's positions
   Tensor targets_;  // i32 [targets]
@@ -213,7 +231,7 @@ Loss::Loss(const Var& losses, Means metrics)
 Loss::Result Loss::backward(Tape& tape, float weight) const {
   Result result;
   const Var total = cast(finish_(weight, result.metrics), DType::kF32);
-  check_names(result.metrics);
+  check_metric_names(result.metrics);
   if (total.needs_gradient()) tape.backward(total, Tensor::full({}, weight));
   result.sum = total.value();
   return result;
@@ -223,7 +241,7 @@ Loss::Result Loss::value() const {
   const NoTape no_tape;
   Result result;
   result.sum = cast(finish_(std::nullopt, result.metrics), DType::kF32).value();
-  check_names(result.metrics);
+  check_metric_names(result.metrics);
   return result;
 }
 

@@ -80,6 +80,8 @@ struct Chunk {
   // batch, and its head for each chunk.
   std::function<Var(const ConstantModel&)> logits;
   Means& metrics;  // add to these
+  // f32 [targets]: for each target, the value of this name that its example has.
+  std::function<Var(const std::string& name)> value;
 };
 
 // From logits of [targets, vocabulary] to the loss of each target, [targets].
@@ -102,6 +104,9 @@ TokenPredictions predict_tokens(const Transformer& model, const Batch& batch,
 
 // The metric that holds an objective's own loss, where the validation loss is its base's.
 constexpr const char* kObjectiveMetric = "objective";
+
+// Throws an InputError if a log could not hold one of these under its name.
+void check_metric_names(const Means& metrics);
 
 // How many positions' logits are in memory at once.
 int64_t head_chunk_rows(const ModelConfig& model);

@@ -45,7 +45,8 @@ class Pairs : public StandardTask {
     return results;
   }
 
-  Example lay_out_answer(const OrderedJson& prompt, const OrderedJson& text) const override {
+  Example lay_out_answer(const Row& row) const override {
+    const OrderedJson &prompt = member(row.values, "prompt"), &text = row.values["completion"];
     if (!prompt.is_string() || !text.is_string())
       refuse("the base pairs lays out two texts. For messages, take the base chat");
     return from_pair(encode(prompt), encode(text));

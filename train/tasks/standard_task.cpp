@@ -17,8 +17,14 @@ std::optional<double> StandardTask::baseline_loss(const Dataset& training,
   return unigram_loss(rules, training, validation, score.examples);
 }
 
-Example StandardTask::lay_out_answer(const OrderedJson& /*prompt*/,
-                                     const OrderedJson& /*text*/) const {
+Prompt StandardTask::lay_out_question(const Row& row) const {
+  if (!member(row.values, "prompt").is_string())
+    refuse("the base {} takes a prompt as a text. For messages, take the base chat",
+           setup().kind->name);
+  return prompt(encode(row.text("prompt")));
+}
+
+Example StandardTask::lay_out_answer(const Row& /*row*/) const {
   refuse(
       "only the bases chat and pairs lay out an answer, and not {}. Make the example with encode",
       setup().kind->name);

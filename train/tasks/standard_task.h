@@ -24,8 +24,10 @@ class StandardTask : public Task, public Prompting, public Predicting {
   void finalize_metrics(Score& /*score*/) const override {}
   std::optional<double> baseline_loss(const Dataset& training, const Dataset& validation,
                                       const Score& score) const override;
-  // As Task::answer, for a task whose base this is.
-  virtual Example lay_out_answer(const OrderedJson& prompt, const OrderedJson& text) const;
+  // As Task::answer and Task::question, for a task whose base this is. The row has the roles of
+  // chat_columns.
+  virtual Example lay_out_answer(const Row& row) const;
+  virtual Prompt lay_out_question(const Row& row) const;
 
   const Prompting& prompting() const override { return *this; }
   Prompt prompt(const Ids& text) const override;

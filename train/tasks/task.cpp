@@ -8,6 +8,8 @@
 #include "train/data/example_source.h"
 #include "train/data/mixture.h"
 #include "train/io/progress.h"
+#include "train/io/text.h"
+#include "train/tasks/own_rows.h"
 #include "train/tasks/row_task.h"
 #include "train/tokenizers/bare_ids.h"
 
@@ -35,17 +37,6 @@ void check_example(const TaskSetup& setup, const Example& example) {
   std::ranges::for_each(example.others, check_one);
 }
 
-RowFields fields_of(const Row& row) {
-  RowFields fields;
-  for (const auto& [name, value] : row.values.items()) {
-    Field& field = fields[name];
-    field = {value.is_string() ? value.get<std::string>() : value.dump(), !value.is_string()};
-    if (value.is_number() || value.is_boolean() || std::ranges::count(row.typed, name) > 0)
-      field.number = number_in_cell(field.text);
-  }
-  return fields;
-}
-
 // Calls use(batch) on a batch that is a whole step.
 template <typename Use>
 auto as_a_step(const Task& task, const Transformer& model, const Batch& batch, const Use& use) {
@@ -55,6 +46,7 @@ auto as_a_step(const Task& task, const Transformer& model, const Batch& batch, c
     Batch own = collate(step.examples);
     own.input.hooks = batch.input.hooks;
     own.initial = batch.initial;
+    own.model_of = batch.model_of;
     own.step = &step;
     return own;
   };
@@ -81,6 +73,7 @@ const Task& Task::base() const {
 int64_t Task::example_length() const { return setup_->config.example_length(); }
 
 const ModelConfig& Task::model_config() const { return setup_->config.model; }
+const std::string& Task::base_name() const { return setup_->kind->base; }
 const Tokenizer& Task::tokenizer() const { return setup_->tokenizer; }
 const SpecialTokens& Task::special() const { return setup_->special; }
 
@@ -88,6 +81,21 @@ const OwnKeys& Task::keys_with(const std::string& name) const {
   const std::lock_guard lock(setup_->shared->mutex);
   setup_->shared->keys_read.insert(name);
   return setup_->shared->keys;
+}
+
+const std::string& Task::choice(const std::string& name,
+                                const std::vector<std::string>& choices) const {
+  const auto& value = key<std::string>(name);
+  if (std::ranges::count(choices, value) > 0) return value;
+  setup_->config.refuse_keys(
+      {"objective." + name},
+      fmt::format("objective.{}: expected one of {}, but found '{}'.{}", name,
+                  fmt::join(choices, ", "), printable(value), suggestion(value, choices)));
+}
+
+void Task::require(const std::string& name, bool is_valid, const std::string& rule) const {
+  if (!is_valid)
+    setup_->config.refuse_keys({"objective." + name}, fmt::format("objective.{} {}", name, rule));
 }
 
 LossOptions Task::loss_options() const {
@@ -106,11 +114,23 @@ Ids Task::framed(const Ids& text) const {
 }
 
 Example Task::answer(const Field& prompt, const Field& text) const {
-  const auto value_of = [](const Field& field) {
-    return field.is_json && !field.number ? parse_ordered_json(field.text, "answer")
-                                          : OrderedJson(field.text);
-  };
-  return dynamic_cast<const StandardTask&>(base()).lay_out_answer(value_of(prompt), value_of(text));
+  return answer(RowFields{{"prompt", prompt}}, text);
+}
+
+Example Task::answer(const RowFields& row, const Field& text) const {
+  Row whole = prompt_row(row);
+  whole.values["completion"] = value_of_field(text);
+  return dynamic_cast<const StandardTask&>(base()).lay_out_answer(whole);
+}
+
+Example Task::question(const RowFields& row) const {
+  if (!row.contains("prompt")) refuse("a question needs a row with a prompt");
+  const Prompt prompt = dynamic_cast<const StandardTask&>(base()).lay_out_question(prompt_row(row));
+  return {.tokens = prompt.tokens,
+          .targets = Ids(prompt.tokens.size(), kNoTarget),
+          .source = prompt.source,
+          .prefix = static_cast<int32_t>(prompt.tokens.size()),
+          .fields = std::make_shared<RowFields>(row)};
 }
 
 std::unique_ptr<Dataset> Task::dataset(const Split& split, Need need) const {
@@ -131,7 +151,7 @@ std::unique_ptr<Dataset> Task::dataset(const Split& split, Need need) const {
 }
 
 std::unique_ptr<Dataset> Task::examples_of(const Split& split, Need need) const {
-  check(setup_->kind->columns.empty(),
+  check(!setup_->kind->has_columns(),
         "objective.kind: {} has columns, so it must override examples_of", setup_->kind->name);
   return base().examples_of(split, need);
 }
@@ -156,7 +176,7 @@ std::unique_ptr<Dataset> Task::windows_of(const Split& split, Need need, Windows
 std::unique_ptr<Dataset> Task::rows_of(
     const Split& split,
     const std::function<std::optional<Example>(const RowFields&)>& example) const {
-  check(!setup_->kind->columns.empty(), "objective.kind: {} must name its columns to read rows",
+  check(setup_->kind->has_columns(), "objective.kind: {} must name its columns to read rows",
         setup_->kind->name);
   const auto is_too_long = [&](const Example& sequence) {
     return std::ssize(sequence.tokens) > example_length() ||
@@ -186,7 +206,7 @@ std::unique_ptr<Dataset> Task::rows_of(
 
 std::string Task::show(const Example& example) const {
   std::string text = base().show(example);
-  if (setup_->kind->columns.empty()) return text;  // the base has made any others, and shows them
+  if (!setup_->kind->has_columns()) return text;  // the base has made any others, and shows them
   for (const Example& other : example.others) text += " | " + base().show(other);
   return text;
 }
@@ -208,8 +228,21 @@ Loss Task::loss(const Transformer& model, const Batch& batch) const {
   return loss;
 }
 
+void Task::stop_run(const std::string& reason, int64_t steps_in_a_row) const {
+  if (is_blank(reason) || steps_in_a_row < 1)
+    refuse("to stop a run, give a reason, and 1 or more steps in a row");
+  const std::lock_guard lock(setup_->shared->mutex);
+  setup_->shared->stop = {printable(reason), steps_in_a_row};
+}
+
+bool Task::is_in_a_run() const { return setup_->shared->is_in_a_run; }
+
 void refuse_unread_keys(const Task& task, const Transformer& model, const Batch& batch) {
-  if (unread_keys(task).empty()) return;
+  // A key may also name a model, which is better refused before the run has a folder.
+  const auto is_path = [](const OwnKey& key) {
+    return std::holds_alternative<std::filesystem::path>(key.default_value);
+  };
+  if (unread_keys(task).empty() && std::ranges::none_of(task.setup().kind->keys, is_path)) return;
   as_a_step(task, model, batch, [&](const Batch& whole) { task.loss(model, whole).value(); });
   const std::vector<std::string> unread = unread_keys(task);
   if (unread.empty()) return;
@@ -228,7 +261,9 @@ Score Task::score(const Transformer& model, const Batch& batch) const {
     const Loss own = loss(model, whole);
     if (own.is_of_base_) return;
     const Loss::Result result = own.value();
-    for (const auto& [name, mean] : result.metrics) score.metrics[name] = mean;
+    for (const Means& means : {whole.step->metrics, result.metrics}) {
+      for (const auto& [name, mean] : means) score.metrics[name] = mean;
+    }
     score.metrics[kObjectiveMetric] = {result.sum.item(), divisor(whole.examples)};
   });
   return score;
@@ -237,7 +272,9 @@ Score Task::score(const Transformer& model, const Batch& batch) const {
 Score Task::score_own_loss(const Transformer& model, const Batch& batch) const {
   return as_a_step(*this, model, batch, [&](const Batch& whole) {
     const Loss::Result result = loss(model, whole).value();
-    return Score{.loss = {result.sum.item(), divisor(whole.examples)}, .metrics = result.metrics};
+    Score score{.loss = {result.sum.item(), divisor(whole.examples)}, .metrics = result.metrics};
+    score.metrics.insert(whole.step->metrics.begin(), whole.step->metrics.end());
+    return score;
   });
 }
 

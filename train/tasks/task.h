@@ -32,15 +32,6 @@ class Predicting;
 class Source;
 class Tokenizer;
 
-// One value of a row of data.
-struct Field {
-  std::string text;      // for a cell of CSV or TSV, just as it was typed
-  bool is_json = false;  // whether the text is the JSON of a number, a bool, a list or an object
-  // Of a number or a bool (1 or 0). A cell has it if its whole column holds numbers, or bools.
-  std::optional<double> number;
-};
-using RowFields = std::map<std::string, Field>;  // by column
-
 // One update, before it is cut into ranks and micro-batches.
 struct Step {
   int64_t number = 0;  // from 1. It is 0 for a batch of an evaluation
@@ -50,7 +41,43 @@ struct Step {
   // from f32 [rows of the micro-batch, ...] to [all the rows, ...]. Every rank must call it.
   std::function<Tensor(const std::function<Tensor(const Batch&)>&)> gather;
   std::map<std::string, Tensor> values;  // what Task::prepare_step leaves for Task::loss
+
+  // It depends on the seed and the step alone, so a run resumes exactly. Fork it for each purpose.
+  // Every evaluation has the same one.
+  Random random{0};
+  Means metrics;  // what prepare_step adds is logged with the metrics of the loss
+  // What to log as the loss, where the one that the step descends has only the right gradient, as
+  // in a policy gradient. That one is then logged as surrogate_loss.
+  std::optional<double> logged_loss;
+
+  // Shares `count` items of work among the ranks, each of which must call it, and so only
+  // prepare_step may. work(first, end) gives `each` numbers for each of some items, and the result
+  // has those of all.
+  using Work = std::function<std::vector<float>(int64_t first, int64_t end)>;
+  std::vector<float> share(int64_t count, int64_t each, const Work& work) const;
+
+  // The trainer sets these.
+  int rank = 0, ranks = 1;
+  std::function<void(std::span<float>)> sum_over_ranks;
+  bool can_be_cut_short = false;  // by Ctrl-C, which one of several ranks may not act on alone
 };
+
+struct AnswerOptions {
+  int64_t count = 1;  // for each prompt
+  int64_t max_tokens = 256;
+  SamplingOptions sampling;
+};
+
+// What the run's model wrote after a prompt.
+struct Answer {
+  Example example;     // the prompt and the answer, with only the answer scored
+  Ids ids;             // with the end token, if it has one
+  std::string text;    // without special tokens
+  bool ended = false;  // by an end token, and not at a limit
+};
+
+// The metric that a log and a report lead with, if there is one of this name.
+constexpr const char* kRewardMetric = "reward";
 
 // What a model gave for one example, where its task judges more than a mean.
 struct RowResult {
@@ -120,6 +147,7 @@ class Task : public std::enable_shared_from_this<Task> {
   // ---- What it was made from
 
   const ModelConfig& model_config() const;
+  const std::string& base_name() const;
   // The most tokens in an example. It is model.context, unless the model was fine-tuned on fewer.
   int64_t example_length() const;
   // The value of objective.NAME, which is one of your keys or a built-in one, such as "z_loss". T
@@ -128,6 +156,11 @@ class Task : public std::enable_shared_from_this<Task> {
   const T& key(const std::string& name) const {
     return keys_with(name).get<T>(name);
   }
+  // The value of a text key, which is refused unless it is one of these.
+  const std::string& choice(const std::string& name, const std::vector<std::string>& choices) const;
+  // Refuses objective.NAME, and says where it was set, unless it is valid. `rule` follows its name,
+  // as in "must be above 0".
+  void require(const std::string& name, bool is_valid, const std::string& rule) const;
   // objective.label_smoothing and objective.z_loss.
   LossOptions loss_options() const;
   // With no start or end token.
@@ -137,6 +170,26 @@ class Task : public std::enable_shared_from_this<Task> {
   // A prompt, which may be a list of messages, and its answer. They are laid out as the base `chat`
   // or `pairs` does, with only the answer and its end token scored.
   Example answer(const Field& prompt, const Field& text) const;
+  // The same after the whole prompt of a row; see TaskKind::prompt. If the row has none, `text`
+  // must be a conversation, whose last answer is scored.
+  Example answer(const RowFields& row, const Field& text) const;
+  // Only that prompt, for `sample`, with no target. It keeps the row in Example::fields.
+  Example question(const RowFields& row) const;
+
+  // ---- During a step
+
+  // Has the model answer each prompt options.count times, with no tape, dropout or hooks. Those of
+  // one prompt are neighbours in the result. A prompt is a `question`, or an example whose last
+  // answer is to be written anew. Its random numbers depend only on its tokens and on step.random.
+  // The ranks share the work, so in `loss`, give it a Step of your own that has only `random`.
+  std::vector<Answer> sample(const Transformer& model, const Step& step,
+                             std::span<const Example> prompts, const AnswerOptions& options) const;
+  // Ends the run after this step, once it has been called in so many steps in a row. The run is
+  // scored and saved, and gives the reason. If every step called it, the run counts as abandoned.
+  // An evaluation's calls do nothing.
+  void stop_run(const std::string& reason, int64_t steps_in_a_row = 1) const;
+  // Whether the task is a run's, and does not only score or use a trained model.
+  bool is_in_a_run() const;
 
   const TaskSetup& setup() const { return *setup_; }
   const Tokenizer& tokenizer() const;
@@ -181,6 +234,14 @@ struct TaskKind {
   std::string version;
   // Called each time that a run or an evaluation is about to read its data.
   std::function<void(const Config&)> before_reading;
+  // Whether rows also have a prompt, in any columns that `chat` reads one from, with its system
+  // message and tools. Task::answer and Task::question lay it out. Rows with one prompt are never
+  // on both sides of the validation split.
+  enum PromptColumns { kNoPrompt, kOptionalPrompt, kPrompt } prompt = kNoPrompt;
+  bool keeps_other_columns = false;  // whether a row has all the rest too, where they have values
+  bool takes_chats = false;          // whether the base is `chat` instead, if the data holds chats
+  // One of `keys`, which names a model. A new model takes that one's tokenizer.
+  std::string tokenizer_key;
 
   // The rest comes from the base, so only an objective that has none sets it.
   std::vector<Family> families;  // whose attention masks suit it
@@ -200,6 +261,8 @@ struct TaskKind {
   bool draws_in_epochs = false;        // even where train.epochs is not set
   InputKind input = InputKind::kText;  // what its model must read
   int64_t scored_together = 0;  // the size of an evaluation's batches, if that changes its score
+
+  bool has_columns() const { return !columns.empty() || prompt != kNoPrompt; }
 };
 
 template <typename Derived>
@@ -208,9 +271,8 @@ std::shared_ptr<const Task> construct(const TaskSetup& setup) {
 }
 
 // Lets objective.kind choose it, in every command of this program:
-//   register_task({.name = "dpo", .base = "chat", .keys = {{"beta", 0.1}}, .make =
-//   construct<Dpo>});
-// Registering a name again replaces it.
+//   register_task({.name = "mine", .base = "chat", .make = construct<Mine>});
+// Registering a name again replaces it. Of the built-in ones, those with a base can be replaced.
 void register_task(TaskKind kind);
 
 }  // namespace tapeformer
