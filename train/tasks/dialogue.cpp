@@ -302,7 +302,8 @@ RowStream stream_chats(const DataFile& file, const DataConfig& config) {
     if (std::ranges::count(words, "rejected") > 0 && !config.pair_field) {
       refuse(
           "{} has answers to avoid, in the column {}, and chat training has no use for those. To "
-          "learn the preferred ones alone, name their column, as in data.pair_field=chosen",
+          "learn from both, use tasks/dpo. To learn the preferred ones alone, name their column, "
+          "as in data.pair_field=chosen",
           file.path.string(), list_of_names({name}));
     }
     // In unpaired preference data, it says whether the answer is a good one.
