@@ -4,6 +4,7 @@
 #include "train/config/own_key_table.h"
 #include "train/io/files.h"
 #include "train/io/json.h"
+#include "train/tasks/rewards.h"
 
 namespace tapeformer {
 namespace {
@@ -14,6 +15,12 @@ Json code_versions(const Config& config) {
   for (const auto& [owner, name] : owners_in(config)) {
     if (const std::string version = declared_version(owner, name); !version.empty())
       versions[owner == KeyOwner::kBlock ? "block" : "objective"][name] = version;
+  }
+  const auto key = config.objective.keys.find("reward");
+  if (key == config.objective.keys.end()) return versions;
+  if (const auto* name = std::get_if<std::string>(&key->second)) {
+    if (const std::string version = find_reward(*name).value_or(Reward()).version; !version.empty())
+      versions["reward"][*name] = version;
   }
   return versions;
 }
@@ -28,8 +35,10 @@ void record_code_versions(const Config& config, const std::filesystem::path& fol
   const Json versions = code_versions(config);
   if (versions.empty()) return;
   const Json before = recorded_versions(folder);
-  check_replaceable(folder / "code.json", before.contains("block") || before.contains("objective"),
-                    "a run's record of its code");
+  check_replaceable(
+      folder / "code.json",
+      before.contains("block") || before.contains("objective") || before.contains("reward"),
+      "a run's record of its code");
   write_file(folder / "code.json", versions.dump() + "\n");
 }
 
