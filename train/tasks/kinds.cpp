@@ -17,7 +17,7 @@ namespace tapeformer {
 // clang-format off
 TaskKind next_token_task(), prefix_task(), blank_infilling_task(), masked_task(),
     span_corruption_task(), pairs_task(), chat_task(), classify_task(), tag_task(),
-    contrastive_task(), transcribe_task(), dpo_task(), distill_task();
+    contrastive_task(), transcribe_task(), dpo_task(), distill_task(), grpo_task();
 // clang-format on
 
 namespace {
@@ -38,7 +38,7 @@ TaskRegistry& task_registry() {
        {next_token_task, prefix_task, blank_infilling_task, masked_task, span_corruption_task,
         pairs_task, chat_task, classify_task, tag_task, contrastive_task, transcribe_task})
     register_task(kind());
-  for (const auto kind : {dpo_task, distill_task}) register_task(kind());
+  for (const auto kind : {dpo_task, distill_task, grpo_task}) register_task(kind());
   return *registry;
 }
 
