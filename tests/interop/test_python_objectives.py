@@ -19,7 +19,7 @@ from package import TINY, own_folders, python, weights  # noqa: F401
 from tapeformer import Batch, Example, InputError, Var, nn, ops
 
 SECTION = (ROOT / "docs/extending.md").read_text().split("## Your own objective")[1].split("\n## ")[0]
-DISTILL, DPO, FOCAL = re.findall(r"```python\n(.*?)```", SECTION, re.S)
+DISTILL, DPO, FOCAL, _ = re.findall(r"```python\n(.*?)```", SECTION, re.S)
 TEXT = " ".join(f"Hello {i * i % 97} say yes no" for i in range(400))
 PAIRS = [
     {"prompt": f"say {i * i}", "chosen": "yes" + " yes" * (i % 3), "rejected": "no " * (1 + i % 4)} for i in range(40)
@@ -60,12 +60,17 @@ def dpo():
         for side in ("chosen", "rejected")
     ]
     train({"objective.kind": "chat", "model.context": 96}, "runs/chat", chats)
-    return scope["Dpo"], {"init_from": "runs/chat", "objective.kind": "dpo", "objective.beta": 0.5, "model.context": 96}
+    return scope["Dpo"], {
+        "init_from": "runs/chat",
+        "objective.kind": "my_dpo",
+        "objective.beta": 0.5,
+        "model.context": 96,
+    }
 
 
 def test_the_dpo_of_the_docs_runs_and_its_model_needs_no_class(dpo):
     Path("preferences.jsonl").write_text("".join(json.dumps(row) + "\n" for row in PAIRS))
-    assert python(DPO).splitlines()[0].startswith("1.0")
+    assert python(DPO.replace("my_dpo", "dpo")).splitlines()[0].startswith("1.0")  # in place of the built-in one
     first = next(line for line in tapeformer.Run("runs/chat-1").metrics if line["step"] == 1)
     assert (first["loss"], first["margin"]) == pytest.approx((math.log(2), 0), abs=1e-2)
     python(
@@ -86,7 +91,7 @@ def test_the_distillation_of_the_docs_runs_in_a_sweep():
     summaries = [json.loads(file.read_text()) for file in Path("runs/distill").rglob("summary.json")]
     assert len(summaries) == 6 and sum("val_kl" in each and "val_objective" in each for each in summaries) == 3
     assert "The lowest validation loss" in Path("runs/distill/report.html").read_text()
-    with pytest.raises(AssertionError, match="code of the objective 'distill' has changed"):
+    with pytest.raises(AssertionError, match="code of the objective 'my_distill' has changed"):
         python(DISTILL.replace("self.temperature**2", "self.temperature"))
 
 

@@ -62,6 +62,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_layers(module);
   bind_model(module);
   bind_objectives(module);
+  bind_rewards(module);
   bind_runs(module);
   bind_preview(module);
   bind_info(module);

@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "train/config/config_keys.h"
 #include "train/data/example_source.h"
+#include "train/engine/initial_model.h"
 #include "train/formats/stored_model.h"
 #include "train/models/loading.h"
 #include "train/models/model.h"
@@ -18,6 +19,8 @@ namespace {
 struct ObjectiveCall {
   const Task* task;
   std::vector<Tokenizer>* alike;  // other models' tokenizers that are known to match the task's
+  Random random{0};               // that of the step
+  uint64_t samplings = 0;         // so far in this call
 };
 thread_local std::weak_ptr<ObjectiveCall> running_call;
 
@@ -123,13 +126,8 @@ ConstantModel as_other(const Model& model) {
   for (const Tokenizer& known : *call.alike) {
     if (&known.tables() == &other.tables()) return {&model.transformer()};
   }
-  const std::string remedy = "Set data.tokenizer to the other model's tokenizer, or init_from";
-  if (own.size() != other.size())
-    refuse("the other model has {} tokens, and the run {}. {}", other.size(), own.size(), remedy);
-  for (int32_t id = 0; id < own.size(); ++id) {
-    if (own.bytes_of(id) != other.bytes_of(id))
-      refuse("the id {} is another token in the other model than in the run. {}", id, remedy);
-  }
+  if (const std::string difference = token_difference(own, other); !difference.empty())
+    refuse("{}. Set data.tokenizer to the other model's tokenizer, or init_from", difference);
   call.alike->push_back(other);
   return {&model.transformer()};
 }
@@ -195,7 +193,7 @@ class PythonTask : public Task {
   Loss loss(const Transformer& model, const Batch& batch) const override {
     if (objective_->has_token_loss) return token_loss(model, batch, own_token_loss());
     if (!objective_->has_loss) return Task::loss(model, batch);
-    const CallScope scope({this, &alike_});
+    const CallScope scope({this, &alike_, batch.step != nullptr ? batch.step->random : Random(0)});
     std::vector<OwnedBatch> batches = {{batch, running_call}};
     for (size_t i = 0; has_columns() && i < batch.examples.front().others.size(); ++i)
       batches.emplace_back(batch.other(i), running_call);
@@ -242,7 +240,7 @@ class PythonTask : public Task {
   }
 
  private:
-  bool has_columns() const { return !setup().kind->columns.empty(); }
+  bool has_columns() const { return setup().kind->has_columns(); }
 
   std::unique_ptr<Dataset> examples_of(const Split& split, Need need) const override {
     {
@@ -253,14 +251,11 @@ class PythonTask : public Task {
     return rows_of(split, [&](const RowFields& fields) -> std::optional<Example> {
       const CallScope scope({this, &alike_});
       const nb::gil_scoped_acquire locked;
-      nb::list row;
-      for (const auto& [name, field] : fields)
-        row.append(
-            nb::make_tuple(name, text_of(field.text), field.is_json, field.number.has_value()));
-      auto examples = nb::cast<std::vector<Example>>(call("example", row));
+      auto examples = nb::cast<std::vector<Example>>(call("example", cells_of(fields)));
       if (examples.empty()) return std::nullopt;
       Example first = std::move(examples.front());
       first.others.assign(examples.begin() + 1, examples.end());
+      if (objective_->has_loss) first.fields = std::make_shared<RowFields>(fields);
       return first;
     });
   }
@@ -364,6 +359,13 @@ void bind_examples(nb::module_& module) {
              return bytes_of_ids(ints_in(own.batch().input.tokens.lengths));
            })
       .def("targets", [](const OwnedBatch& own) { return bytes_of_ids(own.batch().targets); })
+      .def("cells",
+           [](const OwnedBatch& own) {
+             nb::list rows;
+             for (const Example& example : own.batch().examples)
+               rows.append(cells_of(example.fields ? *example.fields : RowFields()));
+             return rows;
+           })
       .def("values", [](const OwnedBatch& own) {
         std::vector<Values> all;
         for (const Example& example : own.batch().examples) all.push_back(example.values);
@@ -371,11 +373,29 @@ void bind_examples(nb::module_& module) {
       });
   module.def("objective_encode",
              [](nb::handle text) { return current_call("encode").task->encode(utf8_of(text)); });
+  module.def("objective_question", [](nb::handle prompt, bool is_json) {
+    return current_call("question").task->question({{"prompt", {utf8_of(prompt), is_json}}});
+  });
+  module.def("objective_stop", [](nb::handle reason, int64_t steps_in_a_row) {
+    current_call("stop").task->stop_run(utf8_of(reason), steps_in_a_row);
+  });
   module.def("objective_answer",
              [](nb::handle prompt, bool prompt_is_json, nb::handle text, bool text_is_json) {
-               return current_call("answer").task->answer({utf8_of(prompt), prompt_is_json},
+               return current_call("answer").task->answer(Field{utf8_of(prompt), prompt_is_json},
                                                           {utf8_of(text), text_is_json});
              });
+}
+
+// Each rank has rows of its own in a loss, so there is nothing to share.
+std::vector<Answer> sample_in_loss(const Lent<RunModel>& model, const OwnedBatch& prompts,
+                                   int64_t count, int64_t tokens, double temperature, int64_t top_k,
+                                   double top_p) {
+  const ConstantModel& network = model.get().network;
+  const std::shared_ptr<ObjectiveCall> call = running_call.lock();
+  std::optional<NoAdapters> plain;
+  if (network.without_adapters) plain.emplace();
+  return call->task->sample(*network.model, {.random = call->random.fork(call->samplings++)},
+                            prompts.batch().examples, {count, tokens, {temperature, top_k, top_p}});
 }
 
 void bind_lent(nb::module_& module) {
@@ -385,7 +405,13 @@ void bind_lent(nb::module_& module) {
     model.get();
     return *running_call.lock()->task;
   };
+  nb::class_<Answer>(module, "Answer")
+      .def_ro("example", &Answer::example)
+      .def_ro("ids", &Answer::ids)
+      .def_ro("text", &Answer::text)
+      .def_ro("ended", &Answer::ended);
   nb::class_<LentModel>(module, "RunModel")
+      .def("sample", sample_in_loss, unlocked)
       .def(
           "initial",
           [](const LentModel& model) {
@@ -412,6 +438,8 @@ void bind_lent(nb::module_& module) {
   nb::class_<LentChunk>(module, "Chunk")
       .def("targets",
            [](const LentChunk& chunk) { return bytes_of_ids(ints_in(chunk.get()->targets)); })
+      .def("value",
+           [](const LentChunk& chunk, const std::string& name) { return chunk.get()->value(name); })
       .def(
           "logits",
           [](const LentChunk& chunk, const Model& other) {

@@ -7,7 +7,7 @@ print(run.model.generate("Once upon a time"))
 from pathlib import Path as _Path
 
 from . import _core, nn, ops
-from ._batches import Batch, Example
+from ._batches import Answer, Batch, Example
 from ._blocks import block
 from ._core import Error, InputError, Tape, Var
 from ._info import info
@@ -15,10 +15,12 @@ from ._layers import Layers, layers
 from ._model import Model, export, load
 from ._objectives import Chunk, Objective, objective
 from ._preview import preview
+from ._rewards import reward
 from ._runs import Probe, Report, Run, Sweep, probe, report, sweep, train
 from ._weights import Optimizer
 
 __all__ = [
+    "Answer",
     "Batch",
     "Chunk",
     "Error",
@@ -46,6 +48,7 @@ __all__ = [
     "preview",
     "probe",
     "report",
+    "reward",
     "sweep",
     "train",
 ]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import _core
+from ._cells import row_of
 
 if TYPE_CHECKING:
     import numpy
@@ -41,6 +42,27 @@ class Example:
     values: Mapping[str, float] = dataclasses.field(default_factory=dict, kw_only=True)
     source: Sequence[int] = dataclasses.field(default=(), kw_only=True)
     prefix: int = dataclasses.field(default=0, kw_only=True)
+
+
+@dataclasses.dataclass
+class Answer:
+    """What `Model.sample` wrote after a prompt.
+
+    Attributes:
+        example: The prompt and the answer, with only the answer scored.
+        ids: With the end token, if it has one.
+        text: Without special tokens.
+        ended: Whether it ended by itself, and not at a limit.
+    """
+
+    example: Example
+    ids: list[int]
+    text: str
+    ended: bool
+
+
+def example_of(made: _core.Example) -> Example:
+    return Example(made.tokens, made.targets, source=made.source, prefix=made.prefix)
 
 
 def core_examples(examples: Iterable[Example]) -> list[_core.Example]:
@@ -82,6 +104,11 @@ class Batch:
     def lengths(self) -> IdArray:
         """int32 [batch]: the tokens of each example, without the padding."""
         return id_array(self._batch.lengths(), -1)
+
+    @functools.cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """In the first batch of an objective with `columns`: the row that `example` was given for each."""
+        return [row_of(cells) for cells in self._batch.cells()]
 
     @functools.cached_property
     def values(self) -> dict[str, Array]:

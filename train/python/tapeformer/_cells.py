@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+from typing import Any
+
 
 class _AsTyped:
     text: str
@@ -30,3 +33,13 @@ def value_of_cell(text: str) -> bool | int | float:
         value = _Int(bare) if bare.lstrip("+-").isdigit() else _Float(bare)
     value.text = text
     return value
+
+
+Cells = list[tuple[str, str, bool, bool]]  # each column's name and text, whether that is JSON, and whether a number
+
+
+def row_of(cells: Cells) -> dict[str, Any]:
+    return {
+        name: json.loads(text) if is_json else value_of_cell(text) if is_number else text
+        for name, text, is_json, is_number in cells
+    }

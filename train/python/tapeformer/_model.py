@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from . import _core
-from ._batches import Batch
+from ._batches import Answer, Batch
 from ._display import display
 from ._rows import Data, path_of, records_of
 from ._settings import PathLike, Settings, flattened, parsed
@@ -127,6 +127,28 @@ class Model(Weights):
         if not isinstance(batch, Batch):
             raise TypeError(f"log_probs takes a tapeformer.Batch, and not a {type(batch).__name__}")
         return self._on_batch(batch, True)
+
+    def sample(
+        self,
+        prompts: Batch,
+        count: int = 1,
+        tokens: int = 256,
+        *,
+        temperature: float = 1,
+        top_k: int = 0,
+        top_p: float = 1,
+    ) -> list[Answer]:
+        """For the model that an objective's `loss` is given: `count` answers to each prompt, one prompt after another.
+
+        A prompt is a `question`, or an example whose last answer is to be written anew. The random numbers depend on
+        the seed, the step and the prompt, so a run resumes exactly.
+        """
+        if not isinstance(prompts, Batch):
+            raise TypeError(f"sample takes a tapeformer.Batch, and not a {type(prompts).__name__}")
+        return self._sample(prompts, count, tokens, temperature, top_k, top_p)
+
+    def _sample(self, prompts: Batch, *options: Any) -> list[Answer]:
+        raise _core.InputError("`sample` is for the model that is given inside an objective's `loss`. Use `generate`")
 
     @property
     def initial(self) -> Model:

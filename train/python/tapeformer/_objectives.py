@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar, cast
 
 from . import _core, _registry
-from ._batches import Batch, Example, core_examples, id_array
-from ._cells import value_of_cell
+from ._batches import Answer, Batch, Example, core_examples, example_of, id_array
+from ._cells import Cells, row_of
 from ._core import Var
 from ._model import Model
 from ._objective_checks import check_class, check_instance, own_members
@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 
 Losses: TypeAlias = Var | tuple[Var, Mapping[str, Any]]
 _Sums = dict[str, tuple[float, float]]
+
+
+def _field(value: object) -> tuple[str, bool]:
+    """Its text, and whether that is JSON."""
+    return (str(value), False) if isinstance(value, str | numbers.Real) else (json.dumps(value), True)
 
 
 class Chunk:
@@ -34,6 +39,10 @@ class Chunk:
     def targets(self) -> IdArray:
         """int32 [targets]."""
         return id_array(self._chunk.targets(), -1)
+
+    def value(self, name: str) -> Var:
+        """[targets]: for each target, the number of this name in its example's `values`."""
+        return self._chunk.value(name)
 
     def logits(self, other: Model) -> Var:
         """Another model's logits at the same places, [targets, vocabulary], as a constant.
@@ -99,12 +108,19 @@ class Objective:
 
         Only the answer and its end token are scored.
         """
+        return example_of(_core.objective_answer(*_field(prompt), *_field(text)))
 
-        def field(value: object) -> tuple[str, bool]:
-            return (str(value), False) if isinstance(value, str | numbers.Real) else (json.dumps(value), True)
+    def question(self, prompt: str | Sequence[Mapping[str, Any]]) -> Example:
+        """Only a prompt, which may be messages, with no target. `Model.sample` answers it in `loss`."""
+        return example_of(_core.objective_question(*_field(prompt)))
 
-        made = _core.objective_answer(*field(prompt), *field(text))
-        return Example(made.tokens, made.targets, source=made.source, prefix=made.prefix)
+    def stop(self, reason: str, steps_in_a_row: int = 1) -> None:
+        """In a loss: ends the run after this step, once it has been called in so many steps in a row.
+
+        The run is scored and saved, and gives the reason. If every step called it, the run counts as abandoned.
+        An evaluation's calls do nothing.
+        """
+        _core.objective_stop(reason, steps_in_a_row)
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text, with no start or end token."""
@@ -138,7 +154,7 @@ class _Limited:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _core.InputError(
-            "inside a loss, the run's model has model(batch), log_probs, initial, encode, decode and config. "
+            "inside a loss, the run's model has model(batch), log_probs, sample, initial, encode, decode and config. "
             "It reads a tapeformer.Batch, and no texts or ids"
         )
 
@@ -152,6 +168,10 @@ class _RunModel(Model):
 
     def _on_batch(self, batch: Batch, of_targets: bool) -> Var:
         return _core.run_on_batch(self._lent, batch._batch, of_targets)
+
+    def _sample(self, prompts: Batch, *options: Any) -> list[Answer]:
+        made = self._lent.sample(prompts._batch, *options)
+        return [Answer(example_of(each.example), each.ids, each.text, each.ended) for each in made]
 
     @property
     def initial(self) -> Model:
@@ -188,12 +208,8 @@ class _Runner:
     def keys_read(self) -> list[str]:
         return list(self.keys._read)
 
-    def example(self, fields: list[tuple[str, str, bool, bool]]) -> list[_core.Example]:
-        row = {
-            name: json.loads(text) if is_json else value_of_cell(text) if is_number else text
-            for name, text, is_json, is_number in fields
-        }
-        made = self.instance.example(row)
+    def example(self, cells: Cells) -> list[_core.Example]:
+        made = self.instance.example(row_of(cells))
         if made is None:
             return []
         examples = core_examples(made if isinstance(made, tuple | list) else [made])  # type: ignore[list-item]
@@ -263,7 +279,7 @@ def objective(name: str, *, base: str, keys: Mapping[str, Any] | None = None) ->
             those types itself means that the key is required.
     """
     if not isinstance(name, str) or not isinstance(base, str):
-        raise TypeError('an objective needs two names, as in @tapeformer.objective("dpo", base="chat")')
+        raise TypeError('an objective needs two names, as in @tapeformer.objective("mine", base="chat")')
     declared = _registry.own_keys(keys)
 
     def register(cls: _Class) -> _Class:

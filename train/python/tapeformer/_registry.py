@@ -1,4 +1,4 @@
-"""What blocks and objectives written in Python share: their keys, their digests and their way to a sweep's workers."""
+"""What blocks, objectives and rewards in Python share: their keys, their digests and their way to a sweep's workers."""
 
 import contextlib
 import functools
@@ -11,8 +11,9 @@ from typing import Any
 
 from . import _core
 
-# By ("block" or "objective", name): what gives its code's digest, and what registers it in another process.
+# By (the kind of thing, name): what gives its code's digest, and what registers it in another process.
 _registered: dict[tuple[str, str], tuple[Callable[[], str], Callable[[], object]]] = {}
+_declare: dict[tuple[str, str], Callable[[str], None]] = {}  # what tells the engine that digest
 
 
 def own_keys(keys: Mapping[str, Any] | None) -> list[tuple[str, Any, bool]]:
@@ -30,20 +31,23 @@ def own_keys(keys: Mapping[str, Any] | None) -> list[tuple[str, Any, bool]]:
     return declared
 
 
-def register(owner: str, name: str, code: object, again: Callable[[], object]) -> None:
-    """Remembers a block or an objective. `again` is pickled, and registers it in a sweep's worker."""
+def register(
+    owner: str, name: str, code: object, again: Callable[[], object], declare: Callable[[str], None] | None = None
+) -> None:
+    """Remembers a block, an objective or a reward. `again` is pickled, and registers it in a sweep's worker."""
     from ._digest import CodeDigest
 
     digest = CodeDigest(code)
-    digest()  # it notes what the code's lists and dicts hold before it runs
+    _declare[owner, name] = declare or functools.partial(_core.declare_version, owner == "block", name)
+    _declare[owner, name](digest())  # it notes what the code's lists and dicts hold before it runs
     _registered[owner, name] = digest, again
 
 
 def declare_versions() -> dict[tuple[str, str], str]:
     """Tells the engine the digest of each one's code as it is now."""
     versions = {key: digest() for key, (digest, _) in _registered.items()}
-    for (owner, name), version in versions.items():
-        _core.declare_version(owner == "block", name, version)
+    for key, version in versions.items():
+        _declare[key](version)
     return versions
 
 

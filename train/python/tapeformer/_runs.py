@@ -13,6 +13,7 @@ from typing import Any
 from . import _core, _registry
 from ._display import display, framed
 from ._model import Hooks, Model, load
+from ._rewards import Rewards, register_rewards
 from ._rows import Data, path_of
 from ._settings import PathLike, Settings, flattened, parsed
 from ._signals import saving_on_signals
@@ -142,8 +143,14 @@ class Probe(Report):
         self.results = results
 
 
-def _with_data(settings: Settings | None, data: Data | None, validation: Data | None) -> list[tuple[str, object]]:
+def _with_data(
+    settings: Settings | None, data: Data | None, validation: Data | None, reward: Rewards | str | None = None
+) -> list[tuple[str, object]]:
     pairs = flattened(settings)
+    if reward is not None:
+        if "objective.reward" in dict(pairs):
+            raise _core.InputError("the settings have objective.reward, and reward is given too. Keep one")
+        pairs += flattened({"objective.reward": reward if isinstance(reward, str) else register_rewards(reward)})
     for key, rows in (("data.path", data), ("data.validation_path", validation)):
         if rows is None:
             continue
@@ -160,6 +167,7 @@ def train(
     *,
     data: Data | None = None,
     validation: Data | None = None,
+    reward: Rewards | str | None = None,
     resume: bool = False,
     stop_after: int | None = None,
     callbacks: Iterable[Callback] | Callback = (),
@@ -176,6 +184,8 @@ def train(
         out: The run folder. By default it is a new one under runs/.
         data: In place of data.path: a path, or rows, each of which is a text or a dict.
         validation: The same, in place of data.validation_path.
+        reward: In place of objective.reward: a function, as `tapeformer.reward` describes it. Or a list of them,
+            or of (function, weight) pairs, whose scores are added.
         resume: Continues the run in `out`.
         stop_after: Saves and stops at this step, on the same schedule.
         callbacks: Each gets every step's metrics as a dict. Returning False saves and stops the run.
@@ -189,7 +199,7 @@ def train(
         answers = [function(metrics) for function in functions]
         return all(answer is None or bool(answer) for answer in answers)
 
-    pairs = first + _with_data(settings, data, validation)
+    pairs = first + _with_data(settings, data, validation, reward)
     _registry.declare_versions()
     with saving_on_signals(), display(quiet) as shown:
         return Run(_core.train(file, pairs, out, resume, stop_after, on_step if functions else None, hooks, shown))
@@ -202,6 +212,7 @@ def sweep(
     *,
     data: Data | None = None,
     validation: Data | None = None,
+    reward: Rewards | str | None = None,
     quiet: bool = False,
 ) -> Sweep:
     """Trains a grid of configs, one on each core, as `tapeformer sweep` does. Calling it again continues it.
@@ -210,10 +221,11 @@ def sweep(
         plan: A sweep file, or a dict with the same keys: `base`, `set`, `arms`, `grid` and `parameters`.
         settings: Overrides for every run. {"grid.seed": [1, 2]} sets an axis.
         out: The sweep's folder. By default it is runs/ and the file's name, or runs/sweep.
+        reward: As for `train`.
     """
     file, own = (None, flattened(plan)) if isinstance(plan, Mapping) else (plan, [])
     folder = Path("runs", Path(file or "sweep").stem) if out is None else out
-    pairs = _with_data(settings, data, validation)
+    pairs = _with_data(settings, data, validation, reward)
     with saving_on_signals(), _registry.worker_command(own + pairs) as worker, display(quiet) as shown:
         return Sweep(folder, _core.sweep(file, own, pairs, folder, worker, shown))
 
