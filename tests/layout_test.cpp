@@ -85,6 +85,16 @@ TEST(Layout, PublicHeadersShowOnlyEachOtherAndTheStandardLibrary) {
   }
 }
 
+TEST(Layout, ObjectivesWithABaseUseOnlyPublicHeaders) {
+  const Strings headers = split_lines(read_file(PUBLIC_HEADER_LIST));
+  for (const char* file : {"dpo.cpp", "distill.cpp", "grpo.cpp"}) {
+    for (const std::string& name : includes_of(root() / "train/tasks" / file)) {
+      if (name[0] != '"') continue;
+      EXPECT_THAT(headers, ::testing::Contains((root() / name.substr(1)).string())) << file;
+    }
+  }
+}
+
 // The linker silently merges the inline members of two types of one name, such as their
 // destructors.
 TEST(Layout, NoTwoHeadersDefineATypeOfTheSameName) {
