@@ -352,15 +352,18 @@ static std::vector<std::string> conditions_of(const RunRecord& run) {
   const bool is_split = config.data.validation_path.empty();
   const bool is_weighted =
       is_split || config.data.validation_path.size() == config.data.weights.size();
+  const auto has_key = [&](const char* name) { return config.objective.keys.contains(name); };
   const std::string loss_of = run.summary.value_or(Summary()).loss_of;
   return {value_of(config, is_split ? "data.path" : "data.validation_path"),
           is_split ? setting("data.validation_fraction") : "",
           loss_of.empty() ? built_in_name(config) : loss_of,
           setting("objective.mask_rate"),
           setting("objective.loss"),
-          loss_of == "dpo" ? setting("objective.loss_type") : "",
-          config.objective.keys.contains("reward") ? setting("objective.reward") : "",
-          config.objective.keys.contains("pattern") ? setting("objective.pattern") : "",
+          run.shown_metric() != kRewardMetric && has_key("loss_type")
+              ? setting("objective.loss_type")
+              : "",
+          has_key("reward") ? setting("objective.reward") : "",
+          has_key("pattern") ? setting("objective.pattern") : "",
           is_weighted && !config.data.weights.empty() ? setting("data.weights") : ""};
 }
 
