@@ -96,7 +96,9 @@ Splitter pattern_of(const Task& task) {
   task.require("pattern", !pattern.empty(),
                "must be set to a regular expression, for objective.reward: pattern");
   try {
-    return Splitter(pattern, Splitter::kDropGaps);
+    const Splitter as_typed(pattern);
+    // A splitter passes over an empty match, so the answer's first character stands for any match.
+    return Splitter(fmt::format(R"(\A(?=(?s:.*?)(?:{}))(?s:.))", pattern), Splitter::kDropGaps);
   } catch (const InputError& error) {
     task.require("pattern", false, fmt::format("is not a regular expression: {}", error.what()));
     throw;
