@@ -179,6 +179,20 @@ TEST(Generate, ManyPromptsRunInBoundedBatchesAndKeepTheirOrder) {
       HasSubstr("needs a Random for each"));
 }
 
+TEST(Generate, ARepeatedPromptGetsTheSamplesThatItGetsAlone) {
+  const auto model = make_model(Family::kDecoder);
+  const std::vector<Prompt> prompts = {{{1}}, {{1}}, {{2, 3}}, {{2, 3}}, {{2, 3}}, {{3, 3}}};
+  std::vector<Random> together, alone;
+  for (size_t i = 0; i < prompts.size(); ++i) together.push_back(alone.emplace_back(i));
+  const auto answers =
+      answers_to(*model, prompts, {.max_tokens = 4, .sampling = {}, .randoms = together});
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    const GenerationOptions own{.max_tokens = 4, .sampling = {}, .randoms = {&alone[i], 1}};
+    EXPECT_EQ(answers[i], answers_to(*model, {&prompts[i], 1}, own)[0]);
+  }
+  EXPECT_FALSE(answers[2] == answers[3] && answers[3] == answers[4]);
+}
+
 TEST(Generate, MixedLengthsShareABatchUnlessItWouldBeMostlyPadding) {
   Transformer model({.layers = 1, .heads = 1, .width = 8, .context = 320, .vocab_size = 4});
   model.parameters().initialize(1);
