@@ -176,6 +176,15 @@ def test_the_notebook_finds_gpt2s_induction_heads():
     assert without > 2 * max(whole, control)
 
 
+@pytest.mark.large
+def test_the_notebook_gets_a_better_assistant_at_each_stage():
+    shown = execute("assistant.ipynb")
+    stages, scores = zip(*re.findall(r"After (\w+), (\d+)% are right", shown), strict=True)
+    base, chat, dpo, grpo = map(int, scores)
+    assert stages == ("pretraining", "chat", "DPO", "GRPO") and "<iframe" in shown
+    assert base + 15 < chat < dpo - 15 and dpo < grpo and grpo >= chat + 30
+
+
 def test_the_examples_of_the_docs_run(text_file, tmp_path):
     (tmp_path / "book.txt").write_text("Once upon " + text_file.read_text("utf-8"), "utf-8")
     code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S))
