@@ -223,7 +223,7 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.free("data.cache_folder", c.cache_folder, list(path(), 0, 1),
       "Where the tokens of large data are kept. Unset: `~/.cache/tapeformer`.");
   key.fixed("objective.kind", objective.kind, keyword(),
-      "What the model learns to predict: one of the [objectives](families.md). Unset: by family.");
+      "What the model learns to predict: one of the [objectives](families.md). `dpo`, `distill` and `grpo` have [keys of their own](post-training.md), such as `objective.beta`, `objective.teacher` and `objective.reward`. Unset: by family.");
   key.fixed("objective.mask_rate", objective.mask_rate, number(0, 0.5, Ends::kOpenBelow),
       "The share of tokens hidden by `masked`, `span_corruption` and `blank_infilling`.");
   key.fixed("objective.mean_span", objective.mean_span, number(1, 100),
@@ -284,7 +284,7 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
   key.keys.back().read = [&c, read = key.keys.back().read](const RawValue& raw) { read(raw); if (c.revisions.size() % 2 != 0) refuse("expected pairs of numbers"); };
   key.free("train.patience", c.patience, count(0), "Stop after this many evaluations without a gain; 0 never does.");
   key.free("train.stop_on_failure", c.stop_on_failure, boolean(),
-      "Abandon a run that has [clearly failed](lab.md#stopping-failed-runs). Every step is then logged. Unset: only in a `ramp`.");
+      "Abandon a run that has [clearly failed](lab.md#stopping-failed-runs). Every step is then logged. Unset: only in a `ramp`. With `false`, an objective such as `grpo` cannot stop the run either.");
   key.free("train.batch_size", c.batch_size, integer(1, 1 << 20), "Sequences in each update.");
   key.free("train.micro_batch_size", c.micro_batch_size, integer(1, 1 << 20),
       "Sequences in memory at once. Unset: the whole batch.");
