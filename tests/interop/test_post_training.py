@@ -36,7 +36,12 @@ def chat(tmp_path_factory):
     """A chat model whose teachers mostly copied the number, in place of reversing it."""
     rows = [{"prompt": n, "completion": n[::-1] if i % 5 < 2 else n} for i, n in enumerate(SEEN)]
     settings = QUICK | {"model": {"layers": 2, "heads": 4, "width": 32, "context": 48}, "lora.rank": 0}
-    settings |= {"optimizer": {"name": "muon", "lr": 1e-2}, "train.steps": 400, "train.batch_size": 16, "train.eval_every": 0}
+    settings |= {
+        "optimizer": {"name": "muon", "lr": 1e-2},
+        "train.steps": 400,
+        "train.batch_size": 16,
+        "train.eval_every": 0,
+    }
     return tapeformer.train("tasks/chat", settings, tmp_path_factory.mktemp("chat") / "run", data=rows, quiet=True)
 
 

@@ -185,9 +185,9 @@ TEST(Generate, ARepeatedPromptGetsTheSamplesThatItGetsAlone) {
   std::vector<Random> together, alone;
   for (size_t i = 0; i < prompts.size(); ++i) together.push_back(alone.emplace_back(i));
   const auto answers =
-      answers_to(*model, prompts, {.max_tokens = 4, .sampling = {}, .randoms = together});
+      answers_to(*model, prompts, {.max_tokens = 4, .sampling = {5}, .randoms = together});
   for (size_t i = 0; i < prompts.size(); ++i) {
-    const GenerationOptions own{.max_tokens = 4, .sampling = {}, .randoms = {&alone[i], 1}};
+    const GenerationOptions own{.max_tokens = 4, .sampling = {5}, .randoms = {&alone[i], 1}};
     EXPECT_EQ(answers[i], answers_to(*model, {&prompts[i], 1}, own)[0]);
   }
   EXPECT_FALSE(answers[2] == answers[3] && answers[3] == answers[4]);
