@@ -72,7 +72,7 @@ class Distill : public Task {
       const auto softened = [&](const Var& own) {
         return log_softmax(use.temperature == 1 ? own : own / use.temperature);
       };
-      const Var soft = divergence(softened(chunk.logits(teacher)), softened(logits), use.beta);
+      Var soft = divergence(softened(chunk.logits(teacher)), softened(logits), use.beta);
       chunk.metrics["divergence"] += mean_of(soft);
       if (use.label_weight == 0) return soft;
       return (1 - use.label_weight) * soft +
