@@ -37,8 +37,9 @@ def from_pip(file: str) -> Licences:
 def from_conda(file: str) -> Licences:
     for record in CONDA_RECORDS.glob("*.json"):
         package = json.loads(record.read_text("utf-8"))
-        if any(path.endswith(f"/{file}") for path in package["files"]):
-            texts = Path(package["extracted_package_dir"], "info/licenses").rglob("*")
+        if any(Path(path).match(file) for path in package["files"]):
+            texts = [*Path(package["extracted_package_dir"], "info/licenses").rglob("*")]
+            texts += [Path(sys.prefix, path) for path in package["files"] if path.startswith("share/licenses/")]
             yield from ((package["name"], path) for path in texts if path.is_file())
 
 
@@ -76,7 +77,7 @@ def main() -> None:
         (root,) = (path for path in Path(work).iterdir() if path.is_dir())
         (licences,) = root.glob("*.dist-info/licenses")
         libraries = [*root.glob("tapeformer.libs/*"), *root.glob("tapeformer/.dylibs/*")]
-        for file in HEADERS + [re.sub(r"-[0-9a-f]{8}\.so", ".so", path.name) for path in libraries]:  # less its hash
+        for file in HEADERS + [re.sub(r"-[0-9a-f]{8}\.so.*", ".so*", path.name) for path in libraries]:  # less its hash
             copy_licences(file, licences)
         out.mkdir(exist_ok=True)
         run(sys.executable, "-m", "wheel", "pack", "--dest-dir", out, root)

@@ -151,9 +151,9 @@ need_readers() {
 need_cuda() {
   command -v nvcc >/dev/null && return
   if [[ ! -x .cache/cuda/nvidia/cu13/bin/nvcc ]]; then
-    need python3-pip
+    python3 -m pip --version >/dev/null 2>&1 || need python3-pip
     echo "Installing nvcc and cuBLAS into .cache/cuda" >&2
-    /usr/bin/python3 -m pip install -q --root-user-action ignore --target .cache/cuda \
+    python3 -m pip install -q --root-user-action ignore --target .cache/cuda \
       'cuda-toolkit[nvcc,cccl,cublas]==13.0.*'
   fi
   PATH=$PWD/.cache/cuda/nvidia/cu13/bin:$PATH

@@ -28,12 +28,13 @@ if(NOT SKBUILD)
   string(APPEND search :${libraries})
 endif()
 
+separate_arguments(link_flags UNIX_COMMAND "${CMAKE_SHARED_LINKER_FLAGS} ${CMAKE_CXX_STANDARD_LIBRARIES}")
 set(plugin ${PROJECT_BINARY_DIR}/libtapeformer_cuda.so)
 file(GLOB sources CONFIGURE_DEPENDS *.cu *.cuh ../calls.h ../driver.h)
 add_custom_command(OUTPUT ${plugin}.o DEPENDS ${sources} VERBATIM
   COMMAND ${nvcc} ${flags} -c ${CMAKE_CURRENT_SOURCE_DIR}/plugin.cu -o ${plugin}.o)
 add_custom_command(OUTPUT ${plugin} DEPENDS ${plugin}.o VERBATIM
   COMMAND ${CMAKE_CXX_COMPILER} -shared -s ${plugin}.o -o ${plugin} -L${libraries} -l:libcublas.so.13
-          -l:libcudart.so.13 -Wl,-rpath,${search})
+          -l:libcudart.so.13 -Wl,-rpath,${search} ${link_flags})
 add_custom_target(tapeformer_cuda ALL DEPENDS ${plugin})
 install(FILES ${plugin} DESTINATION lib/tapeformer COMPONENT cuda EXCLUDE_FROM_ALL)
