@@ -1,6 +1,8 @@
 #include "train/cli/command.h"
 #include "train/engine/model_scores.h"
 #include "train/engine/zero_shot.h"
+#include "train/lab/plot/tables.h"
+#include "train/tasks/metrics.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -22,8 +24,24 @@ struct Eval {
   int run() const {
     if (target && !data) refuse("--target goes with --data");
     if (task && data) refuse("give either --task or --data");
-    print(format_result(task ? score_task(*task) : score_data(), json));
+    const OrderedJson result = task ? score_task(*task) : score_data();
+    print(json ? format_result(result, true) : as_text(result));
     return 0;
+  }
+
+  // The metrics of the classes come last, as a table.
+  static std::string as_text(const OrderedJson& result) {
+    OrderedJson overall;
+    std::map<std::string, double> by_class;
+    for (const auto& entry : result.items()) {
+      if (class_of_metric(entry.key())) {
+        by_class[entry.key()] = entry.value();
+      } else {
+        overall[entry.key()] = entry.value();
+      }
+    }
+    const Table table = table_of_classes(by_class);
+    return format_result(overall, false) + (table.empty() ? "" : "\n" + format_text_table(table));
   }
 
   // The rows are checked before the weights are read.

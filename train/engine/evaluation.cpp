@@ -111,6 +111,9 @@ Score evaluate(const Transformer& model, const Task& task, const Dataset& data,
   Score score = Mixture::parts_of(data).empty() ? sum_of_batches(model, task, data, options)
                                                 : sum_of_sources(model, task, data, options);
   if (score.bytes > 0) score.metrics[kBitsPerByte] = bits_per_byte_of(score);
+  if (options.most >= data.size() && options.hooks == nullptr &&
+      score.loss_of == task.setup().kind->base)
+    task.predicting().score_together(model, data, score);
   task.finalize_metrics(score);
   if (!score.main_metric.empty() && !score.metrics.contains(score.main_metric)) {
     refuse("the main metric of objective.kind: {} is '{}', but it gives no metric of that name",

@@ -7,6 +7,7 @@
 #include "train/data/toys.h"
 #include "train/engine/evaluation.h"
 #include "train/io/progress.h"
+#include "train/tasks/metrics.h"
 
 namespace tapeformer {
 namespace {
@@ -65,7 +66,14 @@ OrderedJson evaluate_model(const Model& model, const Paths& files) {
     unit = "tokens";
   }
   result[unit] = std::llround(score.loss.count);
-  for (const auto& [name, metric] : score.metrics) result[name] = metric.value();
+  for (const auto& [name, metric] : score.metrics) {
+    if (!class_of_metric(name)) result[name] = metric.value();
+  }
+  // These are appended, as an insertion would search all the classes.
+  for (const auto& [name, metric] : score.metrics) {
+    if (class_of_metric(name))
+      result.get_ref<OrderedJson::object_t&>().emplace_back(name, metric.value());
+  }
   return result;
 }
 

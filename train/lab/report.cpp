@@ -71,6 +71,7 @@ class LossReport {
     add_sources();
     add_samples(page_, study_);
     add_losses();
+    if (runs_.size() == 1 && runs_[0]->summary) add_metrics(page_, *runs_[0]->summary);
     if (runs_.size() == 1 && !runs_[0]->review.is_null()) add_review(page_, runs_[0]->review);
   }
 

@@ -9,6 +9,7 @@
 
 #include "train/io/text.h"
 #include "train/lab/study.h"
+#include "train/tasks/metrics.h"
 
 namespace tapeformer {
 namespace {
@@ -63,6 +64,26 @@ void add_commonest_confusions(Page& page, const Counts& counts) {
 }
 
 }  // namespace
+
+void add_metrics(Page& page, const Summary& summary) {
+  constexpr size_t kMostUnfolded = 30;
+  if (summary.main_metric.empty() || summary.val_metrics.size() < 2) return;
+  page.heading("Metrics");
+  page.paragraph("These score best.ckpt on the validation rows.");
+  Table overall = {{"metric", "value"}};
+  for (const auto& [name, value] : summary.val_metrics) {
+    if (!class_of_metric(name)) overall.push_back({name, fmt::format("{:.4g}", value)});
+  }
+  page.table(overall);
+  const Table classes = table_of_classes(summary.val_metrics);
+  if (classes.empty()) return;
+  page.begin_fold("Each class", classes.size() <= kMostUnfolded);
+  page.paragraph(
+      "A class's support is the number of its true cases. Each macro metric is the mean of a "
+      "column.");
+  page.table(classes);
+  page.end_fold();
+}
 
 void add_review(Page& page, const Json& review) {
   constexpr size_t kMostColumns = 16;

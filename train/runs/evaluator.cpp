@@ -7,6 +7,7 @@
 #include "train/engine/cost.h"
 #include "train/engine/evaluation.h"
 #include "train/io/progress.h"
+#include "train/tasks/metrics.h"
 
 namespace tapeformer {
 namespace {
@@ -141,6 +142,8 @@ std::optional<Evaluation> Evaluator::on(int64_t examples, DType precision, int s
     const Score seen =
         score(*run_.training, std::min(run_.config.train.eval_windows, kTrainingRows));
     result.training = values_of(seen);
+    std::erase_if(result.training,
+                  [](const auto& metric) { return class_of_metric(metric.first).has_value(); });
     result.training["loss"] = seen.loss.value();
   }
   result.main_metric = result.validation.main_metric;

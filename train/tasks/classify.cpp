@@ -9,6 +9,7 @@
 #include "train/io/progress.h"
 #include "train/tasks/generation.h"
 #include "train/tasks/labels.h"
+#include "train/tasks/metrics.h"
 #include "train/tasks/row_task.h"
 
 namespace tapeformer {
@@ -41,6 +42,12 @@ class Classify : public RowTask {
       if (!gives_score()) {
         outcome.given = static_cast<float>(likeliest_label(row, examples[i].targets[0]));
         score.metrics["accuracy"] += {outcome.wanted == outcome.given ? 1.0 : 0.0, 1};
+        const std::string& given = labels()[static_cast<size_t>(outcome.given)];
+        count_case(score.metrics, labels()[examples[i].targets[0]], true,
+                   outcome.wanted == outcome.given);
+        if (outcome.wanted != outcome.given) count_case(score.metrics, given, false, true);
+      } else {
+        score.metrics["mae"] += {std::abs(outcome.wanted - as_score(outcome.given)), 1};
       }
       score.loss += {outcome.loss, 1};
       score.outcomes.push_back(outcome);
@@ -49,8 +56,19 @@ class Classify : public RowTask {
   }
 
   void finalize_metrics(Score& score) const override {
-    if (gives_score()) score.metrics["spearman"] = {spearman(score.outcomes), 1};
+    if (gives_score()) {
+      std::vector<RowResult> scores = score.outcomes;
+      for (RowResult& outcome : scores) outcome.given = as_score(outcome.given);
+      score.metrics["pearson"] = {pearson(scores), 1};
+      score.metrics["spearman"] = {spearman(score.outcomes), 1};
+    }
     RowTask::finalize_metrics(score);
+  }
+
+  void score_together(const Transformer& /*model*/, const Dataset& data,
+                      Score& score) const override {
+    if (data.at(0).values.contains("query"))
+      add_rankings_of_pairs(score.metrics, first_values(data, "query"), score.outcomes);
   }
 
   // A score is guessed to be the mean of those in training.
@@ -96,7 +114,7 @@ class Classify : public RowTask {
            {"text", row.text("text")},
            {"pair", row.text("pair")},
            {"label", shown(score.outcomes[i].wanted)},
-           {"predicted", shown(gives_score() && is_binary() ? 1 / (1 + std::exp(-given)) : given)},
+           {"predicted", shown(gives_score() ? as_score(given) : given)},
            {"loss", loss}});
     }
     return result;
@@ -131,6 +149,8 @@ class Classify : public RowTask {
   const std::vector<std::string>& labels() const { return config_.model.labels; }
   bool gives_score() const { return labels().size() == 1; }
   bool is_binary() const { return key<std::string>("loss") == "binary"; }
+  // An output, on the scale of the data's scores.
+  float as_score(float output) const { return is_binary() ? 1 / (1 + std::exp(-output)) : output; }
   // Its score, or the index of its class.
   float wanted_of(const Example& example) const {
     return static_cast<float>(gives_score() ? example.value("score") : example.targets[0]);
@@ -215,6 +235,7 @@ class Classify : public RowTask {
       example.row = number;
       if (gives_score()) {
         example.values["score"] = {score_of(label)};
+        if (row.values.contains("pair")) example.values["query"] = {hash_of_text(row.text("text"))};
       } else {
         example.targets[0] = index.at(label);
       }

@@ -8,6 +8,7 @@
 #include "nn/pooling.h"
 #include "train/data/records.h"
 #include "train/tasks/labels.h"
+#include "train/tasks/metrics.h"
 #include "train/tasks/row_task.h"
 
 namespace tapeformer {
@@ -21,11 +22,6 @@ int64_t slots_of(std::span<const Example> examples) {
   size_t most = 1;
   for (const Example& example : examples) most = std::max(most, example.others.size());
   return 1 + static_cast<int64_t>(most);
-}
-
-// Texts that count as the same have one hash, even if they were cropped. A double holds it exactly.
-double hash_of_text(const std::string& text) {
-  return static_cast<double>(std::hash<std::string>()(comparable(text)) >> 11);
 }
 
 // [rows, candidates]: whether each is a row's own partner, or a rival of it. A copy of the row's

@@ -49,6 +49,17 @@ class Predicting {
                             const Split& /*split*/) const {
     return {};
   }
+  // Adds the metrics that need all of `data` at once, such as how each query ranks the passages.
+  virtual void score_together(const Transformer& /*model*/, const Dataset& /*data*/,
+                              Score& /*score*/) const {}
+
+  // Before step 1: fits a new head to the training data, with the rest of the model as it is.
+  virtual void fit_head(const Transformer& /*model*/, const Dataset& /*training*/) const {}
+  // After the last step: moves the head's thresholds to where they serve the validation data best.
+  // It is called only if `has_thresholds`.
+  virtual bool has_thresholds() const { return false; }
+  virtual void choose_thresholds(const Transformer& /*model*/,
+                                 const Dataset& /*validation*/) const {}
 };
 
 // Adds "truncated" to a result of `predict`, if its row or its answer did not fit.

@@ -8,25 +8,9 @@
 #include "nn/inputs.h"
 #include "train/io/progress.h"
 #include "train/tasks/labels.h"
+#include "train/tasks/metrics.h"
 
 namespace tapeformer {
-namespace {
-
-// Equal values share the mean of their ranks.
-std::vector<double> ranks_of(std::span<const RowResult> outcomes, float RowResult::*field) {
-  std::vector<float> sorted;
-  for (const RowResult& outcome : outcomes)
-    sorted.push_back(std::isnan(outcome.*field) ? 0 : outcome.*field);
-  std::ranges::sort(sorted);
-  std::vector<double> ranks;
-  for (const RowResult& outcome : outcomes) {
-    const auto [first, end] = std::equal_range(sorted.begin(), sorted.end(), outcome.*field);
-    ranks.push_back(static_cast<double>((first - sorted.begin()) + (end - sorted.begin()) - 1) / 2);
-  }
-  return ranks;
-}
-
-}  // namespace
 
 void RowTask::refuse_to_write() const {
   check_reads_text(config_.model);
@@ -35,6 +19,7 @@ void RowTask::refuse_to_write() const {
 }
 
 void RowTask::finalize_metrics(Score& score) const {
+  finalize_classes(score.metrics);
   for (const char* name : {"accuracy", "f1", "spearman", "wer"}) {
     if (score.metrics.contains(name)) score.main_metric = name;
   }
@@ -170,17 +155,15 @@ double label_baseline_loss(const Dataset& training, const Dataset& validation, i
   return loss.value();
 }
 
-double spearman(std::span<const RowResult> outcomes) {
-  const std::vector<double> a = ranks_of(outcomes, &RowResult::wanted),
-                            b = ranks_of(outcomes, &RowResult::given);
-  const double mean = static_cast<double>(outcomes.size() - 1) / 2;
-  double ab = 0, aa = 0, bb = 0;
-  for (size_t i = 0; i < a.size(); ++i) {
-    ab += (a[i] - mean) * (b[i] - mean);
-    aa += (a[i] - mean) * (a[i] - mean);
-    bb += (b[i] - mean) * (b[i] - mean);
-  }
-  return aa * bb > 0 ? ab / std::sqrt(aa * bb) : 0;
+double hash_of_text(const std::string& text) {
+  return static_cast<double>(std::hash<std::string>()(comparable(text)) >> 11);
+}
+
+std::vector<double> first_values(const Dataset& data, const std::string& name) {
+  std::vector<double> values;
+  values.reserve(data.size());
+  for (int64_t i = 0; i < data.size(); ++i) values.push_back(data.at(i).value(name));
+  return values;
 }
 
 }  // namespace tapeformer

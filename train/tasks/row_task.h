@@ -66,7 +66,10 @@ std::vector<std::string> padding_token(const Config& config);
 // The loss of guessing each target by how often it is one in training.
 double label_baseline_loss(const Dataset& training, const Dataset& validation, int64_t labels,
                            int64_t most);
-// The correlation between the ranks of the wanted and the given scores.
-double spearman(std::span<const RowResult> outcomes);
+
+// Texts that count as the same have one hash, even if they were cropped. A double holds it exactly.
+double hash_of_text(const std::string& text);
+// Example::value of each example.
+std::vector<double> first_values(const Dataset& data, const std::string& name);
 
 }  // namespace tapeformer

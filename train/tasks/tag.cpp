@@ -8,6 +8,7 @@
 #include "train/io/progress.h"
 #include "train/tasks/generation.h"
 #include "train/tasks/labels.h"
+#include "train/tasks/metrics.h"
 #include "train/tasks/row_task.h"
 
 namespace tapeformer {
@@ -120,10 +121,10 @@ class Tag : public RowTask {
                              {static_cast<float>(key<double>("label_smoothing"))}));
   }
 
-  // F1 is twice the entities that are right, over those that are wanted plus those that are given.
+  // An entity is right if its type and both its ends are.
   Score score(const Transformer& model, const Batch& batch) const override {
     const std::span<const Example> examples = batch.examples;
-    Score score{.metrics = {{"accuracy", {}}, {"f1", {}}}};
+    Score score{.metrics = {{"accuracy", {}}}};
     const Tensor logits = model(batch.input).value();
     const Tensor targets = Tensor::from_ints({logits.rows()}, batch.targets);
     score.loss = {sum(cross_entropy(Var(logits), targets)).value().item(),
@@ -139,11 +140,20 @@ class Tag : public RowTask {
         score.metrics["accuracy"] += {wanted.back() == given.back() ? 1.0 : 0.0, 1};
       }
       const std::vector<Entity> true_ones = entities_of(wanted);
-      score.metrics["f1"] += {0, static_cast<double>(true_ones.size())};
-      for (const Entity& entity : entities_of(given))
-        score.metrics["f1"] += {2 * static_cast<double>(std::ranges::count(true_ones, entity)), 1};
+      const std::vector<Entity> found = entities_of(given);
+      for (const Entity& entity : true_ones)
+        count_case(score.metrics, entity.type, true, std::ranges::count(found, entity) > 0);
+      for (const Entity& entity : found) {
+        if (std::ranges::count(true_ones, entity) == 0)
+          count_case(score.metrics, entity.type, false, true);
+      }
     }
     return score;
+  }
+
+  void finalize_metrics(Score& score) const override {
+    add_micro_means(score.metrics);
+    RowTask::finalize_metrics(score);
   }
 
   std::optional<double> baseline_loss(const Dataset& training, const Dataset& validation,
