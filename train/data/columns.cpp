@@ -15,20 +15,6 @@ bool is_among(const std::string& name, const Names& names) {
                              [&](const std::string& other) { return same_name(name, other); });
 }
 
-// Such as id, ticket_no, created_at, or the "Unnamed: 0" of pandas. class_id is none.
-bool is_bookkeeping(const std::string& name) {
-  static const std::set<std::string> kinds = {"id",   "idx",  "index",     "uid",      "uuid",
-                                              "guid", "key",  "no",        "nr",       "number",
-                                              "date", "time", "timestamp", "datetime", "at",
-                                              "url",  "link", "created",   "updated",  "split"};
-  static const std::set<std::string> classes = {"label", "class", "category", "intent", "topic"};
-  const Names words = words_of_name(name);
-  if (words.empty()) return true;
-  if (classes.contains(words.front())) return false;
-  return kinds.contains(words.back()) || words.front() == "unnamed" || words.front() == "index" ||
-         words.front() == "date";
-}
-
 class Chooser {
  public:
   Chooser(const Names& present, const Columns& columns, const Roles& trained,
@@ -200,6 +186,19 @@ class Chooser {
 };
 
 }  // namespace
+
+bool is_bookkeeping(const std::string& name) {
+  static const std::set<std::string> kinds = {"id",   "idx",  "index",     "uid",      "uuid",
+                                              "guid", "key",  "no",        "nr",       "number",
+                                              "date", "time", "timestamp", "datetime", "at",
+                                              "url",  "link", "created",   "updated",  "split"};
+  static const std::set<std::string> classes = {"label", "class", "category", "intent", "topic"};
+  const Names words = words_of_name(name);
+  if (words.empty()) return true;
+  if (classes.contains(words.front())) return false;
+  return kinds.contains(words.back()) || words.front() == "unnamed" || words.front() == "index" ||
+         words.front() == "date";
+}
 
 ColumnChoice choose_columns(const Names& present, const Columns& columns, const Roles& trained,
                             const std::string& place, const KeepLabels& keep_labels) {

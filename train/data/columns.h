@@ -64,6 +64,9 @@ Columns preferring(const Roles& roles, const Names& present, Columns columns);
 // Every name under which those columns may come.
 Names names_to_look_for(const Columns& columns, const Roles& trained);
 
+// Such as id, ticket_no, created_at, or the "Unnamed: 0" of pandas. class_id is none.
+bool is_bookkeeping(const std::string& name);
+
 // The words of a column's name, in lower case: "ticket" and "id" for ticketId or Ticket ID.
 Names words_of_name(std::string_view name);
 

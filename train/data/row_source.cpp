@@ -37,6 +37,12 @@ std::string identity_of(const Row& row, const RowRules& rules) {
   return text;
 }
 
+bool has_queries(const Roles& roles) {
+  if (!roles.contains("text") || !roles.contains("pair") || !roles.contains("label")) return false;
+  const Names words = words_of_name(roles.at("text").front());
+  return std::ranges::count(words, "query") > 0 || words == Names{"question"};
+}
+
 uint32_t checksum_of(const Row& row, const RowRules& rules, uint32_t sum) {
   if (!rules.are_pairs) return checksum(Json(row.values).dump(), sum);
   for (const char* role : {"source", "target"}) {
@@ -134,15 +140,32 @@ void RowSource::finish(const std::string& origin, const DataConfig& config, cons
   std::vector<size_t> order(rows_.size());
   std::iota(order.begin(), order.end(), 0);
   if (!rules.are_pairs) order = stratified_order(kinds_);
-  split(order, config);
+  split(order, config, rules);
   keep(order);
 }
 
+// A few large groups cannot be shared out, so their rows are.
+std::vector<bool> RowSource::hold_out(std::span<const size_t> order, const RowRules& rules) const {
+  const int64_t wanted = stats_.units - training_rows_;
+  if (!rules.keeps_queries_whole || !has_queries(roles_))
+    return hold_out_rows(kinds_, order, wanted);
+  std::vector<RowKind> grouped = kinds_;
+  std::unordered_set<size_t> learnt;
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    grouped[i].identity = std::hash<std::string>()(comparable(rows_[i].text("text")));
+    if (grouped[i].is_learnt) learnt.insert(grouped[i].identity);
+  }
+  for (RowKind& kind : grouped) kind.is_learnt = learnt.contains(kind.identity);
+  std::vector<bool> is_held = hold_out_rows(grouped, order, wanted);
+  const bool suffices = 2 * std::count(is_held.begin(), is_held.end(), true) >= wanted;
+  return suffices ? is_held : hold_out_rows(kinds_, order, wanted);
+}
+
 // Moves the rows that are held out to the end of `order`.
-void RowSource::split(std::vector<size_t>& order, const DataConfig& config) {
+void RowSource::split(std::vector<size_t>& order, const DataConfig& config, const RowRules& rules) {
   training_rows_ = Source::validation_start(config);
   if (training_rows_ == std::ssize(rows_)) return;
-  const std::vector<bool> is_held = hold_out_rows(kinds_, order, stats_.units - training_rows_);
+  const std::vector<bool> is_held = hold_out(order, rules);
   const int64_t held = std::count(is_held.begin(), is_held.end(), true);
   if (std::ranges::all_of(kinds_, &RowKind::is_learnt)) {
     description_ += "; init_from was trained on all of them, so validation has no new row";

@@ -14,6 +14,8 @@ struct RowRules {
   std::function<std::string(const Row&)> class_of;
   // Rows that differ in these roles alone are copies, and stay on one side of the split.
   Names ignored_in_copies;
+  // Whether the judged passages of one query are held out together, so that they can be ranked.
+  bool keeps_queries_whole = false;
   std::string more_text;  // any that the objective puts around the rows' own
   // For a source and its target, of which either may be an empty text. Such rows are not shuffled,
   // and validation is the end of each file.
@@ -47,7 +49,8 @@ class RowSource : public Source {
  private:
   void add(Row row, size_t file_number, const RowRules& rules);
   void finish(const std::string& origin, const DataConfig& config, const RowRules& rules);
-  void split(std::vector<size_t>& order, const DataConfig& config);
+  void split(std::vector<size_t>& order, const DataConfig& config, const RowRules& rules);
+  std::vector<bool> hold_out(std::span<const size_t> order, const RowRules& rules) const;
   void keep(const std::vector<size_t>& order);
 
   std::vector<Row> rows_;

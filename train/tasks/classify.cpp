@@ -261,7 +261,7 @@ std::shared_ptr<Source> open_labelled(const Paths& /*paths*/, const Paths& files
   return std::make_shared<RowSource>(
       identify_rows(files, config), config,
       [&](const DataFile& file) { return stream_rows(file, config, columns); },
-      RowRules{.class_of = class_of, .ignored_in_copies = {"label"}});
+      RowRules{.class_of = class_of, .ignored_in_copies = {"label"}, .keeps_queries_whole = true});
 }
 
 // Ids, or texts of their own, give nearly as many classes as rows. Only a validation file that has

@@ -1,5 +1,6 @@
 // An embedder learns to put each text nearer to its own partner than to any other candidate: the
-// partners of the batch's other rows, and all their hard negatives.
+// partners of the batch's other rows, and all their hard negatives. From pairs with scores, it
+// learns to give the higher cosine to the pair with the higher score.
 
 #include <algorithm>
 #include <set>
@@ -7,8 +8,11 @@
 #include "autograd/tape.h"
 #include "nn/pooling.h"
 #include "train/data/records.h"
+#include "train/io/progress.h"
 #include "train/tasks/labels.h"
 #include "train/tasks/metrics.h"
+#include "train/tasks/partners.h"
+#include "train/tasks/retrieval.h"
 #include "train/tasks/row_task.h"
 
 namespace tapeformer {
@@ -67,6 +71,27 @@ double partner_baseline_loss(std::span<const Example> examples) {
   return loss;
 }
 
+// [rows, rows]: 1 where the row's score is above the column's, -1 where it is below, and else 0.
+std::vector<float> order_of_scores(std::span<const Example> examples) {
+  std::vector<double> scores;
+  for (const Example& example : examples) scores.push_back(example.value("score"));
+  std::vector<float> signs;
+  for (const double own : scores) {
+    for (const double other : scores) signs.push_back(own > other ? 1 : own < other ? -1 : 0);
+  }
+  return signs;
+}
+
+// [rows]: RankNet's loss. Each pair's cosine should differ from each other's as its score does, and
+// its loss is the mean over the others whose score differs. So the scores may have any scale.
+Var ordering_losses(const Var& scaled_cosines, std::span<const Example> examples) {
+  const int64_t rows = std::ssize(examples);
+  const std::vector<float> signs = order_of_scores(examples);
+  const Var sign(Tensor::from_floats({rows, rows}, signs));
+  const Var gaps = reshape(scaled_cosines, {rows, 1}) - reshape(scaled_cosines, {1, rows});
+  return sum(softplus(-(gaps * sign)) * (sign * sign), 1) / clamp(sum(sign * sign, 1), 1, INFINITY);
+}
+
 class Contrastive : public RowTask {
  public:
   using RowTask::RowTask;
@@ -94,7 +119,7 @@ class Contrastive : public RowTask {
     std::vector<Var> parts = {vectors_of(model, batch, step)};
     if (first > 0) parts.insert(parts.begin(), constant(0, first));
     if (end < all) parts.push_back(constant(end, all));
-    const Var total = sum(losses(logits_of(concat(parts, 0), competitors(step, false))));
+    const Var total = sum(losses_of_step(concat(parts, 0), step));
     const Var share =
         Var(total.value()) * (static_cast<float>(end - first) / static_cast<float>(all));
     return apply_op({"share_of_loss", {total}}, share.value(),
@@ -103,8 +128,9 @@ class Contrastive : public RowTask {
 
   Score score(const Transformer& model, const Batch& batch) const override {
     const std::span<const Example> examples = batch.examples;
-    Score score{.metrics = {{"accuracy", {}}}};
     const Var vectors = vectors_of(model, batch, examples);
+    if (orders(examples)) return score_order(vectors, examples);
+    Score score{.metrics = {{"accuracy", {}}}};
     const Var logits = logits_of(vectors, competitors(examples, true));
     const Tensor each = losses(logits).value();
     const int64_t candidates = logits.shape()[1];
@@ -127,8 +153,16 @@ class Contrastive : public RowTask {
 
   // Pairs that come with scores are judged by how their cosines rank.
   void finalize_metrics(Score& score) const override {
-    if (!score.outcomes.empty()) score.metrics["spearman"] = {spearman(score.outcomes), 1};
+    if (!score.outcomes.empty()) {
+      score.metrics["pearson"] = {pearson(score.outcomes), 1};
+      score.metrics["spearman"] = {spearman(score.outcomes), 1};
+    }
     RowTask::finalize_metrics(score);
+  }
+
+  void score_together(const Transformer& model, const Dataset& data, Score& score) const override {
+    if (score.outcomes.empty()) return add_retrieval(score.metrics, model, data);
+    add_rankings_of_pairs(score.metrics, first_values(data, "hashes"), score.outcomes);
   }
 
   // On the very batches that are scored.
@@ -141,13 +175,20 @@ class Contrastive : public RowTask {
     for (int64_t done = 0; done < count;) {
       batch.push_back(validation.spread(done++, count));
       if (done < count && std::ssize(batch) < kScoredTogether) continue;
-      loss += {partner_baseline_loss(batch), static_cast<double>(batch.size())};
+      const Var alike(Tensor::zeros({std::ssize(batch)}));
+      loss += {orders(batch) ? sum(ordering_losses(alike, batch)).value().item()
+                             : partner_baseline_loss(batch),
+               static_cast<double>(batch.size())};
       batch.clear();
     }
     return loss.value();
   }
 
   std::string show(const Example& example) const override {
+    if (example.values.contains("score")) {
+      return fmt::format("{} | {} → ⟦{}⟧", tokenizer_.decode(example.tokens),
+                         tokenizer_.decode(example.others[0].tokens), example.value("score"));
+    }
     std::string text = fmt::format("{} → ⟦{}⟧", tokenizer_.decode(example.tokens),
                                    tokenizer_.decode(example.others[0].tokens));
     for (size_t i = 1; i < example.others.size(); ++i)
@@ -178,6 +219,31 @@ class Contrastive : public RowTask {
   }
 
  private:
+  // A model that learns from plain pairs keeps that loss where its validation pairs have scores.
+  bool orders(std::span<const Example> examples) const {
+    return config_.data.roles.contains("label") && examples[0].values.contains("score");
+  }
+
+  // [rows]: of each text and its partner, times objective.similarity_scale.
+  Var scaled_cosines(const Var& vectors) const {
+    return sum(sum(slice(vectors, 1, 0, 1) * slice(vectors, 1, 1, 2), 2), 1) *
+           static_cast<float>(key<double>("similarity_scale"));
+  }
+
+  Var losses_of_step(const Var& vectors, std::span<const Example> step) const {
+    return orders(step) ? ordering_losses(scaled_cosines(vectors), step)
+                        : losses(logits_of(vectors, competitors(step, false)));
+  }
+
+  Score score_order(const Var& vectors, std::span<const Example> examples) const {
+    const Var cosines = scaled_cosines(vectors);
+    Score score{.loss = mean_of(ordering_losses(cosines, examples))};
+    for (size_t i = 0; i < examples.size(); ++i)
+      score.outcomes.push_back(
+          {static_cast<float>(examples[i].value("score")), cosines.value().floats()[i]});
+    return score;
+  }
+
   Example input_of_text(const std::string& text, const Tokenizer::Encode& encode) const {
     return input_of(example_length(), encode(tokenizer_.default_prompt() + text));
   }
@@ -230,83 +296,57 @@ class Contrastive : public RowTask {
     return cross_entropy(logits, Tensor::from_ints({rows}, own));
   }
 
-  // One text, or a list of them, which a table's cell holds as JSON.
-  static Names texts_in(const Row& row, const char* role) {
-    OrderedJson value = member(row.values, role);
-    const std::string cell = value.is_string() ? value.get<std::string>() : "";
-    if (cell.starts_with("['") && cell.ends_with("']"))
-      refuse("the {} is a list as Python prints one. Write it as JSON, or a column for each", role);
-    if (cell == "[]" || (cell.starts_with("[\"") && cell.ends_with("\"]")))
-      value = parse_ordered_json(cell, row.place);
-    Names texts;
-    for (const OrderedJson& item : value) {
-      if (item.is_structured()) refuse("the {} must be a text, or a list of texts", role);
-      if (!item.is_null())
-        texts.push_back(item.is_string() ? item.get<std::string>() : item.dump());
-    }
-    return texts;
-  }
-
-  // A row with a list of partners gives an example for each.
+  // In "hashes", all the texts of a class count as one, so none is a rival of another.
   std::unique_ptr<Dataset> examples_of(const Split& split, Need /*need*/) const override {
     const Tokenizer::Encode encode = tokenizer_.encoder();
-    const bool has_scores = std::ranges::any_of(
-        RowSource::of(split), [](const Row& row) { return row.values.contains("label"); });
     std::vector<Example> examples;
-    for_rows(split, [&](const Row& row, int64_t number) {
-      const std::optional<double> score =
-          has_scores ? score_in(label_text(member(row.values, "label"))) : NAN;
-      if (!score) refuse("a pair's score must be a number");
-      for (const std::string& partner : texts_in(row, "pair")) {
-        Example& example = examples.emplace_back(input_of_text(row.text("text"), encode));
-        if (has_scores) example.values["score"] = {*score};
-        example.row = number;
-        example.values["hashes"] = {hash_of_text(row.text("text"))};
-        Names others = texts_in(row, "negative");
-        others.insert(others.begin(), partner);
-        for (const std::string& text : others) {
-          example.truncated |= example.others.emplace_back(input_of_text(text, encode)).truncated;
-          example.values["hashes"].push_back(hash_of_text(text));
-        }
-      }
-    });
+    for (const Partners& partners : partners_in(split)) {
+      check_for_stop();
+      Example& example = examples.emplace_back(input_of_text(partners.texts[0], encode));
+      example.row = partners.row;
+      for (const std::string& text : std::span(partners.texts).subspan(1))
+        example.truncated |= example.others.emplace_back(input_of_text(text, encode)).truncated;
+      for (const std::string& text : partners.texts)
+        example.values["hashes"].push_back(hash_of_text(partners.class_key.value_or(text)));
+      if (partners.score) example.values["score"] = {*partners.score};
+      if (!partners.class_key) continue;
+      example.values["class"] = {example.value("hashes")};
+      example.values["text"] = {hash_of_text(partners.texts[0])};
+    }
     note_truncated(examples, split);
-    return dataset_of_rows(split, std::move(examples), true);
+    std::unique_ptr<Dataset> data = dataset_of_rows(split, std::move(examples), true);
+    if (data->at(0).values.contains("class")) return with_fresh_partners(std::move(data));
+    return data;
   }
 };
 
-std::shared_ptr<Source> open_partners(const Paths& /*paths*/, const Paths& files,
-                                      const DataConfig& config) {
-  Column pair = pair_column(config, Column::kRequiredOrLast);
-  pair.usual.push_back({"pos", "positives", "positive_passage", "answer"});
-  Column score = label_column(config, Column::kOptional);
-  score.usual.push_back({"sim", "similar", "is_similar", "relatedness", "relevant", "is_relevant",
-                         "match", "is_match", "duplicate", "is_paraphrase", "cosine", "rating",
-                         "scores", "value"});
-  const Column negative{.role = "negative",
-                        .key = "data.negative_field",
-                        .named = names_in(config.negative_field),
-                        .usual = {{"negative", "negatives", "hard_negative", "hard_negatives",
-                                   "neg", "hard_neg", "negative_passage", "negative_passages"}},
-                        .need = Column::kOptional,
-                        .gathers = true};
-  const Columns columns = {text_column(config), pair, score, negative};
-  return std::make_shared<RowSource>(
-      identify_rows(files, config), config,
-      [&](const DataFile& file) { return stream_rows(file, config, columns); },
-      RowRules{.ignored_in_copies = {"label", "negative"}});
+// Only differences between scores teach anything.
+void check_scored_pairs(const Split& training, const Roles& roles) {
+  std::set<double> scores;
+  for (const Row& row : RowSource::of(training)) {
+    if (!row.values.contains("label")) continue;
+    if (row.values.contains("negative")) {
+      row.reject(
+          "a pair with a score can have no hard negative. Set data.label_field or "
+          "data.negative_field to none");
+    }
+    const std::string label = label_text(row.values["label"]);
+    if (!score_in(label) && !may_mean_no_label(label)) return;  // which is refused with its row
+    if (score_in(label)) scores.insert(*score_in(label));
+  }
+  if (scores.size() > 1) return note("learning to put the pairs in the order of their scores");
+  refuse(
+      "the column {} has no two different scores. To take every pair to belong together, set "
+      "data.label_field to none",
+      list_of_names(roles.at("label")));
 }
 
 void choose_embedder_head(Request& config, const Corpus& corpus) {
   config.data.roles = corpus.training.source->roles();
-  for_rows(corpus.training, [&](const Row& row, int64_t /*number*/) {
-    if (!row.values.contains("label")) return;
-    refuse(
-        "the column {} has a label or a score, but contrastive training takes every pair to belong "
-        "together. Keep the pairs that do, and set data.label_field to none. Scored pairs can be "
-        "data.validation_path",
-        list_of_names(config.data.roles.at("label")));
-  });
+  const auto has_score = [](const Row& row) { return row.values.contains("label"); };
+  if (std::ranges::none_of(RowSource::of(corpus.training), has_score))
+    config.data.roles.erase("label");
+  if (config.data.roles.contains("label")) check_scored_pairs(corpus.training, config.data.roles);
   ModelConfig& model = config.model;
   if (!model.is_embedder() && !config.sets("model.normalize")) model.normalize = true;
   if (model.pooling == Pooling::kNone || !(model.is_embedder() || config.sets("model.pooling")))

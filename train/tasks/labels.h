@@ -34,14 +34,15 @@ class LabelColumn {
   // gains any new ones, unless the data has none of its own.
   void choose_classes(Request& config, bool has_such_a_head) const;
 
+  // One spelling of each class, in order, without the marks for no label that are not `known`.
+  std::vector<std::string> classes(const std::vector<std::string>& known) const;
+
  private:
   struct Spelling {
     int64_t count = 0;
     std::string place;  // of the first row that has it
   };
 
-  // One spelling of each class, in order, without the marks for no label.
-  std::vector<std::string> classes(const std::vector<std::string>& known) const;
   bool is_no_label(const std::string& label) const;
   bool minus_one_is_no_label() const;
   bool is_named(std::initializer_list<std::string_view> words) const;

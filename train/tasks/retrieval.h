@@ -1,0 +1,12 @@
+#pragma once
+
+#include "train/tasks/task.h"
+
+namespace tapeformer {
+
+// Adds the metrics of add_ranking for an embedder's examples. Each distinct text searches all the
+// distinct partners and hard negatives, and its own partners are relevant. A text with a class
+// searches all the other texts, and those of its class are relevant.
+void add_retrieval(Means& metrics, const Transformer& model, const Dataset& data);
+
+}  // namespace tapeformer
