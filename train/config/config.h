@@ -44,7 +44,8 @@ struct DataConfig {
   // Nor this. A stored run may have held out the end of its one file of documents, and keeps to
   // that.
   bool holds_out_end = false;
-  std::optional<std::string> pair_field, label_field, negative_field;
+  std::optional<std::string> pair_field, negative_field;
+  std::vector<std::string> label_field;
   // No key sets this. A run chooses it from its training files, and stores it with its model.
   Roles roles;
   // Nor these. In further training, the roles of init_from, which stay where a file has their
@@ -52,9 +53,13 @@ struct DataConfig {
   Roles preferred_roles;
   // Sorted checksums of the rows that the weights were trained on: before this run, and with it.
   std::vector<uint32_t> learnt_before, learnt;
+  // Nor this: whether a row may have several labels, where the objective's keys decide that.
+  std::optional<bool> has_label_sets;
+  // Nor this: the columns that `predict` copies to its results.
+  std::vector<std::string> kept;
 };
 
-enum class LabelLoss { kAuto, kCrossEntropy, kSquaredError, kBinary };
+enum class LabelLoss { kAuto, kCrossEntropy, kSquaredError, kBinary, kMultiLabel };
 
 struct ObjectiveConfig {
   std::optional<std::string> kind;  // the name of a task, which tasks/ checks
@@ -107,10 +112,18 @@ struct TrainConfig {
   std::vector<int64_t> revisions;  // of `steps` by such a run; see rate_factor
   double qk_clip = 0;              // the key optimizer.qk_clip, which the trainer applies
   std::optional<bool> stop_on_failure;
+  int64_t fit_head_below = 0;  // in a run, 0 unless its head is fitted
+  double warmup_limit = 1;     // the key schedule.warmup_limit, which a run applies as it starts
 
   int64_t micro_batch() const {
     return std::min(batch_size, micro_batch_size.value_or(batch_size));
   }
+};
+
+// In a run, `below` is 0 unless these apply to it.
+struct FewRowsConfig {
+  int64_t below = 0;
+  std::optional<double> lr, head_lr, label_smoothing;
 };
 
 struct DiagnosticsConfig {
@@ -132,6 +145,7 @@ struct Config {
   TrainConfig train;
   DiagnosticsConfig diagnostics;
   LoraConfig lora;
+  FewRowsConfig few_rows;
 
   // model.context is the most tokens that the network can read. A trained model may have had
   // shorter examples, and this is their limit. No key sets it, and in a run the two are the same.

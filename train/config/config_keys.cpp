@@ -208,7 +208,7 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
   key.free("data.text_field", c.text_field, list(text(), 0),
       "The field or column of a row's text. A list of them is joined by line breaks. Setting it makes JSON of files that would be read as text. Unset: `text`.");
   key.free("data.pair_field", c.pair_field, text(), "That of a row's second text, or `none`. Unset: [a usual name](rows.md#columns).");
-  key.free("data.label_field", c.label_field, text(), "That of a row's label, score or tags. Unset: a usual name.");
+  key.free("data.label_field", c.label_field, list(text(), 0), "That of a row's label, score or tags, or [a column for each label](rows.md#several-labels). Unset: a usual name.");
   key.free("data.negative_field", c.negative_field, text(), "For `contrastive`: that of a row's hard negatives. Unset: a usual name.");
   key.free("data.source_field", c.source_field, text(), "For `pairs` in rows: the field of the source, or prompt.");
   key.free("data.target_field", c.target_field, text(), "For `pairs` in rows: the field of the target, or answer.");
@@ -220,8 +220,8 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
       "The share of tokens hidden by `masked`, `span_corruption` and `blank_infilling`.");
   key.fixed("objective.mean_span", objective.mean_span, number(1, 100),
       "The mean length of a hidden span.");
-  key.fixed("objective.loss", objective.loss, choice<LabelLoss>({"auto", "cross_entropy", "squared_error", "binary"}),
-      "For `classify`. The last two learn one score; `binary` is the cross-entropy of its sigmoid. `auto` goes by [the column's name and values](rows.md#labels).");
+  key.fixed("objective.loss", objective.loss, choice<LabelLoss>({"auto", "cross_entropy", "squared_error", "binary", "multi_label"}),
+      "For `classify`. `squared_error` and `binary` learn one score; `binary` is the cross-entropy of its sigmoid. `multi_label` gives each label a sigmoid. `auto` goes by [the column's name and values](rows.md#labels).");
   key.fixed("objective.language", objective.language, text(),
       "For `transcribe` with a multilingual model: the code of the transcripts' language.");
   key.free("objective.similarity_scale", objective.similarity_scale, positive(),
@@ -252,6 +252,9 @@ void add_optimizer_keys(KeyList& key, OptimizerConfig& c, ScheduleConfig& schedu
       "[QK-clip](families.md#norms-scales-gates-and-caps): after each update, shrink the query and key weights of any head whose largest score was above this. Kimi K2 has 100; 0 is off.");
   key.free("schedule.warmup_steps", schedule.warmup_steps, count(0),
       "Update t, counted from 1, uses `lr` t / `warmup_steps`.");
+  key.keys.back().read = [&train, read = key.keys.back().read](const RawValue& raw) { read(raw), train.warmup_limit = 1; };
+  key.free("schedule.warmup_limit", train.warmup_limit, number(0, 1),
+      "Below 1, the largest share of the run that the warm-up may take. Setting `warmup_steps` after it lifts the limit.");
   key.free("schedule.decay", schedule.decay, choice<Decay>({"constant", "cosine", "linear", "inverse_sqrt", "wsd", "ramp"}),
       "The learning rate after the warm-up. `wsd` stays flat, then falls linearly. `ramp` rises, to find [the largest stable rate](lab.md#the-ramp).");
   key.free("schedule.final_lr_fraction", schedule.final_lr_fraction, number(0, 1),
@@ -286,6 +289,8 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
       "Activation checkpointing: far less memory for about a third more time.");
   key.fixed("train.freeze", c.freeze, list(text(), 0),
       "Parameters that stay as they are: names, modules such as `decoder.blocks.0`, or patterns with `*`, `?` and `[0-3]`; see [runs](runs.md#freezing).");
+  key.free("train.fit_head_below", c.fit_head_below, count(0),
+      "With fewer training rows than this, a new head on `init_from` [starts from a fit](fine-tuning.md#few-rows) to the frozen model.");
   key.free("train.eval_every", c.eval_every, count(0),
       "Steps between evaluations; 0 leaves only the last, which scores the whole split. With `epochs`, the default is once in each.");
   key.free("train.eval_at_start", c.eval_at_start, boolean(), "Also evaluate before the first step, and log that as step 0, which can then be the [best](runs.md#scores).");
@@ -314,6 +319,19 @@ void add_lora_keys(KeyList& key, LoraConfig& c) {
   key.fixed("lora.targets", c.targets, list(text()),
       "The linear layers that get one: any part of their names, such as `qkv`, `ffn` or `blocks.3`, with patterns as in `train.freeze`.");
 }
+
+void add_few_rows_keys(KeyList& key, FewRowsConfig& c) {
+  key.free("few_rows.below", c.below, count(0),
+      "The keys below apply to a run that fits its head to [fewer training rows than this](fine-tuning.md#few-rows).");
+  const auto in_place_of = [&](const std::string& usual, const char* name, std::optional<double>& field, const Codec<double>& codec) {
+    auto& read = std::ranges::find(key.keys, usual, &Key::name)->read;
+    read = [&field, before = read](const RawValue& raw) { before(raw), field.reset(); };
+    key.free(name, field, codec, fmt::format("Takes the place of `{}`, unless that is set after it, as on the command line.", usual).c_str());
+  };
+  in_place_of("optimizer.lr", "few_rows.lr", c.lr, not_negative());
+  in_place_of("optimizer.head_lr", "few_rows.head_lr", c.head_lr, not_negative());
+  in_place_of("objective.label_smoothing", "few_rows.label_smoothing", c.label_smoothing, under_one());
+}
 // clang-format on
 
 std::string section_of(const Key& key) {
@@ -339,6 +357,7 @@ std::vector<Key> built_in_keys_of(Config& config) {
   add_lora_keys(key, config.lora);
   add_optimizer_keys(key, config.optimizer, config.schedule, config.train);
   add_train_keys(key, config.train);
+  add_few_rows_keys(key, config.few_rows);
   key.free("diagnostics.every", config.diagnostics.every, count(0),
            "Steps between measurements of each layer; see [the lab](lab.md#diagnostics). 0 turns "
            "them off.");
