@@ -92,9 +92,11 @@ class Chooser {
       return;
     Names left = choice_.unused;
     std::erase_if(left, is_bookkeeping);
-    if (left.size() > 1 && column.repeats && keep_labels_) left = keep_labels_(left);
-    if (left.size() != 1) return;
-    take(column, left);
+    const LabelCandidates found = left.size() > 1 && column.repeats && keep_labels_
+                                      ? keep_labels_(left)
+                                      : LabelCandidates{left};
+    if (found.names.size() != 1 && !(found.are_flags && column.takes_flags)) return;
+    take(column, found.names);
     taken_last_ = column.role;
   }
 
@@ -165,8 +167,9 @@ class Chooser {
     Names examples = column.named;
     for (size_t i = 0; column.named.empty() && i < column.usual.size(); ++i)
       examples.push_back(column.usual[i].front());
-    refuse("{}, and not {}{}. Name the column in {}, or add a header row if there is none", start,
-           list_of_names(examples), column.named.empty() ? " or the like" : "", column.key);
+    refuse("{}, and not {}{}. Name the column{} in {}, or add a header row if there is none", start,
+           list_of_names(examples), column.named.empty() ? " or the like" : "",
+           column.takes_flags ? ", or one for each label," : "", column.key);
   }
 
   [[noreturn]] void refuse_rivals(const Column& column, const Names& names) const {

@@ -34,6 +34,8 @@ struct Column {
   bool gathers = false;
   // Whether its values repeat, as classes do. That can tell it from other columns that are left.
   bool repeats = false;
+  // Whether it may be several columns of 0 and 1, which give the list of the names of those at 1.
+  bool takes_flags = false;
 };
 using Columns = std::vector<Column>;
 
@@ -51,7 +53,11 @@ struct ColumnChoice {
 };
 
 // Those of some columns whose values could be labels.
-using KeepLabels = std::function<Names(const Names&)>;
+struct LabelCandidates {
+  Names names;
+  bool are_flags = false;  // each holds only 0 and 1, or the like
+};
+using KeepLabels = std::function<LabelCandidates(const Names&)>;
 
 // `present` are the columns of the file `place`, and `trained` the roles of the model that it is
 // for, if there is one yet. Throws an InputError if a role has no column, or two could fill it.

@@ -79,6 +79,7 @@ RowSource::RowSource(const DataFiles& files, const DataConfig& config, const Rea
       add(std::move(*row), &file - files.data(), rules);
     if (rows_.size() == before) ++stats_.counts.empty_files;
   }
+  roles_.insert(rules.more_roles.begin(), rules.more_roles.end());
   finish(fmt::format("{}{}{}", describe(files), choices.empty() ? "" : ", ",
                      fmt::join(choices, " or ")),
          config, rules);

@@ -16,6 +16,7 @@ struct RowRules {
   Names ignored_in_copies;
   // Whether the judged passages of one query are held out together, so that they can be ranked.
   bool keeps_queries_whole = false;
+  Roles more_roles;       // that stand for no column, and are stored with the model
   std::string more_text;  // any that the objective puts around the rows' own
   // For a source and its target, of which either may be an empty text. Such rows are not shuffled,
   // and validation is the end of each file.

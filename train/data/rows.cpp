@@ -20,6 +20,29 @@ bool is_empty_value(const OrderedJson& value) {
   return value.is_null() || (value.is_string() && is_blank(value.get_ref<const std::string&>()));
 }
 
+// In lower case, and without the spaces around it.
+std::string bare_cell(std::string_view cell) {
+  cell.remove_prefix(std::min(cell.size(), cell.find_first_not_of(" \t")));
+  std::string bare(cell.substr(0, cell.find_last_not_of(" \t") + 1));
+  for (char& letter : bare) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  return bare;
+}
+
+// What a cell says in a column for one label. An empty one says no.
+std::optional<bool> flag_in(const OrderedJson& value) {
+  if (is_empty_value(value)) return false;
+  const std::string cell = bare_cell(value.is_string() ? value.get<std::string>() : value.dump());
+  const double number = number_in_cell(cell).value_or(-1);
+  if (number == 1 || cell == "yes" || cell == "y" || cell == "x") return true;
+  if (number == 0 || cell == "no" || cell == "n") return false;
+  return std::nullopt;
+}
+
+bool is_unknown_flag(const OrderedJson& value) {
+  const std::string cell = bare_cell(value.is_string() ? value.get<std::string>() : value.dump());
+  return number_in_cell(cell) == -1 || cell == "n/a" || cell == "#n/a" || cell == "?";
+}
+
 // The fields of some records, in order of their first appearance.
 class FieldNames {
  public:
@@ -40,14 +63,26 @@ class FieldNames {
 // Puts the values of records under their roles.
 class RowMaker {
  public:
-  RowMaker(const Names& present, Columns columns, Roles trained, const std::string& place,
-           const KeepLabels& keep_labels = {})
-      : columns_(std::move(columns)), trained_(std::move(trained)) {
-    if (!present.empty()) choice = choose_columns(present, columns_, trained_, place, keep_labels);
+  RowMaker(const Names& present, Columns columns, const DataConfig& config,
+           const std::string& place, const KeepLabels& keep_labels = {})
+      : columns_(std::move(columns)), trained_(config.roles) {
+    if (present.empty()) return;
+    choice = choose_columns(present, columns_, trained_, place, keep_labels);
+    for (const std::string& name : config.kept) {
+      auto found = std::ranges::find(present, name);
+      if (found == present.end())
+        found = std::ranges::find_if(present, std::bind_front(same_name, name));
+      if (found == present.end())
+        refuse("{} has no column {} to keep. It has {}", place, list_of_names({name}),
+               list_of_names(present));
+      kept.emplace(name, *found);
+      std::erase(choice.unused, *found);
+    }
   }
 
   Row operator()(const OrderedJson& record, std::string place) {
     Row row{.place = std::move(place)};
+    for (const auto& [name, column] : kept) row.kept[name] = member(record, column);
     if (!record.is_object()) {
       // This refuses if any other role is required.
       if (!record.is_null() && !std::exchange(takes_lone_values_, true))
@@ -63,6 +98,7 @@ class RowMaker {
           !record.contains(names->second[0]))
         row.reject(fmt::format("this row has no field {}", list_of_names(names->second)));
       OrderedJson value = names->second.size() == 1 ? member(record, names->second[0])
+                          : column.takes_flags      ? flagged(record, names->second, row)
                           : column.gathers          ? gathered(record, names->second)
                                                     : joined_text(record, names->second, row);
       if (is_required || !is_empty_value(value)) row.values[column.role] = std::move(value);
@@ -71,6 +107,7 @@ class RowMaker {
   }
 
   ColumnChoice choice;
+  std::map<std::string, std::string> kept;  // the file's spelling of each name
 
  private:
   static OrderedJson gathered(const OrderedJson& record, const Names& names) {
@@ -79,6 +116,22 @@ class RowMaker {
       for (const OrderedJson& item : member(record, name)) {  // one value, or a list
         if (!is_empty_value(item)) list.push_back(item);
       }
+    }
+    return list;
+  }
+
+  // Null, for a row with no answer, if one of them has -1 or N/A.
+  static OrderedJson flagged(const OrderedJson& record, const Names& names, const Row& row) {
+    OrderedJson list = OrderedJson::array();
+    for (const std::string& name : names) {
+      const OrderedJson& value = member(record, name);
+      const std::optional<bool> flag = flag_in(value);
+      if (!flag && is_unknown_flag(value)) return nullptr;
+      if (!flag) {
+        row.reject(fmt::format("{} holds {}, and a column for one label holds 0 or 1",
+                               list_of_names({name}), valid_utf8(value.dump().substr(0, 60))));
+      }
+      if (*flag) list.push_back(name);
     }
     return list;
   }
@@ -107,9 +160,12 @@ class RowMaker {
 class ColumnValues {
  public:
   void add(const OrderedJson& value) {
+    is_ever_clear_ |= flag_in(value) == false;
     if (is_empty_value(value)) return;
     const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
     ++count_;
+    are_flags_ &= flag_in(value) || is_unknown_flag(value);
+    is_ever_set_ |= flag_in(value) == true;
     distinct_.insert(std::hash<std::string>()(text));
     has_fraction_ |= std::fmod(number_in_text(text).value_or(0), 1) != 0;
     static const Splitter date(R"(^\d+[-/.]\d+[-/.]\d+)", Splitter::kDropGaps);
@@ -120,21 +176,30 @@ class ColumnValues {
     return distinct_.size() > 1 && !are_dates_ &&
            (has_fraction_ || 10 * distinct_.size() < 9 * count_);
   }
+  bool are_flags() const { return are_flags_ && is_ever_set_ && is_ever_clear_; }
 
  private:
   std::set<size_t> distinct_;
   size_t count_ = 0;
   bool has_fraction_ = false, are_dates_ = true;
+  bool are_flags_ = true, is_ever_set_ = false, is_ever_clear_ = false;
 };
 
-Names possible_labels(const DataFile& file, const DataConfig& config, Fields fields, Names names) {
+LabelCandidates possible_labels(const DataFile& file, const DataConfig& config, Fields fields,
+                                Names names) {
   std::map<std::string, ColumnValues> columns;
   fields.needed = names;
   for (Records records(file, config, fields); records.next();) {
     for (const std::string& name : names) columns[name].add(member(records.row(), name));
   }
-  std::erase_if(names, [&](const std::string& name) { return !columns[name].could_be_labels(); });
-  return names;
+  const auto has_flags = [&](const std::string& name) { return columns[name].are_flags(); };
+  const auto cannot_be = [&](const std::string& name) { return !columns[name].could_be_labels(); };
+  std::erase_if(names,
+                [&](const std::string& name) { return cannot_be(name) && !has_flags(name); });
+  // Two such columns could as well be rival labels.
+  if (names.size() > 2 && std::ranges::all_of(names, has_flags)) return {names, true};
+  std::erase_if(names, cannot_be);
+  return {names};
 }
 
 // Each line of a text, without holding more than one block of it.
@@ -164,21 +229,13 @@ class LineReader {
 
 RowStream stream_lines(const DataFile& file, const DataConfig& config, const Columns& columns) {
   return {.next = [lines = std::make_shared<LineReader>(file, config), name = file.path.string(),
-                   make = RowMaker({}, columns, config.roles, ""),
+                   make = RowMaker({}, columns, config, ""),
                    number = int64_t{0}]() mutable -> std::optional<Row> {
     check_for_stop();
     const std::optional<std::string> line = lines->next();
     if (!line) return std::nullopt;
     return make(*line, fmt::format("{}:{}", name, ++number));
   }};
-}
-
-// In lower case, and without the spaces around it.
-std::string bare_cell(std::string_view cell) {
-  cell.remove_prefix(std::min(cell.size(), cell.find_first_not_of(" \t")));
-  std::string bare(cell.substr(0, cell.find_last_not_of(" \t") + 1));
-  for (char& letter : bare) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
-  return bare;
 }
 
 enum class CellKind { kMissing, kNumber, kBool, kText };
@@ -253,16 +310,16 @@ RowStream stream_rows(const DataFile& file, const DataConfig& config, const Colu
   if (!std::filesystem::is_regular_file(file.path)) {  // a pipe can be read only once
     OrderedJson all = OrderedJson::array();
     for (Records records(file, config, fields); records.next();) all.push_back(records.row());
-    return stream_rows(std::move(all), config.roles, columns);
+    return stream_rows(std::move(all), config, columns);
   }
   const Names present = columns_of(file, config, fields.names);
   RowMaker make(
       present,
-      config.roles.empty() ? preferring(config.preferred_roles, present, columns) : columns,
-      config.roles, name,
-      [&](const Names& names) { return possible_labels(file, config, fields, names); });
+      config.roles.empty() ? preferring(config.preferred_roles, present, columns) : columns, config,
+      name, [&](const Names& names) { return possible_labels(file, config, fields, names); });
   for (const auto& [role, names] : make.choice.roles)
     fields.needed.insert(fields.needed.end(), names.begin(), names.end());
+  for (const auto& kept : make.kept) fields.needed.push_back(kept.second);
   return {make.choice,
           [make, records = std::make_shared<Records>(file, config, fields),
            folder = file.path.parent_path()]() mutable -> std::optional<Row> {
@@ -273,10 +330,10 @@ RowStream stream_rows(const DataFile& file, const DataConfig& config, const Colu
           }};
 }
 
-RowStream stream_rows(OrderedJson records, const Roles& trained, const Columns& columns) {
+RowStream stream_rows(OrderedJson records, const DataConfig& config, const Columns& columns) {
   FieldNames fields;
   for (const OrderedJson& record : records) fields.add(record, "the input");
-  RowMaker make(fields.names, columns, trained, "the input");
+  RowMaker make(fields.names, columns, config, "the input");
   return {make.choice,
           [make, all = std::make_shared<OrderedJson>(std::move(records)),
            index = size_t{0}]() mutable -> std::optional<Row> {

@@ -15,6 +15,7 @@ struct Row {                     // NOLINT(bugprone-exception-escape): destroyin
   std::string place;             // such as "tickets.csv:12"
   std::filesystem::path folder;  // of its file, from which any paths in it start
   Names typed;                   // the roles whose texts with_typed_columns took for numbers
+  OrderedJson kept;              // the values of DataConfig::kept, by those names
 
   // A number is taken as its digits, and null as no text.
   std::string text(const char* role) const;
@@ -31,7 +32,7 @@ struct RowStream {
 // fills the first role.
 RowStream stream_rows(const DataFile& file, const DataConfig& config, const Columns& columns);
 // The same for an array of records, each an object or else the first role's value.
-RowStream stream_rows(OrderedJson records, const Roles& trained, const Columns& columns);
+RowStream stream_rows(OrderedJson records, const DataConfig& config, const Columns& columns);
 // Rows that have their roles already.
 RowStream stream_rows(std::vector<Row> rows);
 

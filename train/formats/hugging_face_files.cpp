@@ -71,8 +71,11 @@ void describe_classifier(Json& json, const StoredModel& source) {
     const std::optional<int32_t> padding = classifier_padding_id(*source.tokenizer);
     json["pad_token_id"] = padding ? Json(*padding) : Json();
   }
-  if (source.config.objective.loss == LabelLoss::kBinary)
-    json["problem_type"] = "multi_label_classification";
+  constexpr const char* kSigmoids = "multi_label_classification";
+  if (member(json, "problem_type") == kSigmoids) json.erase("problem_type");  // of its base model
+  if (const LabelLoss loss = source.config.objective.loss;
+      loss == LabelLoss::kBinary || loss == LabelLoss::kMultiLabel)
+    json["problem_type"] = kSigmoids;
   if (model.labels.size() > 1) return;
   set_unless_given(json, "problem_type", "regression");
   // Without these, a CrossEncoder would put the score through a sigmoid.

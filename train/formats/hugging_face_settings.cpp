@@ -52,7 +52,9 @@ void read_problem_type(KnownKeys& keys, Config& config) {
   keys.only("problem_type",
             {"single_label_classification", "multi_label_classification", "regression"});
   const Json& type = keys.use("problem_type");
-  if (type == "multi_label_classification") config.objective.loss = LabelLoss::kBinary;
+  if (type == "multi_label_classification")
+    config.objective.loss =
+        config.model.labels.size() > 1 ? LabelLoss::kMultiLabel : LabelLoss::kBinary;
   if (type == "regression" && config.model.labels.size() > 1)
     config.objective.loss = LabelLoss::kSquaredError;
   // A CrossEncoder's last step, under its old name and its new. Our score is what comes before it.

@@ -54,9 +54,11 @@ OrderedJson label_counts(const Names& labels, const Dataset& training, const Dat
   std::vector<int64_t> counts(labels.size());
   for (const Dataset* data : {&training, &validation}) {
     for (int64_t i = 0; i < data->size(); ++i) {
-      for (const int32_t target : data->at(i).targets) {
+      Example example = data->at(i);
+      for (const int32_t target : example.targets) {
         if (target != kNoTarget) ++counts[target];
       }
+      for (const double label : example.values["labels"]) ++counts.at(static_cast<size_t>(label));
     }
   }
   for (size_t i = 0; i < labels.size(); ++i)

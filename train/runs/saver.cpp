@@ -56,6 +56,12 @@ void Saver::keep_earlier_best() const {
     std::filesystem::rename(folder_->start_weights(), folder_->best());
 }
 
+void Saver::revise_best() const {
+  if (folder_ == nullptr) return;
+  const CheckpointHeader header = CheckpointReader(folder_->best()).header();
+  save_checkpoint(folder_->best(), header, run_.model->parameters());
+}
+
 bool Saver::has_best() const {
   return ranks_.any(folder_ != nullptr && run_.state.best_score &&
                     std::filesystem::exists(folder_->best()));

@@ -36,6 +36,8 @@ class Saver {
   bool has_best() const;
   // Whether this process has saved the weights of the present step as best.ckpt.
   bool is_best_saved_now() const { return step_saved_as_best_ == run_.state.step; }
+  // Puts the present weights into best.ckpt, which keeps its step and its score.
+  void revise_best() const;
   void load_best() const { load(&RunFolder::best); }
 
  private:

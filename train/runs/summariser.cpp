@@ -112,9 +112,28 @@ void Summariser::score(const Evaluator& evaluator, Saver& saver) {
     summary_.best_step = run_.state.step;
     saver.save_best(evaluator.latest_selection_score());
   }
+  const bool revises = completes && has_best && run_.task->predicting().has_thresholds();
+  if (revises) {
+    used = with_best_thresholds(evaluator, saver);
+    if (!used) {
+      summary_.status = RunStatus::kInterrupted;
+      return;
+    }
+  }
   if (folder_ == nullptr) return;
-  if (best_is_apart) evaluator.write_error_report(*used, run_.state.best_step);
+  if (best_is_apart || revises) evaluator.write_error_report(*used, run_.state.best_step);
   add_scores(*used, last);
+}
+
+// Training goes on from last.ckpt, so only best.ckpt gets them.
+std::optional<Evaluation> Summariser::with_best_thresholds(const Evaluator& evaluator,
+                                                           Saver& saver) try {
+  run_.task->predicting().choose_thresholds(*run_.model, *run_.validation);
+  std::optional<Evaluation> result = evaluator.for_the_summary(run_.validation->size());
+  if (result) saver.revise_best();
+  return result;
+} catch (const Stopped&) {
+  return std::nullopt;
 }
 
 // `used` is of the weights that the run folder stands for. A run that diverged has no `last`.
@@ -129,6 +148,7 @@ void Summariser::add_scores(const Evaluation& used, const std::optional<Evaluati
     summary_.last = scores_of(*last, run_.state.step);
   }
   summary_.main_metric = used.main_metric;
+  summary_.fitted_head = run_.config.train.fit_head_below > 0;
   summary_.scored_share =
       static_cast<double>(used.validation.examples) / static_cast<double>(run_.validation->size());
   summary_.baseline_loss = baseline_of(run_, used.validation);

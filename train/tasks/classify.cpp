@@ -8,8 +8,11 @@
 #include "train/data/records.h"
 #include "train/io/progress.h"
 #include "train/tasks/generation.h"
+#include "train/tasks/head_fit.h"
+#include "train/tasks/label_sets.h"
 #include "train/tasks/labels.h"
 #include "train/tasks/metrics.h"
+#include "train/tasks/multi_label.h"
 #include "train/tasks/row_task.h"
 
 namespace tapeformer {
@@ -91,33 +94,43 @@ class Classify : public RowTask {
 
   // How often each label was taken for each, and the rows with the highest loss.
   Json error_report(const Score& score, const Dataset& data, const Split& split) const override {
-    constexpr size_t kMostMistakes = 25;
     const auto shown = [&](float value) {
       return gives_score() ? fmt::format("{:.3g}", value) : labels()[static_cast<size_t>(value)];
     };
     std::map<std::pair<std::string, std::string>, int64_t> counts;
-    std::multimap<float, int64_t, std::greater<>> worst;
-    for (int64_t i = 0; i < std::ssize(score.outcomes); ++i) {
-      const RowResult& outcome = score.outcomes[i];
+    for (const RowResult& outcome : score.outcomes) {
       if (!gives_score()) ++counts[{shown(outcome.wanted), shown(outcome.given)}];
-      if (outcome.wanted != outcome.given) worst.emplace(outcome.loss, i);
     }
-    Json result = {{"confusion", Json::array()}, {"mistakes", Json::array()}};
+    Json confusion = Json::array();
     for (const auto& [pair, count] : counts)
-      result["confusion"].push_back(Json::array({pair.first, pair.second, count}));
-    for (const auto& [loss, i] : worst) {
-      if (result["mistakes"].size() == kMostMistakes) break;
-      const Row& row = RowSource::of(split)[data.spread(i, std::ssize(score.outcomes)).row];
-      const float given = score.outcomes[i].given;
-      result["mistakes"].push_back(
-          {{"place", valid_utf8(std::filesystem::path(row.place).filename().string())},
-           {"text", row.text("text")},
-           {"pair", row.text("pair")},
-           {"label", shown(score.outcomes[i].wanted)},
-           {"predicted", shown(gives_score() ? as_score(given) : given)},
-           {"loss", loss}});
+      confusion.push_back(Json::array({pair.first, pair.second, count}));
+    const auto describe = [&](const RowResult& outcome, const Example& /*example*/) -> Json {
+      if (outcome.wanted == outcome.given) return nullptr;
+      return {{"label", shown(outcome.wanted)},
+              {"predicted", shown(gives_score() ? as_score(outcome.given) : outcome.given)}};
+    };
+    return {{"confusion", confusion}, {"mistakes", worst_mistakes(score, data, split, describe)}};
+  }
+
+  void fit_head(const Transformer& model, const Dataset& training) const override {
+    const std::vector<Example> examples = every_example(training);
+    std::vector<float> wanted(examples.size() * labels().size());
+    for (size_t i = 0; i < examples.size(); ++i) {
+      wanted[i * labels().size() + (gives_score() ? 0 : examples[i].targets[0])] =
+          gives_score() ? wanted_of(examples[i]) : 1;
     }
-    return result;
+    std::vector<Example> names;
+    const Tokenizer::Encode encode = tokenizer_.encoder();
+    if (!gives_score() && !config_.data.roles.contains("pair")) {
+      for (const std::string& label : labels()) {
+        const std::string words = fmt::format("{}", fmt::join(words_of_name(label), " "));
+        names.push_back(input_of_row(example_length(), {.values = {{"text", words}}}, encode));
+      }
+    }
+    const HeadLoss of_a_score = is_binary() ? HeadLoss::kSigmoid : HeadLoss::kSquaredError;
+    fit_label_head(model, examples, gives_score() ? of_a_score : HeadLoss::kSoftmax,
+                   Tensor::from_floats({std::ssize(examples), std::ssize(labels())}, wanted),
+                   names);
   }
 
   std::string show(const Example& example) const override {
@@ -132,17 +145,8 @@ class Classify : public RowTask {
 
   std::vector<OrderedJson> predict(const Transformer& model, std::span<const Row> rows,
                                    int64_t /*tokens*/) const override {
-    const Tokenizer::Encode encode = tokenizer_.encoder();
-    std::vector<Example> examples;
-    for_rows(rows, [&](const Row& row, int64_t /*number*/) {
-      examples.push_back(input_of_row(config_.row_limit(), row, encode));
-    });
-    std::vector<OrderedJson> results(rows.size());
-    for_outputs(model, examples, [&](size_t index, std::span<const float> logits) {
-      results[index] = result_of(logits);
-      mark_if_truncated(results[index], examples[index].truncated);
-    });
-    return results;
+    return classify_rows(model, rows,
+                         [&](std::span<const float> logits) { return result_of(logits); });
   }
 
  private:
@@ -186,22 +190,6 @@ class Classify : public RowTask {
     for (size_t i = 0; i < shares.size(); ++i)
       scores.emplace_back(labels()[i], is_binary() ? 1 / (1 + std::exp(-logits[i])) : shares[i]);
     return {{"label", labels()[greedy(logits)]}, {"scores", std::move(scores)}};
-  }
-
-  Example input_of_row(int64_t limit, const Row& row, const Tokenizer::Encode& encode) const {
-    Example example = input_of(
-        limit, encode(row.text("text")),
-        row.values.contains("pair") ? std::optional(encode(row.text("pair"))) : std::nullopt);
-    // A published decoder's classifier reads the last token that is not its padding.
-    const auto padding = tokenizer_.roles().find("classifier_pad");
-    if (config_.model.pooling != Pooling::kLast || padding == tokenizer_.roles().end())
-      return example;
-    while (example.tokens.size() > 1 &&
-           std::ranges::count(padding->second, example.tokens.back()) > 0) {
-      example.tokens.pop_back();
-      example.targets.pop_back();
-    }
-    return example;
   }
 
   float score_of(const std::string& label) const {
@@ -250,18 +238,35 @@ class Classify : public RowTask {
   }
 };
 
-std::shared_ptr<Source> open_labelled(const Paths& /*paths*/, const Paths& files,
+// Whether rows have one label or several is decided from them all, before any is left out.
+std::shared_ptr<Source> open_labelled(const Paths& /*paths*/, const Paths& paths,
                                       const DataConfig& config) {
-  const Columns columns = {text_column(config), pair_column(config, Column::kAsTrained),
-                           label_column(config, Column::kRequiredOrLast)};
-  const auto class_of = [](const Row& row) {
+  Columns columns = {text_column(config), pair_column(config, Column::kAsTrained),
+                     label_column(config, Column::kRequiredOrLast)};
+  columns[2].takes_flags = true;
+  const DataFiles files = identify_rows(paths, config);
+  std::vector<ColumnChoice> choices;
+  std::vector<std::vector<Row>> rows;
+  for (const DataFile& file : files) {
+    const RowStream stream = stream_rows(file, config, columns);
+    choices.push_back(stream.columns);
+    rows.emplace_back();
+    while (std::optional<Row> row = stream.next()) rows.back().push_back(*std::move(row));
+  }
+  RowRules rules{.ignored_in_copies = {"label"}, .keeps_queries_whole = true};
+  rules.class_of = [](const Row& row) {
     return member(row.values, "label").is_structured() ? member(row.values, "label").dump()
                                                        : class_key(label_of(row));
   };
-  return std::make_shared<RowSource>(
-      identify_rows(files, config), config,
-      [&](const DataFile& file) { return stream_rows(file, config, columns); },
-      RowRules{.class_of = class_of, .ignored_in_copies = {"label"}, .keeps_queries_whole = true});
+  if (const std::optional<std::string> mark = read_label_sets(rows, config)) {
+    rules.class_of = rarest_label_among(rows);
+    rules.more_roles[kLabelSetRole] = {*mark};
+  }
+  const auto read = [&](const DataFile& file) -> RowStream {
+    const size_t number = &file - files.data();
+    return {choices[number], stream_rows(std::move(rows[number])).next};
+  };
+  return std::make_shared<RowSource>(files, config, read, rules);
 }
 
 // Ids, or texts of their own, give nearly as many classes as rows. Only a validation file that has
@@ -284,10 +289,8 @@ void refuse_a_label_for_each_row(const Config& config, const Corpus& corpus) {
       list_of_names(source.roles().at("label")), with_commas(classes), counted(rows, "row"));
 }
 
-void choose_classifier_head(Request& config, const Corpus& corpus) {
+void choose_label_or_score(Request& config, const Corpus& corpus, bool had_classes) {
   ModelConfig& model = config.model;
-  RowSource::of(corpus.training);  // which refuses any other data
-  adopt_roles(config, corpus);
   LabelColumn column(config.data.roles.at("label").front());
   for (const Split& split : {corpus.training, corpus.validation}) {
     for_rows(split, [&](const Row& row, int64_t /*number*/) {
@@ -297,8 +300,6 @@ void choose_classifier_head(Request& config, const Corpus& corpus) {
       column.add(has_gaps ? OrderedJson(label_text(label)) : label, row.place);
     });
   }
-  const bool was_classifier = !model.labels.empty() && model.pooling != Pooling::kNone;
-  const bool had_classes = was_classifier && model.labels.size() > 1;
   const bool is_score = column.holds_scores(config);
   if (is_score && model.labels.size() != 1) model.labels = {"score"};
   if (!is_score) {
@@ -310,9 +311,6 @@ void choose_classifier_head(Request& config, const Corpus& corpus) {
       refuse("every row has the label \"{}\", and a classifier needs at least two",
              model.labels[0]);
   }
-  if (model.pooling == Pooling::kNone || !(was_classifier || config.sets("model.pooling")))
-    model.pooling = model.family == Family::kEncoder ? Pooling::kFirst : Pooling::kLast;
-  model.normalize = false;
   const bool is_binary = config.objective.loss == LabelLoss::kBinary;
   note(is_score ? fmt::format("learning one score, by {}",
                               is_binary ? "binary cross-entropy" : "squared error")
@@ -320,11 +318,32 @@ void choose_classifier_head(Request& config, const Corpus& corpus) {
                               first_few(model.labels)));
 }
 
+void choose_classifier_head(Request& config, const Corpus& corpus) {
+  ModelConfig& model = config.model;
+  RowSource::of(corpus.training);  // which refuses any other data
+  adopt_roles(config, corpus);
+  const bool was_classifier = !model.labels.empty() && model.pooling != Pooling::kNone;
+  const bool had_classes = was_classifier && model.labels.size() > 1;
+  if (config.data.roles.contains(kLabelSetRole)) {
+    choose_several_labels(config, corpus, had_classes);
+  } else {
+    choose_label_or_score(config, corpus, had_classes);
+  }
+  if (model.pooling == Pooling::kNone || !(was_classifier || config.sets("model.pooling")))
+    model.pooling = model.family == Family::kEncoder ? Pooling::kFirst : Pooling::kLast;
+  model.normalize = false;
+}
+
+std::shared_ptr<const Task> make_classifier(const TaskSetup& setup) {
+  const bool has_sets = setup.config.objective.loss == LabelLoss::kMultiLabel;
+  return has_sets ? make_multi_label(setup) : construct<Classify>(setup);
+}
+
 }  // namespace
 
 TaskKind classify_task() {
   return {.name = "classify",
-          .make = construct<Classify>,
+          .make = make_classifier,
           .families = {Family::kEncoder, Family::kDecoder},
           .tokens = padding_token,
           .open = open_labelled,

@@ -8,6 +8,7 @@
 #include "nn/inputs.h"
 #include "train/config/own_key_table.h"
 #include "train/data/row_source.h"
+#include "train/tasks/label_sets.h"
 
 namespace tapeformer {
 
@@ -226,13 +227,16 @@ std::vector<std::string> unread_keys(const Task& task) {
 Split open_data(const Paths& paths, const Config& config) {
   const TaskKind& kind = task_kind(config);
   if (kind.before_reading) kind.before_reading(config);
-  return open_data(paths, config, kind.open);
+  Config own = config;
+  own.data.has_label_sets = config.objective.loss == LabelLoss::kMultiLabel;
+  return open_data(paths, own, kind.open);
 }
 
 // The training files decide the roles. Those that a model has already are only preferred.
 Corpus read_corpus(const Config& config) {
   Config fresh = config;
   fresh.data.preferred_roles = std::exchange(fresh.data.roles, {});
+  fresh.data.has_label_sets = asks_for_label_sets(config);
   const TaskKind& kind = task_kind(config);
   if (kind.before_reading) kind.before_reading(config);
   return read_corpus(fresh, kind.open);

@@ -29,12 +29,6 @@ Names parts_of(const std::string& label, char separator) {
   return parts;
 }
 
-// As JSON or Python writes one: ["a", "b"], ['a'], [0 1 0] or [].
-bool is_written_as_list(const std::string& label) {
-  return label.starts_with('[') && label.ends_with(']') &&
-         (label.size() == 2 || label.find_first_of("\"',0123456789") != std::string::npos);
-}
-
 bool has_classes_given(const Request& config) {
   return config.sets("model.labels") && !config.model.labels.empty();
 }
@@ -44,7 +38,8 @@ bool has_classes_given(const Request& config) {
 std::string label_text(const OrderedJson& value) {
   if (value.is_array() && value.size() == 1 && value[0].is_primitive()) return label_text(value[0]);
   if (value.is_structured())
-    refuse("a label is one name or one number, and not a JSON {}", value.type_name());
+    refuse("a label is one name or one number, and not a JSON {}{}", value.type_name(),
+           value.is_array() ? ". For several in a row, set objective.loss to multi_label" : "");
   std::string text = unpadded(value.is_string() ? value.get<std::string>() : value.dump());
   if (text.ends_with(".0") && number_in_text(text)) text.resize(text.size() - 2);
   return text;
@@ -65,6 +60,11 @@ std::optional<double> score_in(const std::string& label) {
   if (comma == std::string::npos || (comma + 4 == label.size() && !label.starts_with("0,")))
     return std::nullopt;
   return number_in_text(std::string(label).replace(comma, 1, "."));
+}
+
+bool is_written_as_list(const std::string& label) {
+  return label.starts_with('[') && label.ends_with(']') &&
+         (label.size() == 2 || label.find_first_of("\"',0123456789") != std::string::npos);
 }
 
 bool may_mean_no_label(const std::string& label) {
@@ -119,7 +119,7 @@ bool LabelColumn::holds_scores(const Request& config) const {
   if (with_comma != nullptr && !of_scores) {
     refuse(
         "{}: \"{}\" could be a decimal number or several labels. If it is a number, set "
-        "objective.loss to squared_error. A row can have only one label",
+        "objective.loss to squared_error, and otherwise to multi_label",
         spellings_.at(*with_comma).place, *with_comma);
   }
   if (config.model.labels.size() == 1) return others == 0;
@@ -193,17 +193,12 @@ std::vector<std::string> LabelColumn::classes(const Names& known) const {
 
 // "billing,login" is two labels if its parts are classes themselves, or turn up in other
 // combinations and places. "Cards, debit or credit" is one.
-void LabelColumn::refuse_combinations(const Names& classes) const {
-  const auto refuse_label = [&](const std::string& label) {
-    refuse(
-        "{}: {} is a list of several labels, and a row can have only one. If it is one class, "
-        "list the classes in model.labels",
-        spellings_.at(label).place, list_of_names({label}));
-  };
+std::optional<LabelColumn::Combination> LabelColumn::combination() const {
+  Names classes;
   std::set<std::string> whole;
-  for (const std::string& label : classes) {
-    if (is_written_as_list(label)) refuse_label(label);
-    whole.insert(class_key(label));
+  for (const auto& [label, spelling] : spellings_) {
+    if (!may_mean_no_label(label) && whole.insert(class_key(label)).second)
+      classes.push_back(label);
   }
   for (const char separator : std::string_view(",;|\n/+& ")) {
     std::map<std::string, std::multiset<size_t>> places;  // of each part, in all the labels
@@ -222,9 +217,22 @@ void LabelColumn::refuse_combinations(const Names& classes) const {
       if (parts.size() > 1 && (std::ranges::all_of(parts, stands_alone) ||
                                (parts_lists && std::ranges::all_of(parts, recurs) &&
                                 std::ranges::any_of(parts, moves))))
-        refuse_label(label);
+        return Combination{label, separator};
     }
   }
+  return std::nullopt;
+}
+
+void LabelColumn::refuse_combinations(const Names& classes) const {
+  const auto written = std::ranges::find_if(classes, is_written_as_list);
+  const std::optional<Combination> found =
+      written != classes.end() ? Combination{*written, ','} : combination();
+  if (!found) return;
+  refuse(
+      "{}: {} is a list of several labels. To learn those, set objective.loss to multi_label. If "
+      "it is one class, "
+      "list the classes in model.labels",
+      spellings_.at(found->label).place, list_of_names({found->label}));
 }
 
 void LabelColumn::choose_classes(Request& config, bool has_such_a_head) const {
@@ -249,7 +257,7 @@ void LabelColumn::choose_classes(Request& config, bool has_such_a_head) const {
     if (!is_known) fresh.push_back(label);
   }
   if (fresh.empty() && !labels.empty()) return;
-  refuse_combinations(found);
+  if (config.objective.loss != LabelLoss::kMultiLabel) refuse_combinations(found);
   if (!labels.empty() && (shares_a_class || found.size() == 1)) {
     note(fmt::format("the model keeps its classes, and gains {}", first_few(fresh)));
     labels.insert(labels.end(), fresh.begin(), fresh.end());

@@ -19,6 +19,9 @@ std::optional<double> score_in(const std::string& label);
 // Whether it is one of the marks, such as N/A or -1, that may stand for no label.
 bool may_mean_no_label(const std::string& label);
 
+// As JSON or Python writes one: ["a", "b"], ['a'], [0 1 0] or [].
+bool is_written_as_list(const std::string& label);
+
 // All the labels of a data set.
 class LabelColumn {
  public:
@@ -36,6 +39,13 @@ class LabelColumn {
 
   // One spelling of each class, in order, without the marks for no label that are not `known`.
   std::vector<std::string> classes(const std::vector<std::string>& known) const;
+
+  // A value that seems to be several labels, if there is one, and what parts them.
+  struct Combination {
+    std::string label;
+    char separator;
+  };
+  std::optional<Combination> combination() const;
 
  private:
   struct Spelling {

@@ -36,6 +36,39 @@ Example RowTask::input_of(int64_t limit, Ids first, std::optional<Ids> second) c
   return example;
 }
 
+Example RowTask::input_of_row(int64_t limit, const Row& row,
+                              const Tokenizer::Encode& encode) const {
+  Example example = input_of(
+      limit, encode(row.text("text")),
+      row.values.contains("pair") ? std::optional(encode(row.text("pair"))) : std::nullopt);
+  // A published decoder's classifier reads the last token that is not its padding.
+  const auto padding = tokenizer_.roles().find("classifier_pad");
+  if (config_.model.pooling != Pooling::kLast || padding == tokenizer_.roles().end())
+    return example;
+  while (example.tokens.size() > 1 &&
+         std::ranges::count(padding->second, example.tokens.back()) > 0) {
+    example.tokens.pop_back();
+    example.targets.pop_back();
+  }
+  return example;
+}
+
+std::vector<OrderedJson> RowTask::classify_rows(
+    const Transformer& model, std::span<const Row> rows,
+    const std::function<OrderedJson(std::span<const float>)>& result_of) const {
+  const Tokenizer::Encode encode = tokenizer_.encoder();
+  std::vector<Example> examples;
+  for_rows(rows, [&](const Row& row, int64_t /*number*/) {
+    examples.push_back(input_of_row(config_.row_limit(), row, encode));
+  });
+  std::vector<OrderedJson> results(rows.size());
+  for_outputs(model, examples, [&](size_t index, std::span<const float> logits) {
+    results[index] = result_of(logits);
+    mark_if_truncated(results[index], examples[index].truncated);
+  });
+  return results;
+}
+
 void RowTask::note_truncated(std::span<const Example> examples, const Split& split) {
   if (const int64_t count = std::ranges::count(examples, true, &Example::truncated); count > 0)
     note(fmt::format("cropped {} in {} to model.context", counted(count, "row"), split.name));
@@ -74,7 +107,12 @@ std::unique_ptr<Dataset> dataset_of_rows(const Split& split, std::vector<Example
 }
 
 void for_outputs(const Transformer& model, const std::vector<Example>& examples,
-                 const std::function<void(size_t, std::span<const float>)>& visit) {
+                 const VisitOutputs& visit) {
+  for_outputs([&](const ModelInput& input) { return model(input); }, examples, visit);
+}
+
+void for_outputs(const std::function<Var(const ModelInput&)>& model,
+                 const std::vector<Example>& examples, const VisitOutputs& visit) {
   constexpr size_t kTokensPerBatch = 1024;
   const NoTape no_tape;
   std::vector<size_t> order(examples.size());
@@ -92,6 +130,38 @@ void for_outputs(const Transformer& model, const std::vector<Example>& examples,
     check_for_stop();
     show_status(fmt::format("read {}/{}", done, order.size()));
   }
+}
+
+std::vector<Example> every_example(const Dataset& data) {
+  std::vector<Example> examples;
+  examples.reserve(data.size());
+  for (int64_t i = 0; i < data.size(); ++i) examples.push_back(data.at(i));
+  return examples;
+}
+
+Var sigmoid_losses(const Var& logits, const Var& wanted) {
+  return softplus(logits) - wanted * logits;
+}
+
+Json worst_mistakes(const Score& score, const Dataset& data, const Split& split,
+                    const std::function<Json(const RowResult&, const Example&)>& describe) {
+  constexpr size_t kMostMistakes = 25;
+  std::multimap<float, int64_t, std::greater<>> worst;
+  for (int64_t i = 0; i < std::ssize(score.outcomes); ++i) worst.emplace(score.outcomes[i].loss, i);
+  Json mistakes = Json::array();
+  for (const auto& [loss, i] : worst) {
+    if (mistakes.size() == kMostMistakes) break;
+    const Example example = data.spread(i, std::ssize(score.outcomes));
+    Json mistake = describe(score.outcomes[i], example);
+    if (mistake.is_null()) continue;
+    const Row& row = RowSource::of(split)[example.row];
+    mistake.update({{"place", valid_utf8(std::filesystem::path(row.place).filename().string())},
+                    {"text", row.text("text")},
+                    {"pair", row.text("pair")},
+                    {"loss", loss}});
+    mistakes.push_back(std::move(mistake));
+  }
+  return mistakes;
 }
 
 // Beside a query, "text" is the second text.
@@ -118,7 +188,7 @@ Column pair_column(const DataConfig& data, Column::Need need) {
 Column label_column(const DataConfig& data, Column::Need need) {
   return {.role = "label",
           .key = "data.label_field",
-          .named = names_in(data.label_field),
+          .named = data.label_field,
           .usual = {{"label", "labels", "score"},
                     {"similarity", "similarity_score", "relatedness_score", "relevance",
                      "gold_label", "is_duplicate"}},

@@ -29,6 +29,12 @@ class RowTask : public StandardTask {
   // A text, or a pair if `second` is given, in its frame and with no target. Where that is longer
   // than `limit`, the longer text loses its end, and the example is `truncated`.
   Example input_of(int64_t limit, Ids first, std::optional<Ids> second = {}) const;
+  // The same for a row's text, and its second text if it has one.
+  Example input_of_row(int64_t limit, const Row& row, const Tokenizer::Encode& encode) const;
+  // For `predict`: the result of each such row's logits.
+  std::vector<OrderedJson> classify_rows(
+      const Transformer& model, std::span<const Row> rows,
+      const std::function<OrderedJson(std::span<const float>)>& result_of) const;
   static void note_truncated(std::span<const Example> examples, const Split& split);
   // The index of the largest logit. A tie is no hit, so it goes against `wanted`.
   static int32_t likeliest_label(std::span<const float> logits, int32_t wanted);
@@ -49,8 +55,22 @@ std::unique_ptr<Dataset> dataset_of_rows(const Split& split, std::vector<Example
 
 // Runs the model on examples in batches of like length, and calls visit(index, its outputs). Where
 // the model has no pooling, those of each token follow each other.
+using VisitOutputs = std::function<void(size_t, std::span<const float>)>;
 void for_outputs(const Transformer& model, const std::vector<Example>& examples,
-                 const std::function<void(size_t, std::span<const float>)>& visit);
+                 const VisitOutputs& visit);
+// The same with a part of a model.
+void for_outputs(const std::function<Var(const ModelInput&)>& model,
+                 const std::vector<Example>& examples, const VisitOutputs& visit);
+
+std::vector<Example> every_example(const Dataset& data);
+
+// The binary cross-entropy of each logit's sigmoid, against a wanted value from 0 to 1.
+Var sigmoid_losses(const Var& logits, const Var& wanted);
+
+// For an error report: the rows with the highest loss. `describe` gives the "label" and what was
+// "predicted", or null for a row that is right.
+Json worst_mistakes(const Score& score, const Dataset& data, const Split& split,
+                    const std::function<Json(const RowResult&, const Example&)>& describe);
 
 // The usual columns.
 Column text_column(const DataConfig& data);
