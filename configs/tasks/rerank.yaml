@@ -8,7 +8,10 @@ model:
   dropout: 0.1
 optimizer:
   lr: 5.0e-5
+schedule:
+  warmup_limit: 0.1
 train:
   micro_batch_tokens: 768
   epochs: 2
   batch_size: 16
+  fit_head_below: 5000

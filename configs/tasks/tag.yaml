@@ -9,7 +9,10 @@ model:
 optimizer:
   lr: 7.0e-5
   head_lr: 1.0e-3
+schedule:
+  warmup_limit: 0.1
 train:
   micro_batch_tokens: 768
   epochs: 3
   batch_size: 16
+  fit_head_below: 500

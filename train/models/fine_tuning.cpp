@@ -6,6 +6,7 @@
 
 #include "train/formats/hugging_face.h"
 #include "train/io/progress.h"
+#include "train/models/pooling_block.h"
 
 namespace tapeformer {
 namespace {
@@ -21,16 +22,16 @@ void fill_with_mean_row(std::span<const float> known, std::span<float> fresh, si
     fresh[i] = static_cast<float>(sums[i % columns] * share);
 }
 
-// Copies the rows of a head's last layer for the classes that both models have. Returns whether
-// there are any. Every tagger has the class O, so that alone does not count.
-bool copy_shared_classes(const Parameter& from, const ModelConfig& before, const Parameter& to,
+bool have_one_kind_of_head(const ModelConfig& a, const ModelConfig& b) {
+  return a.labels.empty() == b.labels.empty() &&
+         (a.pooling == Pooling::kNone) == (b.pooling == Pooling::kNone);
+}
+
+// Copies the rows of a head's last layer for the classes that both models have.
+void copy_shared_classes(const Parameter& from, const ModelConfig& before, const Parameter& to,
                          const ModelConfig& now) {
   std::map<std::string, int64_t> old_rows;
   for (int64_t row = 0; row < std::ssize(before.labels); ++row) old_rows[before.labels[row]] = row;
-  if (std::ranges::none_of(now.labels, [&](const std::string& label) {
-        return label != "O" && old_rows.contains(label);
-      }))
-    return false;
   const int64_t width = to.spec().shape.with(0, 1).elements();
   for (int64_t row = 0; row < std::ssize(now.labels); ++row) {
     const auto old = old_rows.find(now.labels[row]);
@@ -38,10 +39,19 @@ bool copy_shared_classes(const Parameter& from, const ModelConfig& before, const
     std::ranges::copy(from.var().value().floats().subspan(old->second * width, width),
                       to.var().value().mutable_floats().begin() + row * width);
   }
-  return true;
 }
 
 }  // namespace
+
+// Every tagger has the class O, so that alone does not count.
+bool has_new_head(const ModelConfig& before, const ModelConfig& now) {
+  if (now.labels.empty()) return false;
+  const std::set<std::string> known(before.labels.begin(), before.labels.end());
+  return !have_one_kind_of_head(before, now) ||
+         std::ranges::none_of(now.labels, [&](const std::string& label) {
+           return label != "O" && known.contains(label);
+         });
+}
 
 ModelMetadata take_weights(const StoredModel& source, const Transformer& model) {
   const std::unique_ptr<Transformer> from = load_transformer(source);
@@ -49,10 +59,7 @@ ModelMetadata take_weights(const StoredModel& source, const Transformer& model) 
   ModelMetadata metadata = source.metadata;
   if (model.config().context < context) metadata.context = context;
   const ModelConfig &before = from->config(), &now = model.config();
-  const auto kind_of_head = [](const ModelConfig& config) {
-    return std::pair(config.labels.empty(), config.pooling == Pooling::kNone);
-  };
-  const bool same_head = kind_of_head(before) == kind_of_head(now);
+  const bool same_head = have_one_kind_of_head(before, now);
   const std::vector<std::string> filled =
       same_head ? std::vector<std::string>() : take_unused_tensors(metadata, model);
   std::vector<std::string> fresh, unused;
@@ -60,8 +67,10 @@ ModelMetadata take_weights(const StoredModel& source, const Transformer& model) 
     const ParameterSpec& spec = parameter.spec();
     const Parameter stored = from->parameters().find(spec.name);
     const bool by_class = spec.name.starts_with("head.output.") && before.labels != now.labels;
-    if (stored && by_class && same_head && copy_shared_classes(stored, before, parameter, now))
+    if (stored && by_class && !now.labels.empty() && !has_new_head(before, now)) {
+      copy_shared_classes(stored, before, parameter, now);
       continue;
+    }
     if (!stored || by_class || (spec.name.starts_with("head.output.") && !same_head)) {
       if (!is_adapter(spec.name) && std::ranges::count(filled, spec.name) == 0)
         fresh.push_back(spec.name);
@@ -86,6 +95,11 @@ ModelMetadata take_weights(const StoredModel& source, const Transformer& model) 
   }
   for (const Parameter& parameter : from->parameters().all()) {
     if (!model.parameters().find(parameter.spec().name)) unused.push_back(parameter.spec().name);
+  }
+  if (now.layers > before.layers) {
+    const std::string block = wire_pooling_block(model);
+    std::erase_if(fresh, [&](const std::string& name) { return name.starts_with(block); });
+    note("the model gains a last block, which starts by averaging the tokens for the new head");
   }
   if (!fresh.empty())
     note("init_from lacks these, which start from their init: " + first_few(fresh));

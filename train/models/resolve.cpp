@@ -9,6 +9,8 @@
 #include "train/config/own_key_table.h"
 #include "train/data/row_source.h"
 #include "train/io/progress.h"
+#include "train/models/fine_tuning.h"
+#include "train/models/pooling_block.h"
 #include "train/models/sizing.h"
 #include "train/models/speed.h"
 #include "train/tasks/fitted_context.h"
@@ -65,6 +67,18 @@ void continue_budget(const Config& before, Request& request) {
                                      *before.train.minutes));
 }
 
+// Only a new head on a trained model is fitted. An adapter has no place for another block.
+void plan_for_few_rows(Request& request, const std::optional<StoredModel>& source,
+                       const Corpus& corpus) {
+  const int64_t rows = corpus.training.end - corpus.training.begin;
+  const bool fits = source && has_new_head(source->config.model, request.model) &&
+                    rows < request.train.fit_head_below;
+  if (!fits) request.train.fit_head_below = 0;
+  if (!fits || rows >= request.few_rows.below) request.few_rows.below = 0;
+  if (fits && request.lora.rank == 0 && needs_pooling_block(source->config.model, request.model))
+    ++request.model.layers;
+}
+
 Resolved completed(Request request, const Corpus& corpus, const Tokenizer& tokenizer) {
   if (request.model.vocab_size.value_or(tokenizer.size()) != tokenizer.size())
     note(fmt::format("model.vocab_size becomes {}, the size of the tokenizer", tokenizer.size()));
@@ -72,6 +86,12 @@ Resolved completed(Request request, const Corpus& corpus, const Tokenizer& token
   DataConfig& data = request.data;
   data.learnt =
       has_rows(corpus) ? RowSource::learnt_with(corpus.training, data) : data.learnt_before;
+  if (const FewRowsConfig& few = request.few_rows; few.below > 0) {
+    request.optimizer.lr = few.lr.value_or(request.optimizer.lr);
+    if (few.head_lr) request.optimizer.head_lr = few.head_lr;
+    request.objective.label_smoothing =
+        few.label_smoothing.value_or(request.objective.label_smoothing);
+  }
   const Config& config = request;
   return {config, corpus, tokenizer, config.train.epochs && !request.sets("train.eval_every")};
 }
@@ -88,6 +108,7 @@ Resolved resolve(Request request, const Corpus* corpus, int ranks) {
   const Corpus data = corpus != nullptr ? *corpus : read_corpus(request);
   fit_to_budget(request, &data, ranks);
   task_kind(request).choose_head(request, data);
+  plan_for_few_rows(request, source, data);
   const ModelMetadata beside = source ? ModelMetadata() : tokenizer_metadata(request);
   Tokenizer tokenizer = with_tokens_for(
       request, source ? source->text_tokenizer()
@@ -117,6 +138,8 @@ Resolved resolve_to_resume(Request request, const CheckpointHeader& saved,
       before.data.tokenizer == "bpe")
     note("this run's BPE is trained already, so it keeps its own data.bpe_pattern");
   if (!request.sets("data.deduplicate")) request.data.deduplicate = before.data.deduplicate;
+  request.train.fit_head_below = before.train.fit_head_below;
+  request.few_rows.below = before.few_rows.below;
   request.objective.initial_checksum = before.objective.initial_checksum;
   const Corpus corpus = read(request);
   // What was fitted to the rows stays.

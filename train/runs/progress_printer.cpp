@@ -103,7 +103,9 @@ void ProgressPrinter::ended(const RunResult& result) {
   if (summary.status == RunStatus::kCompleted && summary.steps < train_->steps)
     note(fmt::format("stopping early, as train.patience asks: there has been no gain since step {}",
                      summary.best_step.value_or(0)));
-  if (summary.best_step == 0 && summary.steps > 0) {
+  if (summary.best_step == 0 && summary.fitted_head) {
+    note("no step did better than the frozen model with its fitted head, so that is best.ckpt");
+  } else if (summary.best_step == 0 && summary.steps > 0) {
     note(
         "no evaluation was better than the one before training, so best.ckpt has the weights of "
         "step 0, and last.ckpt the trained ones. Check the data, or try a lower optimizer.lr");

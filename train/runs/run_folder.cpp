@@ -230,6 +230,7 @@ std::optional<Summary> read_summary(const fs::path& folder) {
                     .baseline_accuracy = number_in(record, "frequency_accuracy"),
                     .scored_share = number_in(record, "scored_share").value_or(1)};
     if (member(record, "main_metric").is_string()) summary.main_metric = record["main_metric"];
+    summary.fitted_head = member(record, "fitted_head") == true;
     if (const auto step = number_in(record, "best_step")) summary.best_step = std::llround(*step);
     if (record.contains("last_val_loss") && record["last_val_loss"] != member(record, "val_loss"))
       summary.last = scores_in(record, "last_");
@@ -425,6 +426,7 @@ void RunFolder::write_summary(const Summary& summary) const {
   record["loss_spike_score"] = summary.loss_spike_score.value_or(NAN);
   record["grad_norm_spike_score"] = summary.grad_norm_spike_score.value_or(NAN);
   if (!summary.main_metric.empty()) record["main_metric"] = summary.main_metric;
+  if (summary.fitted_head) record["fitted_head"] = true;
   if (!summary.loss_of.empty()) record["loss_of"] = summary.loss_of;
   if (summary.best_step) record["best_step"] = *summary.best_step;
   if (summary.scored_share < 1) record["scored_share"] = summary.scored_share;

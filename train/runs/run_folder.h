@@ -78,8 +78,9 @@ struct Summary {
   std::optional<FinalScores> last;   // those of the last step, where it has other weights
   // What knowing nothing scores. The accuracy, for a classifier, is that of the commonest label.
   std::optional<double> baseline_loss, baseline_accuracy;
-  double scored_share = 1;  // of the validation split; a run that stops early may score a sample
-  std::string main_metric;  // the one that chose best.ckpt, if not the loss
+  double scored_share = 1;   // of the validation split; a run that stops early may score a sample
+  std::string main_metric;   // the one that chose best.ckpt, if not the loss
+  bool fitted_head = false;  // then step 0 has learnt from the data too
   std::optional<double> tokens, flops;  // of all its steps
   std::string loss_of;  // under an objective with a base: which of the two defines val_loss
   std::optional<Failure> failure;           // in a ramp, or under train.stop_on_failure

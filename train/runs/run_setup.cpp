@@ -58,6 +58,11 @@ RunSetup declare_run(const Resolved& resolved, const RunState& state) {
     if (train.epochs) train.steps = order->last_step_of(*train.epochs, train.batch_size);
     if (resolved.evaluates_each_epoch) train.eval_every = order->steps_per_epoch(train.batch_size);
   }
+  if (train.warmup_limit < 1 && !train.minutes) {
+    config.schedule.warmup_steps =
+        std::min<int64_t>(config.schedule.warmup_steps,
+                          std::llround(train.warmup_limit * static_cast<double>(train.steps)));
+  }
   RunSetup run{config,          task, state, {}, std::move(training), std::move(validation),
                std::move(model)};
   run.state.data_fingerprint = corpus.fingerprint();
@@ -74,6 +79,8 @@ RunSetup set_up_run(const Request& request, const Corpus* corpus, int ranks) {
       !std::ranges::is_permutation(ends, run.task->special().ends))
     run.metadata.declare_ends(ends);
   check_storable(run.metadata);
+  if (run.config.train.fit_head_below > 0)
+    run.task->predicting().fit_head(*run.model, *run.training);
   check_promises(run);
   check_no_block_key_is_ignored(run.config);
   backend().pool.release_free_blocks();

@@ -27,7 +27,7 @@ RunOutcome verdict_of(const Summary& summary) {
   // With a rare class, guessing has a lower loss than label smoothing lets any model reach.
   const double share_of_mistakes =
       (1 - value(last.val_metrics, "accuracy")) / (1 - summary.baseline_accuracy.value_or(NAN));
-  const bool beats_its_start = summary.best_step != 0;
+  const bool beats_its_start = summary.best_step != 0 || summary.fitted_head;
   if (beats_its_start && share_of_mistakes <= 0.5) return RunOutcome::kTrained;
   // An untrained model can be far worse than guessing, and an overfit one far worse on validation.
   const double blown_up = 2 * std::max(summary.first_loss.value_or(INFINITY), guessing);
@@ -43,7 +43,8 @@ std::string verdict_rule() {
          "loss has gained less than a third as much. Otherwise it has trained if its validation "
          "loss is at least a tenth below, and stalled if not. A classifier that makes at most half "
          "of guessing's mistakes has trained in any case, and a run that never beat its step 0 has "
-         "not. It has diverged if a value is not finite, or if both losses are over twice that of "
+         "not, unless its head was fitted before that. It has diverged if a value is not finite, "
+         "or if both losses are over twice that of "
          "guessing and twice its first.";
 }
 

@@ -7,6 +7,7 @@
 #include "train/data/conll.h"
 #include "train/io/progress.h"
 #include "train/tasks/generation.h"
+#include "train/tasks/head_fit.h"
 #include "train/tasks/labels.h"
 #include "train/tasks/metrics.h"
 #include "train/tasks/row_task.h"
@@ -159,6 +160,20 @@ class Tag : public RowTask {
   std::optional<double> baseline_loss(const Dataset& training, const Dataset& validation,
                                       const Score& score) const override {
     return label_baseline_loss(training, validation, std::ssize(labels()), score.examples);
+  }
+
+  void fit_head(const Transformer& model, const Dataset& training) const override {
+    const std::vector<Example> examples = every_example(training);
+    std::vector<float> wanted;
+    for (const Example& example : examples) {
+      for (const int32_t target : example.targets) {
+        if (target == kNoTarget) continue;
+        wanted.resize(wanted.size() + labels().size());
+        wanted[wanted.size() - labels().size() + target] = 1;
+      }
+    }
+    fit_label_head(model, examples, HeadLoss::kSoftmax,
+                   Tensor::from_floats({count_targets(examples), std::ssize(labels())}, wanted));
   }
 
   // Each tag follows the first token of its word.
