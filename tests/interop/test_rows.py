@@ -66,6 +66,9 @@ def train(task, data, settings=None, **more):
         ("rerank", "prompt,response,label", "text pair label", {}),
         ("embed", "query,pos,negative_1,negative_2,url", "text pair negative negative -", {}),
         ("embed", "id,question,answer", "- text pair", {}),
+        ("embed", "question1,question2,is_duplicate", "text pair label", {}),
+        ("embed", "id,text,category", "- text class", {}),
+        ("embed", "text,team", "text class", {"data.label_field": "team"}),
     ],
 )
 def test_each_column_gets_its_role(task, header, roles, settings):
@@ -73,7 +76,7 @@ def test_each_column_gets_its_role(task, header, roles, settings):
     wanted = {name: None if role == "-" else role for name, role in zip(header.split(","), roles.split(), strict=True)}
     assert shown["columns"] == wanted and (shown["rows"], shown["validation_rows"]) == (36, 4)
     for name, role in wanted.items():
-        assert role == "label" or (f"{name} note" in shown["examples"][0]) == (role is not None)
+        assert role in ("label", "class") or (f"{name} note" in shown["examples"][0]) == (role is not None)
 
 
 @pytest.mark.parametrize(
@@ -86,8 +89,6 @@ def test_each_column_gets_its_role(task, header, roles, settings):
         ("classify", "text,category,team", "no column for the label"),
         ("classify", "id,date,text", "no column for the label"),
         ("classify", "text,author", '"author" has 40 different values in 40 rows'),
-        ("embed", "sentence1,sentence2,similarity", 'the column "similarity" has a label or a score'),
-        ("embed", "question1,question2,is_duplicate", '"is_duplicate"'),
     ],
 )
 def test_columns_that_could_mean_two_things_are_refused(task, header, message):
@@ -144,12 +145,17 @@ def test_labels_are_decided_from_the_whole_column(column, labels, classes):
     assert preview("classify", labelled(labels, column))["labels"] == {name: 12 * n for name, n in classes.items()}
 
 
+def test_a_cell_with_a_comma_is_one_class_if_the_config_lists_it():
+    classes = ["a", "b", "a,b"]
+    assert list(preview("classify", labelled(classes), {"model.labels": classes})["labels"]) == classes
+    assert preview("classify", "rows.csv")["labels"] == {"a": 24, "b": 24}
+
+
 @pytest.mark.parametrize(
     ("column", "labels", "message", "remedy"),
     [
-        ("label", ["a", "b", "a,b"], '"a,b" is a list of several labels', {"model.labels": ["a", "b", "a,b"]}),
-        ("label", ["a; b", "b; c", "a; c"], "several labels", None),
-        ("label", ["['a']", "['a', 'b']"], "several labels", None),
+        ("label", ["a", "b", "a/b"], '"a/b" is a list of several labels', {"model.labels": ["a", "b", "a/b"]}),
+        ("label", ["a", "b", "a + b"], "several labels", {"objective.loss": "multi_label"}),
         ("label", [-1, 0, 1], "-1 could be a class", {"model.labels": [0, 1]}),
         ("priority", [1, 2, 3], "classes or scores", {"objective.loss": "cross_entropy"}),
         ("label", ["1,5", "2"], "decimal number or several labels", {"objective.loss": "squared_error"}),
@@ -352,3 +358,29 @@ def test_preview_marks_the_scored_tokens():
     printed = command("preview", "tasks/classify", "data.path=" + labelled(["a\x1b[2J", "b"]))
     assert "\x1b" not in printed and "21 for training and 3 for validation" in printed
     assert not Path("runs").exists()
+
+
+def test_predict_keeps_columns_and_writes_csv_in_which_no_text_is_a_formula():
+    run = train("classify", labelled(["=A1", "b"]))
+    ids = ["007", "=1+1", " @SUM(A1)", "-2+3", "-1.5e-05", 'a "b", c\nd', "", "12345678901234567890123"]
+    rows = [[name, text(n) * (1 + 9 * (n == 2)), "b"] for n, name in enumerate(ids)]
+    asked = ["predict", "--keep", "Ticket ID", run.folder, "--keep", "label"]
+    asked += ["--input", table("new.csv", "ticket_id,text,label", rows)]
+    lines = [json.loads(line) for line in command(*asked).splitlines()]
+    assert [line["Ticket ID"] or "" for line in lines] == ids
+    assert list(lines[0]) == ["Ticket ID", "input_label", "label", "scores"]
+    assert lines == run.model.predict(Path("new.csv"), keep=["Ticket ID", "label"])
+    cells = list(csv.DictReader(command(*asked, "--format", "csv").splitlines(keepends=True)))
+    assert [row["Ticket ID"] for row in cells] == [("'" if 1 <= n <= 3 else "") + name for n, name in enumerate(ids)]
+    assert [row["label"].removeprefix("'") for row in cells] == [line["label"] for line in lines]
+    assert [float(row["score_=A1"]) for row in cells] == [line["scores"]["=A1"] for line in lines]
+    assert [row["truncated"] for row in cells] == [json.dumps(n == 2) for n in range(len(ids))]
+
+    frame = pandas.DataFrame({"id": [2**60 + 1, 2], "text": ["a", "b"]})
+    frame.to_parquet("new.parquet")
+    for given in (frame, Path("new.parquet")):
+        assert [line["id"] for line in run.model.predict(given, keep="id")] == [2**60 + 1, 2]
+    assert run.model.predict(["a"], keep="text")[0]["text"] == "a"
+    for given in (frame, ["a"]):
+        with pytest.raises(tapeformer.InputError, match='"key" to keep'):
+            run.model.predict(given, keep="key")

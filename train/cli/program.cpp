@@ -37,7 +37,9 @@ CLI::Option* add_option(CLI::App& app, const Option& option) {
         } else if constexpr (std::is_same_v<T, double>) {
           return add_number(app, option, value, number(option.least, option.most));
         } else if constexpr (std::is_same_v<T, Strings>) {
-          return app.add_option(option.name, *value, option.help);
+          // A flag takes one value each time, and leaves the words after it to the positionals.
+          return app.add_option(option.name, *value, option.help)
+              ->allow_extra_args(!option.name.starts_with('-'));
         } else {
           return app.add_option_function<std::string>(
               option.name, [value](const std::string& word) { *value = word; }, option.help);

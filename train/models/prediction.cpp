@@ -5,19 +5,21 @@
 #include "autograd/tape.h"
 #include "nn/inputs.h"
 #include "train/data/listing.h"
+#include "train/data/records.h"
 #include "train/io/progress.h"
 #include "train/tasks/row_task.h"
 #include "train/tasks/translation.h"
 
 namespace tapeformer {
 
-Predictor::Predictor(const Model& model, Options options) : model_(model), options_(options) {
-  if (options.use != Use::kEmbed) check_has_head(model.stored());
-  if (options.use == Use::kTranslate && !model.task().prompting().answers()) {
+Predictor::Predictor(const Model& model, Options options)
+    : model_(model), options_(std::move(options)) {
+  if (options_.use != Use::kEmbed) check_has_head(model.stored());
+  if (options_.use == Use::kTranslate && !model.task().prompting().answers()) {
     refuse("translate needs a model trained with objective.kind: pairs, and this one has {}",
            task_kind(model.config()).name);
   }
-  if (options.use == Use::kEmbed) check_reads_text(model.config().model);
+  if (options_.use == Use::kEmbed) check_reads_text(model.config().model);
 }
 
 Columns Predictor::columns(const DataConfig& data) const {
@@ -26,8 +28,10 @@ Columns Predictor::columns(const DataConfig& data) const {
   return model_.task().predicting().input_columns(data);
 }
 
-void Predictor::run(const std::filesystem::path& input, const DataConfig& data,
+void Predictor::run(const std::filesystem::path& input, const DataConfig& reading,
                     const Write& write) const {
+  DataConfig data = reading;
+  data.kept = options_.keep;
   const FileListing listing({input}, data, DataKind::kRows);
   for (const DataFile& file : identify_rows(listing.files, data)) {
     const RowStream rows = options_.use == Use::kEmbed
@@ -43,8 +47,9 @@ void Predictor::run(const std::filesystem::path& input, const DataConfig& data,
 }
 
 void Predictor::run(OrderedJson records, const Write& write) const {
-  const DataConfig& data = model_.config().data;
-  run(stream_rows(std::move(records), data.roles, columns(data)), write);
+  DataConfig data = model_.config().data;
+  data.kept = options_.keep;
+  run(stream_rows(std::move(records), data, columns(data)), write);
 }
 
 // Many rows at once give batches of like length, but their results must not fill the memory.
@@ -64,7 +69,7 @@ void Predictor::run(const RowStream& rows, const Write& write) const {
     const std::vector<OrderedJson> results = results_of(some);
     for (size_t i = 0; i < results.size(); ++i) {
       if (results[i].contains("truncated")) truncated.push_back(some[i].place);
-      write(results[i]);
+      write(options_.keep.empty() ? results[i] : with_kept(some[i], results[i]));
     }
     if (has_more) show_status(counted(done += std::ssize(some), "row") + " done");
   }
@@ -93,6 +98,24 @@ std::vector<OrderedJson> Predictor::results_of(std::span<const Row> rows) const 
     results = task.predicting().predict(model_.transformer(), rows, options_.tokens);
   }
   return results;
+}
+
+// A line of plain text has only the one value, under the name of its role.
+OrderedJson Predictor::with_kept(const Row& row, const OrderedJson& result) const {
+  OrderedJson line;
+  for (const std::string& name : options_.keep) {
+    const bool has_columns = row.kept.contains(name);
+    if (!has_columns && !row.values.contains(name))
+      row.reject(
+          fmt::format("this input has no columns, so it has no {} to keep", list_of_names({name})));
+    std::string key = name;
+    while (result.contains(key) || key == "truncated" ||
+           (key != name && std::ranges::count(options_.keep, key) > 0))
+      key.insert(0, "input_");
+    line[key] = member(has_columns ? row.kept : row.values, name);
+  }
+  line.update(result);
+  return line;
 }
 
 // A text that is longer than the context is read in pieces, and an empty one gives zeros.

@@ -20,6 +20,9 @@ class Predictor {
     Use use = Use::kPredict;
     int64_t tokens = 256;  // the most in an answer of `predict`
     int64_t beams = 4;     // for `translate`
+    // Columns of the input that each result starts with. One that has the name of a field of the
+    // result, such as "label", becomes "input_label".
+    Names keep;
   };
   // Gets an object for each row. It has "truncated" if the row or its answer did not fit.
   using Write = std::function<void(const OrderedJson& result)>;
@@ -35,6 +38,7 @@ class Predictor {
   Columns columns(const DataConfig& data) const;
   void run(const RowStream& rows, const Write& write) const;
   std::vector<OrderedJson> results_of(std::span<const Row> rows) const;
+  OrderedJson with_kept(const Row& row, const OrderedJson& result) const;
   OrderedJson mean_hidden_state(const Ids& ids) const;
 
   const Model& model_;

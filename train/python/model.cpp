@@ -92,7 +92,7 @@ std::string chat(const Model& model, const std::string& json, int64_t tokens, do
 }
 
 // `rows` are a JSON array, as bytes, or else the path of a file.
-void run_predictor(const Model& model, Predictor::Options options, nb::handle rows,
+void run_predictor(const Model& model, const Predictor::Options& options, nb::handle rows,
                    nb::handle display, const Predictor::Write& write) {
   const bool is_file = !nb::isinstance<nb::bytes>(rows);
   const Path file = is_file ? nb::cast<Path>(rows) : Path();
@@ -119,9 +119,9 @@ std::string evaluate_task(const Model& model, nb::handle rows, nb::handle displa
 }
 
 // `write` gets each result as JSON.
-void predict(const Model& model, nb::handle rows, int64_t tokens, nb::handle write,
-             nb::handle display) {
-  run_predictor(model, {.tokens = std::max<int64_t>(1, tokens)}, rows, display,
+void predict(const Model& model, nb::handle rows, int64_t tokens, const Names& keep,
+             nb::handle write, nb::handle display) {
+  run_predictor(model, {.tokens = std::max<int64_t>(1, tokens), .keep = keep}, rows, display,
                 [&](const OrderedJson& result) {
                   const std::string line = result.dump();
                   const nb::gil_scoped_acquire locked;

@@ -11,10 +11,13 @@ namespace tapeformer {
 namespace {
 
 std::string csv_cell(const std::string& cell) {
-  const bool is_number = cell.find_first_not_of("0123456789.e", 1) == std::string::npos;
+  const bool is_number =
+      cell.size() < 2 || ((std::isdigit(static_cast<uint8_t>(cell[1])) != 0 || cell[1] == '.') &&
+                          number_in_text(cell.substr(1)));
+  const size_t start = std::min(cell.size(), cell.find_first_not_of(" \n"));  // which some trim
   const bool is_formula =
-      cell.find_first_of("=@\t\r") == 0 || (cell.find_first_of("+-") == 0 && !is_number);
-  if (!is_formula && cell.find_first_of(",\"\n\r") == std::string::npos) return cell;
+      cell.find_first_of("=@\t\r") == start || (cell.find_first_of("+-") == start && !is_number);
+  if (!is_formula && cell.find_first_of(",;\t\"\n\r") == std::string::npos) return cell;
   std::string quoted = is_formula ? "\"'" : "\"";
   for (const char letter : cell) quoted.append(letter == '"' ? 2 : 1, letter);
   return quoted + '"';

@@ -248,16 +248,18 @@ class Model(Weights):
         with self._lock, display() as shown:
             return self._model.translate(records_of(texts), beams, shown)
 
-    def predict(self, rows: Rows, tokens: int = 256) -> list[dict[str, Any]]:
+    def predict(self, rows: Rows, tokens: int = 256, *, keep: str | Sequence[str] = ()) -> list[dict[str, Any]]:
         """A dict for each row, as `tapeformer predict` prints it.
 
         A row is a text, or a dict like those of training. `rows` is one, or any sequence of them such as a data frame,
-        or the `Path` of a file. The dict has `label` and `scores`, or `score`, or `entities`, or `embedding`, or an
-        `answer` of up to `tokens`. It has `truncated` if the row or its answer did not fit.
+        or the `Path` of a file. The dict has `label` or `labels` with `scores`, or `score`, or `entities`, or
+        `embedding`, or an `answer` of up to `tokens`. It has `truncated` if the row or its answer did not fit. It
+        starts with the row's values of the columns in `keep`, such as an id.
         """
         results: list[dict[str, Any]] = []
+        kept = [keep] if isinstance(keep, str) else list(keep)
         with self._lock, display() as shown:
-            self._model.predict(records_of(rows), tokens, lambda line: results.append(json.loads(line)), shown)
+            self._model.predict(records_of(rows), tokens, kept, lambda line: results.append(json.loads(line)), shown)
         return results
 
     def evaluate(
