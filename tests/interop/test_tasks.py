@@ -208,12 +208,12 @@ def test_a_sorted_table_is_split_by_class_stops_early_and_is_reviewed():
     ("task", "rows", "message"),
     [
         ("classify", [{"text": "a", "x": 1, "y": 2}], 'has "text", "x", "y", and not "label".*data.label_field'),
-        ("classify", [{"text": "a", "label": [1, 2]}] * 20, r"rows.jsonl:\d+: a label is one name"),
+        ("classify", [{"text": "a", "label": {"a": 1}}] * 20, r"rows.jsonl:\d+: a label is one name"),
         ("classify", [{"text": "a", "label": "x"}] * 20, "needs at least two"),
         ("rerank", [{"text": "a", "label": 3}] * 20, "not from 0 to 1"),
         ("tag", [{"tokens": ["a"], "tags": ["O", "B-X"]}] * 20, "1 words, but 2 tags"),
         ("tag", [{"tokens": ["a", "b"], "tags": [0, 1]}] * 20, "model.labels"),
-        ("embed", [{"text": "a", "pair": "b", "score": 0}] * 20, "every pair to belong together"),
+        ("embed", [{"text": "a", "pair": "b", "score": 0}] * 20, "no two different scores"),
     ],
 )
 def test_bad_rows_are_named(task, rows, message):
