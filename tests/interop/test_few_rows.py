@@ -6,8 +6,8 @@ import tapeformer
 import torch
 import transformers
 from package import own_folders  # noqa: F401
-from small_models import load, save_small, sentences
 from sklearn.linear_model import LogisticRegression, Ridge
+from small_models import load, save_small, sentences
 
 TEXTS, OTHERS = list(dict.fromkeys(sentences(60))), [text + " ?" for text in sentences(30, 2)]
 CLASSIFIER = transformers.AutoModelForSequenceClassification
@@ -101,3 +101,12 @@ def test_the_rate_and_the_warm_up_suit_a_short_run_unless_they_are_set(settings,
     settings = {"init_from": "base", "train.steps": 20} | settings
     run = tapeformer.train("tasks/classify", settings, data=rows, stop_after=1, quiet=True)
     assert run.metrics[1]["lr"] == pytest.approx(first_rate, 1e-3)
+
+
+@pytest.mark.parametrize(("rate", "best_step"), [(1e-4, 6), (1.0, 0)])
+def test_the_last_step_is_kept_unless_it_is_clearly_worse(rate, best_step):
+    save_small("bert", transformers.AutoModel)
+    rows = [{"text": text, "label": animal(text)} for text in TEXTS]
+    settings = {"init_from": "base", "optimizer.lr": rate, "train": {"steps": 6, "eval_every": 2}}
+    run = tapeformer.train("tasks/classify", settings, data=rows, validation=rows, quiet=True)
+    assert run.summary["best_step"] == best_step

@@ -64,7 +64,11 @@ std::optional<Evaluation> Evaluator::evaluate_now() {
   const Stopwatch watch;
   std::optional<Evaluation> result = one_serves ? for_the_summary(all) : on_fixed_windows();
   if (!result) return std::nullopt;
-  const double score = result->selection_score();
+  // A few validation rows cannot tell steps apart. There an earlier one must beat the last by two
+  // standard errors of an accuracy, which are at most this.
+  const bool is_favoured = run_.config.few_rows.below > 0 && state.step == train.steps;
+  const double noise = 1 / std::sqrt(static_cast<double>(result->validation.examples));
+  const double score = result->selection_score() - (is_favoured ? noise : 0);
   const bool is_best = saver_.beats_best(score);
   const bool ends = state.step == train.steps || (!is_best && is_out_of_patience());
   if (ends && !one_serves) {
