@@ -190,6 +190,7 @@ def test_a_sorted_table_is_split_by_class_stops_early_and_is_reviewed():
     with open("sorted.csv", "w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file, delimiter=";").writerows([("Text", "Kind"), *zip(texts, labels, strict=True)])
     settings = {"init_from": "base", "data.path": "sorted.csv", "train": {"epochs": 500, "patience": 10}}
+    settings["objective.label_smoothing"] = 0.1  # or the loss falls too near to 0 to break ties
     run = tapeformer.train("tasks/classify", settings | {"optimizer.lr": 3e-3})
     summary, scored = run.summary, [line for line in run.metrics if "val_loss" in line]
     best = max(scored[1:], key=lambda line: (line["val_accuracy"], -line["val_loss"]))
