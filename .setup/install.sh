@@ -4,7 +4,7 @@
 
 PYTHON_PACKAGES=(numpy pyyaml pytest ruff mypy transformers tensorboard onnx onnxruntime)
 PIP_PACKAGES=(playwright nanobind nanobind-backend cloudpickle pyarrow pandas nbclient ipykernel
-  matplotlib markdown-it-py peft sentence-transformers soundfile soxr)
+  matplotlib markdown-it-py peft seqeval sentence-transformers soundfile soxr)
 OLD_TRANSFORMERS=(4.51.3 4.57.1)
 READER_PACKAGES=('mlx[cpu]' mlx-lm ctranslate2 'lm-eval[hf]' onnxruntime-genai)
 PYTHON_ENV=$PWD/.env

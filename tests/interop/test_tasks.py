@@ -193,6 +193,7 @@ def test_a_sorted_table_is_split_by_class_stops_early_and_is_reviewed():
     with open("sorted.csv", "w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file, delimiter=";").writerows([("Text", "Kind"), *zip(texts, labels, strict=True)])
     settings = {"init_from": "base", "data.path": "sorted.csv", "train": {"epochs": 500, "patience": 10}}
+    settings["objective.label_smoothing"] = 0.1  # or the loss falls too near to 0 to break ties
     run = tapeformer.train("tasks/classify", settings | {"optimizer.lr": 3e-3})
     summary, scored = run.summary, [line for line in run.metrics if "val_loss" in line]
     best = max(scored[1:], key=lambda line: (line["val_accuracy"], -line["val_loss"]))
@@ -211,12 +212,12 @@ def test_a_sorted_table_is_split_by_class_stops_early_and_is_reviewed():
     ("task", "rows", "message"),
     [
         ("classify", [{"text": "a", "x": 1, "y": 2}], 'has "text", "x", "y", and not "label".*data.label_field'),
-        ("classify", [{"text": "a", "label": [1, 2]}] * 20, r"rows.jsonl:\d+: a label is one name"),
+        ("classify", [{"text": "a", "label": {"a": 1}}] * 20, r"rows.jsonl:\d+: a label is one name"),
         ("classify", [{"text": "a", "label": "x"}] * 20, "needs at least two"),
         ("rerank", [{"text": "a", "label": 3}] * 20, "not from 0 to 1"),
         ("tag", [{"tokens": ["a"], "tags": ["O", "B-X"]}] * 20, "1 words, but 2 tags"),
         ("tag", [{"tokens": ["a", "b"], "tags": [0, 1]}] * 20, "model.labels"),
-        ("embed", [{"text": "a", "pair": "b", "score": 0}] * 20, "every pair to belong together"),
+        ("embed", [{"text": "a", "pair": "b", "score": 0}] * 20, "no two different scores"),
     ],
 )
 def test_bad_rows_are_named(task, rows, message):

@@ -15,20 +15,6 @@ bool is_among(const std::string& name, const Names& names) {
                              [&](const std::string& other) { return same_name(name, other); });
 }
 
-// Such as id, ticket_no, created_at, or the "Unnamed: 0" of pandas. class_id is none.
-bool is_bookkeeping(const std::string& name) {
-  static const std::set<std::string> kinds = {"id",   "idx",  "index",     "uid",      "uuid",
-                                              "guid", "key",  "no",        "nr",       "number",
-                                              "date", "time", "timestamp", "datetime", "at",
-                                              "url",  "link", "created",   "updated",  "split"};
-  static const std::set<std::string> classes = {"label", "class", "category", "intent", "topic"};
-  const Names words = words_of_name(name);
-  if (words.empty()) return true;
-  if (classes.contains(words.front())) return false;
-  return kinds.contains(words.back()) || words.front() == "unnamed" || words.front() == "index" ||
-         words.front() == "date";
-}
-
 class Chooser {
  public:
   Chooser(const Names& present, const Columns& columns, const Roles& trained,
@@ -106,9 +92,11 @@ class Chooser {
       return;
     Names left = choice_.unused;
     std::erase_if(left, is_bookkeeping);
-    if (left.size() > 1 && column.repeats && keep_labels_) left = keep_labels_(left);
-    if (left.size() != 1) return;
-    take(column, left);
+    const LabelCandidates found = left.size() > 1 && column.repeats && keep_labels_
+                                      ? keep_labels_(left)
+                                      : LabelCandidates{left};
+    if (found.names.size() != 1 && !(found.are_flags && column.takes_flags)) return;
+    take(column, found.names);
     taken_last_ = column.role;
   }
 
@@ -179,8 +167,9 @@ class Chooser {
     Names examples = column.named;
     for (size_t i = 0; column.named.empty() && i < column.usual.size(); ++i)
       examples.push_back(column.usual[i].front());
-    refuse("{}, and not {}{}. Name the column in {}, or add a header row if there is none", start,
-           list_of_names(examples), column.named.empty() ? " or the like" : "", column.key);
+    refuse("{}, and not {}{}. Name the column{} in {}, or add a header row if there is none", start,
+           list_of_names(examples), column.named.empty() ? " or the like" : "",
+           column.takes_flags ? ", or one for each label," : "", column.key);
   }
 
   [[noreturn]] void refuse_rivals(const Column& column, const Names& names) const {
@@ -200,6 +189,19 @@ class Chooser {
 };
 
 }  // namespace
+
+bool is_bookkeeping(const std::string& name) {
+  static const std::set<std::string> kinds = {"id",   "idx",  "index",     "uid",      "uuid",
+                                              "guid", "key",  "no",        "nr",       "number",
+                                              "date", "time", "timestamp", "datetime", "at",
+                                              "url",  "link", "created",   "updated",  "split"};
+  static const std::set<std::string> classes = {"label", "class", "category", "intent", "topic"};
+  const Names words = words_of_name(name);
+  if (words.empty()) return true;
+  if (classes.contains(words.front())) return false;
+  return kinds.contains(words.back()) || words.front() == "unnamed" || words.front() == "index" ||
+         words.front() == "date";
+}
 
 ColumnChoice choose_columns(const Names& present, const Columns& columns, const Roles& trained,
                             const std::string& place, const KeepLabels& keep_labels) {

@@ -7,6 +7,7 @@
 #include "train/engine/cost.h"
 #include "train/engine/evaluation.h"
 #include "train/io/progress.h"
+#include "train/tasks/metrics.h"
 
 namespace tapeformer {
 namespace {
@@ -63,7 +64,11 @@ std::optional<Evaluation> Evaluator::evaluate_now() {
   const Stopwatch watch;
   std::optional<Evaluation> result = one_serves ? for_the_summary(all) : on_fixed_windows();
   if (!result) return std::nullopt;
-  const double score = result->selection_score();
+  // A few validation rows cannot tell steps apart. There an earlier one must beat the last by two
+  // standard errors of an accuracy, which are at most this.
+  const bool is_favoured = run_.config.few_rows.below > 0 && state.step == train.steps;
+  const double noise = 1 / std::sqrt(static_cast<double>(result->validation.examples));
+  const double score = result->selection_score() - (is_favoured ? noise : 0);
   const bool is_best = saver_.beats_best(score);
   const bool ends =
       state.step == train.steps || !state.stop_reason.empty() || (!is_best && is_out_of_patience());
@@ -142,6 +147,8 @@ std::optional<Evaluation> Evaluator::on(int64_t examples, DType precision, int s
     const Score seen =
         score(*run_.training, std::min(run_.config.train.eval_windows, kTrainingRows));
     result.training = values_of(seen);
+    std::erase_if(result.training,
+                  [](const auto& metric) { return class_of_metric(metric.first).has_value(); });
     result.training["loss"] = seen.loss.value();
   }
   result.main_metric = result.validation.main_metric;
