@@ -6,8 +6,8 @@
 
 #include "core/error.h"
 #include "core/kernels.h"
-#include "core/platform.h"
 #include "core/memory_pool.h"
+#include "core/platform.h"
 
 namespace tapeformer {
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// Tells AddressSanitizer which bytes of our own pools are in use. Not every compiler has its header.
+// Tells AddressSanitizer which bytes of our own pools are in use. Not every compiler has its
+// header.
 #if __has_include(<sanitizer/asan_interface.h>)
 #include <sanitizer/asan_interface.h>
 #else

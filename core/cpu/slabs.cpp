@@ -1,6 +1,5 @@
 #include "core/cpu/slabs.h"
 
-
 #include <cstdlib>
 #include <utility>
 

@@ -17,7 +17,8 @@ OrderedJson items_of_written_list(const std::string& cell) {
   OrderedJson items = OrderedJson::parse(cell, nullptr, false);
   if (items.is_array()) return items;
   items = OrderedJson::array();
-  const bool has_words = std::ranges::any_of(cell, [](uint8_t c) { return std::isalpha(c) != 0 || c >= 0x80; });
+  const bool has_words =
+      std::ranges::any_of(cell, [](uint8_t c) { return std::isalpha(c) != 0 || c >= 0x80; });
   const size_t end = cell.size() - 1;
   for (size_t at = 1; (at = cell.find_first_not_of(", \n", at)) < end;) {
     const bool is_quoted = cell[at] == '\'' || cell[at] == '"';
@@ -50,7 +51,8 @@ struct LabelCells {
 
   void add(Row& row) {
     OrderedJson& value = row.values["label"];
-    if (value.is_object()) row.reject("a label is one name, one number or a list, and not a JSON object");
+    if (value.is_object())
+      row.reject("a label is one name, one number or a list, and not a JSON object");
     const std::string text = value.is_null() || value.is_array() ? "" : label_text(value);
     if (value.is_array() || is_written_as_list(text)) {
       lists.push_back(&value);
@@ -62,7 +64,8 @@ struct LabelCells {
       column.add(text, row.place);
       are_numbers &= score_in(text) || may_mean_no_label(text);
       for (const char separator : kSeparators) {
-        if (text.find(separator) != std::string::npos && separators.find(separator) == std::string::npos)
+        if (text.find(separator) != std::string::npos &&
+            separators.find(separator) == std::string::npos)
           separators += separator;
       }
     }
@@ -81,7 +84,8 @@ struct LabelCells {
       if (separators.find(separator) != std::string::npos || trained == std::string{separator})
         return {separator};
     }
-    const std::optional<LabelColumn::Combination> found = trained.empty() ? column.combination() : std::nullopt;
+    const std::optional<LabelColumn::Combination> found =
+        trained.empty() ? column.combination() : std::nullopt;
     return found ? std::string{found->separator} : trained;
   }
 };
@@ -91,7 +95,8 @@ OrderedJson split_cell(const std::string& text, const std::string& separator) {
   if (comparable(text) == "none" || text == "-") return parts;
   if (text != "NA" && may_mean_no_label(text)) return nullptr;
   for (size_t begin = 0; begin < text.size();) {
-    const size_t end = separator.empty() ? text.size() : std::min(text.size(), text.find(separator, begin));
+    const size_t end =
+        separator.empty() ? text.size() : std::min(text.size(), text.find(separator, begin));
     parts.push_back(text.substr(begin, end - begin));
     begin = end + 1;
   }
@@ -101,12 +106,14 @@ OrderedJson split_cell(const std::string& text, const std::string& separator) {
 }  // namespace
 
 std::optional<bool> asks_for_label_sets(const Config& config) {
-  if (config.objective.loss != LabelLoss::kAuto) return config.objective.loss == LabelLoss::kMultiLabel;
+  if (config.objective.loss != LabelLoss::kAuto)
+    return config.objective.loss == LabelLoss::kMultiLabel;
   // A class such as "a,b" in model.labels shows that such a cell is one label.
   const bool has_such_a_class = std::ranges::any_of(config.model.labels, [](const auto& label) {
     return label.find_first_of(kSeparators) != std::string::npos || is_written_as_list(label);
   });
-  return has_such_a_class && !config.data.roles.contains(kLabelSetRole) ? std::optional(false) : std::nullopt;
+  return has_such_a_class && !config.data.roles.contains(kLabelSetRole) ? std::optional(false)
+                                                                        : std::nullopt;
 }
 
 std::optional<std::string> read_label_sets(std::span<std::vector<Row>> files,
@@ -137,11 +144,14 @@ std::optional<std::string> read_label_sets(std::span<std::vector<Row>> files,
       *list = places;
     }
   }
-  const bool has_trained = !config.roles.empty() && mark != roles.end() && !mark->second.empty() && mark->second[0].starts_with(kMark);
-  const std::string separator = cells.separator(has_trained ? mark->second[0].substr(kMark.size()) : "");
+  const bool has_trained = !config.roles.empty() && mark != roles.end() && !mark->second.empty() &&
+                           mark->second[0].starts_with(kMark);
+  const std::string separator =
+      cells.separator(has_trained ? mark->second[0].substr(kMark.size()) : "");
   for (OrderedJson* text : cells.texts) *text = split_cell(label_text(*text), separator);
   // Lists have [] for none of the labels, so beside them an empty cell is a row with no answer.
-  for (OrderedJson* blank : cells.blanks) *blank = cells.lists.empty() ? OrderedJson::array() : OrderedJson();
+  for (OrderedJson* blank : cells.blanks)
+    *blank = cells.lists.empty() ? OrderedJson::array() : OrderedJson();
   return std::string(kMark) + separator;
 }
 
@@ -161,7 +171,8 @@ std::function<std::string(const Row&)> rarest_label_among(std::span<const std::v
   return [keys_of, counts](const Row& row) {
     const Names keys = keys_of(row);
     if (keys.empty()) return std::string();
-    return std::ranges::min(keys, {}, [&](const std::string& key) { return std::pair(counts.at(key), key); });
+    return std::ranges::min(keys, {},
+                            [&](const std::string& key) { return std::pair(counts.at(key), key); });
   };
 }
 

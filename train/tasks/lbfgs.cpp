@@ -75,10 +75,13 @@ void minimise(const Parameters& parameters, const std::function<Var()>& loss) {
     const double slope = dot(direction, now.gradient);
     if (!secants.empty() && !(slope > 1e-6 * now.loss)) break;
     Trial next = attempt(plus_scaled(now.values, -1, direction));
-    for (int halvings = 1; halvings < kMostHalvings && !(next.loss <= now.loss - 1e-4 * std::ldexp(slope, 1 - halvings)); ++halvings)
+    for (int halvings = 1; halvings < kMostHalvings &&
+                           !(next.loss <= now.loss - 1e-4 * std::ldexp(slope, 1 - halvings));
+         ++halvings)
       next = attempt(plus_scaled(now.values, -std::ldexp(1.0, -halvings), direction));
     if (!(next.loss < now.loss)) break;
-    Secant secant{plus_scaled(next.values, -1, now.values), plus_scaled(next.gradient, -1, now.gradient), 0};
+    Secant secant{plus_scaled(next.values, -1, now.values),
+                  plus_scaled(next.gradient, -1, now.gradient), 0};
     secant.product = dot(secant.step, secant.change);
     if (secant.product > 0) secants.push_back(std::move(secant));
     if (secants.size() > kMostSecants) secants.pop_front();

@@ -51,7 +51,8 @@ class MultiLabel : public RowTask {
       RowResult outcome{static_cast<float>(checksum(bytes_of(std::span(own))) >> 8), -1};
       float worst = -1;
       for (size_t label = 0; label < labels().size(); ++label, ++at) {
-        const bool is_wanted = wanted.value().floats()[at] > 0, is_given = logits.value().floats()[at] > 0;
+        const bool is_wanted = wanted.value().floats()[at] > 0,
+                   is_given = logits.value().floats()[at] > 0;
         const float loss = losses.floats()[at];
         count_case(score.metrics, labels()[label], is_wanted, is_given);
         outcome.loss += loss / static_cast<float>(labels().size());
@@ -79,7 +80,9 @@ class MultiLabel : public RowTask {
       const Example example = training.at(i);
       for (const double label : example.values.at("labels")) ++counts[static_cast<size_t>(label)];
     }
-    const auto share = [&](double count) { return (count + 0.5) / static_cast<double>(training.size() + 1); };
+    const auto share = [&](double count) {
+      return (count + 0.5) / static_cast<double>(training.size() + 1);
+    };
     double with_none = 0;
     for (const double count : counts) with_none -= std::log(1 - share(count));
     RunningMean loss;
@@ -95,12 +98,16 @@ class MultiLabel : public RowTask {
   }
 
   Json error_report(const Score& score, const Dataset& data, const Split& split) const override {
-    return {{"mistakes", worst_mistakes(score, data, split, [&](const RowResult& outcome, const Example& example) -> Json {
-      if (outcome.given < 0) return nullptr;
-      const bool is_missed = std::ranges::count(example.values.at("labels"), outcome.given) > 0;
-      return {{"label", names_of(example)},
-              {"predicted", (is_missed ? "not " : "also ") + labels()[static_cast<size_t>(outcome.given)]}};
-    })}};
+    return {{"mistakes",
+             worst_mistakes(
+                 score, data, split, [&](const RowResult& outcome, const Example& example) -> Json {
+                   if (outcome.given < 0) return nullptr;
+                   const bool is_missed =
+                       std::ranges::count(example.values.at("labels"), outcome.given) > 0;
+                   return {{"label", names_of(example)},
+                           {"predicted", (is_missed ? "not " : "also ") +
+                                             labels()[static_cast<size_t>(outcome.given)]}};
+                 })}};
   }
 
   void fit_head(const Transformer& model, const Dataset& training) const override {
@@ -117,7 +124,8 @@ class MultiLabel : public RowTask {
     const std::vector<Example> examples = every_example(validation);
     std::vector<std::vector<Judged>> by_label(labels().size());
     for_outputs(model, examples, [&](size_t index, std::span<const float> logits) {
-      for (size_t label = 0; label < logits.size(); ++label) by_label[label].push_back({logits[label]});
+      for (size_t label = 0; label < logits.size(); ++label)
+        by_label[label].push_back({logits[label]});
       for (const double label : examples[index].values.at("labels"))
         by_label[static_cast<size_t>(label)].back().is_wanted = true;
     });
@@ -156,7 +164,8 @@ class MultiLabel : public RowTask {
 
   std::string names_of(const Example& example) const {
     Names names;
-    for (const double label : example.values.at("labels")) names.push_back(labels()[static_cast<size_t>(label)]);
+    for (const double label : example.values.at("labels"))
+      names.push_back(labels()[static_cast<size_t>(label)]);
     return fmt::format("{}", fmt::join(names, ", "));
   }
 
@@ -212,7 +221,8 @@ void choose_several_labels(Request& config, const Corpus& corpus, bool has_such_
     refuse("objective.loss: multi_label needs at least two labels, and the column {} has {}",
            list_of_names(columns), labels.empty() ? "none" : "only " + list_of_names(labels));
   }
-  note(fmt::format("{}, of which a row may have any number: {}", counted(std::ssize(labels), "label"), first_few(labels)));
+  note(fmt::format("{}, of which a row may have any number: {}",
+                   counted(std::ssize(labels), "label"), first_few(labels)));
 }
 
 }  // namespace tapeformer

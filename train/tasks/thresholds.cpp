@@ -32,10 +32,12 @@ float best_threshold(std::vector<Judged> cases, float usual) {
 
 std::vector<float> best_thresholds(std::span<const std::vector<Judged>> by_label) {
   std::vector<Judged> all;
-  for (const std::vector<Judged>& cases : by_label) all.insert(all.end(), cases.begin(), cases.end());
+  for (const std::vector<Judged>& cases : by_label)
+    all.insert(all.end(), cases.begin(), cases.end());
   const float shared = best_threshold(std::move(all), 0);
   std::vector<float> thresholds;
-  for (const std::vector<Judged>& cases : by_label) thresholds.push_back(best_threshold(cases, shared));
+  for (const std::vector<Judged>& cases : by_label)
+    thresholds.push_back(best_threshold(cases, shared));
   return thresholds;
 }
 
