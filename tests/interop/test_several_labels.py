@@ -59,6 +59,7 @@ def test_every_form_gives_the_same_labels_and_keeps_the_rows_with_none(header, c
     ("rows", "settings", "message"),
     [
         ([{"a": 1, "b": 1}, {"a": 0, "b": 2}], {"data.label_field": ["a", "b"]}, r':2: "b" holds 2'),
+        ([{"label": x} for x in ("a", "a, b", "b;c")], {}, 'with ";", but "a, b" also seems'),
         ([{"label": ["a"]}, {"label": []}], {}, "at least two labels"),
         ([{"label": ["a", "b"]}, {"label": [["a", "b"]]}], {}, r":\d+: a label is one name"),
         ([{"label": ["a", "b"]}], {"objective.loss": "cross_entropy"}, "set objective.loss to multi_label"),
@@ -107,3 +108,14 @@ def test_the_thresholds_are_the_best_on_validation_rows_and_travel_with_the_expo
     assert ours["f1"] == pytest.approx(f1_score(wanted, given, average="micro"))
     assert ours["macro_f1"] == pytest.approx(f1_score(wanted, given, average="macro"))
     assert ours["accuracy"] == pytest.approx((wanted == given).all(1).mean())
+
+
+def test_a_few_validation_rows_do_not_move_the_thresholds_for_a_small_gain():
+    save_small("bert", transformers.AutoModel)
+    rows = [{"text": text, "labels": labels_of(text)} for text in TEXTS]
+    held_out = [{"text": row["text"] + " ?", "labels": NAMES} for row in rows if row["labels"]][:1] + rows[:12]
+    settings = {"init_from": "base", "train.epochs": 1, "optimizer": {"lr": 0, "head_lr": 0}}
+    run = tapeformer.train("tasks/classify", settings, data=rows[12:], validation=held_out, quiet=True)
+    wanted = sum(len(row["labels"]) for row in held_out)
+    gain = run.summary["val_f1"] - run.summary["last_val_f1"]
+    assert wanted >= 10 and (gain == 0 or gain > 0.5 / wanted**0.5)

@@ -86,7 +86,7 @@ std::string TextReader::decode(bool ended) {
       binary->refuse_file(name_);
     refuse(
         "{}: the byte 0x{:02X} at offset {} is not valid {}. Set data.encoding to the file's "
-        "encoding, such as windows-1251 or utf-16, or leave the file out if it is not text",
+        "encoding, such as windows-1252 or utf-16, or leave the file out if it is not text",
         name_, static_cast<uint8_t>(*in), offset_ + (in - undecoded_.data()), encoding_);
   }
   if (ended) {

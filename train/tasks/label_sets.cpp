@@ -1,6 +1,7 @@
 #include "train/tasks/label_sets.h"
 
 #include <algorithm>
+#include <set>
 
 #include "train/io/text.h"
 #include "train/tasks/labels.h"
@@ -103,6 +104,29 @@ OrderedJson split_cell(const std::string& text, const std::string& separator) {
   return parts;
 }
 
+// One semicolon in a column of commas would make a label of each other cell, such as "a, b".
+void refuse_mixed_separators(std::span<OrderedJson* const> texts, const std::string& separator) {
+  std::set<std::string> labels, keys;
+  for (const OrderedJson* text : texts) {
+    for (const OrderedJson& label : split_cell(label_text(*text), separator))
+      labels.insert(label_text(label));
+  }
+  for (const std::string& label : labels) keys.insert(class_key(label));
+  const auto is_label = [&](const OrderedJson& part) {
+    return keys.contains(class_key(label_text(part)));
+  };
+  for (const std::string& label : labels) {
+    for (const char other : kSeparators) {
+      const OrderedJson parts = split_cell(label, {other});
+      if (parts.size() < 2 || !std::all_of(parts.begin(), parts.end(), is_label)) continue;
+      refuse(
+          "some cells part their labels with {}, but {} also seems to be several labels. Use one "
+          "separator throughout or, if that is one label, write each cell as a JSON list",
+          OrderedJson(separator).dump(), OrderedJson(label).dump());
+    }
+  }
+}
+
 }  // namespace
 
 std::optional<bool> asks_for_label_sets(const Config& config) {
@@ -148,6 +172,7 @@ std::optional<std::string> read_label_sets(std::span<std::vector<Row>> files,
                            mark->second[0].starts_with(kMark);
   const std::string separator =
       cells.separator(has_trained ? mark->second[0].substr(kMark.size()) : "");
+  if (!separator.empty()) refuse_mixed_separators(cells.texts, separator);
   for (OrderedJson* text : cells.texts) *text = split_cell(label_text(*text), separator);
   // Lists have [] for none of the labels, so beside them an empty cell is a row with no answer.
   for (OrderedJson* blank : cells.blanks)

@@ -6,26 +6,26 @@
 namespace tapeformer {
 namespace {
 
-// The threshold with the highest F1, halfway between two logits. It is `usual` unless another is
-// better, or if there are too few wanted cases to tell.
-float best_threshold(std::vector<Judged> cases, float usual) {
+// The threshold with the highest F1, halfway between two logits. It is 0 unless that one wins by
+// more than a standard error, and `shared` if there are too few wanted cases to tell.
+float best_threshold(std::vector<Judged> cases, float shared) {
   constexpr double kFewestWanted = 10;
   std::erase_if(cases, [](const Judged& each) { return !std::isfinite(each.logit); });
   const auto wanted = static_cast<double>(std::ranges::count(cases, true, &Judged::is_wanted));
-  if (wanted < kFewestWanted) return usual;
+  if (wanted < kFewestWanted) return shared;
   std::ranges::sort(cases, std::greater(), &Judged::logit);
   double hits = 0, best_f1 = 0, usual_f1 = 0;
-  float best = usual;
+  float best = 0;
   for (size_t i = 0; i < cases.size(); ++i) {
     hits += cases[i].is_wanted ? 1 : 0;
     const double f1 = 2 * hits / (wanted + static_cast<double>(i + 1));
-    if (cases[i].logit > usual) usual_f1 = f1;
+    if (cases[i].logit > 0) usual_f1 = f1;
     const float next = i + 1 < cases.size() ? cases[i + 1].logit : cases[i].logit - 1;
     if (next == cases[i].logit || f1 <= best_f1) continue;
     best_f1 = f1;
     best = (cases[i].logit + next) / 2;
   }
-  return best_f1 > usual_f1 ? best : usual;
+  return best_f1 > usual_f1 + 0.5 / std::sqrt(wanted) ? best : 0;
 }
 
 }  // namespace
