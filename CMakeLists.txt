@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.23)
-project(tapeformer VERSION 0.2.0 LANGUAGES CXX
+project(tapeformer VERSION 0.2.0 LANGUAGES NONE
         DESCRIPTION "Trains small transformers from YAML files, fast, on a CPU")
 
 option(TAPEFORMER_PROGRAM "Build the program and tapeformer::train, and not only the library" ${PROJECT_IS_TOP_LEVEL})
@@ -30,12 +30,13 @@ else()
   add_compile_definitions(FMT_CONSTEVAL= FMT_USE_CONSTEVAL=0)
 endif()
 
-# By default CMake looks for libraries beside each folder of the PATH, and so mixes the system's with
-# those of an active conda environment. To build with such an environment, set CMAKE_PREFIX_PATH.
-set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)
 if(TAPEFORMER_PROGRAM)
   include(.setup/check_packages.cmake)
 endif()
+enable_language(CXX)
+# By default CMake looks for libraries beside each folder of the PATH, and so mixes the system's with
+# those of an active conda environment. To build with such an environment, set CMAKE_PREFIX_PATH.
+set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)
 find_package(OpenMP REQUIRED)
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)

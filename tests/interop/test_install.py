@@ -65,4 +65,4 @@ def test_missing_libraries_are_named_at_once_with_the_command_that_installs_them
     done = subprocess.run(["cmake", "-G", "Ninja", "-S", ROOT, "-B", tmp_path, *hidden], capture_output=True, text=True)
     assert done.returncode != 0 and done.stderr.count("CMake Error") == 1
     assert re.search(r"sudo apt-get install libdnnl-dev .* libzstd-dev\n", done.stderr)
-    assert re.search(r"conda install -c conda-forge .*libhwy .* zstd\n", done.stderr)
+    assert re.search(r"create -n tapeformer python pip cxx-compiler binutils .* zstd -c conda-forge\n", done.stderr)
