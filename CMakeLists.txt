@@ -8,7 +8,7 @@ cmake_dependent_option(TAPEFORMER_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL
 option(TAPEFORMER_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(TAPEFORMER_CUDA "Build the CUDA plug-in, if nvcc is on the PATH" ${PROJECT_IS_TOP_LEVEL})
 option(TAPEFORMER_UNITY "Compile files together, which is faster for a whole build" ON)
-option(TAPEFORMER_WERROR "Check warnings and format strings, as errors" OFF)
+option(TAPEFORMER_WERROR "Treat warnings as errors" OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
@@ -19,16 +19,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 set(CMAKE_OPTIMIZE_DEPENDENCIES ON)  # a layer compiles without waiting for those below it
 
+# Designated initialisers that leave fields at their defaults are the project's keyword arguments.
 add_compile_options($<$<NOT:$<PLATFORM_ID:Darwin>>:-fno-semantic-interposition>
-                    $<$<CONFIG:>:-O2>)  # for a parent project that sets no build type
-if(TAPEFORMER_WERROR)
-  # Designated initialisers that leave fields at their defaults are the project's keyword arguments.
-  add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Werror)
-else()
-  # Warnings, and fmt's check of each format string, take a tenth of the time to compile.
-  add_compile_options(-w $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=500000>)
-  add_compile_definitions(FMT_CONSTEVAL= FMT_USE_CONSTEVAL=0)
-endif()
+                    $<$<CONFIG:>:-O2>  # for a parent project that sets no build type
+                    -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${TAPEFORMER_WERROR}>:-Werror>)
 
 if(TAPEFORMER_PROGRAM)
   include(.setup/check_packages.cmake)
