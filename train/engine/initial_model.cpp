@@ -50,8 +50,16 @@ void check_reads_alike(const StoredModel& other, const Task& task) {
   if (model.family != task.model_config().family || !model.predicts_tokens() || !model.reads_text())
     refuse("this model must predict tokens, and be of the run's model.family");
   if (const std::string difference = token_difference(task.tokenizer(), other.text_tokenizer());
-      !difference.empty())
-    refuse("{}. Both need the same tokenizer, with the same special tokens", difference);
+      !difference.empty()) {
+    const bool chats_may_be_why = task.setup().kind->base == "chat" &&
+                                  task.tokenizer().size() > other.text_tokenizer().size();
+    refuse(
+        "{}. Both need the same tokenizer, with the same special tokens{}", difference,
+        chats_may_be_why
+            ? ". Chats add special tokens that a base model lacks. If this is one, first tune it "
+              "on chats, with tasks/chat and init_from, and use that run. Or train on running text"
+            : "");
+  }
   if (model.context < task.example_length()) {
     refuse(
         "this model reads {0} tokens, and the run's examples have up to {1}. Set model.context={0}",

@@ -10,6 +10,7 @@
 #include "train/models/factory.h"
 #include "train/models/sizing.h"
 #include "train/runs/code_versions.h"
+#include "train/tasks/rewards.h"
 
 namespace tapeformer {
 namespace {
@@ -57,10 +58,29 @@ Corpus read_again(const Config& config, const fs::path& file) {
   }
 }
 
+std::string reward_name(const Config& config) {
+  const auto key = config.objective.keys.find("reward");
+  const auto* name =
+      key != config.objective.keys.end() ? std::get_if<std::string>(&key->second) : nullptr;
+  return name != nullptr ? *name : "";
+}
+
+void check_reward_is_given(const Config& config, const Config& saved, const fs::path& file) {
+  const std::string before = reward_name(saved), now = reward_name(config);
+  if (before.empty() || saved.objective.kind != "grpo" || config.objective.kind != "grpo") return;
+  if (find_reward(before).value_or(Reward()).version == "built in") return;
+  if (!now.empty() && (now != before || find_reward(now))) return;
+  refuse(
+      "cannot resume from {}: no stored file holds the code of its reward '{}'. Pass the function "
+      "again, as in tapeformer.train(..., reward=f, resume=True)",
+      file.string(), before);
+}
+
 RunSetup resume_from(const Request& request, const fs::path& file, const Corpus* given) {
   CheckpointReader reader(file);
   const CheckpointHeader& saved = reader.header();
   if (!saved.tokenizer) refuse("{} has no tokenizer, so it is not of a run", file.string());
+  check_reward_is_given(request, saved.config, file);
   const Resolved resolved = resolve_to_resume(request, saved, [&](const Config& config) {
     return given != nullptr ? *given : read_again(config, file);
   });
