@@ -48,12 +48,18 @@ def _scores(function: RewardFunction, arguments: dict[str, Any]) -> list[float]:
     try:
         if isinstance(result, str | dict):
             raise TypeError
-        scores = [math.nan if score is None else float(score) for score in result]
+        scores = [None if score is None else float(score) for score in result]
     except (TypeError, ValueError) as error:
         raise _core.InputError(f"{rule}. It gave {result!r:.80}") from error
     if len(scores) != count:
         raise _core.InputError(f"{rule}. It gave {len(scores)}")
-    return scores
+    for score in scores:
+        if score is not None and not math.isfinite(score):
+            raise _core.InputError(
+                f"the reward '{name}' gave {score}, and a reward cannot be NaN or infinite. "
+                "Return a number, or None for an answer to which it does not apply"
+            )
+    return [math.nan if score is None else score for score in scores]
 
 
 def _call(
@@ -85,6 +91,7 @@ def _call(
             terms[i].append(weight * score)
         name = f"reward_{_name_of(function)}"
         parts[f"{name}_{index + 1}" if name in parts else name] = sum(score for _, score in applying), len(applying)
+    parts = {name: part for name, part in parts.items() if part[1] > 0}
     return [sum(own) if own else math.nan for own in terms], parts if len(functions) > 1 else {}
 
 
@@ -103,6 +110,9 @@ def register_rewards(given: Rewards) -> str:
         raise TypeError("a reward is a function, or a list of functions or of (function, weight) pairs")
     if any(inspect.iscoroutinefunction(function) for function, _ in pairs):
         raise TypeError("a reward cannot be async. Call asyncio.run in a plain function")
+    for function, weight in pairs:
+        if not math.isfinite(float(weight)):
+            raise _core.InputError(f"the weight of the reward '{_name_of(function)}' cannot be NaN or infinite")
     name = "+".join(_name_of(function) for function, _ in pairs)
     _register(name, tuple((function, float(weight)) for function, weight in pairs))
     return name
