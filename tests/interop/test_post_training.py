@@ -78,6 +78,63 @@ def test_grpo_raises_the_reward_on_unseen_prompts(chat, tune, capfd):
     assert "its validation reward went from" in (run.folder / "report.html").read_text()
 
 
+def test_dpo_is_judged_by_accuracy_and_keeps_no_ruined_model(tune, capfd):
+    gentle = tune("dpo", {"train.steps": 30, "optimizer.lr": 1e-4}, "gentle", ROWS["dpo"], quiet=False).summary
+    assert gentle["outcome"] == "trained" and gentle["val_loss"] > 0.9 * gentle["frequency_loss"]
+    assert re.search(r"\nstep .* val_margin .* val_chosen_log_prob", capfd.readouterr().err)
+    settings = {"train.steps": 20, "train.eval_every": 10, "optimizer.lr": 0.1}
+    ruined = tune("dpo", settings, "ruined", ROWS["dpo"], quiet=False).summary
+    assert ruined["outcome"] == "diverged" and "the chosen answers had lost" in capfd.readouterr().err
+    assert ruined["best_step"] == 0 and ruined["last_val_accuracy"] > ruined["val_accuracy"]
+    lost = ruined["val_chosen_log_prob"] - ruined["last_val_chosen_log_prob"]
+    assert ruined["last_val_chosen_drop"] == pytest.approx(lost / 4, rel=1e-3)  # three digits and the end
+
+
+def test_a_student_is_judged_by_its_teacher_where_the_data_disagrees(tune, capfd):
+    teacher = tune("dpo", {"train.steps": 30, "optimizer.lr": 1e-3, "objective.sft_weight": 1}, "teacher", ROWS["dpo"])
+    settings = {"objective.teacher": teacher.folder, "train.steps": 30, "train.eval_every": 10}
+    run = tune("distill", settings, "run", [{"prompt": n, "completion": n} for n in SEEN], quiet=False)
+    assert run.summary["val_loss"] > run.metrics[0]["val_loss"]
+    assert run.summary["outcome"] == "trained" and run.summary["best_step"] > 0
+    assert re.search(r"\nstep .* val_divergence", capfd.readouterr().err)
+    page = (run.folder / "report.html").read_text()
+    assert "it has a divergence of" in page and "Cross-entropy on the data" in page
+
+
+def test_the_verdict_on_rewards_ignores_an_offset_and_names_a_collapse(tune):
+    def train(out, offset, lr):
+        def right(completions, answer):
+            return [offset + (text == own) for text, own in zip(completions, answer, strict=True)]
+
+        return tune("grpo", {"train.steps": 12, "optimizer.lr": lr}, out, ROWS["grpo"], reward=right).summary
+
+    plain, shifted = train("plain", 0, 2e-3), train("shifted", 100, 2e-3)
+    assert plain["outcome"] == shifted["outcome"] == "trained"
+    assert plain["val_reward_gain"] == pytest.approx(shifted["val_reward_gain"], rel=0.1)
+    assert train("collapsed", 100, 0.3)["outcome"] == "diverged"
+
+
+def test_a_step_with_no_scored_answer_has_no_reward_and_resuming_asks_for_the_function(tune):
+    def fading(completions, trainer_state):
+        return [None if trainer_state.global_step == 1 else -len(text) for text in completions]
+
+    run = tune("grpo", out="run", reward=fading, stop_after=3)
+    assert ["reward" in line for line in run.metrics[1:]] == [True, False, True]
+    with pytest.raises(InputError, match="its reward 'fading'. Pass the function again"):
+        tune("grpo", out="run", reward=None, resume=True)
+
+
+def test_a_base_teacher_of_chats_is_refused_with_a_remedy_that_works():
+    small = SHORT | {"model.layers": 1, "model.width": 16, "model.context": 48}
+    tapeformer.train(small | {"data.tokenizer": "byte"}, out="base", data=["123 " * 900], quiet=True)
+    given = {"data": ROWS["distill"][:60], "quiet": True}
+    with pytest.raises(InputError, match="first tune it on chats, with tasks/chat"):
+        tapeformer.train("tasks/distill", small | {"objective.teacher": "base"}, "run", **given)
+    tapeformer.train("tasks/chat", SHORT | {"init_from": "base"}, "tuned", **given)
+    run = tapeformer.train("tasks/distill", small | {"objective.teacher": "tuned"}, "run", **given)
+    assert run.summary["status"] == "completed"
+
+
 @pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.parametrize("kind", ROWS)
 def test_it_resumes_exactly_and_exports_and_shows_samples(tune, kind, rank):
@@ -232,6 +289,7 @@ def test_a_teacher_with_other_tokens_is_refused(tune):
         (lambda completions, **_: [1.0], "for each of the .* It gave 1"),
         (lambda completions, **_: 1.0, "must return a list"),
         (lambda completions, **_: [float("inf")] * len(completions), "infinite"),
+        (lambda completions, **_: [1.0, float("nan")] * (len(completions) // 2), "the reward 'lambda' gave nan"),
         (lambda completions, solution: [], "takes `solution`, which is no column"),
     ],
 )

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <limits>
 
+#include "train/tasks/judged_metrics.h"
+#include "train/tasks/task.h"
+
 namespace tapeformer {
 
 Points training_loss(const RunRecord& run) {
@@ -10,6 +13,8 @@ Points training_loss(const RunRecord& run) {
   for_bins(run.metrics.size(), 300, [&](size_t begin, size_t end) {
     std::vector<double> losses;
     for (size_t i = begin; i < end; ++i) {
+      const TaskMetrics& own = run.metrics[i].step_metrics;
+      if (own.contains(kRewardDeviation) && !own.contains(kRewardMetric)) continue;  // none scored
       if (run.metrics[i].step > 0) losses.push_back(run.loss_factor * run.metrics[i].loss);
     }
     if (losses.empty()) return;

@@ -13,6 +13,7 @@
 #include "train/lab/scaling.h"
 #include "train/lab/study.h"
 #include "train/runs/failure_watch.h"
+#include "train/tasks/judged_metrics.h"
 #include "train/tasks/task.h"
 
 namespace tapeformer {
@@ -46,6 +47,32 @@ Sentences about_rewards(const RunRecord& run, const Summary& summary) {
   return sentences;
 }
 
+// For a run that is judged by the metric that chose its best.ckpt, and not by its loss.
+Sentences about_main_metric(const RunRecord& run, const Summary& summary) {
+  const auto scores = [](const TaskMetrics& own) {
+    const auto value = [&](const char* name) { return own.contains(name) ? own.at(name) : NAN; };
+    if (own.contains(kChosenDrop)) {
+      return fmt::format(
+          "an accuracy of {:.3f}, a margin of {:.3f} and a chosen_log_prob of {:.3f}, which is a "
+          "change of {:+.2f} nats a token",
+          value("accuracy"), value("margin"), value("chosen_log_prob"), 0 - value(kChosenDrop));
+    }
+    const bool has_teacher = own.contains(kDivergenceMetric);
+    return fmt::format("{} of {}", has_teacher ? "a divergence" : "an objective",
+                       format_loss(value(has_teacher ? kDivergenceMetric : kObjectiveMetric)));
+  };
+  Sentences sentences = {fmt::format(
+      "The run {}{}. After {} of {} steps, on validation it has {}.{}",
+      run.outcome() == RunOutcome::kUnfinished ? "is unfinished, and so far it has " : "",
+      name_of(verdict_of(summary)), summary.steps, run.config.train.steps,
+      scores(summary.at_last_step().val_metrics), describe_fault(run))};
+  if (summary.last) {
+    sentences.push_back(fmt::format("The run's model is best.ckpt, of step {}, which has {}.",
+                                    summary.best_step.value_or(0), scores(summary.val_metrics)));
+  }
+  return sentences;
+}
+
 Sentences about_one_run(const RunRecord& run) {
   if (run.failed)
     return {fmt::format("The run failed{}{}", run.error.empty() ? "." : ": ", run.error)};
@@ -66,6 +93,8 @@ Sentences about_one_run(const RunRecord& run) {
   }
   if (summary.start_reward && !summary.baseline_loss) return about_rewards(run, summary);
   if (!summary.val_loss) return {fmt::format("The run was interrupted at step {}.", summary.steps)};
+  if (summary.main_metric == kObjectiveMetric || summary.val_metrics.contains(kChosenDrop))
+    return about_main_metric(run, summary);
   if (verdict_of(summary) == RunOutcome::kUnjudged) {
     return {fmt::format(
         "After {} of {} steps the run's validation loss is {}. It is unjudged, since its objective "

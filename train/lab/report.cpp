@@ -43,6 +43,13 @@ std::vector<const RunRecord*> runs_of(const Study& study) {
   return runs;
 }
 
+// Whether its logged loss is an objective's own, which does not compare with val_loss or guessing.
+bool logs_another_loss(const RunRecord* run) {
+  return std::ranges::any_of(run->metrics, [](const Metrics& line) {
+    return line.val_metrics.contains(kObjectiveMetric);
+  });
+}
+
 // The part of a report on runs that are judged by their loss, which ramps are not.
 class LossReport {
  public:
@@ -145,6 +152,12 @@ class LossReport {
     double ceiling = 0;
     for (const RunRecord* run : runs_) {
       ceiling = std::fmax(ceiling, 1.25 * run->first_loss());
+      if (logs_another_loss(run)) {
+        const double guessing = run->summary.value_or(Summary()).baseline_loss.value_or(NAN);
+        const double start =
+            std::fmax(validation_loss(*run).front().y, run->loss_factor * guessing);
+        ceiling = std::fmax(ceiling, 2 * start);
+      }
       // Overfitting can take the validation loss far above that, and is no explosion.
       const TaskMetrics seen = run->summary.value_or(Summary()).at_last_step().train_metrics;
       if (seen.contains("loss") && run->loss_factor * seen.at("loss") < run->first_loss()) {
@@ -230,8 +243,21 @@ class LossReport {
       metrics.push_back(both(title, name == "exact_match" ? "accuracy" : name,
                              metric_curve(&Metrics::train_metrics, name),
                              metric_curve(&Metrics::val_metrics, name)));
-      if (name != "spearman" && name != kRewardMetric) metrics.back().y_scale = Scale{-0.02, 1.02};
-      losses.push_back(both("Loss", study_.loss_label(), training_loss, validation_loss));
+      if (name == kObjectiveMetric) {
+        metrics.back() = both("The objective's own loss", name, training_loss,
+                              metric_curve(&Metrics::val_metrics, name));
+      } else if (name != "spearman" && name != kRewardMetric) {
+        metrics.back().y_scale = Scale{-0.02, 1.02};
+      }
+      // The chart above then has the logged loss, so this one is all cross-entropy.
+      const bool is_apart = name == kObjectiveMetric && logs_another_loss(&arm.runs[0]);
+      const Curve seen = [](const RunRecord& run) {
+        Points points = metric_curve(&Metrics::train_metrics, "loss")(run);
+        for (LineChart::Point& point : points) point.y *= run.loss_factor;
+        return points;
+      };
+      losses.push_back(both(is_apart ? "Cross-entropy on the data" : "Loss", study_.loss_label(),
+                            is_apart ? seen : Curve(training_loss), validation_loss));
       losses.back().reference = frequency_line();
       losses.back().crosses = breakdowns(arm);
     }
@@ -277,7 +303,9 @@ class LossReport {
     const auto add = [&](const std::string& name, const std::string& title, const Curve& curve) {
       std::vector<LineChart> charts =
           panels(title, study_.loss_label(), curve, name == "training_loss");
-      for (LineChart& chart : charts) chart.reference = frequency_line();
+      if (name != "training_loss" || std::ranges::none_of(runs_, logs_another_loss)) {
+        for (LineChart& chart : charts) chart.reference = frequency_line();
+      }
       const Scale scale = loss_scale(charts);
       for (LineChart& chart : charts) chart.y_scale = scale;
       add_figures(name, charts);

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "autograd/tape.h"
 #include "train/engine/cost.h"
 #include "train/engine/evaluation.h"
 #include "train/io/progress.h"
+#include "train/tasks/judged_metrics.h"
 #include "train/tasks/metrics.h"
 
 namespace tapeformer {
@@ -14,7 +16,9 @@ namespace {
 
 TaskMetrics values_of(const Score& score) {
   TaskMetrics values;
-  for (const auto& [name, metric] : score.metrics) values[name] = metric.value();
+  for (const auto& [name, metric] : score.metrics) {
+    if (name != kRewardMetric || metric.count > 0) values[name] = metric.value();
+  }
   return values;
 }
 
@@ -23,8 +27,14 @@ TaskMetrics values_of(const Score& score) {
 // Beside a metric, the loss only breaks ties.
 double Evaluation::selection_score() const {
   if (main_metric.empty()) return validation.loss.value();
-  return 1e-9 * validation.loss.value() +
-         (is_error_rate(main_metric) ? 1 : -1) * validation.metrics.at(main_metric).value();
+  const RunningMean& metric = validation.metrics.at(main_metric);
+  if (main_metric == kRewardMetric && metric.count == 0) return std::numeric_limits<float>::max();
+  // A ruined model ranks behind any accuracy.
+  if (const auto drop = validation.metrics.find(kChosenDrop);
+      drop != validation.metrics.end() && drop->second.value() > kMostChosenDrop)
+    return drop->second.value();
+  const bool lower_is_better = is_error_rate(main_metric) || main_metric == kObjectiveMetric;
+  return 1e-9 * validation.loss.value() + (lower_is_better ? 1 : -1) * metric.value();
 }
 
 Metrics Evaluation::added_to(Metrics line) const {

@@ -9,16 +9,26 @@
 #include "train/runs/data_size.h"
 #include "train/runs/failure_watch.h"
 #include "train/runs/verdict.h"
+#include "train/tasks/judged_metrics.h"
 
 namespace tapeformer {
 namespace {
 
 std::string describe_loss(const FinalScores& scores, const Summary& summary) {
-  if (summary.main_metric == kRewardMetric && scores.val_metrics.contains(kRewardMetric))
-    return fmt::format("val_reward {:.4f}", scores.val_metrics.at(kRewardMetric));
+  const TaskMetrics& own = scores.val_metrics;
+  if (summary.main_metric == kRewardMetric) {
+    return own.contains(kRewardMetric) ? fmt::format("val_reward {:.4f}", own.at(kRewardMetric))
+                                       : "val_reward none";
+  }
+  if (own.contains(kChosenDrop) && own.contains("margin") && own.contains("chosen_log_prob")) {
+    return fmt::format("val_accuracy {:.4f}, val_margin {:.4f}, val_chosen_log_prob {:.4f}",
+                       own.at("accuracy"), own.at("margin"), own.at("chosen_log_prob"));
+  }
   std::string text = fmt::format("val_loss {:.4f}", scores.val_loss.value_or(NAN));
   if (scores.val_metrics.contains(kBitsPerByte))
     text += fmt::format(" ({:.4f} bits per byte)", scores.val_metrics.at(kBitsPerByte));
+  if (summary.main_metric == kObjectiveMetric && own.contains(kDivergenceMetric))
+    return fmt::format("val_divergence {:.4f}, {}", own.at(kDivergenceMetric), text);
   return text;
 }
 
@@ -27,11 +37,12 @@ std::string describe_result(const Summary& summary) {
   if (summary.scored_share < 1)
     text += fmt::format(" on {:.2g}% of the split", 100 * summary.scored_share);
   if (summary.start_reward) text += fmt::format(", from {:.4f}", *summary.start_reward);
-  if (summary.baseline_loss)
+  const bool is_of_pairs = summary.val_metrics.contains(kChosenDrop);
+  if (summary.baseline_loss && !is_of_pairs)
     text += fmt::format(", where guessing scores {:.4f}", *summary.baseline_loss);
   const std::string verdict = fmt::format(" ({})", name_of(verdict_of(summary)));
   if (!summary.last) text += verdict;
-  if (!summary.main_metric.empty() && summary.main_metric != kRewardMetric)
+  if (!summary.main_metric.empty() && summary.main_metric != kRewardMetric && !is_of_pairs)
     text += fmt::format("; val_{} {:.4f}", summary.main_metric,
                         summary.val_metrics.at(summary.main_metric));
   if (summary.best_step) text += fmt::format("; best.ckpt is of step {}", *summary.best_step);
@@ -70,9 +81,10 @@ void ProgressPrinter::started(const RunSetup& run, const std::filesystem::path& 
 void ProgressPrinter::stepped(const Metrics& metrics) {
   const double per_step = since_start_.seconds() / static_cast<double>(metrics.step - first_step_);
   const auto reward = metrics.step_metrics.find(kRewardMetric);
-  const std::string lead = reward != metrics.step_metrics.end()
-                               ? fmt::format("reward {:.3f}", reward->second)
-                               : fmt::format("loss {:.3f}", metrics.loss);
+  const std::string lead =
+      reward != metrics.step_metrics.end() ? fmt::format("reward {:.3f}", reward->second)
+      : metrics.step_metrics.contains(kRewardDeviation) ? "reward none"
+                                                        : fmt::format("loss {:.3f}", metrics.loss);
   const std::string line =
       fmt::format("step {:>{}}/{}  {}  {} tokens/s  {} left", metrics.step,
                   std::to_string(train_->steps).size(), train_->steps, lead,
@@ -113,6 +125,13 @@ void ProgressPrinter::ended(const RunResult& result) {
   } else if (summary.status == RunStatus::kCompleted && summary.steps < train_->steps) {
     note(fmt::format("stopping early, as train.patience asks: there has been no gain since step {}",
                      summary.best_step.value_or(0)));
+  }
+  if (const TaskMetrics last = summary.at_last_step().val_metrics;
+      last.contains(kChosenDrop) && last.at(kChosenDrop) > kMostChosenDrop) {
+    note(fmt::format(
+        "by the last step, the chosen answers had lost {:.2f} nats a token, so the model is "
+        "unlikely to write them. Lower optimizer.lr, or set objective.sft_weight",
+        last.at(kChosenDrop)));
   }
   if (summary.best_step == 0 && summary.fitted_head) {
     note("no step did better than the frozen model with its fitted head, so that is best.ckpt");

@@ -13,6 +13,7 @@
 #include "train/io/progress.h"
 #include "train/io/text.h"
 #include "train/runs/verdict.h"
+#include "train/tasks/judged_metrics.h"
 
 namespace tapeformer {
 namespace {
@@ -198,12 +199,22 @@ std::string describe_score(const Metrics& metrics) {
       leads_with_reward ? "" : fmt::format("val_loss {:.3f}", metrics.val_loss.value_or(NAN));
   if (metrics.val_metrics.contains(kBitsPerByte) && metrics.main_metric != kBitsPerByte)
     text += fmt::format("  val_{} {:.3f}", kBitsPerByte, metrics.val_metrics.at(kBitsPerByte));
-  const std::string name = metrics.main_metric.empty() ? "exact_match" : metrics.main_metric;
+  std::string name = metrics.main_metric.empty() ? "exact_match" : metrics.main_metric;
+  // Unless labels are part of it, a student's own loss is its divergence.
+  const TaskMetrics& scores = metrics.val_metrics;
+  if (name == kObjectiveMetric && scores.contains(kDivergenceMetric) &&
+      std::abs(scores.at(name) - scores.at(kDivergenceMetric)) < 1e-5)
+    name = kDivergenceMetric;
   for (const auto& [split, values] :
        {std::pair("val", metrics.val_metrics), {"train", metrics.train_metrics}}) {
     if (values.contains(name)) text += fmt::format("  {}_{} {:.3f}", split, name, values.at(name));
   }
-  if (leads_with_reward) text.erase(0, 2);
+  for (const char* also : {kDivergenceMetric, "margin", "chosen_log_prob"}) {
+    const bool is_judged = metrics.main_metric == kObjectiveMetric || scores.contains(kChosenDrop);
+    if (is_judged && also != name && scores.contains(also))
+      text += fmt::format("  val_{} {:.3f}", also, scores.at(also));
+  }
+  if (leads_with_reward) text = text.empty() ? "val_reward none" : text.substr(2);
   for (const auto& [source, loss, bits] : scores_by_source(metrics.val_metrics)) {
     text += fmt::format("\n  {}: val_loss {:.3f}", source, loss);
     if (std::isfinite(bits)) text += fmt::format("  val_{} {:.3f}", kBitsPerByte, bits);

@@ -7,6 +7,7 @@
 #include "train/engine/evaluation.h"
 #include "train/engine/spikes.h"
 #include "train/runs/block_checks.h"
+#include "train/tasks/judged_metrics.h"
 
 namespace tapeformer {
 namespace {
@@ -17,6 +18,50 @@ double recent_loss(std::vector<Metrics> lines, int64_t step) {
   RunningMean loss;
   for (size_t i = lines.size() * 9 / 10; i < lines.size(); ++i) loss += {lines[i].loss, 1};
   return lines.empty() ? NAN : loss.value();
+}
+
+double metric_or_nan(const TaskMetrics& metrics, const char* name) {
+  return metrics.contains(name) ? metrics.at(name) : NAN;
+}
+
+// The unit is the deviation within groups, now or at the start, whichever is larger. Where an
+// objective logs none, it is the usual change from one logged step to the next.
+double reward_gain(const TaskMetrics& now, const std::vector<Metrics>& lines) {
+  const TaskMetrics& start = lines.front().val_metrics;
+  const double before = metric_or_nan(start, kRewardMetric);
+  const double rise = metric_or_nan(now, kRewardMetric) - before;
+  if (std::abs(rise) <= 1e-7 * std::abs(before)) return 0;  // it is rounding
+  double unit =
+      std::fmax(metric_or_nan(start, kRewardDeviation), metric_or_nan(now, kRewardDeviation));
+  if (std::isnan(unit)) {
+    RunningMean change;
+    for (size_t i = 1; i < lines.size(); ++i) {
+      const double step = metric_or_nan(lines[i].step_metrics, kRewardMetric) -
+                          metric_or_nan(lines[i - 1].step_metrics, kRewardMetric);
+      if (!std::isnan(step)) change += {std::abs(step), 1};
+    }
+    unit = change.value();
+  }
+  return rise / (unit > 0 ? unit : std::abs(rise));
+}
+
+// Adds what a verdict needs, and only the log or the counts can tell.
+void add_judged_metrics(Metrics& scores, const Score& validation,
+                        const std::vector<Metrics>& lines) {
+  if (validation.metrics.contains(kChosenDrop) && validation.metrics.contains("accuracy"))
+    scores.val_metrics[kPairCount] = validation.metrics.at("accuracy").count;
+  if (lines.empty()) return;
+  const Metrics& first = lines.front();
+  const auto add = [](TaskMetrics& metrics, const char* name, double value) {
+    if (std::isfinite(value)) metrics[name] = value;
+  };
+  if (scores.main_metric == kRewardMetric && first.step == 0)
+    add(scores.val_metrics, kRewardGain, reward_gain(scores.val_metrics, lines));
+  if (scores.main_metric != kObjectiveMetric) return;
+  const double start =
+      first.step == 0 ? metric_or_nan(first.val_metrics, kObjectiveMetric) : first.loss;
+  for (TaskMetrics* split : {&scores.val_metrics, &scores.train_metrics})
+    add(*split, kObjectiveGain, 1 - metric_or_nan(*split, kObjectiveMetric) / start);
 }
 
 // Under data.weights it is each source's own, weighted as val_loss is.
@@ -170,8 +215,9 @@ void Summariser::add_scores(const Evaluation& used, const std::optional<Evaluati
 
 FinalScores Summariser::scores_of(const Evaluation& evaluation, int64_t step) const {
   Metrics metrics = evaluation.added_to({});
-  if (metrics.train_metrics.empty())
-    metrics.train_metrics["loss"] = recent_loss(read_metrics(folder_->path()), step);
+  const std::vector<Metrics> lines = read_metrics(folder_->path());
+  if (metrics.train_metrics.empty()) metrics.train_metrics["loss"] = recent_loss(lines, step);
+  add_judged_metrics(metrics, evaluation.validation, lines);
   return {metrics.val_loss, metrics.val_metrics, metrics.train_metrics};
 }
 

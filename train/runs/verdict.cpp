@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "train/tasks/judged_metrics.h"
 #include "train/tasks/task.h"
 
 namespace tapeformer {
@@ -21,20 +22,38 @@ RunOutcome verdict_of(const Summary& summary) {
   const auto value = [](const TaskMetrics& metrics, const char* name) {
     return metrics.contains(name) ? metrics.at(name) : NAN;
   };
+  const bool beats_its_start = summary.best_step != 0 || summary.fitted_head;
   if (!summary.baseline_loss && summary.start_reward) {
-    const double start = *summary.start_reward, end = value(last.val_metrics, kRewardMetric);
-    const bool has_gained = end - start > 0.05 * std::max(std::abs(start), std::abs(end));
-    return has_gained ? RunOutcome::kTrained : RunOutcome::kStalled;
+    const double gain = value(last.val_metrics, kRewardGain);
+    if (gain < -0.5) return RunOutcome::kDiverged;
+    return beats_its_start && gain > 0.2 ? RunOutcome::kTrained : RunOutcome::kStalled;
+  }
+  if (last.val_metrics.contains(kPairCount) && last.val_metrics.contains(kChosenDrop)) {
+    if (last.val_metrics.at(kChosenDrop) > kMostChosenDrop) return RunOutcome::kDiverged;
+    // A coin passes 1.64 standard errors once in twenty times.
+    const double luck = std::max(0.05, 1.64 * 0.5 / std::sqrt(last.val_metrics.at(kPairCount)));
+    if (value(last.val_metrics, "accuracy") >= std::min(1.0, 0.5 + luck))
+      return RunOutcome::kTrained;
+    return value(last.train_metrics, "accuracy") >= 0.9 ? RunOutcome::kOverfit
+                                                        : RunOutcome::kStalled;
   }
   if (!summary.baseline_loss && !summary.loss_of.empty()) return RunOutcome::kUnjudged;
   // Each gain is a share of the loss of guessing, so the loss may have any unit.
   const double guessing = summary.baseline_loss.value_or(NAN);
   const double training_gain = 1 - value(last.train_metrics, "loss") / guessing;
   const double validation_gain = 1 - last.val_loss.value_or(NAN) / guessing;
+  if (summary.main_metric == kObjectiveMetric) {
+    const double gain = value(last.val_metrics, kObjectiveGain);
+    const double seen_gain = value(last.train_metrics, kObjectiveGain);
+    if (gain < -1 && validation_gain < 0) return RunOutcome::kDiverged;
+    if (seen_gain >= 0.25 && gain < seen_gain / 3) return RunOutcome::kOverfit;
+    // A new model gains much from the tokens' frequencies alone.
+    const bool has_learnt = gain >= (validation_gain >= 0.1 ? 0.1 : 0.9);
+    return beats_its_start && has_learnt ? RunOutcome::kTrained : RunOutcome::kStalled;
+  }
   // With a rare class, guessing has a lower loss than label smoothing lets any model reach.
   const double share_of_mistakes =
       (1 - value(last.val_metrics, "accuracy")) / (1 - summary.baseline_accuracy.value_or(NAN));
-  const bool beats_its_start = summary.best_step != 0 || summary.fitted_head;
   if (beats_its_start && share_of_mistakes <= 0.5) return RunOutcome::kTrained;
   // An untrained model can be far worse than guessing, and an overfit one far worse on validation.
   const double blown_up = 2 * std::max(summary.first_loss.value_or(INFINITY), guessing);
@@ -53,7 +72,11 @@ std::string verdict_rule() {
          "not, unless its head was fitted before that. It has diverged if a value is not finite, "
          "or if both losses are over twice that of "
          "guessing and twice its first. A run on rewards has trained if its validation reward has "
-         "risen by over a twentieth.";
+         "risen by a fifth of a standard deviation, and diverged if it has fallen by half of one. "
+         "A run on preferences has trained if its validation accuracy is clearly above a half, "
+         "but diverged if the chosen answers' tokens have become less than half as likely. A "
+         "student has trained if its own loss on validation has fallen by a tenth, or by nine "
+         "tenths where it does not beat guessing.";
 }
 
 }  // namespace tapeformer

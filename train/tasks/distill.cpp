@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "autograd/ops.h"
+#include "train/tasks/judged_metrics.h"
 #include "train/tasks/task.h"
 
 namespace tapeformer {
@@ -30,6 +31,12 @@ class Distill : public Task {
   // val_loss stays the cross-entropy, and a trained student is scored without its teacher.
   Score score(const Transformer& model, const Batch& batch) const override {
     return score_tokens(model, batch, is_in_a_run() ? against(batch.model_of("teacher")) : nullptr);
+  }
+
+  // A teacher may be better than the data, so the loss that the run lowers chooses best.ckpt.
+  void finalize_metrics(Score& score) const override {
+    Task::finalize_metrics(score);
+    if (score.metrics.contains(kObjectiveMetric)) score.main_metric = kObjectiveMetric;
   }
 
  private:
@@ -73,7 +80,7 @@ class Distill : public Task {
         return log_softmax(use.temperature == 1 ? own : own / use.temperature);
       };
       Var soft = divergence(softened(chunk.logits(teacher)), softened(logits), use.beta);
-      chunk.metrics["divergence"] += mean_of(soft);
+      chunk.metrics[kDivergenceMetric] += mean_of(soft);
       if (use.label_weight == 0) return soft;
       return (1 - use.label_weight) * soft +
              use.label_weight * cross_entropy(logits, chunk.targets, options);

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "autograd/ops.h"
+#include "train/tasks/judged_metrics.h"
 #include "train/tasks/task.h"
 
 namespace tapeformer {
@@ -30,9 +31,12 @@ class Dpo : public Task {
       losses = losses - chosen.log_prob * (use.sft_weight * pairs_per_token);
     }
     const Var is_right = compare(chosen.reward, Comparison::kGreater, rejected.reward);
+    const RunningMean drop{mean_of(chosen.drop).total,
+                           static_cast<double>(count_targets(batch.examples))};
     return {losses,
             {{"accuracy", mean_of(cast(is_right, DType::kF32))},
              {"margin", mean_of(margin)},
+             {kChosenDrop, drop},
              {"chosen_reward", mean_of(chosen.reward)},
              {"rejected_reward", mean_of(rejected.reward)},
              {"chosen_log_prob", mean_of(chosen.log_prob)},
@@ -58,7 +62,7 @@ class Dpo : public Task {
   };
   // Each is [pairs].
   struct Side {
-    Var log_prob, reward;
+    Var log_prob, drop, reward;
   };
 
   Settings settings() const {
@@ -78,7 +82,8 @@ class Dpo : public Task {
       const auto tokens = static_cast<float>(count_targets({&answer, 1}));
       scales.push_back(use.loss_type == "ipo" ? use.beta / tokens : use.beta);
     }
-    return {now, (now - before) * Var(Tensor::from_floats({std::ssize(scales)}, scales))};
+    return {now, before - now,
+            (now - before) * Var(Tensor::from_floats({std::ssize(scales)}, scales))};
   }
 
   static Var preference_loss(const Var& margin, const Settings& use) {

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "autograd/ops.h"
+#include "train/tasks/judged_metrics.h"
 #include "train/tasks/rewards.h"
 
 namespace tapeformer {
@@ -23,7 +24,8 @@ class Grpo : public Task {
     const std::vector<Answer> answers = sample(model, step, step.examples, use.answers);
     const std::vector<float> rewards = rewards_of(step, answers, size);
     const Spread of_step = spread_of(rewards);
-    step.metrics[kRewardMetric] = of_step.mean;
+    // A step in which no answer is scored has no reward to log. Validation sums over batches.
+    if (of_step.mean.count > 0 || step.number == 0) step.metrics[kRewardMetric] = of_step.mean;
     step.logged_loss = -of_step.mean.value();
 
     step.examples.clear();
@@ -32,7 +34,7 @@ class Grpo : public Task {
     for (int64_t first = 0; first < std::ssize(answers); first += size) {
       const Spread group = spread_of(std::span(rewards).subspan(first, size));
       any_differ |= group.deviation > 0;
-      step.metrics["reward_std"] += {group.deviation, 1};
+      step.metrics[kRewardDeviation] += {group.deviation, 1};
       step.metrics["alike_groups"] += {group.deviation > 0 ? 0.0 : 1.0, 1};
       const double deviation = (use.scale_rewards == "batch" ? of_step : group).deviation;
       const double scale = use.scale_rewards == "none" ? 1 : deviation + 1e-4;
