@@ -21,7 +21,7 @@ list(FILTER sources EXCLUDE REGEX "/train/(cli/main|python/[a-z_]*).cpp$")
 tapeformer_sources(tapeformer_train ${sources})
 target_sources(tapeformer_train PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR}
                FILES tapeformer.h data/batch.h data/dataset.h data/example.h
-                     tasks/loss.h tasks/prompting.h tasks/rewards.h tasks/task.h models/compute.h models/model.h)
+                     tasks/judged_metrics.h tasks/loss.h tasks/prompting.h tasks/rewards.h tasks/task.h models/compute.h models/model.h)
 target_link_libraries(tapeformer_train PUBLIC tapeformer_nn tapeformer_optim PRIVATE fmt::fmt
   protobuf::libprotobuf-lite ${YAML_CPP_LIBRARIES} Iconv::Iconv ZLIB::ZLIB ${PCRE2_LIBRARY}
   ${UTF8PROC_LIBRARY} ${ZSTD_LIBRARY} $<BUILD_INTERFACE:FastFloat::fast_float>

@@ -361,3 +361,12 @@ def test_bart_large_cnn():
         assert text == greedy(theirs, tokenizer, PROSE, 70)
         assert theirs.generation_config.num_beams == 4 and theirs.generation_config.length_penalty == 2
         print(found, text)
+
+
+def test_a_modernbert_head_is_fitted_through_its_transform():
+    save_small("modernbert", MASKED)
+    rows = [{"text": text, "label": "ab"["cat" in text]} for text in dict.fromkeys(sentences(24))]
+    settings = {"init_from": "base", "train.steps": 1, "optimizer": {"lr": 0, "head_lr": 0}}
+    model = tapeformer.train("tasks/classify", settings, data=rows, quiet=True).model
+    right = sum(line["label"] == row["label"] for line, row in zip(model.predict(rows), rows, strict=True))
+    assert right >= 0.85 * len(rows)

@@ -30,7 +30,7 @@ class Predictor {
   Predictor(const Model& model, Options options);
 
   // A file or a folder, which is read by the roles that the model was trained with.
-  void run(const std::filesystem::path& input, const DataConfig& data, const Write& write) const;
+  void run(const std::filesystem::path& input, const DataConfig& reading, const Write& write) const;
   // An array of records, each an object or a text.
   void run(OrderedJson records, const Write& write) const;
 

@@ -75,6 +75,15 @@ Var through_a_plain_pooler(const Transformer& model, const Var& states) {
   return is_tanh ? tanh(x) : activation(Activation::kRelu, x);
 }
 
+// A head that begins with a matrix, an activation and a norm keeps those as they are.
+Var through_the_transform(const Transformer& model, const Var& states) {
+  const ModelConfig& config = model.config();
+  const auto named = [&](const char* name) { return model.parameters().find(name); };
+  const Var x = linear(states, named("head.transform.weight"), named("head.transform.bias"));
+  return norm(activation(config.head_activation(), x), named("head.norm.weight"),
+              named("head.norm.bias"), {config.norm, static_cast<float>(config.norm_eps)});
+}
+
 Var summed_loss(HeadLoss kind, const Var& logits, const Var& wanted) {
   if (kind == HeadLoss::kSoftmax) return -sum(log_softmax(logits) * wanted);
   if (kind == HeadLoss::kSigmoid) return sum(sigmoid_losses(logits, wanted));
@@ -100,7 +109,12 @@ void fit_label_head(const Transformer& model, const std::vector<Example>& exampl
       wanted = concat({wanted, own_class, own_class, own_class}, 0);
     }
   }
-  if (model.config().has_pooler()) states = through_a_plain_pooler(model, states);
+  if (model.config().transforms_before_labels()) {
+    if (model.config().norm == NormKind::kDynamicTanh) return;
+    states = through_the_transform(model, states);
+  } else if (model.config().has_pooler()) {
+    states = through_a_plain_pooler(model, states);
+  }
 
   // The features have a mean length of 1, so that one penalty suits every model. A head with no
   // bias has the states' mean in its place, as one more feature.
