@@ -50,7 +50,7 @@ void rank_passages(Means& metrics, const Var& queries, const Var& passages,
   const int64_t count = passages.shape()[0], at_once = std::max<int64_t>(1, kMostCosines / count);
   for (int64_t first = 0; first < std::ssize(searches); first += at_once) {
     check_for_stop();
-    const int64_t end = std::min(first + at_once, std::ssize(searches));
+    const int64_t end = std::min<int64_t>(first + at_once, std::ssize(searches));
     const Tensor cosines = linear(slice(queries, 0, first, end), passages).value();
     for (int64_t query = first; query < end; ++query) {
       std::vector<RankedPassage> ranked;
