@@ -59,7 +59,7 @@ def test_every_form_gives_the_same_labels_and_keeps_the_rows_with_none(header, c
     ("rows", "settings", "message"),
     [
         ([{"a": 1, "b": 1}, {"a": 0, "b": 2}], {"data.label_field": ["a", "b"]}, r':2: "b" holds 2'),
-        ([{"label": x} for x in ("a", "a, b", "b;c")], {}, 'with ";", but "a, b" also seems'),
+        ([{"label": x} for x in ("a", "a, b", "b;c")], {"objective.loss": "multi_label"}, 'but "a, b" also seems'),
         ([{"label": ["a"]}, {"label": []}], {}, "at least two labels"),
         ([{"label": ["a", "b"]}, {"label": [["a", "b"]]}], {}, r":\d+: a label is one name"),
         ([{"label": ["a", "b"]}], {"objective.loss": "cross_entropy"}, "set objective.loss to multi_label"),
@@ -97,6 +97,8 @@ def test_the_thresholds_are_the_best_on_validation_rows_and_travel_with_the_expo
     for n, name in enumerate(NAMES):
         precision, recall, _ = precision_recall_curve(wanted[:, n], [line["scores"][name] for line in plain])
         best = max(2 * precision * recall / np.maximum(precision + recall, 1e-9))
+        usual = f1_score(wanted[:, n], [line["scores"][name] > 0.5 for line in plain])
+        best = best if best - usual > 0.5 / wanted[:, n].sum() ** 0.5 else usual  # a smaller gain is noise
         assert run.summary[f"val_f1/{name}"] == pytest.approx(best, abs=1e-4) == f1_score(wanted[:, n], given[:, n])
     assert run.summary["val_f1"] > run.summary["last_val_f1"]
 
