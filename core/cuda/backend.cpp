@@ -56,6 +56,16 @@ Driver& open_driver(const std::filesystem::path& plugin) {
 
 }  // namespace
 
+std::vector<std::string> list_cards() try {
+  std::vector<std::string> uuids;
+  void* library = dlopen(find_plugin().c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (void* list = library != nullptr ? dlsym(library, kListCards) : nullptr)
+    reinterpret_cast<ListCards>(list)(uuids);
+  return uuids;
+} catch (const InputError&) {
+  return {};
+}
+
 // Never destroyed, like the CPU's.
 GpuBackend& GpuBackend::instance() {
   static GpuBackend* const only = new GpuBackend(open_driver(find_plugin()), find_plugin());

@@ -58,6 +58,9 @@ class GpuBackend : public Backend {
   Launches launches_;
 };
 
+// The 16 bytes of each visible GPU's UUID, in CUDA's order. None if the plug-in does not load.
+std::vector<std::string> list_cards();
+
 // The table whose kernels append to that back end's list.
 Kernels gpu_kernels();
 

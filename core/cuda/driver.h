@@ -4,6 +4,7 @@
 #include <functional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "core/cuda/calls.h"
 
@@ -32,9 +33,13 @@ class Driver {
   virtual void download(std::byte* host, const std::byte* device, size_t bytes) = 0;
 };
 
-// The plug-in's one exported function. Processes on one host take the GPUs in turn, by their rank.
+// The plug-in's main function. Processes on one host take the GPUs in turn, by their rank.
 using OpenDriver = Driver* (*)(int local_rank);
 // Its name. Raise the number with any change to this file or to calls.h.
 constexpr const char* kOpenDriver = "tapeformer_open_driver_1";
+
+// Its other one gives the UUID of each GPU that the process sees, and takes no memory on them.
+using ListCards = void (*)(std::vector<std::string>& uuids);
+constexpr const char* kListCards = "tapeformer_list_cards";
 
 }  // namespace tapeformer::cuda

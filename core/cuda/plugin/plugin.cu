@@ -154,3 +154,14 @@ extern "C" __attribute__((visibility("default"))) tapeformer::cuda::Driver*
 tapeformer_open_driver_1(int local_rank) {
   return new tapeformer::cuda::Gpu(local_rank);
 }
+
+extern "C" __attribute__((visibility("default"))) void tapeformer_list_cards(
+    std::vector<std::string>& uuids) {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) != cudaSuccess) return;
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp properties{};
+    tapeformer::cuda::succeed(cudaGetDeviceProperties(&properties, index));
+    uuids.emplace_back(properties.uuid.bytes, sizeof properties.uuid.bytes);
+  }
+}

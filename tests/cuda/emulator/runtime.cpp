@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -34,6 +35,14 @@ std::map<void*, size_t> lent;
 size_t free_bytes() {
   const char* mebibytes = std::getenv("TAPEFORMER_EMULATOR_FREE_MIB");
   return mebibytes != nullptr ? std::strtoull(mebibytes, nullptr, 10) << 20 : kArenaBytes;
+}
+
+// The digits of the two cards, or of those that CUDA_VISIBLE_DEVICES names.
+std::string visible_cards() {
+  const char* named = std::getenv("CUDA_VISIBLE_DEVICES");
+  std::string cards = named != nullptr ? named : "01";
+  std::erase(cards, ',');
+  return cards.substr(0, cards.find_first_not_of("01"));
 }
 
 }  // namespace
@@ -64,6 +73,7 @@ using namespace emulator;
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
 const char* cudaGetErrorString(cudaError_t status) {
+  if (status == cudaErrorNoDevice) return "no CUDA-capable device is detected";
   return status == cudaErrorMemoryAllocation ? "out of memory"
                                              : "operation not permitted when stream is capturing";
 }
@@ -74,8 +84,8 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* /*stream*/, unsigned /*flags
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = 2;
-  return cudaSuccess;
+  *count = static_cast<int>(visible_cards().size());
+  return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 
 cudaError_t cudaDriverGetVersion(int* version) {
@@ -84,7 +94,8 @@ cudaError_t cudaDriverGetVersion(int* version) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  std::snprintf(properties->name, sizeof properties->name, "emulated GPU %d", device);
+  const char card = properties->uuid.bytes[0] = visible_cards().at(device);
+  std::snprintf(properties->name, sizeof properties->name, "emulated GPU %c", card);
   properties->major = 8;
   properties->totalGlobalMem = kArenaBytes;
   return cudaSuccess;
