@@ -15,7 +15,7 @@ struct Sweep {
         file.as_config({{"--out", &out, "The sweep's folder. Run again to continue in it", true}});
     options[0] = {"FILE", &file.path, "A YAML file with base, set and grid", true};
     options[1].help = "Overrides for every run; 'grid.key=[a, b]' sets an axis";
-    return {"sweep", "Train a grid of configs, one on each core, and report on them",
+    return {"sweep", "Train a grid of configs, one on each core or GPU, and report on them",
             "configs/experiments/warmup.yaml data.path=input.txt --out runs/warmup", options};
   }
 

@@ -16,15 +16,17 @@ namespace tapeformer {
 namespace {
 
 // With these variables, every worker would bind itself to the same first core.
-std::vector<char*> environment_without_binding() {
+std::vector<char*> environment_without_binding(std::string& added) {
   constexpr std::array kBinding = {
       "OMP_PROC_BIND=", "OMP_PLACES=", "GOMP_CPU_AFFINITY=", "KMP_AFFINITY="};
   std::vector<char*> kept;
+  if (!added.empty()) kept.push_back(added.data());
+  const std::string replaced = added.substr(0, added.find('=')) + '=';
   for (char** entry = platform::environment(); *entry != nullptr; ++entry) {
     const auto is_set = [&](const char* name) {
       return std::string_view(*entry).starts_with(name);
     };
-    if (std::ranges::none_of(kBinding, is_set)) kept.push_back(*entry);
+    if (std::ranges::none_of(kBinding, is_set) && !is_set(replaced.c_str())) kept.push_back(*entry);
   }
   kept.push_back(nullptr);
   return kept;
@@ -37,12 +39,13 @@ std::vector<std::string>& own_command() {
   return words;
 }
 
-pid_t spawn(std::vector<std::string> command, const std::filesystem::path& log) {
+pid_t spawn(std::vector<std::string> command, const std::filesystem::path& log,
+            std::string variable) {
   std::vector<char*> arguments;
   arguments.reserve(command.size() + 1);
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
-  const std::vector<char*> environment = environment_without_binding();
+  const std::vector<char*> environment = environment_without_binding(variable);
   const UnboundThread for_the_worker_to_inherit;
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstring>
 #include <deque>
+#include <set>
 
 #include "core/check.h"
 #include "core/machine.h"
@@ -16,6 +17,7 @@
 #include "train/io/progress.h"
 #include "train/io/text.h"
 #include "train/lab/earlier_cells.h"
+#include "train/lab/gpu_places.h"
 #include "train/lab/ramp.h"
 #include "train/lab/report.h"
 #include "train/lab/results_table.h"
@@ -36,6 +38,8 @@ namespace fs = std::filesystem;
 int64_t threads_of(const SweepCell& cell) {
   return std::max<int64_t>(1, cell.config.train.threads);
 }
+
+bool asks_for_a_gpu(const SweepCell& cell) { return cell.config.train.device == Device::kCuda; }
 
 // The first line of each cell's request, which identifies its text. A cell that cannot start gets
 // none. If no cell can, that is one mistake, and not a failure of each.
@@ -74,7 +78,12 @@ class Sweep {
         ranks_(options.ranks),
         worker_(options.worker),
         failed_(plan.cells.size()) {
-    int unfinished = 0;
+    if (std::ranges::any_of(plan.cells, asks_for_a_gpu)) places_ = gpu_places(ranks_);
+    for (const GpuPlace& place : places_) {
+      if (place.rank == ranks_.index) free_cards_.push_back(place.card);
+    }
+    const auto own_places = std::max<int64_t>(1, std::ssize(free_cards_));
+    int on_cpus = 0, on_gpus = 0;
     for (size_t i = 0; i < plan.cells.size(); ++i) {
       const Summary summary = read_summary(folder_of(i)).value_or(Summary());
       const Config& config = plan.cells[i].config;
@@ -82,9 +91,14 @@ class Sweep {
           summary.stop_reason.empty() ? config.stops_on_failure() : config.lets_objective_stop();
       const bool goes_on = summary.status == RunStatus::kInterrupted ||
                            (summary.status == RunStatus::kAbandoned && !stays_abandoned);
-      if (!goes_on || unfinished++ % ranks_.count != ranks_.index) continue;
+      if (!goes_on) continue;
+      const int rank =
+          takes_a_card(i) ? places_[on_gpus++ % places_.size()].rank : on_cpus++ % ranks_.count;
+      if (rank != ranks_.index) continue;
       waiting_.push_back(i);
-      forecast_.add(i, plan.cells[i].config, threads_of(plan.cells[i]));
+      // To the forecast, a cell on a GPU keeps its share of the cores from the others.
+      const int64_t share = takes_a_card(i) ? available_cores() / own_places : 1;
+      forecast_.add(i, config, std::max(share, threads_of(plan.cells[i])));
     }
     to_run_ = waiting_.size();
     ranks_.wait_for_all();  // no cell may end while another rank is still counting
@@ -100,13 +114,16 @@ class Sweep {
 
   // Returns whether it was stopped.
   bool run() {
-    note(fmt::format("{}{} of {} cells to run, on {} core(s), into {}",
+    const std::set<int> cards(free_cards_.begin(), free_cards_.end());
+    note(fmt::format("{}{} of {} cells to run, on {} core(s){}, into {}",
                      ranks_.count > 1 ? fmt::format("rank {}: ", ranks_.index) : "", to_run_,
-                     plan_.cells.size(), available_cores(), folder_.string()));
+                     plan_.cells.size(), available_cores(),
+                     places_.empty() ? "" : fmt::format(" and {} GPU(s)", cards.size()),
+                     folder_.string()));
     bool stopping = false;
     while (!running_.empty() || (!waiting_.empty() && !stopping)) {
       if (stop_requests() > 0 && !std::exchange(stopping, true)) stop_cells();
-      while (!stopping && !waiting_.empty() && has_room_for(waiting_.front())) start_next();
+      if (!stopping) start_cells();
       if (finish_one()) continue;
       usleep(10'000);
       show_progress();
@@ -134,15 +151,30 @@ class Sweep {
     for (const auto& [process, index] : running_) kill(process, SIGTERM);
   }
 
+  // Where no rank sees a GPU, such a cell starts like any other, and says what is missing.
+  bool takes_a_card(size_t index) const {
+    return !places_.empty() && asks_for_a_gpu(plan_.cells[index]);
+  }
+
   bool has_room_for(size_t index) const {
     int64_t threads = threads_of(plan_.cells[index]);
     for (const auto& entry : running_) threads += threads_of(plan_.cells[entry.second]);
     return running_.empty() || threads <= available_cores();
   }
 
-  void start_next() {
-    const size_t index = waiting_.front();
-    waiting_.pop_front();
+  // In order, but a cell that waits for a GPU holds up none that needs only cores.
+  void start_cells() {
+    for (auto next = waiting_.begin(); next != waiting_.end() && has_room_for(*next);) {
+      if (takes_a_card(*next) && free_cards_.empty()) {
+        ++next;
+      } else {
+        start(*next);
+        next = waiting_.erase(next);
+      }
+    }
+  }
+
+  void start(size_t index) {
     fs::create_directories(folder_of(index));
     const fs::path request = folder_of(index) / kCellRequest;
     write_file(request, stamps_[index] + to_yaml_in(request, plan_.cells[index].config));
@@ -150,7 +182,12 @@ class Sweep {
     command.push_back(fs::absolute(folder_of(index)));
     for (const auto& [key, origin] : plan_.cells[index].config.origins)
       command.push_back(fmt::format("{}={}", key, origin));
-    running_[spawn(command, folder_of(index) / "log.txt")] = index;
+    std::string variable;
+    if (takes_a_card(index)) {
+      variable = only_this_card(card_of_[index] = free_cards_.front());
+      free_cards_.pop_front();
+    }
+    running_[spawn(command, folder_of(index) / "log.txt", variable)] = index;
   }
 
   // Only its own processes are waited for, since the caller may have others.
@@ -165,6 +202,7 @@ class Sweep {
   }
 
   void finish(size_t index, int status) {
+    if (takes_a_card(index)) free_cards_.push_back(card_of_.at(index));
     failed_[index] = status != 0 && stop_requests() == 0;
     if (failed_[index] && WIFSIGNALED(status))
       append_to_file(folder_of(index) / "log.txt",
@@ -222,6 +260,9 @@ class Sweep {
   std::vector<bool> failed_;
   std::deque<size_t> waiting_;
   std::map<pid_t, size_t> running_;
+  std::vector<GpuPlace> places_;  // of all the ranks
+  std::deque<int> free_cards_;    // an entry for each free place of this rank
+  std::map<size_t, int> card_of_;
   size_t to_run_ = 0, ended_ = 0;
   Stopwatch watch_, since_progress_;
   Forecast forecast_{available_cores()};
