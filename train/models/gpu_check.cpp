@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <cstdlib>
 #include <fstream>
 
 #include "autograd/check/kernel_check.h"
@@ -12,12 +13,23 @@
 #include "train/io/progress.h"
 
 namespace tapeformer {
+namespace {
+
+bool gpu_is_left_unchecked = false;
+
+}  // namespace
+
+void leave_the_gpu_unchecked() { gpu_is_left_unchecked = true; }
 
 void check_the_gpu(const std::filesystem::path& cache) {
   const cuda::GpuBackend& gpu = cuda::GpuBackend::instance();
   note(fmt::format(
       "using {}. The CUDA back end is experimental, and has not run on a real GPU in our tests",
       gpu.description()));
+  if (gpu_is_left_unchecked) return;
+  if (const char* value = std::getenv("TAPEFORMER_CUDA_UNCHECKED");
+      value != nullptr && value == std::string_view("1"))
+    return note("warning: TAPEFORMER_CUDA_UNCHECKED is set, so a wrong kernel would go unnoticed");
   const uint32_t identity =
       checksum(read_file(gpu.plugin()), checksum(gpu.description() + TAPEFORMER_VERSION));
   const std::filesystem::path passed = cache / fmt::format("gpu-checked-{:08x}", identity);
@@ -34,7 +46,7 @@ void check_the_gpu(const std::filesystem::path& cache) {
   }
   check(wrong.empty(),
         "these kernels give wrong results on this GPU: {}. Use train.device=cpu, and please report "
-        "this",
+        "the output of: tapeformer doctor train.device=cuda",
         fmt::join(wrong, ", "));
   std::error_code read_only;  // then the check is made each time
   std::filesystem::create_directories(passed.parent_path(), read_only);

@@ -8,4 +8,7 @@ namespace tapeformer {
 // `cache` remembers that this card, driver and build have passed.
 void check_the_gpu(const std::filesystem::path& cache);
 
+// Turns that check off, for a caller that makes its own. So does TAPEFORMER_CUDA_UNCHECKED=1.
+void leave_the_gpu_unchecked();
+
 }  // namespace tapeformer
