@@ -4,8 +4,12 @@ if(NOT BOOST_CONTEXT_LIBRARY)
   return()
 endif()
 
-add_library(gpu_test_cases OBJECT gpu_test.cpp)
+add_library(gpu_test_cases OBJECT)
+tapeformer_sources(gpu_test_cases kernels_test.cpp program_test.cpp recipes_test.cpp training_test.cpp)
 target_link_libraries(gpu_test_cases PUBLIC kernel_tests)
+# The programs here find the configs and the real plug-in beside themselves.
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/configs ${CMAKE_CURRENT_BINARY_DIR}/configs SYMBOLIC)
+file(CREATE_LINK ../../libtapeformer_cuda.so ${CMAKE_CURRENT_BINARY_DIR}/libtapeformer_cuda.so SYMBOLIC)
 
 add_library(emulator OBJECT)
 tapeformer_sources(emulator emulator/cublas.cpp emulator/runtime.cpp emulator/threads.cpp emulator/warp_ops.cpp)
