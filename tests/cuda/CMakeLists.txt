@@ -11,6 +11,10 @@ target_link_libraries(gpu_test_cases PUBLIC kernel_tests)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/configs ${CMAKE_CURRENT_BINARY_DIR}/configs SYMBOLIC)
 file(CREATE_LINK ../../libtapeformer_cuda.so ${CMAKE_CURRENT_BINARY_DIR}/libtapeformer_cuda.so SYMBOLIC)
 
+add_executable(compare_step compare_step.cpp)
+target_link_libraries(compare_step PRIVATE tapeformer_train fmt::fmt nlohmann_json::nlohmann_json)
+target_compile_options(compare_step PRIVATE -Og)
+
 add_library(emulator OBJECT)
 tapeformer_sources(emulator emulator/cublas.cpp emulator/runtime.cpp emulator/threads.cpp emulator/warp_ops.cpp)
 target_include_directories(emulator PUBLIC ${PROJECT_SOURCE_DIR} emulator)
@@ -18,7 +22,7 @@ target_include_directories(emulator SYSTEM PUBLIC ${TAPEFORMER_CUDA_ROOT}/includ
 target_compile_options(emulator PUBLIC -Wno-unknown-pragmas -fno-strict-aliasing)
 target_link_libraries(emulator PUBLIC ${BOOST_CONTEXT_LIBRARY})
 
-add_custom_target(emulation DEPENDS tapeformer)
+add_custom_target(emulation DEPENDS tapeformer compare_step)
 set(plain_flags -O2)
 set(asan_flags -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
 set(tsan_flags -O1 -g1 -fsanitize=thread)
@@ -48,6 +52,11 @@ emulated_test(Races tsan *KernelTest*)
 emulated_test(Overruns asan *KernelTest*:*Steps*)
 emulated_test(InOrder plain *)
 emulated_test(InReverse plain *KernelTest*:*Steps* TAPEFORMER_EMULATOR_REVERSED=1)
+
+add_test(NAME Emulated.FirstContact CONFIGURATIONS Emulate
+         COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/contact/rehearsal_test.py)
+set_tests_properties(Emulated.FirstContact PROPERTIES TIMEOUT 900 ENVIRONMENT
+  "BUILD_FOLDER=${PROJECT_BINARY_DIR};TAPEFORMER_CUDA_PLUGIN=$<TARGET_FILE:emulated_plain>")
 
 function(planted_fault kind fault sign)
   add_test(NAME Emulated.Planted.${kind}.${fault} CONFIGURATIONS Emulate
