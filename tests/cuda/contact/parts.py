@@ -110,7 +110,8 @@ def machine(session: Session, part: Part) -> None:
     cuda = [line.strip().split(" (0x")[0] for line in linked if "libcu" in line or "not found" in line]
     packages = [f"{name} {version}" for name, version in python_packages().items()]
     cards = lines_of("nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv,noheader")
-    session.stamp["driver"] = cards[0].split(", ")[-2] if cards else None
+    if cards:
+        session.stamp["card"], session.stamp["driver"], _ = cards[0].rsplit(", ", 2)
     session.stamp["libraries"] = [*own, *cuda, f"Python {sys.version.split()[0]}", *packages]
     part.findings = {"cards": cards, "compute-sanitizer": session.sanitizer()}
     for name, value in {**session.stamp, **part.findings}.items():
