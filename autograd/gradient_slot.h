@@ -20,13 +20,18 @@ class GradientSlot {
   // Adds a finished gradient. The first is only borrowed, so a residual add copies nothing.
   void add(const Tensor& gradient);
 
+  // The op that made the value will round its gradient to this type. If there turns out to be only
+  // one gradient to add, it may come in that type, and stays so.
+  void will_round_to(DType dtype) { rounded_dtype_ = dtype; }
+  DType type_needed() const { return written_ ? dtype_ : rounded_dtype_; }
+
   Tensor gradient() const { return written_ ? buffer_ : Tensor(); }
   // Hands over the gradient and leaves the slot empty.
   Tensor take();
 
  private:
   Shape shape_;
-  DType dtype_ = DType::kF32;
+  DType dtype_ = DType::kF32, rounded_dtype_ = DType::kF32;
   std::function<Tensor()> home_;
   Tensor buffer_;
   bool written_ = false;

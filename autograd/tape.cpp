@@ -37,6 +37,10 @@ Destination Gradients::input(size_t index) const {
   return wanted(index) ? inputs_[index]->destination() : Destination();
 }
 
+DType Gradients::type_needed(size_t input) const {
+  return wanted(input) ? inputs_[input]->type_needed() : DType::kF32;
+}
+
 Var apply_op(const Op& op, Tensor output, Backward backward) {
   return apply_op(op, std::vector<Tensor>{std::move(output)}, std::move(backward)).front();
 }

@@ -24,6 +24,9 @@ class Gradients {
   // Instead of `add`, for a kernel: the buffer of that gradient. Write all of it, adding to what is
   // there if its `add` is set. Undefined if the input needs no gradient.
   Destination input(size_t index) const;
+  // The type that will do for `add`: the input's own, or bf16 if its gradient is only going to be
+  // rounded to that. Writing it so at once saves a pass over a large one.
+  DType type_needed(size_t input) const;
 
  private:
   friend class Tape;

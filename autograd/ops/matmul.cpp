@@ -1,5 +1,6 @@
 // Matrix products.
 
+#include "autograd/gradient_slot.h"
 #include "autograd/ops/support.h"
 
 namespace tapeformer {
@@ -100,7 +101,7 @@ Var linear(const Var& x, const Var& weight, const Var& bias, DType dtype) {
                     .out = {y},
                     .int16 = int16});
   const Tensor saved = weight.needs_gradient() ? in : Tensor();  // a frozen weight needs none
-  return apply_op({"linear", {x, weight, bias}}, y, [=](const Gradients& g) {
+  Var result = apply_op({"linear", {x, weight, bias}}, y, [=](const Gradients& g) {
     const Tensor dy = g.output().to(operands);
     kernel::LinearGradients wanted;
     if (const Destination dbias = g.input(2))
@@ -121,6 +122,10 @@ Var linear(const Var& x, const Var& weight, const Var& bias, DType dtype) {
     }
     kernels().linear_backward(wanted);
   });
+  // A bias sums the gradient before it is rounded.
+  if (result.needs_gradient() && !bias.needs_gradient() && operands == DType::kBF16)
+    GradientSlot::of(result)->will_round_to(operands);
+  return result;
 }
 
 }  // namespace tapeformer

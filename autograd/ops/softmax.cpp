@@ -32,7 +32,7 @@ Var cross_entropy(const Var& logits, const Tensor& targets, const LossOptions& o
   const Tensor losses = Tensor::empty(targets.shape());
   kernels().cross_entropy(call, losses);
   return apply_op({"cross_entropy", {logits}, options}, losses, [call](const Gradients& g) {
-    const Tensor dlogits = reuse_or_allocate(call.logits, call.logits.shape(), call.logits.dtype());
+    const Tensor dlogits = reuse_or_allocate(call.logits, call.logits.shape(), g.type_needed(0));
     kernels().cross_entropy_backward(call, g.output(), {dlogits});
     g.add(0, dlogits);
   });
