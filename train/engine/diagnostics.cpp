@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <map>
-#include <numeric>
+#include <utility>
 
 #include "autograd/tape.h"
 #include "core/kernels.h"
@@ -87,8 +87,8 @@ class StreamTracer : public Recorder {
 // Gathers statistics over all the micro-batches of a step, leaving out the padding.
 class ForwardWatcher {
  public:
-  ForwardWatcher(const ModelConfig& model, Hooks& hooks)
-      : model_(model), layers_(model.source_layers() + model.layers) {
+  ForwardWatcher(const ModelConfig& model, Hooks& hooks, Readings& readings)
+      : model_(model), readings_(readings), layers_(model.source_layers() + model.layers) {
     const auto on = [&](Site::Role role, void (ForwardWatcher::*handle)(const Site&, const Var&)) {
       hooks.read(role, std::bind_front(handle, this));
     };
@@ -111,7 +111,9 @@ class ForwardWatcher {
       const bool has_logit = layer.largest_logit > std::numeric_limits<float>::lowest();
       diagnostics.layers[kLargestLogit].push_back(has_logit ? layer.largest_logit : NAN);
       diagnostics.layers[kEntropy].push_back(layer.entropy.value());
-      diagnostics.layers[kTokenSimilarity].push_back(layer.similarity.value());
+      // A token whose length overflows has no unit vector.
+      diagnostics.layers[kTokenSimilarity].push_back(
+          std::isfinite(layer.output.total) ? layer.similarity.value() : NAN);
       if (layer.load.empty()) continue;
       std::vector<double>& shares = diagnostics.expert_load.emplace_back();
       for (const Mean& chosen : layer.load)
@@ -156,53 +158,70 @@ class ForwardWatcher {
     }
   }
 
-  // The places in a row of x that are not padding, where x has `length` of them. A block may have
-  // reshaped its batch, and then all count.
-  static int64_t real_length(const Site& site, const Var& x, int64_t row, int64_t length) {
-    if (!site.lengths || site.lengths.elements() != x.shape()[0]) return length;
-    return std::min<int64_t>(length, site.lengths.ints()[row]);
+  // For each row of x, how many of its `length` places are not padding. A block may have reshaped
+  // its batch, and then all count.
+  static std::vector<int64_t> real_lengths(const Site& site, const Var& x, int64_t length) {
+    std::vector<int64_t> lengths(x.shape()[0], length);
+    if (!site.lengths || site.lengths.elements() != x.shape()[0]) return lengths;
+    std::ranges::transform(site.lengths.ints(), lengths.begin(),
+                           [&](int64_t real) { return std::min(length, real); });
+    return lengths;
   }
 
-  static void add_squares(const Site& site, const Var& x, Mean& mean) {
+  // x[rows, length, width] without its padding, as views of [rows, places, width]. Neighbours that
+  // have no padding stay together, which makes fewer calls.
+  static std::vector<Tensor> real_parts(const Site& site, const Var& x, const Tensor& values) {
     const Shape& shape = x.shape();
-    for (int64_t row = 0; row < shape[0]; ++row) {
-      const Tensor real = x.value().view(row * shape[1] * shape[2],
-                                         {real_length(site, x, row, shape[1]), shape[2]});
-      mean.add(std::pow(l2_norm(real), 2), static_cast<double>(real.elements()));
+    const std::vector<int64_t> lengths = real_lengths(site, x, shape[1]);
+    std::vector<Tensor> parts;
+    for (int64_t row = 0, rows = 1; row < shape[0]; row += std::exchange(rows, 1)) {
+      while (row + rows < shape[0] && lengths[row] == shape[1] && lengths[row + rows] == shape[1])
+        ++rows;
+      parts.push_back(values.view(row * shape[1] * shape[2], {rows, lengths[row], shape[2]}));
+    }
+    return parts;
+  }
+
+  void add_squares(const Site& site, const Var& x, Mean& mean) {
+    for (const Tensor& part : real_parts(site, x, x.value())) {
+      readings_.add_norm(part, [&mean, count = static_cast<double>(part.elements())](double norm) {
+        mean.add(norm * norm, count);
+      });
     }
   }
 
   // Between any two tokens of a row. For n unit vectors, these add up to |their sum|^2 - n.
-  static void add_cosines(const Site& site, const Var& x, Mean& mean) {
-    const Shape& shape = x.shape();
-    const std::span<const float> values = x.value().floats();
-    const auto square = [](const auto& vector) {
-      return std::transform_reduce(vector.begin(), vector.end(), 0.0, std::plus(),
-                                   [](double value) { return value * value; });
-    };
-    for (int64_t row = 0; row < shape[0]; ++row) {
-      std::vector<double> sum(shape[2]);
-      const int64_t length = real_length(site, x, row, shape[1]);
-      for (int64_t place = 0; place < length; ++place) {
-        const auto token = values.subspan((row * shape[1] + place) * shape[2], shape[2]);
-        const double scale = 1 / std::sqrt(square(token));
-        for (int64_t i = 0; i < shape[2]; ++i) sum[i] += scale * token[i];
-      }
-      const auto n = static_cast<double>(length);
-      mean.add(square(sum) - n, n * (n - 1));
+  void add_cosines(const Site& site, const Var& x, Mean& mean) {
+    const int64_t width = x.shape()[2];
+    const Tensor units = Tensor::empty(x.shape());
+    kernels().norm({.options = {NormKind::kRmsNorm, 0},
+                    .x = x.value(),
+                    .gain = Tensor::full({width}, 1 / std::sqrt(static_cast<float>(width))),
+                    .statistics = Tensor::empty({x.value().rows(), 2})},
+                   {.y = units});
+    for (const Tensor& part : real_parts(site, x, units)) {
+      const int64_t rows = part.shape()[0], length = part.shape()[1];
+      const Tensor sums = Tensor::empty({rows, width});
+      kernels().sum({.x = part, .outer = rows, .count = length, .inner = width, .out = {sums}});
+      readings_.add_norm(sums,
+                         [&mean, length, n = static_cast<double>(rows * length)](double norm) {
+                           mean.add(norm * norm - n, n * static_cast<double>(length - 1));
+                         });
     }
   }
 
   // Calls visit(value) for each query of self-attention in x[batch, heads, queries].
   template <typename Visit>
-  static void for_queries(const Site& site, const Var& x, const Visit& visit) {
+  void for_queries(const Site& site, const Var& x, const Visit& visit) {
     if (site.part == "cross_attention") return;
-    const Shape& shape = x.shape();
-    const std::span<const float> values = x.value().floats();
-    for (int64_t row = 0; row < shape[0] * shape[1]; ++row) {
-      const int64_t queries = real_length(site, x, row / shape[1], shape[2]);
-      for (const float value : values.subspan(row * shape[2], queries)) visit(value);
-    }
+    readings_.add(
+        x.value(), [visit, shape = x.shape(),
+                    lengths = real_lengths(site, x, x.shape()[2])](std::span<const float> values) {
+          for (int64_t row = 0; row < shape[0] * shape[1]; ++row) {
+            for (const float value : values.subspan(row * shape[2], lengths[row / shape[1]]))
+              visit(value);
+          }
+        });
   }
 
   void add_entropies(const Site& site, const Var& x) {
@@ -218,12 +237,12 @@ class ForwardWatcher {
 
   void add_load(const Site& site, const Var& chosen) {
     const Shape& shape = chosen.shape();
-    const std::span<const float> marks = chosen.value().floats();
     std::vector<Mean>& load = layer_of(site).load;
     load.resize(shape[2]);
-    for (int64_t row = 0; row < shape[0]; ++row) {
-      for (int64_t i = 0; i < real_length(site, chosen, row, shape[1]) * shape[2]; ++i)
-        load[i % shape[2]].add(marks[row * shape[1] * shape[2] + i], 1);
+    for (const Tensor& part : real_parts(site, chosen, chosen.value())) {
+      readings_.add(part, [&load](std::span<const float> marks) {
+        for (size_t i = 0; i < marks.size(); ++i) load[i % load.size()].add(marks[i], 1);
+      });
     }
   }
 
@@ -232,10 +251,13 @@ class ForwardWatcher {
     const kernel::CrossEntropy call{
         {}, logits.value(), Tensor::zeros(rows, DType::kI32), Tensor::empty(rows)};
     kernels().cross_entropy(call, Tensor::empty(rows));
-    for (const float log_sum : call.log_sums.floats()) log_z_.add(log_sum, 1);
+    readings_.add(call.log_sums, [this](std::span<const float> log_sums) {
+      for (const float log_sum : log_sums) log_z_.add(log_sum, 1);
+    });
   }
 
   const ModelConfig& model_;
+  Readings& readings_;
   std::vector<Layer> layers_;
   Var block_input_;
   StreamTracer tracer_;
@@ -248,22 +270,26 @@ StepResult diagnosed_step(Trainer& trainer, const Transformer& model,
                           std::span<const Example> examples, Diagnostics& diagnostics,
                           Hooks hooks) {
   const Parameters& parameters = model.parameters();
-  ForwardWatcher watcher(model.config(), hooks);
+  Readings readings;
+  ForwardWatcher watcher(model.config(), hooks, readings);
   const Tensor learning = parameters.values().view(0, {parameters.trainable_size()});
   Tensor before;
   const StepResult result = trainer.step(
       examples,
       [&] {
-        diagnostics.layers[kGradientNorm] = norms_by_layer(model, parameters.gradients());
+        read_norms_by_layer(model, parameters.gradients(), readings,
+                            diagnostics.layers[kGradientNorm]);
         before = learning.clone();
       },
       &hooks);
-  watcher.report(diagnostics);
-  const std::vector<double>& weights = diagnostics.layers[kWeightNorm] =
-      norms_by_layer(model, before);
-  diagnostics.total_weight_norm = l2_norm(before);
+  std::vector<double>& weights = diagnostics.layers[kWeightNorm];
+  std::vector<double>& ratios = diagnostics.layers[kUpdateRatio];
+  read_norms_by_layer(model, before, readings, weights);
+  readings.add_norm(before, [&](double norm) { diagnostics.total_weight_norm = norm; });
   kernels().combine({.a = learning, .b = before, .b_scale = -1, .out = {before}});
-  std::vector<double>& ratios = diagnostics.layers[kUpdateRatio] = norms_by_layer(model, before);
+  read_norms_by_layer(model, before, readings, ratios);
+  readings.finish();
+  watcher.report(diagnostics);
   for (size_t layer = 0; layer < ratios.size(); ++layer) {
     if (ratios[layer] != 0) ratios[layer] /= weights[layer];  // a frozen layer has neither
   }

@@ -13,18 +13,20 @@ double l2_norm(const Tensor& x) {
   return norm.item();
 }
 
-std::vector<double> norms_by_layer(const Transformer& model, const Tensor& flat) {
-  std::vector<double> norms;
+void read_norms_by_layer(const Transformer& model, const Tensor& flat, Readings& readings,
+                         std::vector<double>& norms) {
+  norms.clear();
   for (const Stack* stack : model.stacks()) {
     for (const Stack::Layer& layer : stack->layers()) {
-      double& norm = norms.emplace_back();
+      norms.push_back(0);
       for (const Parameter& parameter : layer.parameters) {
         if (parameter.frozen()) continue;
-        norm = std::hypot(norm, l2_norm(flat.view(parameter.offset(), parameter.spec().shape)));
+        readings.add_norm(
+            flat.view(parameter.offset(), parameter.spec().shape),
+            [&norms, i = norms.size() - 1](double own) { norms[i] = std::hypot(norms[i], own); });
       }
     }
   }
-  return norms;
 }
 
 void read_streams(Hooks& hooks, const ModelConfig& model, const Hooks::Reader& reader) {

@@ -3,12 +3,14 @@
 // Measurements that the probe, the diagnostics and `inspect` share.
 
 #include "nn/transformer.h"
+#include "train/engine/readings.h"
 
 namespace tapeformer {
 
 // The L2 norm of each layer's part of a buffer that is laid out like the gradients. Layers are
 // numbered through the whole model, an encoder's first.
-std::vector<double> norms_by_layer(const Transformer& model, const Tensor& flat);
+void read_norms_by_layer(const Transformer& model, const Tensor& flat, Readings& readings,
+                         std::vector<double>& norms);
 
 double l2_norm(const Tensor& x);
 
