@@ -3,7 +3,8 @@ find_package(nlohmann_json REQUIRED)
 
 # What the tests of the CPU and those of the GPU share.
 set(shared_sources core/attention_test.cpp core/general_ops_test.cpp core/kernels_test.cpp
-                   core/mix_test.cpp core/optimizer_test.cpp core/reference.cpp difference.cpp support.cpp)
+                   core/mix_test.cpp core/optimizer_test.cpp core/reference.cpp core/shapes_test.cpp
+                   difference.cpp support.cpp)
 add_library(kernel_tests OBJECT ${shared_sources})
 set_target_properties(kernel_tests PROPERTIES UNITY_BUILD ${TAPEFORMER_UNITY})
 target_link_libraries(kernel_tests PUBLIC tapeformer_train GTest::gmock GTest::gtest_main fmt::fmt

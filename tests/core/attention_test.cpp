@@ -63,8 +63,9 @@ TEST_P(KernelTest, Attention) {
       {37, 37, {{4, 2, 19}, 0.2F, {.key_lengths = two(37, 20)}}, true},
       {37, 37, {{2, 1, 32}, 0.2F, {true, two(21, 2), two(30, 37)}}, true},
       {71, 71, {{1, 1, 8}, 0.3F, {.causal = true, .key_lengths = two(71, 9), .window = 6}}},
-      {131, 131, {{2, 1, 8}, 0.3F, {true, two(70, 0)}}},  // four with sizes that suit a GPU's tiles
+      {131, 131, {{2, 1, 8}, 0.3F, {true, two(70, 0)}}},  // five with sizes that suit a GPU's tiles
       {67, 67, {{1, 1, 40}, 0.2F, {.window = 35}}, true},
+      {150, 150, {{1, 1, 8}, 0.3F, {.window = 140}}},  // with tiles that need no mask
       {3, 69, {{1, 1, 72}, 0.1F, {.key_lengths = two(0, 66)}}},
       {2, 40, {{2, 1, 16}, 0.3F, {.causal = true, .first_query = 33}}, true},
       {203, 203, {{1, 1, 8}, 0.3F, {.causal = true, .key_starts = two(131, 1)}}},  // left-padded
