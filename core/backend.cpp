@@ -15,6 +15,7 @@ Backend* gpu_backend = nullptr;  // while that is the device in use
 }  // namespace
 
 void use_device(Device device) {
+  if (chosen_backend != nullptr) return;  // that one holds for its scope
   if (device == Device::kCuda || gpu_backend != nullptr)
     gpu_backend = device == Device::kCuda ? &cuda::GpuBackend::instance() : nullptr;
 }

@@ -30,6 +30,9 @@ class Backend {
   // All that tensors may take.
   virtual int64_t memory_bytes() const { return platform::memory_limit_bytes(); }
 
+  // How many logits the head works on at a time. The CPU's stay in its cache.
+  virtual int64_t logits_at_once() const { return 2 << 20; }
+
   // Memory from the system, aligned to a cache line. Only the pool calls these.
   virtual std::byte* allocate(size_t bytes) = 0;
   virtual void release(std::byte* memory) = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "core/backend.h"
 #include "core/poisoning.h"
@@ -19,10 +20,14 @@ size_t size_class(size_t bytes) {
 }  // namespace
 
 PooledBlock::PooledBlock(int64_t bytes) : pool_(backend().pool), capacity_(size_class(bytes)) {
-  const std::lock_guard lock(pool_.mutex_);
+  std::unique_lock lock(pool_.mutex_);
   // A block of up to twice the size will do. Without that, batches of varying length would each
-  // keep a full set of activations in their own classes.
-  const auto last = pool_.free_by_size_.lower_bound(2 * capacity_);
+  // keep a full set of activations in their own classes. But it takes several steps until every
+  // tensor has the address that it had in the last, so a GPU does without while it has room to
+  // spare.
+  const bool exact = !owner().shares_host_memory() &&
+                     static_cast<int64_t>(pool_.reserved_) < owner().memory_bytes() / 16;
+  const auto last = pool_.free_by_size_.lower_bound(exact ? capacity_ + 1 : 2 * capacity_);
   const auto found = std::find_if(pool_.free_by_size_.lower_bound(capacity_), last,
                                   [](const auto& list) { return !list.second.empty(); });
   if (found != last) {
@@ -30,7 +35,9 @@ PooledBlock::PooledBlock(int64_t bytes) : pool_(backend().pool), capacity_(size_
     data_ = found->second.back();
     found->second.pop_back();
   } else {
+    lock.unlock();  // a back end may free tensors while it holds a lock of its own
     data_ = owner().allocate(capacity_);
+    lock.lock();
     pool_.reserved_ += capacity_;
   }
   if (!owner().shares_host_memory()) return;
@@ -55,12 +62,13 @@ int64_t MemoryPool::reserved_bytes() {
 
 void MemoryPool::release_free_blocks() {
   owner_.wait();
-  const std::lock_guard lock(mutex_);
-  for (const auto& [size, blocks] : free_by_size_) {
+  std::unique_lock lock(mutex_);
+  const auto free = std::exchange(free_by_size_, {});
+  for (const auto& [size, blocks] : free) reserved_ -= size * blocks.size();
+  lock.unlock();
+  for (const auto& [size, blocks] : free) {
     for (std::byte* block : blocks) owner_.release(block);
-    reserved_ -= size * blocks.size();
   }
-  free_by_size_.clear();
 }
 
 }  // namespace tapeformer

@@ -1,6 +1,7 @@
 #include "core/tensor.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/backend.h"
 #include "core/check.h"
@@ -17,10 +18,10 @@ struct Tensor::Storage {
         bytes(elements * size_of(dtype)),
         mirrored(!block.owner().shares_host_memory()) {}
 
-  std::byte* for_device() {
+  std::byte* for_device(bool writing) {
     if (!mirrored) return block.data();
     if (newest == kHost) block.owner().upload(block.data(), mirror.data(), bytes);
-    newest = kDevice;
+    newest = writing || newest == kDevice ? kDevice : kBoth;
     return block.data();
   }
 
@@ -40,6 +41,8 @@ struct Tensor::Storage {
   bool is_master = false;
   bool copy_is_current = false;
   Tensor bf16_copy;
+  Tensor padded;  // if defined, only this has the values, in its first `unpadded_columns`
+  int64_t unpadded_columns = 0;
 };
 
 namespace {
@@ -148,13 +151,15 @@ float Tensor::item() const {
   return to(DType::kF32).floats()[0];
 }
 
-void* TensorInternals::address(const Tensor& tensor) {
+void* TensorInternals::address(const Tensor& tensor, bool writing) {
   if (!tensor) return nullptr;
   if (tensor.storage_->mirrored) check_device(tensor);
-  return tensor.storage_->for_device() + tensor.offset_ * size_of(tensor.dtype_);
+  if (tensor.storage_->padded) unpad(tensor);
+  return tensor.storage_->for_device(writing) + tensor.offset_ * size_of(tensor.dtype_);
 }
 
 void* TensorInternals::host_address(const Tensor& tensor, bool writing) {
+  if (tensor.storage_->padded) unpad(tensor);
   if (writing) tensor.storage_->copy_is_current = false;
   return tensor.storage_->for_host(writing) + tensor.offset_ * size_of(tensor.dtype_);
 }
@@ -173,10 +178,7 @@ Tensor TensorInternals::operand(const Tensor& tensor, DType dtype) {
   Tensor::Storage& storage = *tensor.storage_;
   if (!storage.is_master || dtype != DType::kBF16) return tensor.to(dtype);
   if (!storage.copy_is_current) {
-    Tensor whole = tensor;
-    whole.offset_ = 0;
-    whole.shape_ = {storage.elements};
-    storage.bf16_copy = whole.to(dtype);
+    storage.bf16_copy = whole_storage(tensor).to(dtype);
     storage.copy_is_current = true;
   }
   return current_copy(tensor);
@@ -185,6 +187,35 @@ Tensor TensorInternals::operand(const Tensor& tensor, DType dtype) {
 Tensor TensorInternals::current_copy(const Tensor& tensor) {
   const Tensor::Storage& storage = *tensor.storage_;
   return storage.copy_is_current ? storage.bf16_copy.view(tensor.offset_, tensor.shape_) : Tensor();
+}
+
+Tensor TensorInternals::whole_storage(const Tensor& tensor) {
+  Tensor whole = tensor;
+  whole.offset_ = 0;
+  whole.shape_ = {tensor.storage_->elements};
+  return whole;
+}
+
+Tensor TensorInternals::padded(const Tensor& matrix) {
+  const Tensor::Storage& storage = *matrix.storage_;
+  return matrix.elements() == storage.elements && matrix.columns() == storage.unpadded_columns
+             ? storage.padded
+             : Tensor();
+}
+
+void TensorInternals::set_padded(const Tensor& matrix, const Tensor& wider) {
+  matrix.storage_->padded = wider;
+  matrix.storage_->unpadded_columns = matrix.columns();
+  matrix.storage_->newest = Tensor::Storage::kDevice;
+}
+
+void TensorInternals::unpad(const Tensor& tensor) {
+  const UseBackend owner(tensor.storage_->block.owner());
+  const Tensor wider = std::exchange(tensor.storage_->padded, {});
+  const int64_t columns = tensor.storage_->unpadded_columns;
+  kernels().copy({{wider.rows(), columns},
+                  {wider, {wider.columns(), 1}},
+                  {whole_storage(tensor), {columns, 1}}});
 }
 
 }  // namespace tapeformer

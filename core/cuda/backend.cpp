@@ -76,7 +76,13 @@ GpuBackend::GpuBackend(Driver& driver, std::filesystem::path plugin)
     : Backend(gpu_kernels()),
       driver_(driver),
       plugin_(std::move(plugin)),
-      staging_(driver.allocate_pinned(kStagingBytes)) {}
+      staging_(driver.allocate_pinned(kStagingBytes)),
+      table_of_sums_(GpuBackend::allocate(WaitingSums::kMost * sizeof(ListedSums))) {}
+
+// Thousands of rows of a large vocabulary, in at most a tenth of the memory.
+int64_t GpuBackend::logits_at_once() const {
+  return std::min<int64_t>(256 << 20, memory_bytes() / 128);
+}
 
 std::byte* GpuBackend::allocate(size_t bytes) {
   const std::lock_guard lock(mutex_);
@@ -87,10 +93,17 @@ std::byte* GpuBackend::allocate(size_t bytes) {
   return memory;
 }
 
+// The address may come back for other memory, which a graph that was recorded before must not use.
+void GpuBackend::release(std::byte* memory) {
+  const std::lock_guard lock(mutex_);
+  recent_.clear();
+  driver_.release(memory);
+}
+
 void GpuBackend::upload(std::byte* device, const std::byte* host, size_t bytes) {
   if (bytes == 0) return;
   const std::lock_guard lock(mutex_);
-  if (staged_ + bytes > kStagingBytes) wait();
+  if (staged_ + bytes > kStagingBytes) run_pending();
   if (bytes > kStagingBytes) return driver_.upload(device, host, bytes);
   std::byte* const place = staging_ + std::exchange(staged_, staged_ + (bytes + 15) / 16 * 16);
   std::copy_n(host, bytes, place);
@@ -107,15 +120,54 @@ void GpuBackend::append(const Call& call) {
   constexpr size_t kLongestList = 100'000;
   const std::lock_guard lock(mutex_);
   pending_.push_back(call);
-  if (pending_.size() == kLongestList) wait();
+  if (pending_.size() == kLongestList) run_pending();
+}
+
+void GpuBackend::append_later(const Sums& sums, const Tensor& x, const Tensor& out) {
+  const std::lock_guard lock(mutex_);
+  sums_.add(sums, x, out);
+  if (sums_.is_full()) finish_sums();
+}
+
+void GpuBackend::finish_sums_in(const Array& array) {
+  const std::lock_guard lock(mutex_);
+  if (sums_.uses(array)) finish_sums();
+}
+
+void GpuBackend::finish_sums() {
+  const WaitingSums sums = std::exchange(sums_, {});
+  if (sums.table().size() == 1) append(sums.table().front().sums);
+  if (sums.table().size() <= 1) return;
+  const std::span<const std::byte> bytes = std::as_bytes(sums.table());
+  upload(table_of_sums_, bytes.data(), bytes.size());
+  append(sums.as_one_call(table_of_sums_));
+}
+
+std::vector<GpuBackend::TimedCall> GpuBackend::profile(const std::function<void()>& work) {
+  wait();
+  profile_.emplace();
+  work();
+  wait();
+  return std::exchange(profile_, {}).value_or(std::vector<TimedCall>());
 }
 
 void GpuBackend::wait() {
-  constexpr size_t kShortestGraph = 16, kRemembered = 8;
   const std::lock_guard lock(mutex_);
+  finish_sums();
+  run_pending();
+}
+
+void GpuBackend::run_pending() {
+  constexpr size_t kShortestGraph = 16, kRemembered = 8;
   if (pending_.empty()) return;
   Seen now{std::exchange(pending_, {})};
   staged_ = 0;
+  if (profile_) {
+    const std::vector<float> times = driver_.run_timed(now.calls);
+    for (size_t i = 0; i < times.size(); ++i)
+      profile_->push_back({summary_of(now.calls[i]), times[i]});
+    return;
+  }
   const bool may_repeat =
       now.calls.size() >= kShortestGraph && std::getenv("TAPEFORMER_CUDA_EAGER") == nullptr;
   if (const auto before = std::ranges::find(recent_, now.calls, &Seen::calls);

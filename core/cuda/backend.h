@@ -2,11 +2,16 @@
 
 #include <deque>
 #include <filesystem>
+#include <map>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "core/backend.h"
+#include "core/cuda/call_summary.h"
 #include "core/cuda/driver.h"
+#include "core/cuda/waiting_sums.h"
+#include "core/rope_angles.h"
 
 namespace tapeformer::cuda {
 
@@ -18,16 +23,28 @@ class GpuBackend : public Backend {
  public:
   // Loads the plug-in at its first call. Throws an InputError that says what is missing.
   static GpuBackend& instance();
+  GpuBackend(Driver& driver, std::filesystem::path plugin);
 
   bool shares_host_memory() const override { return false; }
   int64_t memory_bytes() const override { return driver_.memory_bytes(); }
+  int64_t logits_at_once() const override;
   std::byte* allocate(size_t bytes) override;
-  void release(std::byte* memory) override { driver_.release(memory); }
+  void release(std::byte* memory) override;
   void upload(std::byte* device, const std::byte* host, size_t bytes) override;
   void download(std::byte* host, const std::byte* device, size_t bytes) override;
   void wait() override;
 
   void append(const Call& call);
+  // A sum that may wait, so that many go in one launch. `x` and `out` own its arrays.
+  void append_later(const Sums& sums, const Tensor& x, const Tensor& out);
+  // Appends the waiting sums if one of them uses this memory. Any call that will use it asks first.
+  void finish_sums_in(const Array& array);
+
+  // Does `work` with no graphs, and gives the GPU's own time for each call.
+  struct TimedCall : CallSummary {
+    double microseconds;
+  };
+  std::vector<TimedCall> profile(const std::function<void()>& work);
 
   // The GPU and its software, and the file that the plug-in came from.
   std::string description() const { return driver_.description(); }
@@ -39,13 +56,20 @@ class GpuBackend : public Backend {
   };
   Launches launches() const { return launches_; }
 
+  // What RoPE's kernel keeps on the device, for each set of frequencies.
+  struct RopeTables {
+    Tensor angles, frequencies;
+  };
+  std::map<RopeKey, RopeTables> rope_tables;
+
  private:
   struct Seen {
     std::vector<Call> calls;
     std::function<void()> graph;
   };
 
-  GpuBackend(Driver& driver, std::filesystem::path plugin);
+  void finish_sums();
+  void run_pending();
 
   Driver& driver_;
   std::filesystem::path plugin_;
@@ -55,7 +79,10 @@ class GpuBackend : public Backend {
   // Small uploads wait here, at the same addresses in every step, so a graph reads the new batch.
   std::byte* staging_;
   size_t staged_ = 0;
+  WaitingSums sums_;
+  std::byte* table_of_sums_;
   Launches launches_;
+  std::optional<std::vector<TimedCall>> profile_;  // while one is being taken
 };
 
 // The 16 bytes of each visible GPU's UUID, in CUDA's order. None if the plug-in does not load.

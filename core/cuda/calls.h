@@ -8,6 +8,9 @@
 
 namespace tapeformer::cuda {
 
+// A thread takes this many neighbouring elements at a time, which in bf16 is one load of 16 bytes.
+constexpr int kPack = 8;
+
 // A tensor's elements on the device. It is absent if `data` is null.
 struct Array {
   std::byte* data = nullptr;
@@ -27,23 +30,56 @@ struct Fill {
   bool operator==(const Fill&) const = default;
 };
 
+// A stride is the distance from one stored row to the next.
 struct Gemm {
-  Array a, b, out;
+  Array a, b, bias, out;  // the bias has the type of `out`
   int64_t batch, m, n, k;
+  int64_t a_stride, b_stride, out_stride;
   bool transpose_a, transpose_b;
   bool operator==(const Gemm&) const = default;
 };
 
-// ---- Kernels whose threads work apart, on `count` items in all. core/kernels.h has their
-// meanings.
+// ---- Sums, which take place in a fixed order and so need no atomics
+
+constexpr int kSumThreads = 256;
+
+// From x[outer, terms, inner] to out[outer, parts, inner]. So many threads of a block share each
+// pack of `out`. A long sum takes a second pass, over its parts.
+struct Sums {
+  Array x, out;
+  int64_t outer, terms, parts, inner;
+  int64_t blocks;
+  int sharers;
+  float scale;
+  bool squares, root;  // of the terms, and of the result
+  float least;         // that a root can be
+  bool operator==(const Sums&) const = default;
+};
+
+struct ListedSums {
+  int64_t first;  // block
+  Sums sums;
+};
+
+// Those of a table of ListedSums, in one launch.
+struct ManySums {
+  Array table;
+  int64_t blocks;
+  int64_t bytes;  // of all their arrays
+  bool operator==(const ManySums&) const = default;
+};
+
+// ---- Kernels whose threads work apart, on `count` items in all. An item is a pack of columns,
+// unless a comment says otherwise. core/kernels.h has the kernels' meanings.
 
 struct Combine {
-  int64_t count;
+  int64_t count, elements;
   Array a, b, out;
   float a_scale, b_scale;
   bool operator==(const Combine&) const = default;
 };
 
+// An item is an element.
 struct Convert {
   int64_t count;
   Array from, to;
@@ -59,6 +95,7 @@ struct Walk {
   bool operator==(const Walk&) const = default;
 };
 
+// The packs run along the last axis.
 struct Strided {
   enum Op {
     kAdd,
@@ -83,22 +120,10 @@ struct Strided {
 // Backward, if there is a `dy`.
 struct Unary {
   enum Op { kExp, kLog, kTanh, kSigmoid, kSqrt, kLogSigmoid };
-  int64_t count;
+  int64_t count, elements;
   Op op;
   Array x, y, dy, dx;
   bool operator==(const Unary&) const = default;
-};
-
-// From x[outer, terms, inner] to out[outer, parts, inner]. Part p sums the terms p, p + parts, ...
-// Long sums take several such passes, in a fixed order, so they need no atomics.
-struct PartialSums {
-  int64_t count;
-  Array x, out;
-  int64_t terms, parts, inner;
-  float scale;
-  bool squares, root;  // of the terms, and of the result
-  float least;         // that a root can be
-  bool operator==(const PartialSums&) const = default;
 };
 
 // An item is one line along the middle axis of [outer, terms, inner].
@@ -120,7 +145,7 @@ struct Pick {
   bool operator==(const Pick&) const = default;
 };
 
-// An item is one column of every `parts`-th row. Backward, `y` is its gradient, and `dbias` gets
+// An item is a pack of every `parts`-th row. Backward, `y` is its gradient, and `dbias` gets
 // [parts, columns of x].
 struct Activate {
   enum Kind { kRelu, kGelu, kGeluTanh, kReluSquared, kSwiGlu, kGeGlu, kGeGluExact };
@@ -131,21 +156,26 @@ struct Activate {
   bool operator==(const Activate&) const = default;
 };
 
-// For each id, links[2i] is the next place with the same id, or -1. links[2i + 1] is 1 at the
-// first.
-struct LinkIds {
-  int64_t count;
-  Array ids, links;
-  bool operator==(const LinkIds&) const = default;
-};
-
-// Backward, if there are `links`: `y` is then added to the table.
 struct Lookup {
   int64_t count;
-  Array ids, links, table, y;
+  Array ids, table, y;
   int64_t width;
   float scale;
   bool operator==(const Lookup&) const = default;
+};
+
+constexpr int kRowsInAWindow = 16;
+
+// Adds each of `rows` to the row of the table that its id names. `sorted` has pairs of an id and
+// its place, in order of id, and an item is a pack of one window of those. The window where a run
+// of equal ids starts adds its share to the table. Each later one leaves its share in `carried`,
+// whose rows the next pass adds in the same way, taking every `spread`-th id.
+struct AddRows {
+  int64_t count;
+  Array sorted, rows, table, carried;
+  int64_t row_count, width, spread;
+  float scale;
+  bool operator==(const AddRows&) const = default;
 };
 
 struct Drop {
@@ -157,11 +187,19 @@ struct Drop {
   bool operator==(const Drop&) const = default;
 };
 
-// An item is a pair of columns. With `positions`, `angles` holds no table of cosines and sines, but
-// each pair's frequency as a double.
+// A row of cosines and then sines for each position. An item is one angle.
+struct Angles {
+  int64_t count;
+  Array positions, frequencies, table;  // the frequencies are doubles
+  int64_t pairs;
+  bool operator==(const Angles&) const = default;
+};
+
+// An item is a pack of pairs of columns. Row r of x takes row first_position + r % length of
+// `angles`.
 struct Rotate {
   int64_t count;
-  Array x, angles, positions, out;
+  Array x, angles, out;
   int64_t length, first_position, heads, rotated_heads, head_size;
   float direction;
   bool operator==(const Rotate&) const = default;
@@ -184,11 +222,12 @@ struct Sinkhorn {
   bool operator==(const Sinkhorn&) const = default;
 };
 
-// A run of the flat parameters, and the first item that falls in it.
+// A run of the flat parameters. One that is not a lazy table counts as a single row.
 struct Piece {
-  int64_t first_item, offset;
+  int64_t first;  // item
+  int64_t offset, offset_in_directions, columns;
   float rate, decay;
-  int64_t lazy_columns;  // the width of a lazy table, and otherwise 0
+  bool lazy;
 };
 
 struct Update {
@@ -197,7 +236,6 @@ struct Update {
   Rule rule;
   Array pieces, values, gradients, first_moments, second_moments, rounded, step, gradient_norm,
       directions;
-  int64_t piece_count;
   float clip_norm, beta1, beta2, epsilon, direction_gain;
   bool decoupled_decay;
   bool operator==(const Update&) const = default;
@@ -214,7 +252,7 @@ struct Softmax {
 };
 
 struct Argmax {
-  int64_t count, width;
+  int64_t count, width, stride;
   Array x, columns;
   bool operator==(const Argmax&) const = default;
 };
@@ -228,29 +266,27 @@ struct Largest {
 
 // Backward, if there is a `dlogits`: `losses` is then their gradient.
 struct CrossEntropy {
-  int64_t count, width;
+  int64_t count, width, stride, gradient_stride;
   Array logits, targets, log_sums, losses, dlogits;
   float smoothing, z_loss;
   bool operator==(const CrossEntropy&) const = default;
 };
 
-// A row here is one group of columns. Forward, `stream` and `branch` are inputs, as in add_norm.
-// Backward, `y` is its gradient, they get theirs, and `other` is what else reached x.
+// Up to this many packs, each thread of a norm's team keeps one in its registers.
+constexpr int kLargestNormTeam = 512;
+
+// A row here is one group of columns, and team t of `teams` takes the rows t, t + teams, ...
+// Forward, `stream` and `branch` are inputs, as in add_norm. Backward, `y` is its gradient, they
+// get theirs, `other` is what else reached x, and each team leaves its share in a row of `dgain`
+// and of `dbias`.
 struct Norm {
-  int64_t count, width;
+  int64_t count, width, teams;
+  int team_size;  // a power of two up to a warp, or whole warps
   bool backward, centred;
   int64_t stride, first_column, groups;
   float epsilon, stream_scale;
-  Array x, gain, bias, statistics, y, stream, branch, other;
+  Array x, gain, bias, statistics, y, stream, branch, other, dgain, dbias;
   bool operator==(const Norm&) const = default;
-};
-
-// The gradients of a Norm's gain and bias, as [parts, width]. Its threads work apart.
-struct NormSums {
-  int64_t count, parts;
-  Norm norm;
-  Array dgain, dbias;
-  bool operator==(const NormSums&) const = default;
 };
 
 // The gradient of a Blend's weights. A row here is one pair of runs, of x and of the `out`
@@ -266,10 +302,9 @@ struct BlendSlopes {
 struct Attention {
   enum Pass {
     kForward,
-    kDots,     // of each query's output with its gradient, which the next three need
-    kQueries,  // these three write gradients
-    kKeys,
-    kBias,
+    kDots,       // of each query's output with its gradient, which the next two need
+    kGradients,  // of the queries, keys and values
+    kBias,       // its gradient
   };
   Pass pass;
   bool tiled;  // on tensor cores
@@ -286,8 +321,8 @@ struct Attention {
 };
 
 using Call =
-    std::variant<Fill, Gemm, Combine, Strided, Unary, PartialSums, Activate, LinkIds, Lookup, Drop,
-                 Rotate, Blend, Sinkhorn, Update, Softmax, Argmax, CrossEntropy, Norm, NormSums,
-                 BlendSlopes, Attention, Convert, RunningSums, Pick, Largest>;
+    std::variant<Fill, Gemm, Sums, ManySums, Combine, Convert, Strided, Unary, RunningSums, Pick,
+                 Activate, Lookup, AddRows, Drop, Angles, Rotate, Blend, Sinkhorn, Update, Softmax,
+                 Argmax, Largest, CrossEntropy, Norm, BlendSlopes, Attention>;
 
 }  // namespace tapeformer::cuda

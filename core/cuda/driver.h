@@ -29,6 +29,7 @@ class Driver {
   virtual std::function<void()> record(std::span<const Call> calls) = 0;
   virtual void wait() = 0;
   // These wait.
+  virtual std::vector<float> run_timed(std::span<const Call> calls) = 0;  // each one's microseconds
   virtual void upload(std::byte* device, const std::byte* host, size_t bytes) = 0;
   virtual void download(std::byte* host, const std::byte* device, size_t bytes) = 0;
 };
@@ -36,7 +37,7 @@ class Driver {
 // The plug-in's main function. Processes on one host take the GPUs in turn, by their rank.
 using OpenDriver = Driver* (*)(int local_rank);
 // Its name. Raise the number with any change to this file or to calls.h.
-constexpr const char* kOpenDriver = "tapeformer_open_driver_1";
+constexpr const char* kOpenDriver = "tapeformer_open_driver_2";
 
 // Its other one gives the UUID of each GPU that the process sees, and takes no memory on them.
 using ListCards = void (*)(std::vector<std::string>& uuids);

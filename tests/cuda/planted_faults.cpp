@@ -38,6 +38,31 @@ __global__ void diverge(const Planted c) {
   if (!c.faulty || threadIdx.x < kWarp) __syncthreads();
 }
 
+// Each thread fetches its own element, and writes it back.
+__global__ void round_trip(const Planted c) {
+  float* own = shared_memory<float>() + threadIdx.x;
+  start_copy(own, &element(c.x, threadIdx.x), true);
+  if (!c.faulty) wait_for_copies();
+  const float value = *own;
+  wait_for_copies();
+  element(c.x, threadIdx.x) = value;
+}
+
+void launch_a_graph(bool after_freeing) {
+  void* memory = nullptr;
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t runnable = nullptr;
+  succeed(cudaMalloc(&memory, sizeof(float)));
+  succeed(cudaStreamBeginCapture(nullptr, cudaStreamCaptureModeThreadLocal));
+  succeed(cudaMemsetAsync(memory, 0, sizeof(float), nullptr));
+  succeed(cudaStreamEndCapture(nullptr, &graph));
+  succeed(cudaGraphInstantiate(&runnable, graph, 0));
+  if (after_freeing) succeed(cudaFree(memory));
+  succeed(cudaGraphLaunch(runnable, nullptr));
+  succeed(cudaGraphDestroy(graph));
+  succeed(cudaGraphExecDestroy(runnable));
+}
+
 int run(std::string_view fault) {
   void* memory = nullptr;
   succeed(cudaMalloc(&memory, kCount * sizeof(float)));
@@ -47,6 +72,8 @@ int run(std::string_view fault) {
   launch(shift_unchecked, {1, kCount}, nullptr, {x, fault == "unchecked_overrun"});
   launch(count_blocks, {2, kCount}, nullptr, {x, fault == "race"});
   launch(reverse, {1, kCount, kCount * sizeof(float)}, nullptr, {x, fault == "missing_barrier"});
+  launch(round_trip, {1, kCount, kCount * sizeof(float)}, nullptr, {x, fault == "early_read"});
+  launch_a_graph(fault == "stale_graph");
   std::vector<float> values(kCount);
   succeed(cudaMemcpyAsync(values.data(), memory, x.bytes, cudaMemcpyDeviceToHost, nullptr));
   succeed(cudaStreamSynchronize(nullptr));

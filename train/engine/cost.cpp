@@ -115,8 +115,9 @@ double training_tensor_bytes(const Config& config, const Transformer& model, DTy
   const double row = real(shape.context + shape.source_context()) / 2;
   const double tokens = std::clamp(real(config.train.micro_batch_tokens.value_or(INT64_MAX)), row,
                                    real(config.train.micro_batch()) * row);
-  const double logits =
-      std::min(tokens, real(head_chunk_rows(shape))) * real(*shape.vocab_size) * with_copy;
+  const double padded_copies = backend().shares_host_memory() ? 1 : 2;
+  const double logits = std::min(tokens, real(head_chunk_rows(shape))) * real(*shape.vocab_size) *
+                        with_copy * padded_copies;
   return weights + tokens * saved_bytes(config, model, real(size_of(precision))) + logits;
 }
 

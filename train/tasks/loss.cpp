@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "autograd/ops/added_loss.h"
+#include "core/backend.h"
 #include "core/check.h"
 #include "core/kernels.h"
 #include "nn/own_keys.h"
@@ -261,8 +262,7 @@ Loss operator*(const Loss& loss, float scale) {
 
 // Each chunk passes over the head's matrix and its gradient once more, so chunks are not tiny.
 int64_t head_chunk_rows(const ModelConfig& model) {
-  constexpr int64_t kLogits = 2 << 20;
-  return std::max<int64_t>(256, kLogits / model.vocab_size.value_or(1));
+  return std::max<int64_t>(256, backend().logits_at_once() / model.vocab_size.value_or(1));
 }
 
 Var log_probs(const Transformer& model, const Batch& batch) {

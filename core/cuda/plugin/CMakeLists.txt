@@ -35,6 +35,6 @@ add_custom_command(OUTPUT ${plugin}.o DEPENDS ${sources} VERBATIM
   COMMAND ${nvcc} ${flags} -c ${CMAKE_CURRENT_SOURCE_DIR}/plugin.cu -o ${plugin}.o)
 add_custom_command(OUTPUT ${plugin} DEPENDS ${plugin}.o VERBATIM
   COMMAND ${CMAKE_CXX_COMPILER} -shared -s ${plugin}.o -o ${plugin} -L${libraries} -l:libcublas.so.13
-          -l:libcudart.so.13 -Wl,-rpath,${search} ${link_flags})
+          -l:libcublasLt.so.13 -l:libcudart.so.13 -Wl,-rpath,${search} ${link_flags})
 add_custom_target(tapeformer_cuda ALL DEPENDS ${plugin})
 install(FILES ${plugin} DESTINATION lib/tapeformer COMPONENT cuda EXCLUDE_FROM_ALL)

@@ -30,10 +30,12 @@ __device__ T& element(const Array& array, int64_t i) {
   return reinterpret_cast<T*>(array.data)[i];
 }
 
-// Rounded to nearest even.
-__device__ inline uint32_t bf16_bits(float x) {
-  const uint32_t bits = __float_as_uint(x);
-  return (bits & 0x7FFFFFFFU) > 0x7F800000U ? 0x7FC0U : (bits + 0x7FFFU + (bits >> 16 & 1)) >> 16;
+// Several elements from i on, as one value. They must be aligned to its size.
+template <typename T>
+__device__ T& elements_from(const Array& array, int64_t i) {
+  const int64_t byte = i * (array.bf16 ? 2 : 4);
+  check_access(array, byte, sizeof(T));
+  return *reinterpret_cast<T*>(array.data + byte);
 }
 
 __device__ inline float load(const Array& array, int64_t i) {
@@ -50,35 +52,49 @@ __device__ inline void store(const Array& array, int64_t i, float value) {
   if (!has(array)) return;
   if (array.add) value += load(array, i);
   if (array.bf16) {
-    element<uint16_t>(array, i) = static_cast<uint16_t>(bf16_bits(value));
+    element<uint16_t>(array, i) = static_cast<uint16_t>(bf16_pair(value, 0));
   } else {
     element(array, i) = value;
   }
 }
 
-// One warp, or a whole block. Every member must make the same calls, and gets the same results.
-template <int kSize>
-struct Team {
-  static constexpr int kThreads = kSize;
-  __device__ static int member() { return static_cast<int>(threadIdx.x) % kSize; }
+// The entry of a table that an index falls in, where each has the `first` index that is its own.
+template <typename Entry>
+__device__ Entry entry_of(const Array& table, int64_t index) {
+  int low = 0;
+  for (auto high = static_cast<int>(table.bytes / sizeof(Entry)); high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (element<Entry>(table, middle).first <= index ? low : high) = middle;
+  }
+  return element<Entry>(table, low);
+}
 
-  __device__ static float sum(float x) {
+// Neighbouring threads: a power of two within a warp, or else a whole block. Every thread of a warp
+// must make the same calls, and a team's members get the same results.
+struct Team {
+  int size;
+
+  __device__ int member() const { return static_cast<int>(threadIdx.x) % size; }
+  __device__ float sum(float x) const {
     return reduce(x, [](float a, float b) { return a + b; });
   }
-  __device__ static float largest(float x) {
+  __device__ float largest(float x) const {
     return reduce(x, [](float a, float b) { return fmaxf(a, b); });
   }
 
+  size_t shared_bytes() const { return sizeof(float) * (size / kWarp); }
+
  private:
   template <typename Join>
-  __device__ static float reduce(float x, Join join) {
-    for (int mask = kWarp / 2; mask > 0; mask /= 2) x = join(x, from_other_lane(x, mask));
-    if constexpr (kSize > kWarp) {
+  __device__ float reduce(float x, Join join) const {
+    for (int mask = smaller(size, kWarp) / 2; mask > 0; mask /= 2)
+      x = join(x, from_other_lane(x, mask));
+    if (size > kWarp) {
       auto* by_warp = shared_memory<float>();
-      if (member() % kWarp == 0) by_warp[member() / kWarp] = x;
+      if (threadIdx.x % kWarp == 0) by_warp[threadIdx.x / kWarp] = x;
       __syncthreads();
       x = by_warp[0];
-      for (int warp = 1; warp < kSize / kWarp; ++warp) x = join(x, by_warp[warp]);
+      for (int warp = 1; warp < size / kWarp; ++warp) x = join(x, by_warp[warp]);
       __syncthreads();
     }
     return x;

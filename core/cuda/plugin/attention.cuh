@@ -2,7 +2,7 @@
 // result has one owner, which works its probabilities out again, so nothing needs atomics.
 #pragma once
 
-#include "core/cuda/plugin/access.cuh"
+#include "core/cuda/plugin/pack.cuh"
 
 namespace tapeformer::cuda {
 
@@ -15,12 +15,23 @@ struct Range {
 class Head {
  public:
   __device__ Head(const Attention& call, int64_t sequence, int64_t head)
-      : c(call), sequence_(sequence), head_(head), length_(call.keys) {
+      : c(call),
+        sequence_(sequence),
+        head_(head),
+        key_head_(head / (call.heads / call.key_heads)),
+        length_(call.keys) {
     if (has(c.key_lengths))
       length_ =
           larger<int64_t>(0, smaller<int64_t>(c.keys, element<int32_t>(c.key_lengths, sequence)));
     if (has(c.prefix_lengths)) prefix_ = element<int32_t>(c.prefix_lengths, sequence);
     if (has(c.key_starts)) start_ = larger<int64_t>(0, element<int32_t>(c.key_starts, sequence));
+  }
+
+  // A later head that has the same keys.
+  __device__ Head after(int64_t heads) const {
+    Head other = *this;
+    other.head_ += heads;
+    return other;
   }
 
   __device__ int64_t query_at(int64_t query) const {
@@ -34,7 +45,7 @@ class Head {
   }
   __device__ int64_t key_at(int64_t key) const {
     return (sequence_ * c.stored_keys + key + 1) * c.key_columns -
-           (2 * c.key_heads - head_ / (c.heads / c.key_heads)) * c.size;
+           (2 * c.key_heads - key_head_) * c.size;
   }
   __device__ int64_t value_at(int64_t key) const { return key_at(key) + c.key_heads * c.size; }
 
@@ -46,24 +57,29 @@ class Head {
       keys = {larger(start_, position - c.window + 1), smaller(keys.end, position + c.window)};
     return {smaller(keys.begin, keys.end), keys.end};
   }
-  // All the queries that may see one of these keys.
+  // Whether each of these queries sees each of these keys.
+  __device__ bool sees_all(Range queries, Range keys) const {
+    return keys_seen(queries.end - 1).begin <= keys.begin &&
+           keys.end <= keys_seen(queries.begin).end;
+  }
+  // The queries that see at least one of these keys.
   __device__ Range queries_near(Range keys) const {
+    keys = {larger(start_, keys.begin), smaller(length_, keys.end)};
     int64_t begin = c.causal && keys.begin >= prefix_ ? keys.begin - c.first_query : 0;
-    int64_t end = keys.begin < length_ ? c.queries : 0;
+    int64_t end = keys.begin < keys.end ? c.queries : 0;
     if (c.window > 0) {
       begin = larger(begin, keys.begin - c.window + 1 - c.first_query);
-      end = smaller(end, keys.end + c.window - c.first_query);
+      end = smaller(end, keys.end - 1 + c.window - c.first_query);
     }
-    return {larger<int64_t>(0, begin), end};
+    return {larger<int64_t>(0, begin), larger<int64_t>(0, end)};
   }
 
-  __device__ float score_from(float dot, int64_t query, int64_t key) const {
-    return c.scale * dot +
-           load_or(c.bias, (c.distances / 2 + c.first_query + query - key) * c.heads + head_, 0);
+  __device__ float bias(int64_t query, int64_t key) const {
+    return load_or(c.bias, (c.distances / 2 + c.first_query + query - key) * c.heads + head_, 0);
   }
   // With the soft cap, which the tiled kernels have no registers to spare for.
   __device__ float score(int64_t query, int64_t key) const {
-    const float plain = score_from(dot(c.q, query_at(query), c.kv, key_at(key)), query, key);
+    const float plain = c.scale * dot(c.q, query_at(query), c.kv, key_at(key)) + bias(query, key);
     return c.cap > 0 ? c.cap * tanhf(plain / c.cap) : plain;
   }
   __device__ float probability(int64_t query, int64_t key) const {
@@ -81,13 +97,14 @@ class Head {
 
   __device__ float dot(const Array& a, int64_t at_a, const Array& b, int64_t at_b) const {
     float total = 0;
-    for (int64_t i = 0; i < c.size; ++i) total += load(a, at_a + i) * load(b, at_b + i);
+    for (int64_t i = 0; i < c.size; i += kPack)
+      total += (load(a, Place{at_a + i, c.size - i}) * load(b, Place{at_b + i, c.size - i})).sum();
     return total;
   }
 
  private:
   const Attention& c;
-  int64_t sequence_, head_, length_, prefix_ = 0, start_ = 0;
+  int64_t sequence_, head_, key_head_, length_, prefix_ = 0, start_ = 0;
 };
 
 // A weighted sum of rows, in the shared memory of a block that is one warp. The lanes first take a
@@ -128,7 +145,7 @@ class RowMixer {
 };
 
 // A block for each query of each head.
-__global__ void __launch_bounds__(kWarp) attend(const Attention c) {
+__global__ void __launch_bounds__(kWarp, 16) attend(const Attention c) {
   const int64_t index = blockIdx.x, query = index % c.queries;
   const Head head(c, index / c.queries / c.heads, index / c.queries % c.heads);
   const Range keys = head.keys_seen(query);
@@ -138,9 +155,8 @@ __global__ void __launch_bounds__(kWarp) attend(const Attention c) {
     own_total = own_total * expf(own_largest - next) + expf(score - next);
     own_largest = next;
   }
-  const float largest = Team<kWarp>::largest(own_largest);
-  const float total =
-      Team<kWarp>::sum(own_total == 0 ? 0 : own_total * expf(own_largest - largest));
+  const float largest = Team{kWarp}.largest(own_largest);
+  const float total = Team{kWarp}.sum(own_total == 0 ? 0 : own_total * expf(own_largest - largest));
 
   RowMixer mixed(c.size, 0);
   float entropy = 0;
@@ -152,15 +168,15 @@ __global__ void __launch_bounds__(kWarp) attend(const Attention c) {
     mixed.add(p, c.kv, head.value_at(first), c.key_columns, keys.end - first);
   }
   mixed.write(c.out, head.output_at(query), 1);
-  if (has(c.entropies)) entropy = Team<kWarp>::sum(entropy);
+  if (has(c.entropies)) entropy = Team{kWarp}.sum(entropy);
   if (threadIdx.x != 0) return;
   element(c.log_sums, index) = largest + logf(total);
   store(c.entropies, index, entropy);
   store(c.largest_scores, index, largest);
 }
 
-__global__ void __launch_bounds__(kWarp) query_gradients(const Attention c) {
-  const int64_t index = blockIdx.x, query = index % c.queries;
+__device__ inline void query_gradients(const Attention& c, int64_t index) {
+  const int64_t query = index % c.queries;
   const Head head(c, index / c.queries / c.heads, index / c.queries % c.heads);
   const Range keys = head.keys_seen(query);
   RowMixer dq(c.size, 0);
@@ -172,16 +188,15 @@ __global__ void __launch_bounds__(kWarp) query_gradients(const Attention c) {
   dq.write(c.dq, head.query_at(query), c.scale);
 }
 
-// A block for each key of each key head.
-__global__ void __launch_bounds__(kWarp) key_gradients(const Attention c) {
-  const int64_t index = blockIdx.x, key = index % c.keys, group = c.heads / c.key_heads;
+__device__ inline void key_gradients(const Attention& c, int64_t index) {
+  const int64_t key = index % c.keys, group = c.heads / c.key_heads;
   RowMixer dk(c.size, 0), dv(c.size, 1);
   for (int64_t member = 0; member < group; ++member) {
     const Head head(c, index / c.keys / c.key_heads, index / c.keys % c.key_heads * group + member);
     const Range queries = head.queries_near({key, key + 1});
     for (int64_t first = queries.begin; first < queries.end; first += kWarp) {
       const int64_t query = first + threadIdx.x;
-      const bool seen = query < queries.end && head.keys_seen(query).holds(key);
+      const bool seen = query < queries.end;
       const float p = seen ? head.probability(query, key) : 0;
       dk.add(seen ? head.slope(p, query, key) : 0, c.q, head.query_at(first), c.query_columns,
              queries.end - first);
@@ -191,6 +206,12 @@ __global__ void __launch_bounds__(kWarp) key_gradients(const Attention c) {
     dk.write(c.dkv, head.key_at(key), c.scale);
     dv.write(c.dkv, head.value_at(key), 1);
   }
+}
+
+// A block for each key of each key head, and then one for each query of each head.
+__global__ void __launch_bounds__(kWarp, 16) attention_gradients(const Attention c) {
+  const int64_t keys = c.batch * c.key_heads * c.keys;
+  blockIdx.x < keys ? key_gradients(c, blockIdx.x) : query_gradients(c, blockIdx.x - keys);
 }
 
 // kDots has an item for each query of each head, and kBias one for each of [batch, distances,

@@ -51,6 +51,40 @@ __device__ T* shared_memory() {
   return reinterpret_cast<T*>(memory_of_block);
 }
 
+// Both rounded to bf16, to nearest even, in one word.
+__device__ inline uint32_t bf16_pair(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// 2 to the power of x, in one instruction, and right to 22 bits.
+__device__ inline float quick_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+// Starts to copy 4 or 16 bytes to shared memory, or to write zeros there if the source is not
+// `present`. They have arrived when this thread has called wait_for_copies.
+template <typename T>
+__device__ void start_copy(T* to, const T* from, bool present) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+  const auto source = __cvta_generic_to_global(from);
+  const uint32_t bytes = present ? sizeof(T) : 0;
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+                 "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(source),
+                 "r"(bytes)
+                 : "memory");
+  }
+}
+
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // The value of the lane whose index differs from this one's by the bits of `mask`.
 __device__ inline float from_other_lane(float value, int mask) {
   return __shfl_xor_sync(~0U, value, mask);

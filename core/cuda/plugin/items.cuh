@@ -1,14 +1,16 @@
 // The kernels whose threads work apart. Each is the function for one item of its call.
 #pragma once
 
-#include "core/cuda/plugin/access.cuh"
+#include "core/cuda/plugin/pack.cuh"
 
 namespace tapeformer::cuda {
 
 __device__ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 __device__ inline void do_item(const Combine& c, int64_t i) {
-  store(c.out, i, c.a_scale * load(c.a, i) + (has(c.b) ? c.b_scale * load(c.b, i) : 0));
+  const Place place{i * kPack, c.elements - i * kPack};
+  const Pack a = c.a_scale * load(c.a, place);
+  store(c.out, place, has(c.b) ? a + c.b_scale * load(c.b, place) : a);
 }
 
 // A value that i32 cannot hold becomes 0.
@@ -18,7 +20,11 @@ __device__ inline void do_item(const Convert& c, int64_t i) {
   element<int32_t>(c.to, i) = fabsf(x) < 0x1p31F ? static_cast<int32_t>(x) : 0;
 }
 
-__device__ inline float compare_or_select(Strided::Op op, float a, float b) {
+__device__ inline float binary_value(Strided::Op op, float a, float b) {
+  if (op == Strided::kAdd) return a + b;
+  if (op == Strided::kSubtract) return a - b;
+  if (op == Strided::kMultiply) return a * b;
+  if (op == Strided::kDivide) return a / b;
   if (op == Strided::kKeepIf) return b != 0 ? a : 0;
   if (op == Strided::kKeepUnless) return b == 0 ? a : 0;
   if (op == Strided::kLess) return a < b ? 1 : 0;
@@ -27,24 +33,26 @@ __device__ inline float compare_or_select(Strided::Op op, float a, float b) {
 }
 
 __device__ inline void do_item(const Strided& c, int64_t i) {
-  int64_t at_a = c.a.offset, at_b = c.b.offset, at_out = c.out.offset;
+  constexpr int kLast = kAxes - 1;
+  const PackInRow own(i, c.sizes[kLast]);
+  const auto start = [&](const Walk& walk) {
+    return Place{walk.offset + own.column * walk.strides[kLast], own.count, walk.strides[kLast]};
+  };
+  Place in_a = start(c.a), in_b = start(c.b), in_out = start(c.out);
+  int64_t row = own.row;
 #pragma unroll
-  for (int axis = kAxes - 1; axis >= 0; --axis) {
+  for (int axis = kLast - 1; axis >= 0; --axis) {
     if (c.sizes[axis] == 1) continue;
-    const int64_t index = i % c.sizes[axis];
-    i /= c.sizes[axis];
-    at_a += index * c.a.strides[axis];
-    at_b += index * c.b.strides[axis];
-    at_out += index * c.out.strides[axis];
+    const int64_t index = row % c.sizes[axis];
+    row /= c.sizes[axis];
+    in_a.first += index * c.a.strides[axis];
+    in_b.first += index * c.b.strides[axis];
+    in_out.first += index * c.out.strides[axis];
   }
-  float value = load(c.a.array, at_a);
-  const float b = load_or(c.b.array, at_b, 0);
-  if (c.op == Strided::kAdd) value += b;
-  if (c.op == Strided::kSubtract) value -= b;
-  if (c.op == Strided::kMultiply) value *= b;
-  if (c.op == Strided::kDivide) value /= b;
-  if (c.op > Strided::kDivide && c.op < Strided::kCopy) value = compare_or_select(c.op, value, b);
-  store(c.out.array, at_out, value);
+  const Pack a = load(c.a.array, in_a), b = load(c.b.array, in_b);
+  store(c.out.array, in_out, c.op == Strided::kCopy ? a : pack_of([&](int j) {
+          return binary_value(c.op, a[j], b[j]);
+        }));
 }
 
 __device__ inline float unary_value(Unary::Op op, float x) {
@@ -64,9 +72,12 @@ __device__ inline float unary_slope(Unary::Op op, float x, float y) {
 }
 
 __device__ inline void do_item(const Unary& c, int64_t i) {
-  const float x = load(c.x, i);
-  if (!has(c.dy)) return store(c.y, i, unary_value(c.op, x));
-  store(c.dx, i, load(c.dy, i) * unary_slope(c.op, x, load(c.y, i)));
+  const Place place{i * kPack, c.elements - i * kPack};
+  const Pack x = load(c.x, place);
+  if (!has(c.dy)) return store(c.y, place, pack_of([&](int j) { return unary_value(c.op, x[j]); }));
+  const Pack y = load(c.y, place);
+  store(c.dx, place,
+        load(c.dy, place) * pack_of([&](int j) { return unary_slope(c.op, x[j], y[j]); }));
 }
 
 __device__ inline void do_item(const RunningSums& c, int64_t i) {
@@ -99,16 +110,6 @@ __device__ inline void do_item(const Pick& c, int64_t i) {
   }
 }
 
-__device__ inline void do_item(const PartialSums& c, int64_t i) {
-  const int64_t first = i / c.inner / c.parts * c.terms * c.inner + i % c.inner;
-  float total = 0;
-  for (int64_t term = i / c.inner % c.parts; term < c.terms; term += c.parts) {
-    const float x = load(c.x, first + term * c.inner);
-    total += c.squares ? x * x : x;
-  }
-  store(c.out, i, c.root ? larger(sqrtf(total), c.least) : c.scale * total);
-}
-
 struct Point {
   float value, slope;
 };
@@ -131,46 +132,65 @@ __device__ inline Point activation_at(Activate::Kind kind, float x) {
 __device__ inline void do_item(const Activate& c, int64_t i) {
   const bool gated =
       c.kind == Activate::kSwiGlu || c.kind == Activate::kGeGlu || c.kind == Activate::kGeGluExact;
-  const int64_t part = i / c.width, column = i % c.width, stride = gated ? 2 * c.width : c.width;
-  float dbias = 0, dbias_up = 0;
-  for (int64_t row = part; row < c.rows; row += c.parts) {
-    const int64_t at = row * stride + column;
-    const Point point = activation_at(c.kind, load(c.x, at) + load_or(c.bias, column, 0));
-    const float up = gated ? load(c.x, at + c.width) + load_or(c.bias, column + c.width, 0) : 1;
-    if (!has(c.dx)) {
-      store(c.y, row * c.width + column, point.value * up);
-      continue;
-    }
-    const float dy = load(c.y, row * c.width + column);
-    store(c.dx, at, dy * point.slope * up);
-    dbias += dy * point.slope * up;
-    if (gated) store(c.dx, at + c.width, dy * point.value);
-    dbias_up += dy * point.value;
+  const PackInRow own(i, c.width);
+  const int64_t stride = gated ? 2 * c.width : c.width;
+  const auto input = [&](int64_t row, int64_t first) {
+    return load(c.x, own.from(row * stride + first)) + load(c.bias, own.from(first));
+  };
+  if (!has(c.dx)) {
+    const Pack x = input(own.row, 0);
+    const Pack y = pack_of([&](int j) { return activation_at(c.kind, x[j]).value; });
+    return store(c.y, own.from(own.row * c.width), gated ? y * input(own.row, c.width) : y);
   }
-  store(c.dbias, part * stride + column, dbias);
-  if (gated) store(c.dbias, part * stride + column + c.width, dbias_up);
-}
-
-__device__ inline void do_item(const LinkIds& c, int64_t i) {
-  const int32_t id = element<int32_t>(c.ids, i);
-  int64_t later = i + 1, earlier = i - 1;
-  while (later < c.count && element<int32_t>(c.ids, later) != id) ++later;
-  while (earlier >= 0 && element<int32_t>(c.ids, earlier) != id) --earlier;
-  element<int32_t>(c.links, 2 * i) = later < c.count ? static_cast<int32_t>(later) : -1;
-  element<int32_t>(c.links, 2 * i + 1) = earlier < 0 ? 1 : 0;
+  Pack dbias{}, dbias_up{};
+  for (int64_t row = own.row; row < c.rows; row += c.parts) {
+    const Pack x = input(row, 0), dy = load(c.y, own.from(row * c.width));
+    Pack dx, dup;
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) {
+      const Point point = activation_at(c.kind, x[j]);
+      dx.values[j] = dy[j] * point.slope;
+      dup.values[j] = dy[j] * point.value;
+    }
+    if (gated) {
+      dx = dx * input(row, c.width);
+      store(c.dx, own.from(row * stride + c.width), dup);
+      dbias_up = dbias_up + dup;
+    }
+    store(c.dx, own.from(row * stride), dx);
+    dbias = dbias + dx;
+  }
+  store(c.dbias, own.from(own.row * stride), dbias);
+  if (gated) store(c.dbias, own.from(own.row * stride + c.width), dbias_up);
 }
 
 // A kernel cannot throw, so an id that is outside the table gives NaN.
 __device__ inline void do_item(const Lookup& c, int64_t i) {
-  const int64_t place = i / c.width, column = i % c.width;
-  const int64_t at = element<int32_t>(c.ids, place) * c.width + column;
-  const bool valid = at >= 0 && at < c.table.bytes / (c.table.bf16 ? 2 : 4);
-  if (!has(c.links)) return store(c.y, i, valid ? c.scale * load(c.table, at) : NAN);
-  if (!valid || element<int32_t>(c.links, 2 * place + 1) == 0) return;
-  float total = 0;
-  for (int64_t next = place; next >= 0; next = element<int32_t>(c.links, 2 * next))
-    total += load(c.y, next * c.width + column);
-  store(c.table, at, c.scale * total);
+  const PackInRow own(i, c.width);
+  const int64_t start = element<int32_t>(c.ids, own.row) * c.width;
+  const bool valid = start >= 0 && start < c.table.bytes / (c.table.bf16 ? 2 : 4);
+  store(c.y, own.from(own.row * c.width),
+        c.scale * load(c.table, Place{start + own.column, valid ? own.count : 0}, NAN));
+}
+
+__device__ inline void do_item(const AddRows& c, int64_t i) {
+  const PackInRow own(i, c.width);
+  const auto id_at = [&](int64_t rank) { return element<int32_t>(c.sorted, 2 * rank * c.spread); };
+  const int64_t first = own.row * kRowsInAWindow,
+                end = smaller(c.row_count, first + kRowsInAWindow);
+  bool began_earlier = first > 0 && id_at(first - 1) == id_at(first);
+  Pack total{}, carried{};
+  for (int64_t rank = first; rank < end; ++rank) {
+    const int64_t row = c.spread == 1 ? element<int32_t>(c.sorted, 2 * rank + 1) : rank;
+    total = total + load(c.rows, own.from(row * c.width));
+    const int32_t id = id_at(rank);
+    if (rank + 1 < end && id_at(rank + 1) == id) continue;
+    if (began_earlier) carried = total;
+    if (!began_earlier && id >= 0) store(c.table, own.from(id * c.width), c.scale * total);
+    began_earlier = false;
+    total = {};
+  }
+  store(c.carried, own.from(own.row * c.width), carried);
 }
 
 // MurmurHash3's finaliser. The masks are the CPU's, bit for bit.
@@ -181,40 +201,49 @@ __device__ inline uint32_t scrambled(uint32_t x) {
 }
 
 __device__ inline void do_item(const Drop& c, int64_t i) {
-  const int64_t key = i / c.per_sequence * 2;
-  const uint32_t place = static_cast<uint32_t>(i % c.per_sequence) + element<uint32_t>(c.keys, key);
-  const uint32_t draw =
-      scrambled(scrambled(place) ^ element<uint32_t>(c.keys, key + 1) ^ c.site) >> 8;
-  store(c.out, i,
-        (draw < static_cast<uint32_t>(c.rate * 0x1p24F) ? 0 : 1 / (1 - c.rate)) * load(c.x, i));
+  const PackInRow own(i, c.per_sequence);
+  const uint32_t first = static_cast<uint32_t>(own.column) + element<uint32_t>(c.keys, 2 * own.row);
+  const uint32_t salt = element<uint32_t>(c.keys, 2 * own.row + 1) ^ c.site;
+  const Pack mask = pack_of([&](int j) {
+    const uint32_t draw = scrambled(scrambled(first + j) ^ salt) >> 8;
+    return draw < static_cast<uint32_t>(c.rate * 0x1p24F) ? 0 : 1 / (1 - c.rate);
+  });
+  const Place place = own.from(own.row * c.per_sequence);
+  store(c.out, place, mask * load(c.x, place));
 }
 
+__device__ inline void do_item(const Angles& c, int64_t i) {
+  const int64_t row = i / c.pairs, pair = i % c.pairs;
+  const double angle = element<int32_t>(c.positions, row) * element<double>(c.frequencies, pair);
+  element(c.table, 2 * row * c.pairs + pair) = static_cast<float>(cos(angle));
+  element(c.table, (2 * row + 1) * c.pairs + pair) = static_cast<float>(sin(angle));
+}
+
+// The heads that are not rotated, which hold values, get an angle of 0.
 __device__ inline void do_item(const Rotate& c, int64_t i) {
-  const int64_t half = c.head_size / 2, head = i / half, at = head * c.head_size + i % half;
-  const float a = load(c.x, at), b = load(c.x, at + half);
-  const int64_t row = head / c.heads;
-  float cosine = 1, sine = 0;
-  if (head % c.heads < c.rotated_heads && has(c.positions)) {
-    const double angle = element<int32_t>(c.positions, row) * element<double>(c.angles, i % half);
-    cosine = static_cast<float>(cos(angle));
-    sine = c.direction * static_cast<float>(sin(angle));
-  } else if (head % c.heads < c.rotated_heads) {
-    const int64_t angle = (c.first_position + row % c.length) * c.head_size + i % half;
-    cosine = element(c.angles, angle);
-    sine = c.direction * element(c.angles, angle + half);
-  }
-  store(c.out, at, a * cosine - b * sine);
-  store(c.out, at + half, a * sine + b * cosine);
+  const int64_t half = c.head_size / 2;
+  const PackInRow own(i, half);
+  const int64_t head = own.row,
+                angles = (c.first_position + head / c.heads % c.length) * c.head_size;
+  const int64_t turned = head % c.heads < c.rotated_heads ? own.count : 0;
+  const Pack cosine = load(c.angles, Place{angles + own.column, turned}, 1);
+  const Pack sine = c.direction * load(c.angles, Place{angles + half + own.column, turned});
+  const Place in_a = own.from(head * c.head_size), in_b = own.from(head * c.head_size + half);
+  const Pack a = load(c.x, in_a), b = load(c.x, in_b);
+  store(c.out, in_a, pack_of([&](int j) { return a[j] * cosine[j] - b[j] * sine[j]; }));
+  store(c.out, in_b, a * sine + b * cosine);
 }
 
 __device__ inline void do_item(const Blend& c, int64_t i) {
-  const int64_t row = i / c.width / c.runs_out;
-  const int64_t first = row * c.weights_in_row + c.first + i / c.width % c.runs_out * c.step_out;
-  float total = 0;
-  for (int64_t run = 0; run < c.runs_in; ++run)
-    total += element(c.weights, first + run * c.step_in) *
-             load(c.x, (row * c.runs_in + run) * c.width + i % c.width);
-  store(c.out, i, total);
+  const PackInRow own(i, c.width);
+  const int64_t row = own.row / c.runs_out;
+  const int64_t first = row * c.weights_in_row + c.first + own.row % c.runs_out * c.step_out;
+  Pack total{};
+  for (int64_t run = 0; run < c.runs_in; ++run) {
+    total = total + element(c.weights, first + run * c.step_in) *
+                        load(c.x, own.from((row * c.runs_in + run) * c.width));
+  }
+  store(c.out, own.from(own.row * c.width), total);
 }
 
 // A line is a row in even passes, and else a column. Backward undoes the passes in turn: with g the
@@ -251,54 +280,6 @@ __device__ inline void do_item(const Sinkhorn& c, int64_t matrix) {
       element(c.y, at) *= element(c.sums, matrix * c.passes * n + step);
     }
   }
-}
-
-__device__ inline Piece piece_of(const Update& c, int64_t item) {
-  int64_t low = 0;
-  for (int64_t high = c.piece_count; high - low > 1;) {
-    const int64_t middle = (low + high) / 2;
-    (element<Piece>(c.pieces, middle).first_item <= item ? low : high) = middle;
-  }
-  return element<Piece>(c.pieces, low);
-}
-
-__device__ inline void do_item(const Update& c, int64_t i) {
-  const float norm = element(c.gradient_norm, 0);
-  if (!(norm < INFINITY)) {
-    if (c.rule == Update::kNesterov) element(c.directions, i) = 0;
-    return;
-  }
-  const Piece piece = piece_of(c, i);
-  const int64_t at = piece.offset + i - piece.first_item;
-  if (piece.lazy_columns > 0 && element(c.gradients, at) == 0) {
-    const int64_t row = at - (i - piece.first_item) % piece.lazy_columns;
-    int64_t zeros = 0;
-    while (zeros < piece.lazy_columns && element(c.gradients, row + zeros) == 0) ++zeros;
-    if (zeros == piece.lazy_columns) return;
-  }
-  float& value = element(c.values, at);
-  float& first = element(c.first_moments, at);
-  const float clip = c.clip_norm > 0 ? fminf(1, c.clip_norm / (norm + 1e-6F)) : 1;
-  const float gradient =
-      clip * element(c.gradients, at) + (c.decoupled_decay ? 0 : piece.decay * value);
-  float direction = 0;
-  if (c.rule == Update::kAdam) {
-    float& second = element(c.second_moments, at);
-    first += (1 - c.beta1) * (gradient - first);
-    second += (1 - c.beta2) * (gradient * gradient - second);
-    direction = first * element(c.step, 1) / (sqrtf(second * element(c.step, 2)) + c.epsilon);
-  } else if (c.rule == Update::kSgd) {
-    direction = first = c.beta1 * first + gradient;
-  } else if (c.rule == Update::kNesterov) {
-    first = c.beta1 * first + (1 - c.beta1) * gradient;
-    element(c.directions, i) = c.beta1 * first + (1 - c.beta1) * gradient;
-    return;
-  } else {
-    direction = c.direction_gain * element(c.directions, i);
-  }
-  const float rate = piece.rate * element(c.step, 0);
-  value = value * (c.decoupled_decay ? 1 - rate * piece.decay : 1) - rate * direction;
-  store(c.rounded, at, value);
 }
 
 }  // namespace tapeformer::cuda

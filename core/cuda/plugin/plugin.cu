@@ -1,24 +1,12 @@
 // The plug-in: our kernels, cuBLAS and the CUDA runtime, behind core/cuda/driver.h.
 
-#include <cublas_v2.h>
-
 #include <memory>
 
 #include "core/cuda/driver.h"
-#include "core/cuda/plugin/launches.cuh"
+#include "core/cuda/plugin/products.cuh"
 
 namespace tapeformer::cuda {
 namespace {
-
-void succeed_in_cublas(cublasStatus_t status) {
-  if (status != CUBLAS_STATUS_SUCCESS)
-    throw std::runtime_error(std::string("cuBLAS: ") + cublasGetStatusString(status));
-}
-
-int narrowed(int64_t size) {
-  if (size > INT32_MAX) throw std::runtime_error("a matrix is too large for cuBLAS");
-  return static_cast<int>(size);
-}
 
 class Gpu : public Driver {
  public:
@@ -31,24 +19,15 @@ class Gpu : public Driver {
       throw std::runtime_error(std::string(properties_.name) + " is older than sm_80 (Ampere)");
     use();
     succeed(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
-    succeed_in_cublas(cublasCreate(&cublas_));
-    // In this order, since setting the stream resets the workspace. With none, each graph gets its
-    // own.
-    constexpr size_t kWorkspace = 32 << 20;
-    void* workspace = nullptr;
-    succeed(cudaMalloc(&workspace, kWorkspace));
-    succeed_in_cublas(cublasSetStream(cublas_, stream_));
-    succeed_in_cublas(cublasSetWorkspace(cublas_, workspace, kWorkspace));
-    succeed_in_cublas(cublasSetMathMode(cublas_, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+    products_ = std::make_unique<Products>(stream_);
   }
 
   std::string description() const override {
-    int driver = 0, library = 0;
+    int driver = 0;
     succeed(cudaDriverGetVersion(&driver));
-    succeed_in_cublas(cublasGetVersion(cublas_, &library));
     return std::string(properties_.name) + " (sm_" +
            std::to_string(10 * properties_.major + properties_.minor) + "), CUDA driver " +
-           std::to_string(driver) + ", cuBLAS " + std::to_string(library);
+           std::to_string(driver) + ", cuBLAS " + std::to_string(products_->version());
   }
 
   int64_t memory_bytes() const override { return static_cast<int64_t>(properties_.totalGlobalMem); }
@@ -100,6 +79,25 @@ class Gpu : public Driver {
 
   void wait() override { succeed(cudaStreamSynchronize(stream_)); }
 
+  std::vector<float> run_timed(std::span<const Call> calls) override {
+    use();
+    std::vector<cudaEvent_t> events(calls.size() + 1);
+    for (cudaEvent_t& event : events) succeed(cudaEventCreate(&event));
+    succeed(cudaEventRecord(events[0], stream_));
+    for (size_t i = 0; i < calls.size(); ++i) {
+      run(calls.subspan(i, 1));
+      succeed(cudaEventRecord(events[i + 1], stream_));
+    }
+    wait();
+    std::vector<float> times(calls.size());
+    for (size_t i = 0; i < calls.size(); ++i) {
+      succeed(cudaEventElapsedTime(&times[i], events[i], events[i + 1]));
+      times[i] *= 1000;
+    }
+    for (cudaEvent_t event : events) succeed(cudaEventDestroy(event));
+    return times;
+  }
+
   void upload(std::byte* device, const std::byte* host, size_t bytes) override {
     copy(device, host, bytes, cudaMemcpyHostToDevice);
   }
@@ -128,30 +126,19 @@ class Gpu : public Driver {
                 : cudaMemcpyAsync(c.to, c.from, c.bytes, cudaMemcpyHostToDevice, stream_));
   }
 
-  // cuBLAS is column-major, so it is asked for out' = b' a'.
-  void enqueue(const Gemm& c) {
-    const float one = 1, kept = c.out.add ? 1 : 0;
-    const auto type = [](const Array& array) { return array.bf16 ? CUDA_R_16BF : CUDA_R_32F; };
-    const int m = narrowed(c.m), n = narrowed(c.n), k = narrowed(c.k);
-    succeed_in_cublas(cublasGemmStridedBatchedEx(
-        cublas_, c.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N,
-        c.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N, n, m, k, &one, c.b.data, type(c.b),
-        c.transpose_b ? k : n, c.k * c.n, c.a.data, type(c.a), c.transpose_a ? m : k, c.m * c.k,
-        &kept, c.out.data, type(c.out), n, c.m * c.n, narrowed(c.batch), CUBLAS_COMPUTE_32F,
-        CUBLAS_GEMM_DEFAULT));
-  }
+  void enqueue(const Gemm& c) { products_->start(c); }
 
   int index_ = 0;
   cudaDeviceProp properties_{};
   cudaStream_t stream_ = nullptr;
-  cublasHandle_t cublas_ = nullptr;
+  std::unique_ptr<Products> products_;
 };
 
 }  // namespace
 }  // namespace tapeformer::cuda
 
 extern "C" __attribute__((visibility("default"))) tapeformer::cuda::Driver*
-tapeformer_open_driver_1(int local_rank) {
+tapeformer_open_driver_2(int local_rank) {
   return new tapeformer::cuda::Gpu(local_rank);
 }
 

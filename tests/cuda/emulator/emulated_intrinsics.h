@@ -10,7 +10,7 @@
 // NOLINTBEGIN: the names are CUDA's.
 #undef __shared__  // NVIDIA's headers would make it private to each thread here
 #undef __launch_bounds__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 extern uint3 threadIdx, blockIdx;
 extern dim3 blockDim, gridDim;
@@ -32,12 +32,42 @@ void launch(void (*kernel)(Arguments), const Grid& grid, cudaStream_t /*stream*/
 inline void check_access(const Array& array, int64_t first, int64_t count) {
   if (first < 0 || first + count > array.bytes)
     emulator::fault("an access is past the end of its array");
+  if (count <= 16 && (reinterpret_cast<uintptr_t>(array.data) + first) % count != 0)
+    emulator::fault("an access is not aligned to its size");
   if (!emulator::on_device(array.data)) emulator::fault("a kernel was given host memory");
 }
 
 template <typename T>
 T* shared_memory() {
   return static_cast<T*>(emulator::shared_memory(sizeof(T)));
+}
+
+inline uint32_t bf16_pair(float low, float high) {
+  const auto rounded = [](float x) {
+    const auto bits = std::bit_cast<uint32_t>(x);
+    return std::isnan(x) ? 0x7FFFU : (bits + 0x7FFFU + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
+}
+
+inline float quick_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+
+// The place holds NaN from now until the wait, since a GPU may write it at any time in between.
+template <typename T>
+void start_copy(T* to, const T* from, bool present) {
+  emulator::check_shared(to, sizeof(T));
+  if (reinterpret_cast<uintptr_t>(from) % sizeof(T) != 0)
+    emulator::fault("cp.async needs an aligned source");
+  for (size_t i = 0; i < sizeof(T) / 4; ++i) reinterpret_cast<uint32_t*>(to)[i] = ~0U;
+  emulator::begin_copy({reinterpret_cast<uint32_t*>(to),
+                        present ? reinterpret_cast<const uint32_t*>(from) : nullptr,
+                        sizeof(T) / 4});
+}
+
+inline void wait_for_copies() {
+  for (emulator::Copy copy; (copy = emulator::take_copy()).to != nullptr;) {
+    for (size_t i = 0; i < copy.words; ++i) copy.to[i] = copy.from != nullptr ? copy.from[i] : 0;
+  }
 }
 
 inline float from_other_lane(float value, int mask, int line = __builtin_LINE()) {
@@ -54,7 +84,7 @@ inline void multiply_fragments(float (&c)[4], const uint32_t (&a)[4], uint32_t b
 
 inline void load_fragments(uint32_t (&to)[4], const uint16_t* row, bool transposed,
                            int line = __builtin_LINE()) {
-  emulator::check_shared(row);
+  emulator::check_shared(row, 16);
   const uint4 read = *reinterpret_cast<const uint4*>(row);
   emulator::Lane own{.words = {read.x, read.y, read.z, read.w}};
   emulator::meet(transposed ? emulator::WarpOp::kSpreadTransposed : emulator::WarpOp::kSpread, line,

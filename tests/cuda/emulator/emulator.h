@@ -31,7 +31,16 @@ void spoil(char* memory, size_t bytes, size_t capacity);
 void launch(int64_t blocks, unsigned threads, size_t shared_bytes, std::function<void()> kernel);
 void barrier(int line);
 void* shared_memory(size_t least_bytes);
-void check_shared(const void* row);
+void check_shared(const void* place, size_t alignment);
+
+// The copies that the running thread has started, and not yet waited for.
+struct Copy {
+  uint32_t* to = nullptr;          // null once there are no more
+  const uint32_t* from = nullptr;  // null for zeros
+  size_t words = 0;
+};
+void begin_copy(const Copy& copy);
+Copy take_copy();
 
 // A lane's registers in an operation of its whole warp.
 struct Lane {

@@ -4,6 +4,7 @@
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -26,10 +27,19 @@ namespace {
 
 using Work = std::vector<std::function<void()>>;
 
+struct Graph {
+  Work work;
+  size_t frees_before;
+};
+
 Work queued;
-Work* captured = nullptr;
-size_t arena_used = 0, bytes_lent = 0;
+Graph* captured = nullptr;
+size_t arena_used = 0, bytes_lent = 0, frees = 0;
 std::map<void*, size_t> lent;
+std::multimap<size_t, char*> freed;  // by capacity
+
+// A gap follows each block.
+size_t capacity_for(size_t bytes) { return (bytes + 511) / 256 * 256; }
 
 // What other programs leave of the device's memory.
 size_t free_bytes() {
@@ -53,7 +63,7 @@ void fault(const char* problem) {
 }
 
 void submit(std::function<void()> work) {
-  (captured != nullptr ? *captured : queued).push_back(std::move(work));
+  (captured != nullptr ? captured->work : queued).push_back(std::move(work));
 }
 
 // The loop is volatile so that it does not become a memset, which sanitizers watch.
@@ -101,15 +111,19 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return cudaSuccess;
 }
 
-// Addresses are never used twice, and a gap follows each block.
+// A freed address comes back as soon as it can, as on a real card.
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   if (captured != nullptr) return cudaErrorStreamCaptureUnsupported;
-  const size_t capacity = (bytes + 511) / 256 * 256;
+  const size_t capacity = capacity_for(bytes);
   if (bytes_lent + bytes > free_bytes() || arena_used + capacity > kArenaBytes)
     return cudaErrorMemoryAllocation;
-  char* const memory = arena + std::exchange(arena_used, arena_used + capacity);
+  const auto old = freed.extract(capacity);
+  char* const memory =
+      old ? old.mapped() : arena + std::exchange(arena_used, arena_used + capacity);
   bytes_lent += lent[*pointer = memory] = bytes;
-  submit([=] { spoil(memory, bytes, capacity); });
+  // Each page that has been touched slows every wait, and nothing here uses cuBLAS's workspace.
+  constexpr size_t kWorkspace = 32 << 20;
+  if (bytes != kWorkspace) submit([=] { spoil(memory, bytes, capacity); });
   return cudaSuccess;
 }
 
@@ -117,6 +131,8 @@ cudaError_t cudaFree(void* memory) {
   if (!lent.contains(memory)) fault("cudaFree was given memory that is not lent");
   const size_t bytes = lent.extract(memory).mapped();
   bytes_lent -= bytes;
+  freed.emplace(capacity_for(bytes), static_cast<char*>(memory));
+  ++frees;
   submit([=] { spoil(static_cast<char*>(memory), bytes, bytes); });
   return cudaStreamSynchronize(nullptr);
 }
@@ -152,7 +168,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
 
 // A graph is its list of work, with the arguments that each piece was captured with.
 cudaError_t cudaStreamBeginCapture(cudaStream_t /*stream*/, cudaStreamCaptureMode /*mode*/) {
-  captured = new Work;
+  captured = new Graph{{}, frees};
   return cudaSuccess;
 }
 
@@ -163,22 +179,48 @@ cudaError_t cudaStreamEndCapture(cudaStream_t /*stream*/, cudaGraph_t* graph) {
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* runnable, cudaGraph_t graph,
                                  unsigned long long /*flags*/) {
-  *runnable = reinterpret_cast<cudaGraphExec_t>(new Work(*reinterpret_cast<Work*>(graph)));
+  *runnable = reinterpret_cast<cudaGraphExec_t>(new Graph(*reinterpret_cast<Graph*>(graph)));
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t /*stream*/) {
-  for (const auto& work : *reinterpret_cast<Work*>(graph)) submit(work);
+  const Graph& own = *reinterpret_cast<Graph*>(graph);
+  if (own.frees_before != frees) fault("memory was freed after this graph was recorded");
+  for (const auto& work : own.work) submit(work);
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-  delete reinterpret_cast<Work*>(graph);
+  delete reinterpret_cast<Graph*>(graph);
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
   return cudaGraphDestroy(reinterpret_cast<cudaGraph_t>(graph));
+}
+
+// An event is the time at which the stream reached it.
+using EventTime = std::chrono::steady_clock::time_point;
+
+cudaError_t cudaEventCreate(cudaEvent_t* event) {
+  *event = reinterpret_cast<cudaEvent_t>(new EventTime);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t /*stream*/) {
+  submit([=] { *reinterpret_cast<EventTime*>(event) = std::chrono::steady_clock::now(); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  const auto elapsed = *reinterpret_cast<EventTime*>(end) - *reinterpret_cast<EventTime*>(start);
+  *milliseconds = std::chrono::duration<float, std::milli>(elapsed).count();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete reinterpret_cast<EventTime*>(event);
+  return cudaSuccess;
 }
 
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

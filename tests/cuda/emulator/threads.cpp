@@ -47,6 +47,8 @@ struct Fiber {
   void* tsan = nullptr;
   Stop stop;
   Lane* lane;
+  Copy* copies = nullptr;  // at the far end of the stack
+  size_t copy_count = 0;
 };
 
 // Blocks take two of these in turn, so ThreadSanitizer sees neighbouring blocks as concurrent. It
@@ -103,6 +105,7 @@ void thread_main(context::transfer_t from) {
     observe(launch_token);
     observe(processor->finish_tokens[(processor->blocks + 1) % 2]);
     (*kernel_body)();
+    if (running->copy_count > 0) fault("a thread ends without waiting for its copies");
     publish(processor->finish_tokens[processor->blocks % 2]);
     stop_at({Stop::kFinished});
   }
@@ -116,6 +119,7 @@ void run_thread(unsigned index) {
     const size_t used =
         kStackBytes - index % 32 * 448;  // so that their tops are not in one set of the cache
     fiber = {context::make_fcontext(stack + used, used, thread_main), stack, kStackBytes};
+    fiber.copies = reinterpret_cast<Copy*>(stack);
     if (&__tsan_create_fiber != nullptr) fiber.tsan = __tsan_create_fiber(0);
   }
   threadIdx = {index, 0, 0};
@@ -199,11 +203,21 @@ void* shared_memory(size_t least_bytes) {
   return processor->shared;
 }
 
-void check_shared(const void* row) {
+void check_shared(const void* place, size_t alignment) {
   const auto offset =
-      reinterpret_cast<uintptr_t>(row) - reinterpret_cast<uintptr_t>(processor->shared);
-  if (offset >= shared_size || offset % 16 != 0)
-    fault("ldmatrix needs an aligned row in shared memory");
+      reinterpret_cast<uintptr_t>(place) - reinterpret_cast<uintptr_t>(processor->shared);
+  if (offset >= shared_size || offset % alignment != 0)
+    fault("ldmatrix and cp.async need an aligned place in shared memory");
+}
+
+void begin_copy(const Copy& copy) {
+  constexpr size_t kMostCopies = 128;
+  if (running->copy_count == kMostCopies) fault("a thread has too many copies under way");
+  running->copies[running->copy_count++] = copy;
+}
+
+Copy take_copy() {
+  return running->copy_count > 0 ? running->copies[--running->copy_count] : Copy();
 }
 
 }  // namespace emulator
