@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <numeric>
 
+#include "core/cuda/backend.h"
 #include "core/kernel_profile.h"
 #include "core/machine.h"
 #include "core/platform.h"
@@ -31,9 +33,10 @@ std::vector<Example> random_examples(const Config& config, Random random) {
 }
 
 // The mean time of a step by kernel, largest first. The rest is the tape, allocation and batching.
-OrderedJson profile_of(const KernelProfile& profile, double steps, double seconds) {
-  std::vector<std::pair<std::string, KernelProfile::Entry>> entries(profile.entries().begin(),
-                                                                    profile.entries().end());
+OrderedJson profile_of(const std::map<std::string, KernelProfile::Entry>& by_kernel, double steps,
+                       double seconds) {
+  std::vector<std::pair<std::string, KernelProfile::Entry>> entries(by_kernel.begin(),
+                                                                    by_kernel.end());
   KernelProfile::Entry rest{seconds};
   for (const auto& entry : entries) rest.seconds -= entry.second.seconds;
   entries.emplace_back("outside kernels", rest);
@@ -48,6 +51,26 @@ OrderedJson profile_of(const KernelProfile& profile, double steps, double second
                     {"gflops", entry.flops > 0 ? entry.flops / entry.seconds / 1e9 : NAN}});
   }
   return rows;
+}
+
+// A GPU times the calls of one more step itself. The rest of that step is the host's time.
+void add_gpu_profile(const std::function<void()>& step, OrderedJson& result) {
+  std::map<std::string, KernelProfile::Entry> by_kind;
+  const Stopwatch watch;
+  const auto calls = cuda::GpuBackend::instance().profile(step);
+  const double seconds = watch.seconds();
+  for (const auto& call : calls) {
+    KernelProfile::Entry& entry = by_kind[call.kind];
+    entry.seconds += call.microseconds / 1e6;
+    ++entry.calls;
+    if (call.kind == "gemm")
+      entry.flops += std::accumulate(call.shape.begin(), call.shape.end(), 2.0, std::multiplies());
+    result["calls"].push_back({{"kind", call.kind},
+                               {"shape", call.shape},
+                               {"bytes", call.bytes},
+                               {"microseconds", call.microseconds}});
+  }
+  result["profile"] = profile_of(by_kind, 1, seconds);
 }
 
 Table table_of(const OrderedJson& profile) {
@@ -92,13 +115,20 @@ struct Bench {
     std::optional<KernelProfile> by_kernel;
     for (int64_t step = 0; times.size() < 3 || ranks.sum(total) < seconds * ranks.count; ++step) {
       const std::vector<Example> examples = random_examples(config, Random(config.seed).fork(step));
-      if (profile && step == kWarmUpSteps) by_kernel.emplace();
+      if (profile && compute.device == Device::kCpu && step == kWarmUpSteps) by_kernel.emplace();
       const Stopwatch watch;
       const StepResult result = trainer.step(examples);
       if (step >= kWarmUpSteps) total += times.emplace_back(watch.seconds());
       check(std::isfinite(result.gradient_norm),
             "the model diverged, so its steps are not real ones");
       tokens = static_cast<double>(result.tokens);
+    }
+    OrderedJson details;
+    if (by_kernel) {
+      details["profile"] =
+          profile_of(by_kernel->entries(), static_cast<double>(times.size()), total);
+    } else if (profile) {
+      add_gpu_profile([&] { trainer.step(random_examples(config, Random(config.seed))); }, details);
     }
     if (!ranks.leads()) return 0;
     std::ranges::sort(times);
@@ -111,12 +141,9 @@ struct Bench {
                           {"threads", thread_count()},
                           {"ranks", ranks.count},
                           {"steps", times.size()}};
-    const OrderedJson ops = by_kernel
-                                ? profile_of(*by_kernel, static_cast<double>(times.size()), total)
-                                : OrderedJson();
-    if (profile && json) result["profile"] = ops;
+    if (profile && json) result.update(details);
     print(format_result(result, json));
-    if (profile && !json) print("\n" + format_text_table(table_of(ops)));
+    if (profile && !json) print("\n" + format_text_table(table_of(details["profile"])));
     return 0;
   }
 };
