@@ -31,8 +31,8 @@ double dot_of(const double* a, const double* b, int64_t count) {
   return sum_of_terms(count, [&](int64_t i) { return a[i] * b[i]; });
 }
 
-double log_sum_exp(const double* row) {
-  return std::log(sum_of_terms(kColumns, [&](int64_t i) { return std::exp(row[i]); }));
+double log_sum_exp(const double* row, int64_t width = kColumns) {
+  return std::log(sum_of_terms(width, [&](int64_t i) { return std::exp(row[i]); }));
 }
 
 // 0, 7, 14 and so on, modulo `limit`.
@@ -100,28 +100,37 @@ void add_elementwise_references(References& all) {
                      InputValues x, int64_t i) { return mask[i] == 0 ? 0 : x[0][i] / 0.75; }});
 }
 
+KernelReference linear_reference(const std::string& name, int64_t inputs, int64_t outputs) {
+  return {name,
+          {{kRows, inputs}},
+          {{outputs, inputs}, {outputs}},
+          [](InputVars v) { return linear(v[0], v[1], v[2]); },
+          [=](InputValues x, int64_t i) {
+            return dot_of(&x[0][i / outputs * inputs], &x[1][i % outputs * inputs], inputs) +
+                   x[2][i % outputs];
+          }};
+}
+
+KernelReference norm_reference(const std::string& name, int64_t rows, int64_t width) {
+  return {name,
+          {{rows, width}},
+          {{width}, {width}},
+          [](InputVars v) { return norm(v[0], v[1], v[2]); },
+          [width, mean = 0.0, variance = 0.0](InputValues x, int64_t i) mutable {
+            if (const double* row = &x[0][i]; i % width == 0) {
+              const auto count = static_cast<double>(width);
+              mean = sum_of_terms(width, [&](int64_t j) { return row[j]; }) / count;
+              variance = dot_of(row, row, width) / count - mean * mean;
+            }
+            return (x[0][i] - mean) / std::sqrt(variance + 1e-5) * x[1][i % width] +
+                   x[2][i % width];
+          }};
+}
+
 void add_row_references(References& all) {
   const Shape matrix = {kRows, kColumns};
-  all.push_back({"linear",
-                 {matrix},
-                 {{71, kColumns}, {71}},
-                 [](InputVars v) { return linear(v[0], v[1], v[2]); },
-                 [](InputValues x, int64_t i) {
-                   return dot_of(&x[0][i / 71 * kColumns], &x[1][i % 71 * kColumns], kColumns) +
-                          x[2][i % 71];
-                 }});
-  all.push_back({"norm",
-                 {matrix},
-                 {{kColumns}, {kColumns}},
-                 [](InputVars v) { return norm(v[0], v[1], v[2]); },
-                 [](InputValues x, int64_t i) {
-                   const double* row = &x[0][i / kColumns * kColumns];
-                   const double mean =
-                       sum_of_terms(kColumns, [&](int64_t j) { return row[j]; }) / kColumns;
-                   const double variance = dot_of(row, row, kColumns) / kColumns - mean * mean;
-                   return (x[0][i] - mean) / std::sqrt(variance + 1e-5) * x[1][i % kColumns] +
-                          x[2][i % kColumns];
-                 }});
+  all.push_back(linear_reference("linear", kColumns, 71));
+  all.push_back(norm_reference("norm", kRows, kColumns));
   all.push_back({"softmax",
                  {matrix},
                  {},
@@ -234,10 +243,28 @@ void add_attention_references(References& all) {
   all.push_back(attention_reference("attention", kSize));
   all.push_back(attention_reference("attention, left-padded", 8, 35));
   all.push_back(attention_reference("attention, heads of 64", 64));  // which may be in int16
-  if (backend().shares_host_memory()) return;
-  // A GPU has other kernels for these sizes.
+}
+
+// A GPU has other kernels for these sizes, or cuts the work up in another way.
+void add_gpu_references(References& all) {
   for (const int64_t size : {24, 72})
     all.push_back(attention_reference("attention, heads of " + std::to_string(size), size));
+  all.push_back(linear_reference("linear, aligned", 32, 48));
+  all.push_back(norm_reference("norm of many rows", 1100, 8));
+  all.push_back(norm_reference("norm of long rows", 3, 768));
+  all.push_back(norm_reference("norm of very long rows", 2, 4104));
+  constexpr int64_t kWidth = 8, kTokens = 1027;
+  all.push_back({"head of an odd vocabulary",
+                 {{kRows, kWidth}},
+                 {{kTokens, kWidth}},
+                 [](InputVars v) {
+                   return cross_entropy(linear(v[0], v[1], {}, DType::kF32), stepping_ids(kTokens));
+                 },
+                 [logits = Doubles(kTokens)](InputValues x, int64_t i) mutable {
+                   for (int64_t token = 0; token < kTokens; ++token)
+                     logits[token] = dot_of(&x[0][i * kWidth], &x[1][token * kWidth], kWidth);
+                   return log_sum_exp(logits.data(), kTokens) - logits[7 * i % kTokens];
+                 }});
 }
 
 void add_mixing_references(References& all) {
@@ -343,6 +370,7 @@ std::vector<KernelReference> kernel_references() {
   add_attention_references(all);
   add_mixing_references(all);
   add_optimizer_references(all);
+  if (!backend().shares_host_memory()) add_gpu_references(all);
   return all;
 }
 
