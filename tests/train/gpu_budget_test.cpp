@@ -100,13 +100,13 @@ StepCounts count_step(const std::string& workload, int64_t batch, bool diagnosed
   return driver.counts;
 }
 
-struct Budget {
+struct StepBudget {
   const char* workload;
   int64_t batch, launches;
   double gigabytes;
 };
 
-class GpuBudget : public ::testing::TestWithParam<Budget> {};
+class GpuBudget : public ::testing::TestWithParam<StepBudget> {};
 
 // The host waits for the step, and then for each of the two numbers that it logs.
 TEST_P(GpuBudget, ASteadyStepIsOneGraphWithinIt) {
@@ -124,9 +124,9 @@ TEST_P(GpuBudget, DiagnosticsAddOneWaitAndOneReading) {
 // docs/gpu.md has today's counts, which are just under these.
 INSTANTIATE_TEST_SUITE_P(
     Workloads, GpuBudget,
-    ::testing::Values(Budget{"tiny", 12, 125, 0.14}, Budget{"deep", 8, 1050, 0.52},
-                      Budget{"small", 8, 185, 1.5}, Budget{"long", 1, 155, 0.7},
-                      Budget{"recipe", 8, 265, 0.73}, Budget{"gpt2", 64, 390, 54}),
+    ::testing::Values(StepBudget{"tiny", 12, 125, 0.14}, StepBudget{"deep", 8, 1050, 0.52},
+                      StepBudget{"small", 8, 185, 1.5}, StepBudget{"long", 1, 155, 0.7},
+                      StepBudget{"recipe", 8, 265, 0.73}, StepBudget{"gpt2", 64, 390, 54}),
     [](const auto& info) { return info.param.workload; });
 
 TEST(GpuHead, TakesAFewLargeChunksWhoseProductsAreWholePacks) {
