@@ -1,6 +1,7 @@
 // The shapes at which a kernel changes its plan: whole packs or odd ones, views that are not
 // aligned, sums of several passes, rows too wide for registers, and a vocabulary's padded rows.
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -122,6 +123,18 @@ TEST_P(KernelTest, AHeadAndItsLoss) {
                    logits[targets[row]] + (kind == 2 ? mean : 0);
           });
         });
+  }
+}
+
+TEST_P(KernelTest, TheLikeliestTokenOfAnOddVocabulary) {
+  constexpr int64_t kRows = 16, kTokens = 1027;
+  const Precision precision(dtype());
+  const Var logits = linear(activations({kRows, 8}), weights({kTokens, 8}), {}, DType::kF32);
+  const Tensor best = Tensor::empty({kRows}, DType::kI32);
+  kernels().argmax(logits.value(), best);
+  for (int64_t row = 0; row < kRows; ++row) {
+    const std::span<const float> own = logits.value().floats().subspan(row * kTokens, kTokens);
+    EXPECT_EQ(best.ints()[row], std::ranges::max_element(own) - own.begin());
   }
 }
 
