@@ -15,7 +15,7 @@ struct alignas(16) Pack {
   __device__ float sum() const {
     float total = 0;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) total += values[i];
+    for (const float value : values) total += value;
     return total;
   }
   __device__ float largest() const {
