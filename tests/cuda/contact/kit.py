@@ -43,12 +43,11 @@ def current_commit() -> str:
 
 def digest_of_sources(root: Path) -> str:
     """Of all that is built into a kit. A copy of the checkout may have no .git, so a commit would not do."""
-    files = [*root.glob("*.txt"), *root.glob("tests/*.*")]
+    files = [*root.glob("CMakeLists.txt"), *root.glob("tests/*.*")]
     files += [file for folder in SOURCES for file in (root / folder).rglob("*")]
     digest = hashlib.sha256()
     for file in sorted(files):
-        is_built = file.parent.name != "contact" and (file.parent != root or file.name == "CMakeLists.txt")
-        if is_built and file.suffix in SOURCE_SUFFIXES:
+        if file.suffix in SOURCE_SUFFIXES and file.parent != root / "tests/cuda/contact":
             digest.update(bytes(file.relative_to(root)) + hashlib.sha256(file.read_bytes()).digest())
     return digest.hexdigest()
 
