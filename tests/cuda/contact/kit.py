@@ -77,14 +77,14 @@ def add_package(folder: Path) -> None:
 
 
 def add_sanitizer(folder: Path) -> None:
-    """NVIDIA's wheel parts it from its libraries, but it looks for them beside itself."""
+    """From NVIDIA's wheel. That of CUDA 13.0 lacks the helpers with which it starts a program."""
     place = (folder / SANITIZER).parent
     place.mkdir()
     with tempfile.TemporaryDirectory() as downloads:
-        download(Path(downloads), "nvidia-cuda-sanitizer-api==13.0.*")
+        download(Path(downloads), "nvidia-cuda-sanitizer-api>=13.5,<14")
         with zipfile.ZipFile(next(Path(downloads).iterdir())) as wheel:
             for member in map(Path, wheel.namelist()):
-                if member.parent.name in ("bin", "lib", "licenses"):
+                if member.parent.name in ("compute-sanitizer", "licenses"):
                     (place / member.name).write_bytes(wheel.read(str(member)))
                     (place / member.name).chmod(0o755)
 

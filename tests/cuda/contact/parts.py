@@ -253,7 +253,7 @@ def cores(session: Session, part: Part) -> None:
     table = []
     for workload in ("tiny", "deep", "small"):
         commands = {count: session.bench(workload, f"train.threads={count}", *session.sizes()) for count in counts}
-        times = [step_ms(part.run(f"{workload} on {count}", command, 15)) for count, command in commands.items()]
+        times = [step_ms(part.run(f"{workload} on {count}", command, 20)) for count, command in commands.items()]
         part.findings.setdefault("step_ms", {})[workload] = dict(zip(counts, times, strict=True))
         gains = [f" ({times[0] / time:.2f}×)" if time and times[0] else "" for time in times]
         cells = [f"{time:.1f}{gain}" if time else "" for time, gain in zip(times, gains, strict=True)]
