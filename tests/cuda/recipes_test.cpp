@@ -20,8 +20,9 @@
 namespace tapeformer {
 namespace {
 
-// Numbers must agree to a part in a thousand, and all else exactly. Times and the like may differ.
-void expect_same_results(const OrderedJson& gpu, const OrderedJson& cpu) {
+// Numbers must agree to that share of their size, and all else exactly. Times and the like may
+// differ.
+void expect_same_results(const OrderedJson& gpu, const OrderedJson& cpu, double tolerance) {
   const auto is_of_the_machine =
       ::testing::ContainsRegex("(_s|_ms|_mib|/device|/threads|/gflops)$");
   const Json ours = Json::parse(gpu.dump()).flatten(), theirs = Json::parse(cpu.dump()).flatten();
@@ -31,7 +32,7 @@ void expect_same_results(const OrderedJson& gpu, const OrderedJson& cpu) {
     const Json& actual = member(ours, place);
     if (actual.is_number() && expected.is_number()) {
       EXPECT_NEAR(actual.get<double>(), expected.get<double>(),
-                  1e-3 * (0.1 + std::abs(expected.get<double>())))
+                  tolerance * (0.1 + std::abs(expected.get<double>())))
           << place;
     } else {
       EXPECT_EQ(actual, expected) << place;
@@ -137,9 +138,10 @@ class GpuRuns : public FolderTest {
   }
 
   // Calls `use` with the setting of each device.
-  static void expect_same(const std::function<OrderedJson(const std::string& device)>& use) {
+  static void expect_same(const std::function<OrderedJson(const std::string& device)>& use,
+                          double tolerance = 1e-3) {
     const OrderedJson expected = use("train.device=cpu");
-    expect_same_results(use("train.device=cuda"), expected);
+    expect_same_results(use("train.device=cuda"), expected, tolerance);
   }
 
   fs::path tiny_ = write_tiny_config();
@@ -162,9 +164,9 @@ TEST_P(GpuRecipes, LogWhatTheCpuLogs) {
     settings.push_back(
         fmt::format("{}={}", recipe.base_key, train_on_the_cpu(recipe.base).string()));
   settings.insert(settings.end(), recipe.settings.begin(), recipe.settings.end());
-  expect_same([&](const std::string& device) {
+  const fs::path config = *recipe.config != 0 ? recipe.config : tiny_;
+  const auto run_on = [&](const std::string& device) {
     settings.push_back(device);
-    const fs::path config = *recipe.config != 0 ? recipe.config : tiny_;
     const fs::path folder = train(load_config(config, settings), {at(device)}).folder;
     OrderedJson logged = {{"summary", OrderedJson::parse(read_file(folder / "summary.json"))}};
     for (const fs::path& file : fs::directory_iterator(folder)) {
@@ -177,7 +179,10 @@ TEST_P(GpuRecipes, LogWhatTheCpuLogs) {
     for (const OrderedJson& line : logged["metrics"]) moved += line.value("grad_norm", 0.0);
     EXPECT_GT(moved, 0) << "it learns nothing";
     return logged;
-  });
+  };
+  // A head's fit stops within a millionth of its least loss, and so leaves its weights open by the
+  // root of that, or more.
+  expect_same(run_on, load_config(config, settings).train.fit_head_below > 0 ? 1e-2 : 1e-3);
 }
 
 std::vector<Recipe> recipes() {
