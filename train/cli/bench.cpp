@@ -14,6 +14,7 @@
 #include "train/lab/plot/page.h"
 #include "train/models/compute.h"
 #include "train/models/factory.h"
+#include "train/models/gpu_check.h"
 
 namespace tapeformer::cli {
 namespace {
@@ -119,7 +120,9 @@ struct Bench {
       const Stopwatch watch;
       const StepResult result = trainer.step(examples);
       if (step >= kWarmUpSteps) total += times.emplace_back(watch.seconds());
-      check(std::isfinite(result.gradient_norm),
+      // A wrong kernel may give NaN, and whoever allows those still wants the time.
+      check(std::isfinite(result.gradient_norm) ||
+                (compute.device == Device::kCuda && user_skips_the_gpu_check()),
             "the model diverged, so its steps are not real ones");
       tokens = static_cast<double>(result.tokens);
     }

@@ -21,14 +21,18 @@ bool gpu_is_left_unchecked = false;
 
 void leave_the_gpu_unchecked() { gpu_is_left_unchecked = true; }
 
+bool user_skips_the_gpu_check() {
+  const char* value = std::getenv("TAPEFORMER_CUDA_UNCHECKED");
+  return value != nullptr && value == std::string_view("1");
+}
+
 void check_the_gpu(const std::filesystem::path& cache) {
   const cuda::GpuBackend& gpu = cuda::GpuBackend::instance();
   note(fmt::format(
       "using {}. The CUDA back end is experimental, and has not run on a real GPU in our tests",
       gpu.description()));
   if (gpu_is_left_unchecked) return;
-  if (const char* value = std::getenv("TAPEFORMER_CUDA_UNCHECKED");
-      value != nullptr && value == std::string_view("1"))
+  if (user_skips_the_gpu_check())
     return note("warning: TAPEFORMER_CUDA_UNCHECKED is set, so a wrong kernel would go unnoticed");
   const uint32_t identity =
       checksum(read_file(gpu.plugin()), checksum(gpu.description() + TAPEFORMER_VERSION));

@@ -8,7 +8,10 @@ namespace tapeformer {
 // `cache` remembers that this card, driver and build have passed.
 void check_the_gpu(const std::filesystem::path& cache);
 
-// Turns that check off, for a caller that makes its own. So does TAPEFORMER_CUDA_UNCHECKED=1.
+// Turns that check off, for a caller that makes its own.
 void leave_the_gpu_unchecked();
+
+// Whether TAPEFORMER_CUDA_UNCHECKED is 1, which also turns it off.
+bool user_skips_the_gpu_check();
 
 }  // namespace tapeformer
