@@ -8,6 +8,12 @@ std::optional<Cells> CsvParser::take_row(std::string_view& text) {
   while (!text.empty() && !failed_) {
     const char byte = text.front();
     text.remove_prefix(1);
+    if (std::exchange(is_after_return_, byte == '\r') && byte == '\n') {  // the same line end
+      if (place_ != kInQuotes) continue;
+      if (!keeps_returns_) cell_.pop_back();
+      cell_ += byte;
+      continue;
+    }
     if (place_ == kBeforeCell && cells_.empty()) {
       row_line_ = line_;
       row_size_ = 0;

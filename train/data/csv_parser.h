@@ -22,7 +22,9 @@ using Cells = std::vector<std::string>;
 // Debian and conda-forge have no C or C++ reader in common.
 class CsvParser {
  public:
-  explicit CsvParser(Dialect dialect) : dialect_(dialect) {}
+  // A CRLF within a quoted cell becomes LF, unless it `keeps_returns`.
+  explicit CsvParser(Dialect dialect, bool keeps_returns = false)
+      : dialect_(dialect), keeps_returns_(keeps_returns) {}
 
   // Uses up `text` to the end of the next row, and returns that. Returns nothing if the text ends
   // first, or if it has failed.
@@ -46,6 +48,7 @@ class CsvParser {
   void end_cell();
 
   Dialect dialect_;
+  bool keeps_returns_, is_after_return_ = false;
   Place place_ = kBeforeCell;
   std::string cell_;
   Cells cells_;

@@ -300,7 +300,8 @@ Names columns_of(const DataFile& file, const DataConfig& config, const Names& so
   return fields.names;
 }
 
-RowStream stream_rows(const DataFile& file, const DataConfig& config, const Columns& columns) {
+static RowStream stream_as_written(const DataFile& file, const DataConfig& config,
+                                   const Columns& columns) {
   const std::string name = file.path.string();
   if (file.holds_ids()) refuse("{} holds token ids, and this needs rows of text", name);
   if (!file.holds_rows()) return stream_lines(file, config, columns);
@@ -328,6 +329,23 @@ RowStream stream_rows(const DataFile& file, const DataConfig& config, const Colu
             row.folder = folder;
             return row;
           }};
+}
+
+// Where columns are kept, a table gives its cells with their own line ends. The model still reads
+// the text that it would have without that.
+RowStream stream_rows(const DataFile& file, const DataConfig& config, const Columns& columns) {
+  RowStream stream = stream_as_written(file, config, columns);
+  if (config.kept.empty() || !(file.format == "csv" || file.format.starts_with("tsv")))
+    return stream;
+  stream.next = [next = std::move(stream.next)] {
+    std::optional<Row> row = next();
+    if (!row) return row;
+    for (OrderedJson& value : row->values) {
+      if (value.is_string()) value = with_plain_line_ends(value.get_ref<const std::string&>());
+    }
+    return row;
+  };
+  return stream;
 }
 
 RowStream stream_rows(OrderedJson records, const DataConfig& config, const Columns& columns) {

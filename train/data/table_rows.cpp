@@ -147,7 +147,7 @@ bool breaks_quoting(std::string_view sample, Dialect dialect) {
 class TableRows : public RowReader {
  public:
   TableRows(const DataFile& file, const DataConfig& config, const Fields& fields)
-      : name_(file.path.string()), reader_(file.path, config.encoding) {
+      : name_(file.path.string()), reader_(file.path, config.encoding, true) {
     while (text_.size() < kTableSample && reader_.read_more(text_)) {
     }
     rest_ = text_;
@@ -157,7 +157,7 @@ class TableRows : public RowReader {
     is_tsv_ = file.format != "csv" || heading_.dialect.delimiter == '\t';
     if (is_tsv_ && breaks_quoting(sample, heading_.dialect))
       heading_ = find_heading(sample, fields, Dialect::kNone);
-    parser_ = CsvParser(heading_.dialect);
+    parser_ = CsvParser(heading_.dialect, !config.kept.empty());
     if (sample.find_first_not_of(" \t\r\n") == std::string::npos) return;
     if (heading_.cells.empty()) refuse_quoting();
     if (heading_.cells.size() > kMostFields)

@@ -33,8 +33,11 @@ bool could_become_a_character(std::string_view bytes) {
 
 }  // namespace
 
-TextReader::TextReader(const std::filesystem::path& path, std::string encoding)
-    : name_(path.string()), encoding_(std::move(encoding)), file_(path) {
+TextReader::TextReader(const std::filesystem::path& path, std::string encoding, bool keeps_returns)
+    : name_(path.string()),
+      encoding_(std::move(encoding)),
+      file_(path),
+      keeps_returns_(keeps_returns) {
   iconv_t decoder = iconv_open("UTF-8", encoding_.c_str());
   if (reinterpret_cast<intptr_t>(decoder) == -1) {
     refuse("data.encoding: '{}' is not an encoding. 'iconv -l' lists them", encoding_);
@@ -59,12 +62,19 @@ bool TextReader::read_more(std::string& text) {
   if (is_first && rest.starts_with(kByteOrderMark)) rest.remove_prefix(kByteOrderMark.size());
   holds_return_ = !ended && rest.ends_with('\r');
   if (holds_return_) rest.remove_suffix(1);
-  for (size_t end = 0; (end = rest.find("\r\n")) != std::string::npos;
-       rest.remove_prefix(end + 1)) {
-    text += rest.substr(0, end);
-  }
-  text += rest;
+  text += keeps_returns_ ? std::string(rest) : with_plain_line_ends(rest);
   return !ended || !rest.empty();
+}
+
+std::string with_plain_line_ends(std::string_view text) {
+  std::string plain;
+  plain.reserve(text.size());
+  for (size_t end = 0; (end = text.find("\r\n")) != std::string::npos;
+       text.remove_prefix(end + 1)) {
+    plain += text.substr(0, end);
+  }
+  plain += text;
+  return plain;
 }
 
 // Half a character at the end of a block waits for the next.

@@ -14,10 +14,10 @@
 namespace tapeformer {
 
 // A file's text, a block at a time: unpacked if it is gzip or zstd, decoded, without a byte-order
-// mark, and with CRLF as LF. Nothing else changes.
+// mark, and with CRLF as LF unless it `keeps_returns`. Nothing else changes.
 class TextReader {
  public:
-  TextReader(const std::filesystem::path& path, std::string encoding);
+  TextReader(const std::filesystem::path& path, std::string encoding, bool keeps_returns = false);
 
   // Appends to `text`. Returns false if the file has ended.
   bool read_more(std::string& text);
@@ -30,8 +30,12 @@ class TextReader {
   std::shared_ptr<void> decoder_;
   std::string undecoded_;  // the bytes from `offset_` on
   int64_t offset_ = 0;
+  bool keeps_returns_;
   bool holds_return_ = false;  // the last block ended in CR
 };
+
+// With each CRLF as LF.
+std::string with_plain_line_ends(std::string_view text);
 
 // All of it at once.
 std::string read_text(const std::filesystem::path& path, const std::string& encoding = "utf-8");
