@@ -384,3 +384,26 @@ def test_predict_keeps_columns_and_writes_csv_in_which_no_text_is_a_formula():
     for given in (frame, ["a"]):
         with pytest.raises(tapeformer.InputError, match='"key" to keep'):
             run.model.predict(given, keep="key")
+
+
+@pytest.mark.parametrize("ending", ["\r\n", "\n"])
+def test_a_kept_cell_has_its_own_line_ends_and_the_model_reads_the_same_text(ending):
+    run = train("classify", labelled(["billing", "login"]), {"data.tokenizer": "byte"})
+    # The long one has a CRLF across two of the blocks that a file is read in.
+    texts = ["one\r\ntwo\nthree\r", "\r\n", "plain", *(x + "\r\n" * 40_000 for x in ("", "a"))]
+    Path("new.csv").write_bytes(("text,id" + "".join(f'{ending}"{x}","{x}"' for x in texts) + ending).encode())
+    plain = run.model.predict([x.replace("\r\n", "\n") for x in texts])
+    assert run.model.predict(Path("new.csv")) == plain
+    expected = [{"id": x, "text": x} | line for x, line in zip(texts, plain, strict=True)]
+    assert run.model.predict(Path("new.csv"), keep=["id", "text"]) == expected
+    assert '"one\r\ntwo\nthree\r"' in command("predict", run.folder, "--input", "new.csv", "--keep=id", "--format=csv")
+
+
+def test_the_limit_that_cut_an_answer_is_named(capfd):
+    rows = [{"source": text(n), "target": text(n)} for n in range(20)]
+    train("classify", rows, PAIRS | {"model.context": 32, "optimizer.lr": 0, "optimizer.head_lr": 0}, out="run")
+    model = tapeformer.load("run")
+    for tokens, named, other in ((2, "after 2 tokens, which --tokens", "model's limits"), (99, "limits", "--tokens")):
+        assert list(model.predict({"source": "note"}, tokens)[0]) == ["answer", "truncated"]
+        log = capfd.readouterr().err
+        assert named in log and other not in log

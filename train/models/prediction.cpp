@@ -58,7 +58,7 @@ void Predictor::run(const RowStream& rows, const Write& write) const {
   const size_t at_once =
       std::clamp<size_t>(kMostScores / (model_.config().model.labels.size() + 1), 32, kMostRows);
   std::vector<Row> some;
-  std::vector<std::string> truncated;  // the places of those rows
+  std::vector<std::string> truncated, out_of_tokens;  // the places of those rows
   int64_t done = 0;
   for (bool has_more = true; has_more; some.clear()) {
     while (has_more && some.size() < at_once) {
@@ -66,9 +66,10 @@ void Predictor::run(const RowStream& rows, const Write& write) const {
       has_more = row.has_value();
       if (row) some.push_back(std::move(*row));
     }
-    const std::vector<OrderedJson> results = results_of(some);
+    std::vector<OrderedJson> results = results_of(some);
     for (size_t i = 0; i < results.size(); ++i) {
-      if (results[i].contains("truncated")) truncated.push_back(some[i].place);
+      if (results[i].contains("truncated"))
+        (results[i].erase(kOutOfTokens) > 0 ? out_of_tokens : truncated).push_back(some[i].place);
       write(options_.keep.empty() ? results[i] : with_kept(some[i], results[i]));
     }
     if (has_more) show_status(counted(done += std::ssize(some), "row") + " done");
@@ -76,6 +77,11 @@ void Predictor::run(const RowStream& rows, const Write& write) const {
   if (!truncated.empty()) {
     note(valid_utf8(fmt::format("truncated {} to fit the model's limits: {}",
                                 counted(std::ssize(truncated), "row"), first_few(truncated))));
+  }
+  if (!out_of_tokens.empty()) {
+    note(valid_utf8(fmt::format("cut {} after {}, which --tokens can raise: {}",
+                                counted(std::ssize(out_of_tokens), "answer"),
+                                counted(options_.tokens, "token"), first_few(out_of_tokens))));
   }
 }
 

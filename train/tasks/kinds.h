@@ -78,6 +78,14 @@ inline void mark_if_truncated(OrderedJson& result, bool truncated) {
   if (truncated) result["truncated"] = true;
 }
 
+// The same where the answer has used up the `tokens` of Predicting::predict, and where that is the
+// only cause, kOutOfTokens is added. The Predictor takes it out again, to name the right limit.
+constexpr const char* kOutOfTokens = "out_of_tokens";
+inline void mark_if_truncated(OrderedJson& result, bool by_model, bool by_tokens) {
+  mark_if_truncated(result, by_model || by_tokens);
+  if (by_tokens && !by_model) result[kOutOfTokens] = true;
+}
+
 // What the default chat template puts around the messages, which a new tokenizer must know too.
 constexpr const char* kChatLayoutText = "### user assistant system\n";
 

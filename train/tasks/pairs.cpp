@@ -40,7 +40,7 @@ class Pairs : public StandardTask {
     std::vector<OrderedJson> results;
     for (const Translation& answer : translate_rows(*this, model, rows, 1, tokens)) {
       results.emplace_back()["answer"] = answer.text;
-      mark_if_truncated(results.back(), answer.truncated);
+      mark_if_truncated(results.back(), answer.truncated, answer.out_of_tokens);
     }
     return results;
   }

@@ -106,7 +106,9 @@ std::vector<OrderedJson> StandardTask::predict(const Transformer& model, std::sp
       answers[i] = continue_prompts(model, {&shorter, 1}, format.end_tokens(), tokens).front();
     }
     results.emplace_back()["answer"] = valid_utf8(tokenizer_.decode(answers[i].ids));
-    mark_if_truncated(results.back(), !answers[i].ended || asked[i].dropped > 0);
+    const bool is_cut = !answers[i].ended, has_room = std::ssize(answers[i].ids) < tokens;
+    mark_if_truncated(results.back(), (is_cut && has_room) || asked[i].dropped > 0,
+                      is_cut && !has_room);
   }
   return results;
 }

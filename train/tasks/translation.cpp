@@ -130,7 +130,9 @@ std::vector<Translation> translate_rows(const Task& task, const Transformer& mod
     Ids ids = part.answer->ids;
     for (const int32_t id : task.special().opening) std::erase(ids, id);
     result.text += (result.text.empty() ? "" : " ") + valid_utf8(task.tokenizer().decode(ids));
-    result.truncated |= !part.answer->ended || part.is_cropped;
+    const bool is_cut = !part.answer->ended, has_room = std::ssize(part.answer->ids) < most;
+    result.truncated |= (is_cut && has_room) || part.is_cropped;
+    result.out_of_tokens |= is_cut && !has_room;
   }
   return results;
 }

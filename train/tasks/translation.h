@@ -6,7 +6,8 @@ namespace tapeformer {
 
 struct Translation {
   std::string text;
-  bool truncated = false;  // it had not ended at the limit
+  bool truncated = false;      // its source, or it, did not fit the model
+  bool out_of_tokens = false;  // it had not ended after the most tokens that were allowed
 };
 
 // The answer of a model of pairs to each row's "source", by beam search. A source that is too long
