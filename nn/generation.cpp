@@ -28,6 +28,8 @@ class Search {
          std::span<Continuation> results)
       : generator_(generator), options_(options), results_(results) {
     for (const int64_t prompt : prompts) live_.push_back({prompt});
+    if (const auto& rules = generator.model().decoding_rules; rules && options.beams > 1)
+      rules_ = rules->beams;
   }
 
   void run() {
@@ -41,7 +43,7 @@ class Search {
 
  private:
   struct Finished {
-    int64_t count = 0;  // each narrows the prompt's beam
+    std::multiset<double> scores;  // of the best so far, one for each beam at most
     std::pair<bool, double> best_score;
   };
 
@@ -79,26 +81,54 @@ class Search {
     std::vector<Hypothesis> kept, candidates;
     for (int32_t row = 0; row < std::ssize(live_); candidates.clear()) {
       const int64_t prompt = live_[row].prompt;
-      const int64_t width = options_.beams - finished_[prompt].count;
+      const int64_t length = std::ssize(generator_.answer(row)) + 1;
+      // Each answer that ends narrows the beam, unless the model's rules refill it.
+      const int64_t width = options_.beams - (rules_ ? 0 : std::ssize(finished_[prompt].scores));
+      const int64_t spare = rules_ ? std::ssize(options_.ends) : 0;
       for (; row < std::ssize(live_) && live_[row].prompt == prompt; ++row)
-        propose(row, width, candidates);
+        propose(row, width + spare, candidates);
       std::ranges::stable_sort(candidates, std::greater(), &Hypothesis::log_probability);
-      candidates.resize(std::min<int64_t>(width, std::ssize(candidates)));
-      for (const Hypothesis& candidate : candidates) {
-        if (std::ranges::count(options_.ends, candidate.token) > 0) {
-          finish(candidate, std::ssize(generator_.answer(candidate.parent)) + 1, true);
-        } else {
-          kept.push_back(candidate);
+      if (!rules_) candidates.resize(std::min<int64_t>(width, std::ssize(candidates)));
+      const int64_t first = std::ssize(kept);
+      for (int64_t i = 0; i < std::ssize(candidates) && std::ssize(kept) < first + width; ++i) {
+        if (std::ranges::count(options_.ends, candidates[i].token) == 0) {
+          kept.push_back(candidates[i]);
+        } else if (i < width) {
+          finish(candidates[i], length, true);
         }
       }
+      if (rules_ && first < std::ssize(kept) && is_settled(*rules_, kept[first], length))
+        kept.resize(first);
     }
     return kept;
   }
 
+  // Whether a prompt's search is over, given the best of its open answers. Those that have reached
+  // the limit go on to be finished.
+  bool is_settled(const BeamRules& rules, const Hypothesis& best, int64_t length) {
+    const std::multiset<double>& scores = finished_[best.prompt].scores;
+    const int64_t context = generator_.model().config().context;
+    const bool is_full = !options_.slide && std::ssize(generator_.tokens(best.parent)) >= context;
+    if (std::ssize(scores) < options_.beams || length >= options_.max_tokens || is_full)
+      return false;
+    if (rules.stop == BeamRules::kWhenHopeless && rules.length_penalty > 0)
+      length = std::min(options_.max_tokens, context);
+    return rules.stop == BeamRules::kAtOnce || score_of(best, length) <= *scores.begin();
+  }
+
+  double score_of(const Hypothesis& hypothesis, int64_t scored_tokens) const {
+    const auto tokens = static_cast<double>(std::max<int64_t>(1, scored_tokens));
+    return hypothesis.log_probability / std::pow(tokens, rules_ ? rules_->length_penalty : 1);
+  }
+
   // Adds the tokens that may follow a row.
   void propose(int32_t row, int64_t width, std::vector<Hypothesis>& candidates) {
-    const std::span<const float> given = generator_.logits(row);
-    logits_.assign(given.begin(), given.end());
+    if (rules_) {
+      logits_ = generator_.log_probabilities(row);
+    } else {
+      const std::span<const float> given = generator_.logits(row);
+      logits_.assign(given.begin(), given.end());
+    }
     for (const LogitFilter& filter : options_.filters) filter(logits_, draft(row));
     const int64_t prompt = live_[row].prompt;
     if (options_.beams == 1) {
@@ -111,21 +141,28 @@ class Search {
     }
     const std::vector<int32_t> best = likeliest_tokens(logits_, width);
     double total = 0;
-    for (const float logit : logits_) total += std::exp(logit - logits_[best[0]]);
+    if (!rules_) {
+      for (const float logit : logits_) total += std::exp(logit - logits_[best[0]]);
+    }
     for (const int32_t token : best) {
       if (logits_[token] == -INFINITY) continue;  // it is banned
-      const double own = logits_[token] - logits_[best[0]] - std::log(total);
+      const double own =
+          rules_ ? logits_[token] : logits_[token] - logits_[best[0]] - std::log(total);
       candidates.push_back({prompt, live_[row].log_probability + own, row, token});
     }
   }
 
   // The answer in the parent's row becomes its prompt's result, if it is the best so far. One that
   // was cut off is a last resort, since text that repeats itself has a high probability per token.
+  // transformers lets it compete.
   void finish(const Hypothesis& hypothesis, int64_t scored_tokens, bool ended) {
-    const auto tokens = static_cast<double>(std::max<int64_t>(1, scored_tokens));
-    const std::pair score(ended, hypothesis.log_probability / tokens);
+    const std::pair score(ended || rules_.has_value(), score_of(hypothesis, scored_tokens));
     Finished& finished = finished_[hypothesis.prompt];
-    if (finished.count++ > 0 && score <= finished.best_score) return;
+    const bool is_first = finished.scores.empty();
+    finished.scores.insert(score.second);
+    if (std::ssize(finished.scores) > options_.beams)
+      finished.scores.erase(finished.scores.begin());
+    if (!is_first && score <= finished.best_score) return;
     finished.best_score = score;
     const std::span<const int32_t> answer = generator_.answer(hypothesis.parent);
     results_[hypothesis.prompt] = {{answer.begin(), answer.end()}, ended};
@@ -134,6 +171,7 @@ class Search {
   Generator& generator_;
   const GenerationOptions& options_;
   std::span<Continuation> results_;
+  std::optional<BeamRules> rules_;
   std::vector<Hypothesis> live_;          // one for each row of the generator
   std::map<int64_t, Finished> finished_;  // by prompt
   std::vector<float> logits_;

@@ -24,6 +24,17 @@ struct SamplingOptions {
 // Draws a token from logits [vocabulary].
 int32_t sample_token(std::span<const float> logits, const SamplingOptions& options, Random& random);
 
+// How a published model asks for its beam search, which then works as transformers' does: a beam
+// keeps its width as answers end, and what the rules ban is not shared among the other tokens.
+struct BeamRules {
+  double length_penalty = 1;  // an answer's log-probability is divided by its length to this power
+  // Once as many answers have ended as there are beams, the search stops: at once; when no open
+  // one would pass the worst of them at its present length; or when none could at any length.
+  enum Stop { kAtOnce, kWhenBehind, kWhenHopeless } stop = kWhenBehind;
+
+  bool operator==(const BeamRules&) const = default;
+};
+
 // Changes to the logits before each token is chosen, as a published model's generation_config.json
 // asks. They work as transformers' logits processors do. By default they change nothing.
 struct DecodingRules {
@@ -35,6 +46,7 @@ struct DecodingRules {
   // None of `ends` comes until the sequence, and the answer within it, have these lengths.
   int64_t min_length = 0, min_answer = 0;
   std::vector<int32_t> ends;
+  std::optional<BeamRules> beams;
 
   // `tokens` are the prompt and then the `written` tokens of the answer so far.
   void apply(std::span<float> logits, std::span<const int32_t> tokens, int64_t written) const;
@@ -64,6 +76,7 @@ class Generator {
   Generator(const Transformer& model, const Prompt& prompt, const Hooks* hooks = nullptr)
       : Generator(model, std::span(&prompt, 1), hooks) {}
 
+  const Transformer& model() const { return model_; }
   int64_t rows() const { return std::ssize(rows_); }
   // A row's prompt and what was appended to it; and only the latter.
   std::span<const int32_t> tokens(int64_t row = 0) const { return rows_.at(row).prompt.tokens; }
@@ -77,6 +90,8 @@ class Generator {
   // The logits [vocabulary] of the row's next token, under the model's decoding rules. The first
   // call after a change runs the model on all the rows.
   std::span<const float> logits(int64_t row = 0);
+  // For a model with BeamRules: the log-probabilities, to which the rules are applied afterwards.
+  std::vector<float> log_probabilities(int64_t row = 0);
   void append(int32_t token, int64_t row = 0);
   // Appends more of the prompt, such as a chat's next turn. A new answer starts after it.
   void extend_prompt(std::span<const int32_t> tokens, int64_t row = 0);
@@ -105,7 +120,8 @@ class Generator {
   const Hooks* hooks_;
   std::vector<Row> rows_;
   std::optional<KvCache> cache_;
-  Tensor logits_;  // [slots, 1, vocabulary]
+  Tensor logits_;                   // [slots, 1, vocabulary]
+  Tensor plain_log_probabilities_;  // likewise, before the rules, if those have BeamRules
   bool has_read_all_ = false;
 };
 
@@ -131,7 +147,8 @@ struct GenerationOptions {
   // To sample, one for each prompt. An answer draws only from its own, so it does not depend on
   // the other prompts.
   std::span<Random> randoms;
-  // Over 1, a beam search for the answer with the best log-probability per token.
+  // Over 1, a beam search for the answer with the best log-probability per token, or by the
+  // model's BeamRules.
   int64_t beams = 1;
 
   std::function<void(const Draft&)> on_token;  // after each token, unless this is a beam search

@@ -50,6 +50,15 @@ std::span<const float> Generator::logits(int64_t row) {
   return logits_.floats().subspan(rows_.at(row).slot * logits_.columns(), logits_.columns());
 }
 
+std::vector<float> Generator::log_probabilities(int64_t row) {
+  check(model_.decoding_rules && model_.decoding_rules->beams, "the model has no BeamRules");
+  const size_t size = logits(row).size();
+  const auto plain = plain_log_probabilities_.floats().subspan(rows_[row].slot * size, size);
+  std::vector<float> result(plain.begin(), plain.end());
+  model_.decoding_rules->apply(result, tokens(row), std::ssize(answer(row)));
+  return result;
+}
+
 void Generator::append(int32_t token, int64_t row) {
   rows_.at(row).prompt.tokens.push_back(token);
   has_read_all_ = false;
@@ -174,6 +183,8 @@ void Generator::read() {
       rows_, [&](const Row& row) { return row.slot * columns + row.end() - first - 1; });
   const Var all = reshape(hidden, {rows() * columns, hidden.shape()[2]});
   logits_ = model_.head(embedding(all, last.reshaped({rows(), 1})), hooks_).value();
+  if (model_.decoding_rules && model_.decoding_rules->beams)
+    plain_log_probabilities_ = log_softmax(Var(logits_)).value();
   for (int64_t row = 0; model_.decoding_rules && row < rows(); ++row) {
     model_.decoding_rules->apply(
         logits_.mutable_floats().subspan(row * logits_.columns(), logits_.columns()), tokens(row),

@@ -249,6 +249,32 @@ def test_bart_reads_and_writes_its_start_token_as_transformers_does():
     assert tapeformer.load(run.folder).generate(TEXTS[0], 12, temperature=0) == greedy(tuned, its_tokenizer, TEXTS[0])
 
 
+@pytest.mark.parametrize(
+    "rules",
+    [
+        SUMMARIES,
+        {"length_penalty": 2.0, "repetition_penalty": 1.3},
+        {"length_penalty": 0.5, "early_stopping": "never", "min_length": 3},
+        {"length_penalty": 1.5, "early_stopping": "never"},
+        {"length_penalty": -1.0, "min_length": 5},
+    ],
+)
+def test_a_model_that_sets_its_beam_search_writes_what_transformers_does(rules):
+    tokenizer = save_small("bart", TWO_STACKS, max_position_embeddings=24)
+    texts = sentences(12, 3, 4)
+    # So that answers end, and at several lengths.
+    edit_tensors(lambda tensors: tensors | {"final_logits_bias": 3 * torch.eye(len(tokenizer))[[2]]})
+    unread = [1, 3, 4, *(n for n in range(len(tokenizer)) if not tokenizer.decode([n]).isascii())]
+    change("base/generation_config.json", **rules, suppress_tokens=unread, _from_model_config=False)
+    theirs, inputs = load(TWO_STACKS, "base"), tokenizer(texts, padding=True, return_tensors="pt")
+
+    def search(**options):
+        ids = theirs.generate(**inputs, num_beams=3, max_new_tokens=24, forced_eos_token_id=None, **options)
+        return tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    assert opened("base").translate(texts, 3) == search() != search(length_penalty=1.0, early_stopping=False)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_bart_as_the_published_ones_are_stored():
     """With the table under another name, no bias, its settings in config.json, and no row for its last token."""
@@ -360,6 +386,9 @@ def test_bart_large_cnn():
         text = ours.generate(PROSE, 70, temperature=0)
         assert text == greedy(theirs, tokenizer, PROSE, 70)
         assert theirs.generation_config.num_beams == 4 and theirs.generation_config.length_penalty == 2
+        ids = theirs.generate(**tokenizer(PROSE, return_tensors="pt"))[0]
+        summary = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        assert ours.translate([PROSE]) == [summary]
         print(found, text)
 
 

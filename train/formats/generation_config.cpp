@@ -18,6 +18,15 @@ int64_t count_in(const Json& value) {
   return value.is_number_unsigned() && value <= INT32_MAX ? value.get<int64_t>() : 0;
 }
 
+BeamRules beam_rules_in(const Json& json) {
+  BeamRules rules;
+  if (const Json& penalty = member(json, "length_penalty"); penalty.is_number())
+    rules.length_penalty = penalty;
+  if (member(json, "early_stopping") == true) rules.stop = BeamRules::kAtOnce;
+  if (member(json, "early_stopping") == "never") rules.stop = BeamRules::kWhenHopeless;
+  return rules;
+}
+
 // transformers takes "de", "<|de|>" or "German".
 std::string language_code(const std::string& given) {
   constexpr std::string_view kNames =
@@ -51,7 +60,7 @@ const std::vector<std::string>& decoding_keys() {
       "repetition_penalty", "no_repeat_ngram_size",  "bad_words_ids",
       "suppress_tokens",    "begin_suppress_tokens", "forced_bos_token_id",
       "min_length",         "min_new_tokens",        "language",
-      "forced_decoder_ids"};
+      "forced_decoder_ids", "length_penalty",        "early_stopping"};
   return keys;
 }
 
@@ -73,8 +82,6 @@ void account_for_generation(KnownKeys& keys, bool in_force) {
                  "num_beams",
                  "num_beam_groups",
                  "diversity_penalty",
-                 "length_penalty",
-                 "early_stopping",
                  "penalty_alpha",
                  "num_return_sequences",
                  "max_length",
@@ -142,6 +149,7 @@ std::shared_ptr<const DecodingRules> decoding_rules_of(const ModelMetadata& meta
   rules.min_answer = count_in(member(json, "min_new_tokens"));
   if (member(json, "min_new_tokens").is_null())
     rules.min_length = count_in(member(json, "min_length"));
+  if (const BeamRules beams = beam_rules_in(json); beams != BeamRules()) rules.beams = beams;
   return rules == DecodingRules{.ends = rules.ends} ? nullptr
                                                     : std::make_shared<DecodingRules>(rules);
 }
