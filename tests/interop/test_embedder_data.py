@@ -45,3 +45,13 @@ def test_texts_of_one_class_come_together_and_the_run_resumes_to_the_same_bits()
     assert after["accuracy@1"] == pytest.approx((classes[nearest] == classes).mean())
     tapeformer.train("tasks/embed", settings, "cut", stop_after=10, quiet=True)
     assert weights(tapeformer.train("tasks/embed", settings, "cut", resume=True, quiet=True)) == weights(run)
+
+
+@pytest.mark.parametrize(("rate", "outcome"), [(1e-3, "trained"), (1e-7, "stalled")])
+def test_an_embedder_that_improves_in_a_few_steps_has_trained_even_if_it_is_surer_than_it_should_be(rate, outcome):
+    save_small("bert", transformers.AutoModel)
+    rows = [{"anchor": a, "positive": b} for a, b in zip(sentences(12, 1), sentences(12, 2), strict=True)]
+    settings = {"init_from": "base", "optimizer.lr": rate, "model.dropout": 0, "objective.similarity_scale": 100}
+    summary = tapeformer.train("tasks/embed", settings, data=rows, validation=rows, quiet=True).summary
+    assert summary["steps"] == 2 and summary["last_val_loss"] > summary["frequency_loss"]
+    assert summary["outcome"] == outcome

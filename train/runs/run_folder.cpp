@@ -251,6 +251,7 @@ std::optional<Summary> read_summary(const fs::path& folder) {
     if (member(record, "loss_of").is_string()) summary.loss_of = record["loss_of"];
     if (member(record, "stop_reason").is_string()) summary.stop_reason = record["stop_reason"];
     summary.start_reward = number_in(record, "start_reward");
+    summary.start_loss = number_in(record, "start_loss");
     summary.first_loss = number_in(record, "first_loss");
     summary.tokens = number_in(record, "tokens");
     summary.flops = number_in(record, "flops");
@@ -445,6 +446,7 @@ void RunFolder::write_summary(const Summary& summary) const {
   if (summary.fitted_head) record["fitted_head"] = true;
   if (!summary.loss_of.empty()) record["loss_of"] = summary.loss_of;
   if (!summary.stop_reason.empty()) record["stop_reason"] = valid_utf8(summary.stop_reason);
+  if (summary.start_loss) record["start_loss"] = *summary.start_loss;
   if (summary.start_reward) record["start_reward"] = *summary.start_reward;
   if (summary.best_step) record["best_step"] = *summary.best_step;
   if (summary.scored_share < 1) record["scored_share"] = summary.scored_share;

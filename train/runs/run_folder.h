@@ -90,6 +90,7 @@ struct Summary {
   bool was_failing = false;  // a ramp ended in a spike that was still too short to be a failure
   std::string stop_reason;   // if the objective has ended the run
   std::optional<double> start_reward;  // val_reward before training, if that is the main metric
+  std::optional<double> start_loss;    // val_loss before training, of an embedder from init_from
 
   FinalScores at_last_step() const {
     return last.value_or(FinalScores{val_loss, val_metrics, train_metrics});

@@ -202,8 +202,13 @@ void Summariser::add_scores(const Evaluation& used, const std::optional<Evaluati
   summary_.scored_share =
       static_cast<double>(used.validation.examples) / static_cast<double>(run_.validation->size());
   summary_.baseline_loss = baseline_of(run_, used.validation);
+  // Only there did step 0 score a whole trained model, on the rows that the summary does.
+  const bool is_a_tuned_embedder = run_.config.model.is_embedder() &&
+                                   !run_.config.init_from.empty() &&
+                                   run_.validation->size() <= run_.config.train.eval_windows;
   for (const Metrics& line : read_metrics(folder_->path())) {
     if (line.step == 1) summary_.first_loss = line.loss;
+    if (line.step == 0 && is_a_tuned_embedder) summary_.start_loss = line.val_loss;
     if (line.step == 0 && used.main_metric == kRewardMetric &&
         line.val_metrics.contains(kRewardMetric))
       summary_.start_reward = line.val_metrics.at(kRewardMetric);

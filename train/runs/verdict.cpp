@@ -55,6 +55,10 @@ RunOutcome verdict_of(const Summary& summary) {
   const double share_of_mistakes =
       (1 - value(last.val_metrics, "accuracy")) / (1 - summary.baseline_accuracy.value_or(NAN));
   if (beats_its_start && share_of_mistakes <= 0.5) return RunOutcome::kTrained;
+  // A published embedder is so sure of itself that a useful one can have a higher loss than
+  // guessing. One whose vectors collapse also lowers its loss, but is not the best step.
+  const bool has_improved = last.val_loss.value_or(NAN) <= 0.95 * summary.start_loss.value_or(NAN);
+  if (has_improved && (!summary.last || validation_gain >= 0.1)) return RunOutcome::kTrained;
   // An untrained model can be far worse than guessing, and an overfit one far worse on validation.
   const double blown_up = 2 * std::max(summary.first_loss.value_or(INFINITY), guessing);
   if (guessing >= 0 && last.val_loss > blown_up && value(last.train_metrics, "loss") > blown_up)
@@ -69,7 +73,9 @@ std::string verdict_rule() {
          "loss has gained less than a third as much. Otherwise it has trained if its validation "
          "loss is at least a tenth below, and stalled if not. A classifier that makes at most half "
          "of guessing's mistakes has trained in any case, and a run that never beat its step 0 has "
-         "not, unless its head was fitted before that. It has diverged if a value is not finite, "
+         "not, unless its head was fitted before that. A fine-tuned embedder has also trained if "
+         "its validation loss has fallen by a twentieth, and its last step is its best or a tenth "
+         "below guessing. A run has diverged if a value is not finite, "
          "or if both losses are over twice that of "
          "guessing and twice its first. A run on rewards has trained if its validation reward has "
          "risen by a fifth of a standard deviation, and diverged if it has fallen by half of one. "
