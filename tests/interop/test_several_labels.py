@@ -112,12 +112,50 @@ def test_the_thresholds_are_the_best_on_validation_rows_and_travel_with_the_expo
     assert ours["accuracy"] == pytest.approx((wanted == given).all(1).mean())
 
 
-def test_a_few_validation_rows_do_not_move_the_thresholds_for_a_small_gain():
+@pytest.mark.parametrize("lowered", [1, 30])
+def test_a_few_validation_rows_move_the_thresholds_for_a_large_gain_and_not_for_a_small_one(lowered):
+    """The rows want what the model gives, and also the labels that it comes nearest to giving."""
     save_small("bert", transformers.AutoModel)
     rows = [{"text": text, "labels": labels_of(text)} for text in TEXTS]
-    held_out = [{"text": row["text"] + " ?", "labels": NAMES} for row in rows if row["labels"]][:1] + rows[:12]
     settings = {"init_from": "base", "train.epochs": 1, "optimizer": {"lr": 0, "head_lr": 0}}
-    run = tapeformer.train("tasks/classify", settings, data=rows[12:], validation=held_out, quiet=True)
-    wanted = sum(len(row["labels"]) for row in held_out)
-    gain = run.summary["val_f1"] - run.summary["last_val_f1"]
-    assert wanted >= 10 and (gain == 0 or gain > 0.5 / wanted**0.5)
+    first = tapeformer.train("tasks/classify", settings, "first", data=rows[50:], validation=rows[:50], quiet=True)
+
+    def scores_of(model):
+        return np.array([list(line["scores"].values()) for line in model.predict(TEXTS[:50])])
+
+    plain = scores_of(tapeformer.load(first.folder / "last.ckpt"))
+    wanted = plain >= np.sort(plain[plain < 0.5])[-lowered]
+    held_out = [{"text": x, "labels": np.array(NAMES)[bits].tolist()} for x, bits in zip(TEXTS, wanted, strict=False)]
+    run = tapeformer.train("tasks/classify", settings, data=rows[50:], validation=held_out, quiet=True)
+    # A lower threshold would be perfect in both cases.
+    gain = 1 - f1_score(wanted, plain > 0.5, average="micro")
+    assert wanted.sum() >= 10 and gain > 0 and (gain > 0.5 / wanted.sum() ** 0.5) == (lowered > 1)
+    if lowered > 1:
+        assert run.summary["val_f1"] == 1
+    else:
+        np.testing.assert_allclose(scores_of(run.model), plain, atol=1e-6)
+
+
+def test_one_bad_cell_in_the_columns_of_the_labels_is_left_out_or_named():
+    def preview(cell):
+        rows = [[text, *bits_of(labels_of(text))] for text in TEXTS]
+        rows[3][2] = cell
+        with open("rows.csv", "w", newline="") as file:
+            csv.writer(file).writerows([["text", *NAMES], *rows])
+        return tapeformer.preview("tasks/classify", SMALL, data="rows.csv", quiet=True)
+
+    for shown in map(preview, ["NaN", "#DIV/0!"]):
+        assert shown["rows"] + shown["validation_rows"] == len(TEXTS) - 1 and list(shown["labels"]) == NAMES
+    with pytest.raises(tapeformer.InputError, match='rows.csv:5: "cat" holds "about 1"'):
+        preview("about 1")
+
+
+def test_rows_with_no_label_are_counted(capfd):
+    rows = [{"text": text, "labels": labels_of(text)} for text in TEXTS]
+    held_out = [{"text": "a", "labels": []}, {"text": "b", "labels": NAMES}]
+    tapeformer.preview("tasks/classify", SMALL, data=rows, validation=held_out)
+    log, count = capfd.readouterr().err, sum(not row["labels"] for row in rows)
+    assert f"{count} of the {len(rows)} rows in" in log and "1 of the 2 rows in" in log
+    words = [{"tokens": [x, "a"], "tags": ["?", "?"] if n < 3 else ["O", "B-PER"]} for n, x in enumerate(TEXTS)]
+    tapeformer.preview("tasks/tag", SMALL | {"model.family": "encoder"}, data=words, validation=words[5:])
+    assert "nothing is scored in 3 rows of" in capfd.readouterr().err

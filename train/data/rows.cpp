@@ -40,7 +40,9 @@ std::optional<bool> flag_in(const OrderedJson& value) {
 
 bool is_unknown_flag(const OrderedJson& value) {
   const std::string cell = bare_cell(value.is_string() ? value.get<std::string>() : value.dump());
-  return number_in_cell(cell) == -1 || cell == "n/a" || cell == "#n/a" || cell == "?";
+  const bool is_sheet_error = cell.starts_with('#') && (cell.ends_with('!') || cell == "#name?");
+  return number_in_cell(cell) == -1 || cell == "n/a" || cell == "#n/a" || cell == "nan" ||
+         cell == "?" || is_sheet_error;
 }
 
 // The fields of some records, in order of their first appearance.
@@ -164,7 +166,7 @@ class ColumnValues {
     if (is_empty_value(value)) return;
     const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
     ++count_;
-    are_flags_ &= flag_in(value) || is_unknown_flag(value);
+    if (!flag_in(value) && !is_unknown_flag(value)) ++other_than_flags_;
     is_ever_set_ |= flag_in(value) == true;
     distinct_.insert(std::hash<std::string>()(text));
     has_fraction_ |= std::fmod(number_in_text(text).value_or(0), 1) != 0;
@@ -176,13 +178,16 @@ class ColumnValues {
     return distinct_.size() > 1 && !are_dates_ &&
            (has_fraction_ || 10 * distinct_.size() < 9 * count_);
   }
-  bool are_flags() const { return are_flags_ && is_ever_set_ && is_ever_clear_; }
+  // A few slips leave it a column of flags, so that the error can name their rows.
+  bool are_flags() const {
+    return 10 * other_than_flags_ <= count_ && is_ever_set_ && is_ever_clear_;
+  }
 
  private:
   std::set<size_t> distinct_;
-  size_t count_ = 0;
+  size_t count_ = 0, other_than_flags_ = 0;
   bool has_fraction_ = false, are_dates_ = true;
-  bool are_flags_ = true, is_ever_set_ = false, is_ever_clear_ = false;
+  bool is_ever_set_ = false, is_ever_clear_ = false;
 };
 
 LabelCandidates possible_labels(const DataFile& file, const DataConfig& config, Fields fields,

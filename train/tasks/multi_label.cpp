@@ -27,9 +27,9 @@ Names labels_of_row(const Row& row) {
 }
 
 // An example has the indices of its labels as the values "labels".
-class MultiLabel : public RowTask {
+class MultiLabel : public SetTask {
  public:
-  using RowTask::RowTask;
+  using SetTask::SetTask;
 
   double divisor(std::span<const Example> examples) const override {
     return static_cast<double>(examples.size());
@@ -65,11 +65,6 @@ class MultiLabel : public RowTask {
       score.outcomes.push_back(outcome);
     }
     return score;
-  }
-
-  void finalize_metrics(Score& score) const override {
-    add_micro_means(score.metrics);
-    RowTask::finalize_metrics(score);
   }
 
   // Each label is guessed by how often it comes in training.
@@ -193,6 +188,14 @@ class MultiLabel : public RowTask {
       example.values["labels"].assign(own.begin(), own.end());
     });
     note_truncated(examples, split);
+    const auto has_none = [](const Example& example) {
+      return example.values.at("labels").empty();
+    };
+    if (const int64_t count = std::ranges::count_if(examples, has_none); count > 0) {
+      note(fmt::format("{} of the {} in {} {} no label, which counts as none of them applying",
+                       with_commas(count), counted(std::ssize(examples), "row"), split.name,
+                       count == 1 ? "has" : "have"));
+    }
     return dataset_of_rows(split, std::move(examples));
   }
 };

@@ -25,6 +25,11 @@ void RowTask::finalize_metrics(Score& score) const {
   }
 }
 
+void SetTask::finalize_metrics(Score& score) const {
+  add_micro_means(score.metrics);
+  RowTask::finalize_metrics(score);
+}
+
 Example RowTask::input_of(int64_t limit, Ids first, std::optional<Ids> second) const {
   const int64_t frame = std::ssize(second ? tokenizer_.framed({}, {}).ids : tokenizer_.framed({}));
   Example example{.truncated = tokenizer_.crop(first, second ? &*second : nullptr, limit - frame)};

@@ -43,6 +43,14 @@ class RowTask : public StandardTask {
   [[noreturn]] void refuse_to_write() const;
 };
 
+// One that finds a set in each row, of labels or of entities. So it also has the micro means.
+class SetTask : public RowTask {
+ public:
+  using RowTask::RowTask;
+
+  void finalize_metrics(Score& score) const override;
+};
+
 // Calls visit(row, its index) on each row. Errors get the row's place.
 void for_rows(std::span<const Row> rows, const std::function<void(const Row&, int64_t)>& visit);
 inline void for_rows(const Split& split, const std::function<void(const Row&, int64_t)>& visit) {

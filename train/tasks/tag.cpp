@@ -112,9 +112,9 @@ RowStream read_conll(const DataFile& file, const DataConfig& config) {
   return stream_rows(parse_conll(read_text(file.path, config.encoding), file.path));
 }
 
-class Tag : public RowTask {
+class Tag : public SetTask {
  public:
-  using RowTask::RowTask;
+  using SetTask::SetTask;
 
   Loss loss(const Transformer& model, const Batch& batch) const override {
     const Tensor targets = Tensor::from_ints(batch.input.tokens.ids.shape(), batch.targets);
@@ -150,11 +150,6 @@ class Tag : public RowTask {
       }
     }
     return score;
-  }
-
-  void finalize_metrics(Score& score) const override {
-    add_micro_means(score.metrics);
-    RowTask::finalize_metrics(score);
   }
 
   std::optional<double> baseline_loss(const Dataset& training, const Dataset& validation,
@@ -280,6 +275,7 @@ class Tag : public RowTask {
     const Tokenizer::Encode encode = tokenizer_.encoder();
     const LabelIndex index(config_);
     std::vector<Example> examples;
+    int64_t untagged = 0;
     for_rows(split, [&](const Row& row, int64_t number) {
       const Words words = list_in(row, "words");
       Ids targets;
@@ -290,8 +286,13 @@ class Tag : public RowTask {
       }
       if (targets.size() != words.size())
         refuse("there are {} words, but {} tags", words.size(), targets.size());
+      if (std::ranges::count(targets, kNoTarget) == std::ssize(targets)) ++untagged;
       add_examples(example_length(), encode, words, targets, number, examples);
     });
+    if (untagged > 0) {
+      note(fmt::format("nothing is scored in {} of {} with no tags", counted(untagged, "row"),
+                       split.name));
+    }
     return dataset_of_rows(split, std::move(examples));
   }
 };
