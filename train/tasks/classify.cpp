@@ -119,18 +119,10 @@ class Classify : public RowTask {
       wanted[i * labels().size() + (gives_score() ? 0 : examples[i].targets[0])] =
           gives_score() ? wanted_of(examples[i]) : 1;
     }
-    std::vector<Example> names;
-    const Tokenizer::Encode encode = tokenizer_.encoder();
-    if (!gives_score() && !config_.data.roles.contains("pair")) {
-      for (const std::string& label : labels()) {
-        const std::string words = fmt::format("{}", fmt::join(words_of_name(label), " "));
-        names.push_back(input_of_row(example_length(), {.values = {{"text", words}}}, encode));
-      }
-    }
     const HeadLoss of_a_score = is_binary() ? HeadLoss::kSigmoid : HeadLoss::kSquaredError;
     fit_label_head(model, examples, gives_score() ? of_a_score : HeadLoss::kSoftmax,
                    Tensor::from_floats({std::ssize(examples), std::ssize(labels())}, wanted),
-                   names);
+                   names_as_examples());
   }
 
   std::string show(const Example& example) const override {
@@ -158,6 +150,20 @@ class Classify : public RowTask {
   // Its score, or the index of its class.
   float wanted_of(const Example& example) const {
     return static_cast<float>(gives_score() ? example.value("score") : example.targets[0]);
+  }
+
+  // None if a name is no text like the rows', or the tokenizer lacks one of its words or letters.
+  std::vector<Example> names_as_examples() const try {
+    if (gives_score() || config_.data.roles.contains("pair")) return {};
+    const Tokenizer::Encode encode = tokenizer_.encoder();
+    std::vector<Example> names;
+    for (const std::string& label : labels()) {
+      const std::string words = fmt::format("{}", fmt::join(words_of_name(label), " "));
+      names.push_back(input_of_row(example_length(), {.values = {{"text", words}}}, encode));
+    }
+    return names;
+  } catch (const InputError&) {
+    return {};
   }
 
   // [examples], from logits of [examples, labels].

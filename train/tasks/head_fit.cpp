@@ -80,8 +80,12 @@ Var through_the_transform(const Transformer& model, const Var& states) {
   const ModelConfig& config = model.config();
   const auto named = [&](const char* name) { return model.parameters().find(name); };
   const Var x = linear(states, named("head.transform.weight"), named("head.transform.bias"));
-  return norm(activation(config.head_activation(), x), named("head.norm.weight"),
-              named("head.norm.bias"), {config.norm, static_cast<float>(config.norm_eps)});
+  const Var y = activation(config.head_activation(), x);
+  const Parameter gain = named("head.norm.weight"), bias = named("head.norm.bias");
+  if (config.norm != NormKind::kDynamicTanh)
+    return norm(y, gain, bias, {config.norm, static_cast<float>(config.norm_eps)});
+  const Var scaled = tanh(y * named("head.norm.alpha").var()) * gain.var();
+  return bias ? scaled + bias.var() : scaled;
 }
 
 Var summed_loss(HeadLoss kind, const Var& logits, const Var& wanted) {
@@ -110,7 +114,6 @@ void fit_label_head(const Transformer& model, const std::vector<Example>& exampl
     }
   }
   if (model.config().transforms_before_labels()) {
-    if (model.config().norm == NormKind::kDynamicTanh) return;
     states = through_the_transform(model, states);
   } else if (model.config().has_pooler()) {
     states = through_a_plain_pooler(model, states);
