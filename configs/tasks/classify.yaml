@@ -4,6 +4,8 @@ extends: base.yaml
 objective:
   kind: classify
   label_smoothing: 0.1
+data:
+  enough_validation_rows: 500
 model:
   dropout: 0.1
 optimizer:
@@ -15,6 +17,7 @@ train:
   micro_batch_tokens: 768
   epochs: 6
   fit_head_below: 5000
+  keep_mean_pooling: true
 few_rows:
   below: 5000
   lr: 3.0e-5  # the fit is good already, and larger steps undo it

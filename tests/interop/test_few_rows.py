@@ -6,6 +6,8 @@ import tapeformer
 import torch
 import transformers
 from package import own_folders  # noqa: F401
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from sklearn.linear_model import LogisticRegression, Ridge
 from small_models import load, save_small, sentences
 
@@ -110,3 +112,61 @@ def test_the_last_step_is_kept_unless_it_is_clearly_worse(rate, best_step):
     settings = {"init_from": "base", "optimizer.lr": rate, "train": {"steps": 6, "eval_every": 2}}
     run = tapeformer.train("tasks/classify", settings, data=rows, validation=rows, quiet=True)
     assert run.summary["best_step"] == best_step
+
+
+def test_a_head_is_fitted_through_a_transform_with_dynamic_tanh():
+    """Its tokenizer also lacks the name of the class "other"."""
+    shape = {"family": "encoder", "layers": 1, "width": 32, "heads": 2, "norm": "dyt", "pooler": "transform"}
+    first = {"model": shape | {"pooling": "mean"}, "data.tokenizer": "word", "train.steps": 1, "optimizer.lr": 0}
+    others = [{"text": text, "label": "ab"[len(text) % 2]} for text in TEXTS + OTHERS]
+    tapeformer.train("tasks/classify", first, "base", data=others, quiet=True)
+    rows = [{"text": text, "label": animal(text)} for text in TEXTS]
+    assert started("classify", animal).model.evaluate(rows)["accuracy"] > 0.9
+
+
+MANY = {"init_from": "base", "train": {"fit_head_below": 10, "steps": 1}}
+
+
+@pytest.mark.parametrize(
+    ("pooling", "settings", "layers"),
+    [
+        ("mean", {}, 3),
+        ("cls", {}, 2),
+        ("mean", {"model.pooling": "first"}, 2),
+        ("mean", {"train.keep_mean_pooling": False}, 2),
+        ("mean", {"lora.rank": 2}, 2),
+    ],
+)
+def test_with_many_rows_a_model_that_was_trained_on_its_mean_state_goes_on_reading_that(pooling, settings, layers):
+    tokenizer = save_small("bert", transformers.AutoModel, "body")
+    SentenceTransformer(modules=[modules.Transformer("body"), modules.Pooling(32, pooling)]).save("base")
+    rows = [{"text": text, "label": animal(text)} for text in TEXTS]
+    run = tapeformer.train("tasks/classify", MANY | settings, data=rows, quiet=True)
+    assert run.config["model.layers"] == layers and "fitted_head" not in run.summary
+    theirs = load(CLASSIFIER, tapeformer.export(run, "hf", "hf"))(**tokenizer(TEXTS[0], return_tensors="pt")).logits
+    np.testing.assert_allclose(run.model.logits(TEXTS[0]), theirs.detach().numpy(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "held_out"),
+    [(4000, {}, 400), (7000, {}, 500), (12000, {}, 600), (7000, {"data.validation_fraction": 0.1}, 700)],
+)
+def test_a_large_file_holds_out_a_smaller_share_unless_that_is_set(rows, settings, held_out):
+    data = [{"text": str(n), "label": "ab"[n % 2]} for n in range(rows)]
+    settings = {"model": {"layers": 1, "width": 16, "heads": 2}, "data.tokenizer": "byte"} | settings
+    assert tapeformer.preview("tasks/classify", settings, data=data, quiet=True)["validation_rows"] == held_out
+
+
+@pytest.mark.parametrize(("rate", "is_noise"), [(1e-4, True), (1.0, False)])
+def test_with_many_rows_an_earlier_step_must_lead_by_a_standard_error(rate, is_noise):
+    """Step 0 agrees with two thirds of the validation rows, and the rest have a class that it ranks last."""
+    save_small("bert", CLASSIFIER, id2label=dict(enumerate(["cat", "dog", "other"])))
+    texts = [text + " ?" for text in dict.fromkeys(sentences(300, 2))]
+    scores = [line["scores"] for line in tapeformer.load("base").predict(texts)]
+    held_out = [{"text": texts[n], "label": (max if n % 3 else min)(x, key=x.get)} for n, x in enumerate(scores)]
+    rows = [{"text": text, "label": animal(text)} for text in TEXTS]
+    settings = {"init_from": "base", "optimizer": {"lr": rate, "head_lr": rate}, "train.steps": 1}
+    run = tapeformer.train("tasks/classify", settings, data=rows, validation=held_out, quiet=True)
+    first, last = (line["val_accuracy"] for line in run.metrics)
+    assert first > last and (first - last < (last * (1 - last) / len(texts)) ** 0.5) == is_noise
+    assert run.summary["best_step"] == int(is_noise)

@@ -33,6 +33,7 @@ struct DataConfig {
   int64_t vocab_size = 1024;
   BpePattern bpe_pattern{};
   double validation_fraction = 0.1;
+  std::optional<int64_t> enough_validation_rows;
   Paths validation_path;
   std::vector<std::string> text_field;
   std::string source_field = "source", target_field = "target";
@@ -113,6 +114,8 @@ struct TrainConfig {
   std::vector<int64_t> revisions;  // of `steps` by such a run; see rate_factor
   double qk_clip = 0;              // the key optimizer.qk_clip, which the trainer applies
   std::optional<bool> stop_on_failure;
+  std::optional<int64_t> ranked_queries;
+  bool keep_mean_pooling = false;
   int64_t fit_head_below = 0;  // in a run, 0 unless its head is fitted
   double warmup_limit = 1;     // the key schedule.warmup_limit, which a run applies as it starts
 

@@ -211,6 +211,9 @@ void add_data_keys(KeyList& key, DataConfig& c, ObjectiveConfig& objective) {
       "How `bpe` cuts text into the words that no merge crosses. Ollama cuts the text of a Qwen3 model as `qwen2` does, whatever its file says.");
   key.fixed("data.validation_fraction", c.validation_fraction, number(0, 1, Ends::kOpenBelow),
       "The share of the data that is held out, from [each text](data.md#the-validation-split) or [each class of rows](rows.md#the-validation-split).");
+  key.keys.back().read = [&c, read = key.keys.back().read](const RawValue& raw) { read(raw), c.enough_validation_rows.reset(); };
+  key.fixed("data.enough_validation_rows", c.enough_validation_rows, count(),
+      "Where that share is more rows than this, [fewer are held out](rows.md#the-validation-split): this many, or half the share if that is more. Setting `validation_fraction` after it clears it.");
   key.free("data.validation_path", c.validation_path, list(path(), 0),
       "Validation data in the form of `data.path`, in place of that share.");
   key.free("data.text_field", c.text_field, list(text(), 0),
@@ -299,6 +302,8 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
       "Parameters that stay as they are: names, modules such as `decoder.blocks.0`, or patterns with `*`, `?` and `[0-3]`; see [runs](runs.md#freezing).");
   key.free("train.fit_head_below", c.fit_head_below, count(0),
       "With fewer training rows than this, a new head on `init_from` [starts from a fit](fine-tuning.md#few-rows) to the frozen model.");
+  key.free("train.keep_mean_pooling", c.keep_mean_pooling, boolean(),
+      "With any number of rows, a BERT classifier from an embedder that takes the mean of its tokens [gains a block](fine-tuning.md#many-rows) that starts by doing so.");
   key.free("train.eval_every", c.eval_every, count(0),
       "Steps between evaluations; 0 leaves only the last, which scores the whole split. With `epochs`, the default is once in each.");
   key.free("train.eval_at_start", c.eval_at_start, boolean(), "Also evaluate before the first step, and log that as step 0, which can then be the [best](runs.md#scores).");

@@ -169,6 +169,9 @@ std::vector<bool> RowSource::hold_out(std::span<const size_t> order, const RowRu
 void RowSource::split(std::vector<size_t>& order, const DataConfig& config, const RowRules& rules) {
   training_rows_ = Source::validation_start(config);
   if (training_rows_ == std::ssize(rows_)) return;
+  const int64_t share = stats_.units - training_rows_;
+  training_rows_ =
+      stats_.units - std::clamp(config.enough_validation_rows.value_or(share), share / 2, share);
   const std::vector<bool> is_held = hold_out(order, rules);
   const int64_t held = std::count(is_held.begin(), is_held.end(), true);
   if (std::ranges::all_of(kinds_, &RowKind::is_learnt)) {

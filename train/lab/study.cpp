@@ -350,12 +350,14 @@ static std::vector<std::string> conditions_of(const RunRecord& run) {
     return {setting("optimizer.lr"), setting("schedule.ramp_factor"),
             setting("schedule.warmup_steps"), setting("train.steps")};
   const bool is_split = config.data.validation_path.empty();
+  const bool has_cap = config.data.enough_validation_rows.has_value();
   const bool is_weighted =
       is_split || config.data.validation_path.size() == config.data.weights.size();
   const auto has_key = [&](const char* name) { return config.objective.keys.contains(name); };
   const std::string loss_of = run.summary.value_or(Summary()).loss_of;
   return {value_of(config, is_split ? "data.path" : "data.validation_path"),
           is_split ? setting("data.validation_fraction") : "",
+          is_split && has_cap ? setting("data.enough_validation_rows") : "",
           loss_of.empty() ? built_in_name(config) : loss_of,
           setting("objective.mask_rate"),
           setting("objective.loss"),

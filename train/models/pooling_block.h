@@ -2,7 +2,8 @@
 
 // BERT's classifiers read the first token, in every library. With a few rows, the mean of all the
 // tokens is a far better feature, and there are too few steps to teach the first token to gather
-// it. So the model gains a block that starts by doing just that, and still exports as its own type.
+// it. With many, it is still better for a model that was trained on it. So the model gains a block
+// that starts by doing just that, and still exports as its own type.
 
 #include "nn/transformer.h"
 

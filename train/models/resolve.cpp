@@ -90,15 +90,24 @@ void continue_budget(const Config& before, Request& request) {
                                      *before.train.minutes));
 }
 
+// A published encoder with no head also takes the mean, but only for want of anything else.
+bool has_learnt_its_mean(const StoredModel& source) {
+  return source.config.model.pooling == Pooling::kMean &&
+         (source.metadata.files.contains("modules.json") || !source.config.data.path.empty());
+}
+
 // Only a new head on a trained model is fitted. An adapter has no place for another block.
-void plan_for_few_rows(Request& request, const std::optional<StoredModel>& source,
-                       const Corpus& corpus) {
+void plan_new_head(Request& request, const std::optional<StoredModel>& source,
+                   const Corpus& corpus) {
   const int64_t rows = corpus.training.end - corpus.training.begin;
-  const bool fits = source && has_new_head(source->config.model, request.model) &&
-                    rows < request.train.fit_head_below;
+  const bool is_new = source && has_new_head(source->config.model, request.model);
+  const bool fits = is_new && rows < request.train.fit_head_below;
   if (!fits) request.train.fit_head_below = 0;
   if (!fits || rows >= request.few_rows.below) request.few_rows.below = 0;
-  if (fits && request.lora.rank == 0 && needs_pooling_block(source->config.model, request.model))
+  const bool keeps_the_mean = is_new && request.train.keep_mean_pooling &&
+                              has_learnt_its_mean(*source) && !request.sets("model.pooling");
+  if ((fits || keeps_the_mean) && request.lora.rank == 0 &&
+      needs_pooling_block(source->config.model, request.model))
     ++request.model.layers;
 }
 
@@ -133,7 +142,7 @@ Resolved resolve(Request request, const Corpus* corpus, int ranks) {
   const Corpus data = corpus != nullptr ? *corpus : read_corpus(request);
   fit_to_budget(request, &data, ranks);
   task_kind(request).choose_head(request, data);
-  plan_for_few_rows(request, source, data);
+  plan_new_head(request, source, data);
   if (lender) adopt_tokenizer_keys(lender->config, request);
   const ModelMetadata beside = source   ? ModelMetadata()
                                : lender ? lender->metadata
@@ -173,6 +182,8 @@ Resolved resolve_to_resume(Request request, const CheckpointHeader& saved,
       before.data.tokenizer == "bpe")
     note("this run's BPE is trained already, so it keeps its own data.bpe_pattern");
   if (!request.sets("data.deduplicate")) request.data.deduplicate = before.data.deduplicate;
+  request.data.enough_validation_rows = before.data.enough_validation_rows;
+  request.train.keep_mean_pooling = before.train.keep_mean_pooling;
   request.train.fit_head_below = before.train.fit_head_below;
   request.few_rows.below = before.few_rows.below;
   request.objective.initial_checksum = before.objective.initial_checksum;

@@ -22,6 +22,18 @@ TaskMetrics values_of(const Score& score) {
   return values;
 }
 
+// By how much an earlier step must beat the last, which has had the most training at the lowest
+// rate, since less is the noise of the validation rows. For a fine-tuned classifier it is the
+// standard error of its accuracy. With few rows it is twice the most that this can be.
+double lead_of_last_step(const Config& config, const Evaluation& last) {
+  const auto rows = static_cast<double>(last.validation.examples);
+  if (config.few_rows.below > 0) return 1 / std::sqrt(rows);
+  const bool has_classes = config.model.labels.size() > 1 && last.main_metric == "accuracy";
+  if (!has_classes || config.init_from.empty()) return 0;
+  const double accuracy = last.validation.metrics.at("accuracy").value();
+  return std::sqrt(std::max(0.0, accuracy * (1 - accuracy)) / rows);
+}
+
 }  // namespace
 
 // Beside a metric, the loss only breaks ties.
@@ -74,11 +86,8 @@ std::optional<Evaluation> Evaluator::evaluate_now() {
   const Stopwatch watch;
   std::optional<Evaluation> result = one_serves ? for_the_summary(all) : on_fixed_windows();
   if (!result) return std::nullopt;
-  // A few validation rows cannot tell steps apart. There an earlier one must beat the last by two
-  // standard errors of an accuracy, which are at most this.
-  const bool is_favoured = run_.config.few_rows.below > 0 && state.step == train.steps;
-  const double noise = 1 / std::sqrt(static_cast<double>(result->validation.examples));
-  const double score = result->selection_score() - (is_favoured ? noise : 0);
+  const double lead = state.step == train.steps ? lead_of_last_step(run_.config, *result) : 0;
+  const double score = result->selection_score() - lead;
   const bool is_best = saver_.beats_best(score);
   const bool ends =
       state.step == train.steps || !state.stop_reason.empty() || (!is_best && is_out_of_patience());
