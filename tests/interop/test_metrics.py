@@ -82,13 +82,83 @@ def test_a_reranker_has_the_errors_and_rankings_of_other_tools():
         rows.append({"query": samples[n % 6]["query"], "passage": passage, "label": int(is_relevant)})
     model = tapeformer.load("base")
     ours, theirs = model.evaluate(rows), CrossEncoderRerankingEvaluator(samples)(CrossEncoder("base"))
+    assert (ours["judged_mrr@10"], ours["judged_ndcg@10"]) == pytest.approx((theirs["mrr@10"], theirs["ndcg@10"]))
+    for sample in samples:
+        sample["negative"] = [passage for passage in passages if passage not in sample["positive"]]
+    theirs = CrossEncoderRerankingEvaluator(samples)(CrossEncoder("base"))
     assert (ours["mrr@10"], ours["ndcg@10"]) == pytest.approx((theirs["mrr@10"], theirs["ndcg@10"]))
+    assert 0 < ours["ndcg@10"] < ours["judged_ndcg@10"] and (ours["ranked_queries"], ours["ranked_passages"]) == (6, 90)
     wanted, given = np.array([row["label"] for row in rows]), np.array([x["score"] for x in model.predict(rows)])
     assert ours["mae"] == pytest.approx(metrics.mean_absolute_error(wanted, given), abs=1e-4)
     assert ours["pearson"] == pytest.approx(pearsonr(wanted, given).statistic, abs=1e-4)
     grades = np.array([choose.randrange(4) if n >= 6 else 3 for n in range(90)])
     graded = model.evaluate([row | {"label": int(grade)} for row, grade in zip(rows, grades, strict=True)])
-    assert graded["ndcg@10"] == pytest.approx(metrics.ndcg_score(grades.reshape(-1, 6).T, given.reshape(-1, 6).T, k=10))
+    by_query = grades.reshape(-1, 6).T, given.reshape(-1, 6).T
+    assert graded["judged_ndcg@10"] == pytest.approx(metrics.ndcg_score(*by_query, k=10))
+
+
+def judged_rows(seed, queries=5, passages=24):
+    """Each query judges some passages of one pool, from 0 to 3. Also the table of all the grades."""
+    choose, pool = random.Random(seed), distinct_sentences(passages, seed)
+    rows = [
+        {"query": query + " ?", "passage": passage, "label": choose.randrange(4) if n else 3}
+        for query in distinct_sentences(queries, seed + 100)
+        for n, passage in enumerate(choose.sample(pool, 7))
+    ]
+    asked, pool = (list(dict.fromkeys(row[name] for row in rows)) for name in ("query", "passage"))
+    grades = np.zeros((len(asked), len(pool)))
+    for row in rows:
+        grades[asked.index(row["query"]), pool.index(row["passage"])] = row["label"]
+    return rows, asked, pool, grades
+
+
+def rankings_of(grades, scores):
+    hits = np.take_along_axis(grades >= grades.max() / 2, np.argsort(-scores), 1)
+    result = {f"recall@{k}": (hits[:, :k].sum(1) / hits.sum(1)).mean() for k in (1, 5, 10)}
+    result["mrr@10"] = (hits[:, :10].any(1) / (hits.argmax(1) + 1)).mean()
+    return result | {"ndcg@10": metrics.ndcg_score(grades, scores, k=10)}
+
+
+def test_a_reranker_ranks_passages_that_queries_share_and_those_of_a_file_of_right_answers():
+    save_small("bert", CLASSIFIER, num_labels=1)
+    rows, asked, pool, grades = judged_rows(1)
+    scores = CrossEncoder("base").predict([(query, passage) for query in asked for passage in pool]).reshape(5, -1)
+    ours, expected = tapeformer.load("base").evaluate(rows), rankings_of(grades, scores)
+    assert {name: ours[name] for name in expected} == pytest.approx(expected)
+
+    right = [{"query": query, "passage": pool[n], "label": 1} for n, query in enumerate(asked)]
+    ours, expected = tapeformer.load("base").evaluate(right), rankings_of(np.eye(5), scores[:, :5])
+    assert {name: ours[name] for name in expected} == pytest.approx(expected)
+
+    one = tapeformer.load("base", {"train.ranked_queries": 1})
+    sampled, each = one.evaluate(rows), [metrics.ndcg_score(grades[[n]], scores[[n]], k=10) for n in range(5)]
+    assert sampled["ranked_queries"] == 1 and np.isclose(each, sampled["ndcg@10"]).any()
+    assert one.evaluate(rows[::-1])["ndcg@10"] == pytest.approx(sampled["ndcg@10"])
+    assert "ndcg@10" not in tapeformer.load("base", {"train.ranked_queries": 0}).evaluate(rows)
+
+
+def test_a_run_ranks_once_and_for_no_more_queries_than_its_training_affords(capfd):
+    save_small("bert", CLASSIFIER, num_labels=1)
+    held_out, _, pool, _ = judged_rows(2)
+    rows, held_out = ([row | {"label": row["label"] / 3} for row in x] for x in (judged_rows(3)[0], held_out))
+    settings = {"init_from": "base", "train.steps": 2}
+    run = tapeformer.train("tasks/rerank", settings, "short", data=rows, validation=held_out)
+    assert run.summary["val_ranked_queries"] == (count := 2 * 2 * 16 // len(pool)) < 5
+    assert capfd.readouterr().err.count(f"ranking all {len(pool)} passages for {count} of the 5 queries") == 1
+    assert "val_judged_ndcg@10" in run.metrics[0] and not any("val_ndcg@10" in line for line in run.metrics)
+    again = json.loads(command("eval", run.folder, f"train.ranked_queries={count}", "--json"))
+    assert again["ndcg@10"] == pytest.approx(run.summary["val_ndcg@10"])
+    assert "recall@10" in (run.folder / "report.html").read_text() and run.model.evaluate()["ranked_queries"] == 5
+
+
+def test_an_embedder_on_scored_pairs_searches_all_the_passages():
+    save_small("bert", transformers.AutoModel)
+    rows, asked, pool, grades = judged_rows(4)
+    theirs = SentenceTransformer("base")
+    expected = rankings_of(grades, theirs.similarity(theirs.encode(asked), theirs.encode(pool)).numpy())
+    ours = tapeformer.load("base").evaluate(rows)
+    assert {name: ours[name] for name in expected} == pytest.approx(expected)
+    assert ours["ndcg@10"] < ours["judged_ndcg@10"]
 
 
 def test_the_passages_of_one_query_are_held_out_together():
@@ -96,7 +166,8 @@ def test_the_passages_of_one_query_are_held_out_together():
     rows = [{"query": f"cat {'a' * (n // 5)}", "passage": x, "label": n % 5 // 4} for n, x in enumerate(sentences(100))]
     run = tapeformer.train("tasks/rerank", {"init_from": "base", "train.steps": 1}, data=rows, quiet=True)
     held_out = json.loads((run.folder / "review.json").read_text())["mistakes"]
-    assert len(held_out) == 10 and len({row["text"] for row in held_out}) == 2 and run.summary["val_mrr@10"] >= 0.2
+    assert len(held_out) == 10 and len({row["text"] for row in held_out}) == 2
+    assert run.summary["val_judged_mrr@10"] >= 0.2
 
 
 def test_an_embedder_searches_all_the_passages_as_sentence_transformers_does():

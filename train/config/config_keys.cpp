@@ -309,6 +309,8 @@ void add_train_keys(KeyList& key, TrainConfig& c) {
   key.free("train.eval_at_start", c.eval_at_start, boolean(), "Also evaluate before the first step, and log that as step 0, which can then be the [best](runs.md#scores).");
   key.fixed("train.eval_windows", c.eval_windows, count(),
       "How many fixed windows, or pairs, an evaluation during the run scores.");
+  key.free("train.ranked_queries", c.ranked_queries, count(0),
+      "For how many queries a reranker [ranks all the passages](fine-tuning.md#ranking-all-the-passages), in the summary or in `eval`; 0 for none. Unset: as many as take a moderate time.");
   key.free("train.sample_prompts", c.sample_prompts, list(text(), 0),
       "Prompts that the model continues, or answers, at each evaluation; see [samples](runs.md#samples). Unset: a model of running text writes from an empty prompt, where that costs little.");
   key.free("train.sample_tokens", c.sample_tokens, integer(0, 100'000),

@@ -189,6 +189,7 @@ LayerEffects measure_layers(const Model& model, const LayerOptions& options) {
   const NoTape no_tape;
   const Transformer& network = model.transformer();
   const auto [task, data] = scoring_data(model, options.files);
+  task->setup().shared->is_scored_often = true;
   const double length = mean_length(*data);
   const int64_t count = examples_with(options.tokens, length, *data);
   note_if_slow(network, length * static_cast<double>(count));

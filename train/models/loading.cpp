@@ -154,15 +154,15 @@ StoredModel open_path(const fs::path& path, const NamePatterns& vouched, Wanted 
 void check_overrides(const Settings& settings) {
   for (const Setting& setting : settings) {
     const std::string& key = setting.key;
-    if (matches_any(
-            {"train.device", "train.threads", "train.precision", "init_ignore", "data.encoding",
-             "data.format", "data.include", "data.exclude", "data.*_field"},
-            key))
+    if (matches_any({"train.device", "train.threads", "train.precision", "train.ranked_queries",
+                     "init_ignore", "data.encoding", "data.format", "data.include", "data.exclude",
+                     "data.*_field"},
+                    key))
       continue;
     refuse(
         "command line: a trained model takes only train.device, train.threads, train.precision, "
-        "init_ignore, data.encoding, data.format, data.include, data.exclude and the data's "
-        "fields, not {}",
+        "train.ranked_queries, init_ignore, data.encoding, data.format, data.include, data.exclude "
+        "and the data's fields, not {}",
         key);
   }
 }
@@ -173,6 +173,7 @@ StoredModel on_this_machine(StoredModel source) {
   source.config.train.device = current_device();
   source.config.train.threads = defaults.threads;
   source.config.train.precision = defaults.precision;
+  source.config.train.ranked_queries = defaults.ranked_queries;
   return source;
 }
 

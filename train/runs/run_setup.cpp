@@ -46,6 +46,7 @@ RunSetup declare_run(const Resolved& resolved, const RunState& state) {
   if (!of_rows) check_memory(config, *model, precision);
   const std::shared_ptr<const Task> task = make_task(config, resolved.tokenizer);
   task->setup().shared->is_in_a_run = true;
+  task->setup().shared->is_scored_often = true;
   std::unique_ptr<Dataset> training = task->dataset(corpus.training);
   if (!config.data.weights.empty() && corpus.training.parts.empty())
     config.refuse_keys({"data.weights"}, "data.weights mixes files, and not a program's examples");

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "autograd/tape.h"
 #include "train/data/mixture.h"
 #include "train/engine/cost.h"
 #include "train/engine/evaluation.h"
@@ -173,6 +174,22 @@ void Summariser::score(const Evaluator& evaluator, Saver& saver) {
   if (folder_ == nullptr) return;
   if (best_is_apart || revises) evaluator.write_error_report(*used, run_.state.best_step);
   add_scores(*used, last);
+  if (completes) add_slow_metrics();
+}
+
+// A forward pass is a third of a step, so this takes up to two thirds of the time of training, or
+// a few percent under a time budget. A stop leaves the summary without them.
+void Summariser::add_slow_metrics() try {
+  const TrainConfig& train = run_.config.train;
+  const int64_t trained = run_.state.step * train.batch_size;
+  const Precision exact(DType::kF32);
+  Means metrics;
+  write();
+  run_.task->predicting().add_slow_metrics(*run_.model, *run_.validation,
+                                           train.minutes ? trained / 10 : 2 * trained, metrics);
+  for (const auto& [name, metric] : metrics) summary_.val_metrics[name] = metric.value();
+} catch (const Stopped&) {
+  note("stopped before the slow metrics, which `eval` can give");
 }
 
 // Training goes on from last.ckpt, so only best.ckpt gets them.

@@ -31,6 +31,7 @@ class Summariser {
  private:
   void score(const Evaluator& evaluator, Saver& saver);
   std::optional<Evaluation> with_best_thresholds(const Evaluator& evaluator, Saver& saver);
+  void add_slow_metrics();
   void add_scores(const Evaluation& used, const std::optional<Evaluation>& last);
   FinalScores scores_of(const Evaluation& evaluation, int64_t step) const;
 

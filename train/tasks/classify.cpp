@@ -13,6 +13,7 @@
 #include "train/tasks/labels.h"
 #include "train/tasks/metrics.h"
 #include "train/tasks/multi_label.h"
+#include "train/tasks/reranking.h"
 #include "train/tasks/row_task.h"
 
 namespace tapeformer {
@@ -68,10 +69,27 @@ class Classify : public RowTask {
     RowTask::finalize_metrics(score);
   }
 
-  void score_together(const Transformer& /*model*/, const Dataset& data,
-                      Score& score) const override {
-    if (data.at(0).values.contains("query"))
-      add_rankings_of_pairs(score.metrics, first_values(data, "query"), score.outcomes);
+  void score_together(const Transformer& model, const Dataset& data, Score& score) const override {
+    if (!data.at(0).values.contains("hashes") || std::ssize(score.outcomes) != data.size()) return;
+    add_judged_rankings(score.metrics, JudgedPairs(data), score.outcomes);
+    if (!setup().shared->is_scored_often) add_slow_metrics(model, data, {}, score.metrics);
+  }
+
+  void add_slow_metrics(const Transformer& model, const Dataset& data,
+                        std::optional<int64_t> affordable, Means& metrics) const override {
+    if (!data.at(0).values.contains("text_ids")) return;
+    const JudgedPairs pairs(data);
+    if (!pairs.is_a_search() && !is_binary()) return;
+    const auto ids = [&](int64_t index, const char* name) {
+      const std::vector<double> values = data.at(index).values.at(name);
+      return Ids(values.begin(), values.end());
+    };
+    const int64_t usual = usual_ranked_queries(std::ssize(pairs.passages()), affordable);
+    add_reranking(metrics, model, pairs, config_.train.ranked_queries.value_or(usual),
+                  [&](int64_t query, int64_t passage) {
+                    return input_to_classify(example_length(), ids(query, "text_ids"),
+                                             ids(passage, "pair_ids"));
+                  });
   }
 
   // A score is guessed to be the mean of those in training.
@@ -211,8 +229,19 @@ class Classify : public RowTask {
     return static_cast<float>(*score);
   }
 
+  // Rows to score, as opposed to those of training, keep their texts to be paired with others.
+  static void add_texts_of_pair(const Row& row, const Tokenizer::Encode& encode, Need need,
+                                Example& example) {
+    for (const char* role : {"text", "pair"}) {
+      example.values["hashes"].push_back(hash_of_text(row.text(role)));
+      if (need != Need::kAnyTarget) continue;
+      const Ids ids = encode(row.text(role));
+      example.values[fmt::format("{}_ids", role)].assign(ids.begin(), ids.end());
+    }
+  }
+
   // A class is the target of the example's first token, and a score is its value "score".
-  std::unique_ptr<Dataset> examples_of(const Split& split, Need /*need*/) const override {
+  std::unique_ptr<Dataset> examples_of(const Split& split, Need need) const override {
     const Tokenizer::Encode encode = tokenizer_.encoder();
     const LabelIndex index(config_);
     std::vector<Example> examples;
@@ -229,7 +258,7 @@ class Classify : public RowTask {
       example.row = number;
       if (gives_score()) {
         example.values["score"] = {score_of(label)};
-        if (row.values.contains("pair")) example.values["query"] = {hash_of_text(row.text("text"))};
+        if (row.values.contains("pair")) add_texts_of_pair(row, encode, need, example);
       } else {
         example.targets[0] = index.at(label);
       }

@@ -162,7 +162,10 @@ class Contrastive : public RowTask {
 
   void score_together(const Transformer& model, const Dataset& data, Score& score) const override {
     if (score.outcomes.empty()) return add_retrieval(score.metrics, model, data);
-    add_rankings_of_pairs(score.metrics, first_values(data, "hashes"), score.outcomes);
+    if (std::ssize(score.outcomes) != data.size()) return;
+    const JudgedPairs pairs(data);
+    add_judged_rankings(score.metrics, pairs, score.outcomes);
+    if (pairs.is_a_search()) add_retrieval(score.metrics, model, data, pairs);
   }
 
   // On the very batches that are scored.

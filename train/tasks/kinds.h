@@ -26,6 +26,7 @@ struct TaskSetup {
     std::mutex mutex;
     std::set<std::string> keys_read;
     bool is_in_a_run = false;
+    bool is_scored_often = false;     // then an evaluation leaves out Predicting::add_slow_metrics
     std::optional<StopRequest> stop;  // the trainer clears it before each step
     // See engine/initial_model.h. The others are by their keys.
     std::shared_ptr<const Transformer> initial;
@@ -63,6 +64,10 @@ class Predicting {
   // Adds the metrics that need all of `data` at once, such as how each query ranks the passages.
   virtual void score_together(const Transformer& /*model*/, const Dataset& /*data*/,
                               Score& /*score*/) const {}
+  // Adds those that cost many passes over `data`. A run asks once, for its summary, and says how
+  // many more examples it can afford to read.
+  virtual void add_slow_metrics(const Transformer& /*model*/, const Dataset& /*data*/,
+                                std::optional<int64_t> /*affordable*/, Means& /*metrics*/) const {}
 
   // Before step 1: fits a new head to the training data, with the rest of the model as it is.
   virtual void fit_head(const Transformer& /*model*/, const Dataset& /*training*/) const {}

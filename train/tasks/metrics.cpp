@@ -123,23 +123,6 @@ void add_ranking(Means& metrics, std::vector<RankedPassage> passages) {
   }
 }
 
-void add_rankings_of_pairs(Means& metrics, std::span<const double> queries,
-                           std::span<const RowResult> outcomes) {
-  if (outcomes.empty() || outcomes.size() != queries.size()) return;
-  const auto [least, most] = std::ranges::minmax(outcomes, {}, &RowResult::wanted);
-  std::map<double, std::vector<RankedPassage>> lists;
-  for (size_t i = 0; i < outcomes.size(); ++i) {
-    const float gain = outcomes[i].wanted - least.wanted;
-    lists[queries[i]].push_back(
-        {outcomes[i].given, gain, gain > 0 && 2 * gain >= most.wanted - least.wanted});
-  }
-  // A query with one passage has nothing to rank.
-  const size_t alone =
-      std::erase_if(lists, [](const auto& list) { return list.second.size() < 2; });
-  if (2 * alone >= outcomes.size()) return;
-  for (auto& [query, passages] : lists) add_ranking(metrics, std::move(passages));
-}
-
 double pearson(std::span<const RowResult> outcomes) {
   RunningMean wanted, given;
   for (const RowResult& outcome : outcomes) {

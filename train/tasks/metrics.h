@@ -33,12 +33,6 @@ struct RankedPassage {
 // tie goes against the model. A query with no relevant passage adds nothing.
 void add_ranking(Means& metrics, std::vector<RankedPassage> passages);
 
-// The same for pairs that each have a judged score and the model's. `queries` has a hash of each
-// one's first text, and a query ranks its own passages. Those in the upper half of the scores'
-// range are relevant. It adds nothing unless most pairs share their query with another.
-void add_rankings_of_pairs(Means& metrics, std::span<const double> queries,
-                           std::span<const RowResult> outcomes);
-
 // ---- Scores
 
 // The correlation between the wanted and the given scores, and that between their ranks.

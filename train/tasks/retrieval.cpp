@@ -1,6 +1,7 @@
 #include "train/tasks/retrieval.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "nn/pooling.h"
@@ -43,28 +44,34 @@ struct Search {
   std::optional<size_t> itself;                // among the passages, where it does not compete
 };
 
-void rank_passages(Means& metrics, const Var& queries, const Var& passages,
-                   std::span<const Search> searches) {
+// Calls visit(query, its cosine with each passage).
+void for_cosines(const Var& queries, const Var& passages,
+                 const std::function<void(int64_t, std::span<const float>)>& visit) {
   constexpr int64_t kMostCosines = 1 << 22;
   const Precision exact(DType::kF32);
   const int64_t count = passages.shape()[0], at_once = std::max<int64_t>(1, kMostCosines / count);
-  for (int64_t first = 0; first < std::ssize(searches); first += at_once) {
+  for (int64_t first = 0; first < queries.shape()[0]; first += at_once) {
     check_for_stop();
-    const int64_t end = std::min<int64_t>(first + at_once, std::ssize(searches));
+    const int64_t end = std::min(first + at_once, queries.shape()[0]);
     const Tensor cosines = linear(slice(queries, 0, first, end), passages).value();
-    for (int64_t query = first; query < end; ++query) {
-      std::vector<RankedPassage> ranked;
-      ranked.reserve(count);
-      for (const float cosine : cosines.floats().subspan((query - first) * count, count))
-        ranked.push_back({cosine});
-      // A tie, to within rounding, is no hit.
-      for (const size_t passage : *searches[query].relevant)
-        ranked[passage] = {ranked[passage].score - 1e-6F, 1, true};
-      if (const std::optional<size_t> itself = searches[query].itself)
-        ranked.erase(ranked.begin() + static_cast<int64_t>(*itself));
-      add_ranking(metrics, std::move(ranked));
-    }
+    for (int64_t query = first; query < end; ++query)
+      visit(query, cosines.floats().subspan((query - first) * count, count));
   }
+}
+
+void rank_passages(Means& metrics, const Var& queries, const Var& passages,
+                   std::span<const Search> searches) {
+  for_cosines(queries, passages, [&](int64_t query, std::span<const float> cosines) {
+    std::vector<RankedPassage> ranked;
+    ranked.reserve(cosines.size());
+    for (const float cosine : cosines) ranked.push_back({cosine});
+    // A tie, to within rounding, is no hit.
+    for (const size_t passage : *searches[query].relevant)
+      ranked[passage] = {ranked[passage].score - 1e-6F, 1, true};
+    if (const std::optional<size_t> itself = searches[query].itself)
+      ranked.erase(ranked.begin() + static_cast<int64_t>(*itself));
+    add_ranking(metrics, std::move(ranked));
+  });
 }
 
 void add_retrieval_by_class(Means& metrics, const Transformer& model, const Dataset& data) {
@@ -110,6 +117,32 @@ void add_retrieval(Means& metrics, const Transformer& model, const Dataset& data
     if (itself && !searches[query].relevant->contains(*itself)) searches[query].itself = itself;
   }
   rank_passages(metrics, queries.vectors(model), passages.vectors(model), searches);
+}
+
+void add_retrieval(Means& metrics, const Transformer& model, const Dataset& data,
+                   const JudgedPairs& pairs) {
+  if (pairs.queries().empty()) return;
+  const NoTape no_tape;
+  DistinctTexts queries, passages;
+  for (const int64_t index : pairs.passages()) {
+    const Example example = data.at(index);
+    passages.add(example.values.at("hashes")[1], example.others[0]);
+  }
+  std::vector<std::optional<size_t>> themselves;
+  for (const JudgedPairs::Query& query : pairs.queries()) {
+    const Example example = data.at(query.example);
+    queries.add(example.value("hashes"), example);
+    themselves.push_back(passages.find(example.value("hashes")));
+  }
+  for_cosines(queries.vectors(model), passages.vectors(model),
+              [&](int64_t index, std::span<const float> cosines) {
+                const JudgedPairs::Query& query = pairs.queries()[index];
+                std::vector<float> scores(cosines.begin(), cosines.end());
+                if (const auto itself = themselves[index];
+                    itself && !query.judged.contains(*itself))
+                  scores[*itself] = -INFINITY;
+                add_whole_ranking(metrics, query, scores);
+              });
 }
 
 }  // namespace tapeformer

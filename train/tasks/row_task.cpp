@@ -43,9 +43,13 @@ Example RowTask::input_of(int64_t limit, Ids first, std::optional<Ids> second) c
 
 Example RowTask::input_of_row(int64_t limit, const Row& row,
                               const Tokenizer::Encode& encode) const {
-  Example example = input_of(
+  return input_to_classify(
       limit, encode(row.text("text")),
       row.values.contains("pair") ? std::optional(encode(row.text("pair"))) : std::nullopt);
+}
+
+Example RowTask::input_to_classify(int64_t limit, Ids first, std::optional<Ids> second) const {
+  Example example = input_of(limit, std::move(first), std::move(second));
   // A published decoder's classifier reads the last token that is not its padding.
   const auto padding = tokenizer_.roles().find("classifier_pad");
   if (config_.model.pooling != Pooling::kLast || padding == tokenizer_.roles().end())

@@ -29,7 +29,9 @@ class RowTask : public StandardTask {
   // A text, or a pair if `second` is given, in its frame and with no target. Where that is longer
   // than `limit`, the longer text loses its end, and the example is `truncated`.
   Example input_of(int64_t limit, Ids first, std::optional<Ids> second = {}) const;
-  // The same for a row's text, and its second text if it has one.
+  // The same, less any tokens at its end that a classifier skips.
+  Example input_to_classify(int64_t limit, Ids first, std::optional<Ids> second) const;
+  // That of a row's text, and its second text if it has one.
   Example input_of_row(int64_t limit, const Row& row, const Tokenizer::Encode& encode) const;
   // For `predict`: the result of each such row's logits.
   std::vector<OrderedJson> classify_rows(

@@ -353,8 +353,8 @@ def _as_typed(raw: object) -> str:
 def load(path: PathLike, settings: Settings | None = None, *, quiet: bool = False) -> Model:
     """Loads a run folder, a checkpoint, a Hugging Face folder or "hf:ORG/NAME".
 
-    The settings may be "train.device", "train.threads", "train.precision", "init_ignore", and those that say how
-    data is read, such as "data.text_field". It computes in f32 unless they say otherwise.
+    The settings may be "train.device", "train.threads", "train.precision", "train.ranked_queries", "init_ignore", and
+    those that say how data is read, such as "data.text_field". It computes in f32 unless they say otherwise.
     """
     overrides = [f"{key}={_as_typed(raw)}" for key, raw in flattened(settings)]
     with display(quiet) as shown:
