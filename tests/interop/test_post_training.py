@@ -370,6 +370,20 @@ def test_a_sweep_takes_a_reward_to_its_workers(chat):
     assert [run.summary["status"] for run in sweep.runs] == ["completed"] * 2 and "val_reward" in repr(sweep)
 
 
+@pytest.mark.parametrize(("kind", "key"), [("dpo", "objective.beta"), ("distill", "optimizer.lr")])
+def test_a_sweep_ranks_by_what_its_runs_optimise(chat, kind, key):
+    own = {"objective.teacher": chat.folder} if kind == "distill" else {"init_from": chat.folder}
+    small = {"model": {"layers": 1, "heads": 2, "width": 16}} if kind == "distill" else {"optimizer.lr": 3e-4}
+    plan = {"base": f"tasks/{kind}", "set": SHORT | own | small, "grid": {key: [0.001, 0.02]}}
+    sweep = tapeformer.sweep(plan, data=ROWS[kind][:100], quiet=True)
+    scores = [1 - run.summary["val_accuracy"] if kind == "dpo" else run.summary["val_objective"] for run in sweep.runs]
+    page = (sweep.folder / "report.html").read_text()
+    found = re.search(r"The lowest (share of validation pairs|val_objective).*? is ([\d.]+), with .*?(0\.0\d+)", page)
+    assert float(found[2]) == pytest.approx(min(scores), abs=1e-3)
+    assert float(found[3]) == sweep.runs[scores.index(min(scores))].config[key]
+    assert ("The lowest validation loss" in page) == (kind == "distill")
+
+
 def test_the_python_objective_of_the_docs_samples_and_learns_and_stops(chat):
     text = (ROOT / "docs/extending.md").read_text().split("### A loss that samples")[1]
     exec(re.search(r"```python\n(.*?)```", text, re.S)[1], {"__name__": "docs"})

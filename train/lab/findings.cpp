@@ -162,8 +162,47 @@ void sort_by_mean(std::vector<std::pair<std::string, Estimate>>& entries) {
   std::ranges::stable_sort(entries, {}, [](const auto& entry) { return entry.second.mean; });
 }
 
+// Runs on preferences are ranked by their mistakes, which do not depend on the scale of a margin.
+// Others that an objective's own loss has judged, as students are, rank by that if it is the same.
+void add_ranking_by_objective(const Study& study, Sentences& sentences) {
+  std::vector<const RunRecord*> runs;
+  for (const Arm& arm : study.arms) {
+    for (const RunRecord& run : arm.runs) {
+      if (arm.is_complete()) runs.push_back(&run);
+    }
+  }
+  if (runs.empty()) return;
+  const std::vector<std::string> keys = differing_keys(runs);
+  const auto varies = [&](const char* start) {
+    return std::ranges::any_of(keys,
+                               [&](const std::string& key) { return key.starts_with(start); });
+  };
+  const bool are_of_pairs = std::ranges::all_of(
+      runs, [](const RunRecord* run) { return run->summary->val_metrics.contains(kPairCount); });
+  const bool share_a_loss =
+      !varies("objective.") && std::ranges::all_of(runs, [](const RunRecord* run) {
+        return run->summary->main_metric == kObjectiveMetric;
+      });
+  if (varies("data.") || !(are_of_pairs || share_a_loss)) return;
+  const auto measure = [&](const RunRecord& run) {
+    const TaskMetrics& scores = run.summary->val_metrics;
+    return are_of_pairs ? 1 - scores.at("accuracy") : scores.at(kObjectiveMetric);
+  };
+  std::vector<std::pair<std::string, Estimate>> ranked;
+  for (const Arm& arm : study.arms) {
+    if (arm.is_complete()) ranked.emplace_back(study.label(arm), arm.estimate(measure));
+  }
+  sort_by_mean(ranked);
+  sentences.push_back(fmt::format("The lowest {} is {}, with {}.{}",
+                                  are_of_pairs ? "share of validation pairs in the wrong order"
+                                               : "val_objective, the loss that the runs lower,",
+                                  ranked[0].second.text(), ranked[0].first,
+                                  against_the_rest(ranked)));
+}
+
 // A run that has overfit may still have the best model of all, in its best.ckpt.
 void add_ranking(const Study& study, Sentences& sentences) {
+  add_ranking_by_objective(study, sentences);
   if (!study.is_comparable()) {
     sentences.emplace_back(
         "The runs differ in their validation data or their objective, so their losses are not "

@@ -10,6 +10,7 @@
 #include "train/config/config_keys.h"
 #include "train/engine/evaluation.h"
 #include "train/io/text.h"
+#include "train/tasks/judged_metrics.h"
 
 namespace tapeformer {
 
@@ -354,6 +355,8 @@ static std::vector<std::string> conditions_of(const RunRecord& run) {
   const bool is_weighted =
       is_split || config.data.validation_path.size() == config.data.weights.size();
   const auto has_key = [&](const char* name) { return config.objective.keys.contains(name); };
+  const bool scales_margins =
+      has_key("beta") && run.summary && run.summary->val_metrics.contains(kPairCount);
   const std::string loss_of = run.summary.value_or(Summary()).loss_of;
   return {value_of(config, is_split ? "data.path" : "data.validation_path"),
           is_split ? setting("data.validation_fraction") : "",
@@ -364,6 +367,7 @@ static std::vector<std::string> conditions_of(const RunRecord& run) {
           run.shown_metric() != kRewardMetric && has_key("loss_type")
               ? setting("objective.loss_type")
               : "",
+          scales_margins ? setting("objective.beta") : "",
           has_key("reward") ? setting("objective.reward") : "",
           has_key("pattern") ? setting("objective.pattern") : "",
           is_weighted && !config.data.weights.empty() ? setting("data.weights") : ""};
