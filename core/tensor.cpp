@@ -1,6 +1,7 @@
 #include "core/tensor.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "core/backend.h"
@@ -142,13 +143,15 @@ std::span<const int32_t> Tensor::ints() const {
 }
 
 std::vector<float> Tensor::to_vector() const {
+  std::optional<UseBackend> owner;  // the host can read a tensor of any device
+  if (storage_ && &storage_->block.owner() != &backend()) owner.emplace(storage_->block.owner());
   const Tensor wide = to(DType::kF32);
   return {wide.floats().begin(), wide.floats().end()};
 }
 
 float Tensor::item() const {
   check(elements() == 1, "item: the shape {} holds more than one value", shape_);
-  return to(DType::kF32).floats()[0];
+  return to_vector()[0];
 }
 
 void* TensorInternals::address(const Tensor& tensor, bool writing) {

@@ -58,6 +58,14 @@ add_test(NAME Emulated.FirstContact CONFIGURATIONS Emulate
 set_tests_properties(Emulated.FirstContact PROPERTIES TIMEOUT 900 ENVIRONMENT
   "BUILD_FOLDER=${PROJECT_BINARY_DIR};TAPEFORMER_CUDA_PLUGIN=$<TARGET_FILE:emulated_plain>")
 
+if(TARGET python_package)
+  add_dependencies(emulation python_package)
+  add_test(NAME Emulated.Python CONFIGURATIONS Emulate
+           COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/python_test.py)
+  set_tests_properties(Emulated.Python PROPERTIES TIMEOUT 900 ENVIRONMENT
+    "PYTHONPATH=${PROJECT_BINARY_DIR}/python;TAPEFORMER_CUDA_PLUGIN=$<TARGET_FILE:emulated_plain>")
+endif()
+
 function(planted_fault kind fault sign)
   add_test(NAME Emulated.Planted.${kind}.${fault} CONFIGURATIONS Emulate
            COMMAND sh -c "setarch -R $<TARGET_FILE:planted_${kind}> ${fault}; echo status $?")

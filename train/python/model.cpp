@@ -60,7 +60,10 @@ auto forward(const Model& model, const nb::list& sequences,
              const std::optional<nb::list>& decoder_ids, nb::handle functions, const Strings& sites,
              nb::handle display) {
   if (sites.empty()) check_has_head(model.stored());
-  ModelInput input = input_of(model, sequences, decoder_ids);
+  ModelInput input = [&] {
+    const UseCompute in_use(model.compute());
+    return input_of(model, sequences, decoder_ids);
+  }();
   Hooks hooks = hooks_of(functions);
   std::vector<std::pair<std::string, Var>> seen;
   for (const std::string& pattern : sites)

@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "train/data/example_source.h"
+#include "train/models/compute.h"
 #include "train/python/bindings.h"
 #include "train/tasks/kinds.h"
 
@@ -99,13 +100,16 @@ class OwnedBatch {
           fault_of(batch_.examples[i], model.config(), *model.config().vocab_size);
       if (!fault.empty()) refuse("example {} of the batch: {}", i, fault);
     }
-    return {{batch_.input.tokens, batch_.input.source}, batch_.targets};
+    const ModelInput input =
+        device_ == current_device() ? batch_.input : collate(batch_.examples).input;
+    return {{input.tokens, input.source}, batch_.targets};
   }
 
  private:
   static constexpr int64_t kPassStride = 1 << 20;  // Batch::other takes the small numbers
 
   Batch batch_;
+  Device device_ = current_device();  // that its tensors are on
   std::weak_ptr<ObjectiveCall> call_;
   int64_t passes_ = 0;
 };
