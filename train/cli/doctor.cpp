@@ -90,7 +90,7 @@ struct Doctor {
     const Strings wrong = check_all(references, precisions);
     check(wrong.empty(),
           "these kernels give wrong results on this machine: {}. {}, and please report this output",
-          fmt::join(wrong, ", "),
+          fmt::join(wrong, "; "),
           on_gpu ? "Use train.device=cpu"
                  : "Try another train.precision, or ONEDNN_MAX_CPU_ISA=AVX2");
     if (!json) print("\nEvery kernel agrees with its reference.\n");

@@ -51,7 +51,7 @@ void check_the_gpu(const std::filesystem::path& cache) {
   check(wrong.empty(),
         "these kernels give wrong results on this GPU: {}. Use train.device=cpu, and please report "
         "the output of: tapeformer doctor train.device=cuda",
-        fmt::join(wrong, ", "));
+        fmt::join(wrong, "; "));
   std::error_code read_only;  // then the check is made each time
   std::filesystem::create_directories(passed.parent_path(), read_only);
   std::ofstream(passed) << gpu.description() << '\n';

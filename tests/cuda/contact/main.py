@@ -1,6 +1,7 @@
 """Every check and benchmark that needs a real GPU. It goes on after any failure, and saves all that it learns."""
 
 import argparse
+import json
 import os
 import signal
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import kit
 from parts import PARTS, Plan, Session
-from record import FAILED, OUT_OF_TIME, PASSED, SKIPPED, UNFINISHED, Part, Skip, say, write_json, write_zip
+from record import FAILED, OUT_OF_TIME, PASSED, SKIPPED, UNFINISHED, Part, Skip, say, unused_name, write_json, write_zip
 
 ALL_SECONDS = sum(plan.seconds for plan in PARTS.values())
 
@@ -30,12 +31,14 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--minutes", type=float, default=ALL_SECONDS / 60, help="for all the parts (%(default)s)")
     parser.add_argument("--text", metavar="FILE", type=Path, help="about 1 MB, for the part loss (our own sources)")
     parser.add_argument("--build", metavar="FOLDER", type=Path, help="use this build's programs as they are")
-    parser.add_argument("--small", action="store_true", help="tiny sizes, for a rehearsal under the emulator")
+    parser.add_argument("--small", action="store_true", help="to rehearse: tiny sizes, and one test of each group")
     args = parser.parse_intermixed_args()
     if unknown := [name for name in args.parts if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}. The parts are {', '.join(PARTS)}")
     if not 0 < args.minutes < 1e6:
-        parser.error("--minutes must be above 0")
+        parser.error("--minutes must be above 0, and under a million")
+    if args.build and not (args.build / kit.PROGRAM).is_file():
+        parser.error(f"--build: there is no {args.build / kit.PROGRAM}. Make it with ./run gpu build")
     if args.text and not args.text.is_file():
         parser.error(f"--text: {args.text} is not a file")
     if args.zip and (args.zip.suffix != ".zip" or args.zip.is_dir()):
@@ -54,6 +57,10 @@ class Contact:
         self.args = args
         self.end = time.monotonic() + 60 * args.minutes
         self.parts: list[Part] = []
+        # Time on a card is dear, so nothing that an earlier command saved is written over.
+        self.earlier = unused_name(args.out, "earlier-{}")
+        if args.zip and args.zip.exists():
+            args.zip.rename(unused_name(args.zip.parent, f"{args.zip.stem}-earlier-{{}}.zip"))
         self.stamp = {"commit": kit.current_commit(), "card": None, "driver": None, "libraries": None}
         programs = args.build.absolute() if args.build else self.find_programs(scratch)
         text = args.text and args.text.absolute()
@@ -79,7 +86,7 @@ class Contact:
 
     def begin(self, name: str, environment: dict[str, str]) -> Part:
         part = Part(name, self.args.out, self.stamp, environment)
-        part.delete_files()
+        part.move_to(self.earlier)
         self.parts.append(part)
         say(f"\n== {name}")
         part.write(f"commit {self.stamp['commit']}, on {self.stamp['card']}")
@@ -88,10 +95,13 @@ class Contact:
 
     def save(self, part: Part) -> None:
         part.save()
+        names = ["build", *(name + ending for name in PARTS for ending in ("", "-eager"))]
+        saved = [each for name in names if (each := Part(name, self.args.out, {}, {})).json.exists()]
+        statuses = {each.name: json.loads(each.json.read_text())["status"] for each in saved}
         overview = self.args.out / "overview.json"
-        write_json(overview, {**self.stamp, "parts": {each.name: each.status for each in self.parts}})
+        write_json(overview, {**self.stamp, "parts": statuses})
         if self.args.zip:
-            write_zip(self.args.zip, self.args.out, [overview, *(file for each in self.parts for file in each.files())])
+            write_zip(self.args.zip, self.args.out, [overview, *(file for each in saved for file in each.files())])
 
     def carry_out(self, plan: Plan, part: Part, deadline: float) -> None:
         part.deadline, part.patience = deadline, max(1, 60 * self.args.minutes / ALL_SECONDS)
@@ -118,7 +128,7 @@ class Contact:
         for name, plan in chosen.items():
             kept -= plan.seconds
             deadline = self.end - scale * kept
-            Part(f"{name}-eager", self.args.out, {}, {}).delete_files()
+            Part(f"{name}-eager", self.args.out, {}, {}).move_to(self.earlier)
             part = self.begin(name, self.environment)
             self.carry_out(plan, part, deadline)
             if plan.uses_the_card and part.status in (FAILED, OUT_OF_TIME) and time.monotonic() < deadline:

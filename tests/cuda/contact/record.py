@@ -1,6 +1,7 @@
 """Runs the rows of a part within their time limits, and writes down all that they give as it comes."""
 
 import contextlib
+import itertools
 import json
 import os
 import shlex
@@ -61,6 +62,12 @@ def write_json(file: Path, value: object) -> None:
     partial.replace(file)
 
 
+def unused_name(folder: Path, pattern: str) -> Path:
+    """With the first number, in place of {}, that nothing in the folder has."""
+    names = (folder / pattern.replace("{}", str(number)) for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
 def exit_status_of(command: list[str], environment: Mapping[str, str], log: Path, seconds: float) -> int | None:
     """None if it ran out of time. It is then ended, with the processes that it started."""
     with log.open("ab") as output:
@@ -95,9 +102,11 @@ class Part:
     def files(self) -> list[Path]:
         return [file for file in (self.log, self.json, *sorted(self.arrays.rglob("*.npy"))) if file.exists()]
 
-    def delete_files(self) -> None:
-        for file in self.files():
-            file.unlink()
+    def move_to(self, folder: Path) -> None:
+        for path in (self.log, self.json, self.arrays):
+            if path.exists():
+                folder.mkdir(exist_ok=True)
+                path.rename(folder / path.name)
 
     def save(self) -> None:
         rows = [row.to_json() for row in self.rows]

@@ -111,6 +111,17 @@ class Rehearsal(InFolder):
         self.assertEqual(self.result("overview")["parts"], {"machine": "failed", "speed": "skipped", "cores": "passed"})
         self.assertIn("needs an NVIDIA GPU", self.printed)
 
+    def test_a_second_command_into_one_folder_loses_nothing(self) -> None:
+        archive = f"--zip={self.folder}/all.zip"
+        self.rehearse("speed", archive, CUDA_VISIBLE_DEVICES="")
+        self.assertEqual(self.rehearse("package", archive), 0)
+        self.assertEqual(list(self.result("overview")["parts"]), ["machine", "speed", "package"])
+        self.assertEqual(self.result("earlier-1/machine")["status"], "failed")
+        self.assertEqual(self.result("machine")["status"], "passed")
+        for name in ("all.zip", "all-earlier-1.zip"):
+            with zipfile.ZipFile(self.folder / name) as packed:
+                self.assertIn("speed.json", packed.namelist())
+
     def test_a_kernel_that_ends_its_process_is_named_and_the_later_ones_are_checked(self) -> None:
         """The stand-in dies at the kernel norm, unless graphs are off."""
         dies = """awk '/"kernel":"norm"/ && !ENVIRON["TAPEFORMER_CUDA_EAGER"] {exit 3} {print}'"""
