@@ -69,11 +69,11 @@ def download(folder: Path, *arguments: str) -> None:
 
 
 def add_package(folder: Path) -> None:
-    """The wheel, and its one dependency that a machine with PyTorch lacks."""
+    """The wheel, and its one dependency that a machine with PyTorch lacks. Left in dist/, it would travel twice."""
     for minor in range(10, 15):
         download(folder / "wheels", f"--python-version=3.{minor}", "nanobind-backend<2")
     for wheel in KIT.parent.glob("tapeformer-*.whl"):
-        shutil.copy(wheel, folder / "wheels")
+        shutil.move(wheel, folder / "wheels")
 
 
 def add_sanitizer(folder: Path) -> None:
