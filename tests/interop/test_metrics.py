@@ -183,3 +183,15 @@ def test_an_embedder_searches_all_the_passages_as_sentence_transformers_does():
     for name in ("accuracy@1", "recall@1", "recall@5", "recall@10", "mrr@10", "ndcg@10"):
         assert 0 < ours[name] == pytest.approx(theirs["cosine_" + name]), name
     assert ours["recall@10"] < 1
+
+
+def test_eval_reads_a_long_row_as_far_as_predict_does():
+    save_small("bert", CLASSIFIER, num_labels=1)
+    rows = [{"text": text, "label": n / 7} for n, text in enumerate(distinct_sentences(20, 7))]
+    settings = {"init_from": "base", "model.context": 16, "train.steps": 1}
+    model = tapeformer.train("tasks/classify", settings, data=rows, quiet=True).model
+    long = [row | {"text": rows[0]["text"] * 2 + row["text"]} for row in rows]
+    given = [result["score"] for result in model.predict(long)]
+    assert len(set(given)) > 1
+    wanted = [row["label"] for row in long]
+    assert model.evaluate(long)["mae"] == pytest.approx(metrics.mean_absolute_error(wanted, given), abs=1e-6)

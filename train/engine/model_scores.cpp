@@ -40,6 +40,10 @@ ScoringData scoring_data(const Model& model, const Paths& files) {
   check_has_head(source);
   Config config = source.config;
   config.data = source.input;
+  // A file's rows are read as far as `predict` and the exports read them. The validation split is
+  // read as in training, to give the run's own scores.
+  if (!files.empty() && !config.model.predicts_tokens())
+    config.trained_context = config.row_limit();
   const UseCompute in_use(model.compute());
   const std::shared_ptr<const Task> task = make_task(config, source.text_tokenizer());
   if (!config.objective.base.empty() && task->setup().kind->base.empty()) {
