@@ -108,6 +108,11 @@ std::vector<OrderedJson> Predictor::results_of(std::span<const Row> rows) const 
 
 // A line of plain text has only the one value, under the name of its role.
 OrderedJson Predictor::with_kept(const Row& row, const OrderedJson& result) const {
+  const auto is_column_of_a_score = [&](const std::string& name) {  // as CSV names them
+    constexpr std::string_view kStart = "score_";
+    return name.starts_with(kStart) &&
+           member(result, "scores").contains(name.substr(kStart.size()));
+  };
   OrderedJson line;
   for (const std::string& name : options_.keep) {
     const bool has_columns = row.kept.contains(name);
@@ -115,7 +120,7 @@ OrderedJson Predictor::with_kept(const Row& row, const OrderedJson& result) cons
       row.reject(
           fmt::format("this input has no columns, so it has no {} to keep", list_of_names({name})));
     std::string key = name;
-    while (result.contains(key) || key == "truncated" ||
+    while (result.contains(key) || key == "truncated" || is_column_of_a_score(key) ||
            (key != name && std::ranges::count(options_.keep, key) > 0))
       key.insert(0, "input_");
     line[key] = member(has_columns ? row.kept : row.values, name);
