@@ -407,3 +407,15 @@ def test_the_limit_that_cut_an_answer_is_named(capfd):
         assert list(model.predict({"source": "note"}, tokens)[0]) == ["answer", "truncated"]
         log = capfd.readouterr().err
         assert named in log and other not in log
+
+
+def test_a_kept_column_does_not_take_the_name_of_a_classs_score():
+    model = train("classify", labelled(["spam", "ham"])).model
+    (result,) = model.predict([{"text": "a", "score_spam": 1, "score_eggs": 2}], keep=["score_spam", "score_eggs"])
+    assert (result["input_score_spam"], result["score_eggs"]) == (1, 2) and "score_spam" not in result
+
+
+def test_a_reranker_refuses_to_learn_from_relevant_passages_alone():
+    rows = [{"query": text(n), "passage": text(-n), "label": 1} for n in range(40)]
+    with pytest.raises(tapeformer.InputError, match="every row has the score 1.*tasks/embed"):
+        train("rerank", rows)

@@ -224,8 +224,11 @@ class Classify : public RowTask {
           "set objective.loss to cross_entropy",
           label);
     if (is_binary() && (*score < 0 || *score > 1))
-      refuse("the score {} is not from 0 to 1, as objective.loss: binary needs. Use squared_error",
-             label);
+      refuse(
+          "the score {} is not from 0 to 1, as objective.loss: binary needs. Divide the scores by "
+          "the "
+          "highest, which suits a reranker. Or train with objective.loss=squared_error",
+          label);
     return static_cast<float>(*score);
   }
 
@@ -327,15 +330,24 @@ void refuse_a_label_for_each_row(const Config& config, const Corpus& corpus) {
 void choose_label_or_score(Request& config, const Corpus& corpus, bool had_classes) {
   ModelConfig& model = config.model;
   LabelColumn column(config.data.roles.at("label").front());
+  std::set<double> some_scores;
   for (const Split& split : {corpus.training, corpus.validation}) {
     for_rows(split, [&](const Row& row, int64_t /*number*/) {
       const OrderedJson& label = member(row.values, "label");
+      if (const auto score = score_in(label_text(label)); score && some_scores.size() < 2)
+        some_scores.insert(*score);
       // pandas makes floats of whole numbers where one is missing, so that type then says nothing.
       const bool has_gaps = split.source->stats().counts.rows_left_out > 0;
       column.add(has_gaps ? OrderedJson(label_text(label)) : label, row.place);
     });
   }
   const bool is_score = column.holds_scores(config);
+  if (is_score && some_scores.size() == 1) {
+    refuse(
+        "every row has the score {}, so there is nothing to learn. A reranker also needs passages "
+        "that are not relevant, with a score of 0. tasks/embed learns from matching pairs alone",
+        *some_scores.begin());
+  }
   if (is_score && model.labels.size() != 1) model.labels = {"score"};
   if (!is_score) {
     const Names before = model.labels;
