@@ -214,7 +214,7 @@ def test_a_sorted_table_is_split_by_class_stops_early_and_is_reviewed():
         ("classify", [{"text": "a", "x": 1, "y": 2}], 'has "text", "x", "y", and not "label".*data.label_field'),
         ("classify", [{"text": "a", "label": {"a": 1}}] * 20, r"rows.jsonl:\d+: a label is one name"),
         ("classify", [{"text": "a", "label": "x"}] * 20, "needs at least two"),
-        ("rerank", [{"text": "a", "label": 3}] * 20, "not from 0 to 1"),
+        ("rerank", [{"text": "a", "label": 3}, {"text": "b", "label": 0}] * 10, "not from 0 to 1"),
         ("tag", [{"tokens": ["a"], "tags": ["O", "B-X"]}] * 20, "1 words, but 2 tags"),
         ("tag", [{"tokens": ["a", "b"], "tags": [0, 1]}] * 20, "model.labels"),
         ("embed", [{"text": "a", "pair": "b", "score": 0}] * 20, "no two different scores"),
